@@ -13,7 +13,13 @@ import triton.language as tl
 
 from ..gemm.triton_fp8 import narrow, quantize_rows
 from ..gemm.triton_quantize_kernel import quantize_tile
-from ..gemm.triton_tile_kernel import arrives_last, blockscale_tile, scale_rows, sum_parts
+from ..gemm.triton_tile_kernel import (
+    arrives_last,
+    blockscale_tile,
+    release_lds,
+    scale_rows,
+    sum_parts,
+)
 from .triton_tiling_kernel import local_experts, sort_picks, tile_led_by
 
 
@@ -164,6 +170,7 @@ def gate_up_kernel(
                 FP8, NATIVE, SHUFFLED, False, 128, STAGES, WEIGHT_LEFT, CDNA,
             )  # fmt: skip
             gate, up = up, narrow(product, DTYPE)
+            release_lds()
         _activate(gate, up, h_ptr, h_scale_ptr, live, WIDTH, FP8, NATIVE)
 
 
@@ -216,6 +223,7 @@ def down_kernel(
         )  # fmt: skip
         y = narrow(y * weights[:, None], y_ptr.dtype.element_ty)
         tl.store(y_ptr + n0 + y_offsets, y, mask=live[:, None])
+        release_lds()
 
 
 @triton.jit(do_not_specialize=["num_picks"])

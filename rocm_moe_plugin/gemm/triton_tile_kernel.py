@@ -6,6 +6,7 @@ A tile of W never spans two scale rows, so its scale is a scalar.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 from .triton_fp8 import INTERPRETED, quantize_rows, widen
 
@@ -118,6 +119,17 @@ def blockscale_tile(
         else:
             acc += tl.dot(x, w.T) * scale[:, None]
     return acc.T if WEIGHT_LEFT else acc
+
+
+@triton.jit
+def release_lds() -> None:
+    """Wait for every wave to finish reading LDS. It ends each pass of a loop around a K loop.
+
+    On gfx950 Triton loads tiles straight into LDS, and puts no barrier between the last reads of
+    one pipelined loop and the first loads of the next, which can be of the same buffer.
+    """
+    if not INTERPRETED and is_hip():
+        tl.debug_barrier()
 
 
 @triton.jit

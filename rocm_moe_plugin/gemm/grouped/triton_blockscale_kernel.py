@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..triton_tile_kernel import blockscale_tile, scale_rows
+from ..triton_tile_kernel import blockscale_tile, release_lds, scale_rows
 from .triton_groups_kernel import find_tile, store_tile
 
 
@@ -47,3 +47,4 @@ def grouped_gemm_blockscale_kernel(
                 FP8, NATIVE, SHUFFLED, RAGGED_K, BLOCK_N, STAGES, WEIGHT_LEFT, CDNA,
             )  # fmt: skip
             store_tile(acc, y_ptr + m0 * N + n0, N, rows, columns)
+            release_lds()

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..triton_fp8 import dot_16_bit
+from ..triton_tile_kernel import release_lds
 from .triton_groups_kernel import find_tile, group_rows, store_tile, work_at
 
 
@@ -47,6 +48,7 @@ def grouped_gemm_kernel(
                 x_ptrs += BLOCK_K
                 w_ptrs += BLOCK_K * w_stride_k
             store_tile(acc, y_ptr + m0 * N + n0, N, rows, columns)
+            release_lds()
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -101,3 +103,4 @@ def weight_grad_kernel(
                 store_tile(
                     acc, grad_ptr + (group.to(tl.int64) * N + n0) * K + k0, K, N - n0, K - k0
                 )
+                release_lds()

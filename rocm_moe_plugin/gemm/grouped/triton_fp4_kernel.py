@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ..triton_fp8 import dot_16_bit, narrow
+from ..triton_tile_kernel import release_lds
 from .triton_groups_kernel import find_tile, store_tile
 
 HEADROOM = tl.constexpr(8)  # the largest e4m3 scale, 448, times 2^(126 - 8) is finite
@@ -136,3 +137,4 @@ def grouped_gemm_fp4_kernel(
                 acc = _times(acc, HEADROOM)
             acc *= tl.load(global_scale_ptr + group, mask=group < G, other=0.0)
             store_tile(acc.T, y_ptr + m0 * N + n0, N, rows, columns)
+            release_lds()
