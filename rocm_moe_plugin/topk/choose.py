@@ -1,9 +1,8 @@
-"""Which backend routes: each one's guards, in order of preference. Needs no torch."""
+"""The router backends' guards, in order of preference, and the choice among them. No torch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from typing import Any
 
 from ..selection import Choice, Host, first_usable
@@ -13,21 +12,38 @@ from .routing import Routing
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
+# For these expert counts, aiter's softmax kernel has no tie-break across lanes at any batch size:
+# two experts with equal logits are both struck out, and only one of them is picked.
+_AITER_SOFTMAX_LOSES_TIES = (64, 128, 256, 384, 640)
 
 
 def _aiter_refusal(routing: Routing, host: Host) -> str | None:
-    """aiter checks almost none of this: it misroutes silently, or aborts the process."""
+    """Why aiter cannot route. It checks little itself: it misroutes silently, or aborts."""
+    kernel_refusal = _grouped_topk_refusal if routing.scoring == "sigmoid" else _topk_gating_refusal
+    return kernel_refusal(routing, host) or _size_refusal(routing)
+
+
+def _topk_gating_refusal(routing: Routing, host: Host) -> str | None:
+    # This binding came with aiter 0.1.20. Before that, softmax silently ignored `need_renorm`.
+    if reason := host.aiter_refusal("topk_gating_fwd"):
+        return reason
+    if routing.num_groups > 1:
+        return f"routes groups by sigmoid only, not {routing.scoring}"
+    if routing.scoring == "softmax" and routing.experts in _AITER_SOFTMAX_LOSES_TIES:
+        return f"its softmax kernel for {routing.experts} experts loses one when two logits tie"
+    return None
+
+
+def _grouped_topk_refusal(routing: Routing, host: Host) -> str | None:
     if reason := host.aiter_refusal("biased_grouped_topk"):
         return reason
-    if routing.scoring != "sigmoid":
-        return f"scores by sigmoid only, not {routing.scoring}"
     if not routing.has_bias:
         return "needs a correction bias"
     if routing.num_groups not in (1, 8):
         return f"scores 1 or 8 groups correctly, not {routing.num_groups}"
     if routing.num_groups == 8 and routing.group_size % 4:  # it loads four experts at a time
         return f"needs groups of a multiple of 4 experts, not {routing.group_size}"
-    return _size_refusal(routing)
+    return None
 
 
 def _triton_refusal(routing: Routing, host: Host) -> str | None:
@@ -105,5 +121,16 @@ def choose_router(
 
 
 def tuning_key(routing: Routing) -> dict[str, Any]:
-    """The scale is left out: engines apply it here or later, and it costs nothing."""
-    return {name: value for name, value in asdict(routing).items() if name != "scale"}
+    """The fields that identify a router in a tuning file. The scale does not affect speed.
+
+    Stored keys are compared whole, so add a field only where it differs from its default.
+    """
+    return {
+        "experts": routing.experts,
+        "top_k": routing.top_k,
+        "num_groups": routing.num_groups,
+        "topk_groups": routing.topk_groups,
+        "renormalize": routing.renormalize,
+        "scoring": routing.scoring,
+        "has_bias": routing.has_bias,
+    }

@@ -20,10 +20,13 @@ MARGIN = 1e-5  # rows decided by less than this may fairly go either way
 class RouterCheck:
     """A random bias and logits, from a private generator, and their right answer."""
 
-    def __init__(self, routing: Routing, bias_dtype: torch.dtype, where: torch.device) -> None:
+    def __init__(
+        self, routing: Routing, bias_dtype: torch.dtype | None, where: torch.device
+    ) -> None:
         self._routing, self._rng = routing, torch.Generator(where).manual_seed(0)
         # Real biases lie close together and far from zero, where any rounding of them shows.
-        self.bias = (4 + self._normal(routing.experts, dtype=torch.float32) / 8).to(bias_dtype)
+        bias = 4 + self._normal(routing.experts, dtype=torch.float32) / 8
+        self.bias = bias.to(bias_dtype or torch.float32) if routing.has_bias else None
         self.worst_error = 0.0  # of all the answers so far
 
     def _normal(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
@@ -32,7 +35,7 @@ class RouterCheck:
     def fault(self, backend: str, tokens: int, logits_dtype: torch.dtype) -> str | None:
         """What is wrong with the backend's answer, with and without padding rows, or None."""
         run = functools.partial(run_router, backend, bias=self.bias, routing=self._routing)
-        padding = torch.arange(tokens, device=self.bias.device) % 5 == 4
+        padding = torch.arange(tokens, device=self._rng.device) % 5 == 4
         return self.judge(run, tokens, logits_dtype) or self.judge(
             functools.partial(run, padding=padding), tokens, logits_dtype, ~padding
         )
@@ -45,7 +48,7 @@ class RouterCheck:
         real: torch.Tensor | None = None,
     ) -> str | None:
         """The same of any `run(logits)`. Rows that are not `real` must have id -1."""
-        routing, where = self._routing, self.bias.device
+        routing, where = self._routing, self._rng.device
         real = torch.ones(tokens, dtype=torch.bool, device=where) if real is None else real
         logits = self._normal(tokens, routing.experts, dtype=logits_dtype)
         rows = torch.arange(tokens - 1, -1, -max(tokens // SAMPLED_ROWS, 1), device=where)
@@ -69,7 +72,7 @@ def check_router(
     routing: Routing,
     tokens: int,
     logits_dtype: torch.dtype,
-    bias_dtype: torch.dtype,
+    bias_dtype: torch.dtype | None,
     where: torch.device,
 ) -> str | None:
     return RouterCheck(routing, bias_dtype, where).fault(backend, tokens, logits_dtype)
@@ -80,7 +83,7 @@ def _by_expert(weights: torch.Tensor, ids: torch.Tensor, routing: Routing) -> to
     return weights.new_zeros(len(ids), routing.experts).scatter_add(1, ids.long(), weights)
 
 
-def _decided(logits: torch.Tensor, bias: torch.Tensor, routing: Routing) -> torch.Tensor:
+def _decided(logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing) -> torch.Tensor:
     _, choice = torch_backend.scores(logits, bias, routing)
     candidates = choice.masked_fill(~torch_backend.kept_experts(choice, routing), -torch.inf)
     groups = torch_backend.group_scores(choice, routing)

@@ -74,6 +74,9 @@ def test_strided_and_misaligned_inputs(view, backend, pretend):
         (48, {"num_groups": 8, "topk_groups": 2}, False),
         (33, {}, True),
         (64, {"scoring": "softmax"}, False),
+        (32, {"scoring": "softmax"}, True),
+        (32, {"scoring": "softmax", "num_groups": 8, "topk_groups": 2}, False),
+        (64, {"scoring": "sqrtsoftplus"}, True),
     ],
 )
 def test_what_aiter_would_get_wrong_goes_to_triton(experts, options, served, pretend):
@@ -81,6 +84,53 @@ def test_what_aiter_would_get_wrong_goes_to_triton(experts, options, served, pre
     logits, bias = torch.randn(5, experts), torch.randn(experts) / 10
     assert_routes(select_experts(logits, bias, 4, **options), logits, bias, 4, **options)
     assert bool(aiter.calls) == served
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+@pytest.mark.parametrize("scoring", ["softmax", "sqrtsoftplus"])
+@pytest.mark.parametrize(
+    ("logits_dtype", "bias_dtype", "casts"),
+    [(BF16, None, 0), (BF16, F32, 0), (F32, BF16, 0), (F16, BF16, 1), (F32, F16, 1)],
+)
+def test_topk_gating_is_one_launch(logits_dtype, bias_dtype, casts, scoring, renormalize, pretend):
+    pretend(MI355X)
+    logits = torch.randn(9, 512).to(logits_dtype)
+    bias = bias_dtype and (torch.randn(512) / 100).to(bias_dtype)
+    options = {"scoring": scoring, "renormalize": renormalize, "scale": 1.5}
+    with launches() as seen:
+        result = select_experts(logits, bias, 10, **options)
+    assert seen == ["_to_copy"] * casts + ["topk_gating_fwd"]
+    assert_routes(result, logits, bias, 10, **options)
+
+
+@pytest.mark.parametrize(
+    ("scoring", "experts", "tokens"),
+    [
+        ("softmax", 128, 1),
+        ("softmax", 32, 1024),
+        ("softmax", 160, 4096),
+        ("sqrtsoftplus", 64, 4096),
+    ],
+)
+def test_tied_experts_are_both_picked_where_topk_gating_would_lose_one(
+    scoring, experts, tokens, pretend
+):
+    aiter = pretend(MI355X)
+    logits = torch.linspace(-1, 1, experts).repeat(tokens, 1)
+    logits[:, [3, 20]] = 2.0
+    weights, ids = select_experts(logits, None, 2, scoring=scoring)
+    assert (ids == torch.tensor([3, 20])).all()
+    aiter.topk_gating(weights, ids, logits, score_func=scoring)
+    assert (ids == torch.tensor([3, experts - 1])).all()
+
+
+def test_an_aiter_whose_softmax_ignores_renormalising_is_passed_over(pretend, monkeypatch):
+    aiter = pretend(MI355X)
+    monkeypatch.delattr(aiter, "topk_gating_fwd")  # as before 0.1.20
+    logits = torch.randn(5, 32)
+    result = select_experts(logits, None, 4, scoring="softmax")
+    assert_routes(result, logits, None, 4, scoring="softmax")
+    assert not aiter.calls
 
 
 def test_aiter_is_never_called_on_a_gpu_that_it_would_crash(pretend):

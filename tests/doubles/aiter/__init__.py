@@ -10,7 +10,7 @@ from .double import Abort, calls
 from .fused_moe import ActivationType
 from .gemm import gemm_a8w8_blockscale, gemm_a8w8_blockscale_bpreshuffle
 from .quant import QuantType, get_hip_quant
-from .topk import biased_grouped_topk
+from .topk import biased_grouped_topk, topk_gating, topk_gating_fwd
 
 __all__ = [
     "Abort",
@@ -22,4 +22,6 @@ __all__ = [
     "gemm_a8w8_blockscale",
     "gemm_a8w8_blockscale_bpreshuffle",
     "get_hip_quant",
+    "topk_gating",
+    "topk_gating_fwd",
 ]

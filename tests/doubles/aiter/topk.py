@@ -43,3 +43,52 @@ def biased_grouped_topk(
         weights = weights * routed_scaling_factor
     raw(topk_weights, torch.float32).copy_(weights)
     raw(topk_ids, torch.int32).copy_(ids)  # half of an int64 buffer stays unwritten
+
+
+def topk_gating(
+    topk_weights,
+    topk_indices,
+    gating_output,
+    correction_bias=None,
+    need_renorm=True,
+    routed_scaling_factor=1.0,
+    score_func="sqrtsoftplus",
+):
+    assert score_func in ("sqrtsoftplus", "sigmoid", "softmax")
+    if correction_bias is not None and correction_bias.dtype != torch.float32:
+        assert correction_bias.dtype == torch.bfloat16 and gating_output.dtype != torch.float16
+    options = correction_bias, need_renorm, routed_scaling_factor, score_func
+    topk_gating_fwd(topk_weights, topk_indices, gating_output, *options)
+
+
+@kernel
+def topk_gating_fwd(weights_out, ids_out, logits, bias, need_renorm, scale, score_func):
+    (tokens, experts), top_k = logits.shape, ids_out.shape[1]
+    require(weights_out.dtype == torch.float32, "topk_weights must be float32")
+    require(ids_out.dtype == torch.int32, "topk_indices must be int32")
+    require(top_k <= min(64, experts), "topk exceeds WARP_SIZE or num_experts")
+
+    x = raw(logits).float()  # the row stride is ignored
+    if score_func == "softmax":
+        score = x.nan_to_num(-torch.inf).softmax(1)
+    else:
+        score = x.sigmoid() if score_func == "sigmoid" else torch.nn.functional.softplus(x).sqrt()
+    choice = score if bias is None else score + raw(bias).float()
+    ranked, ids = choice.masked_fill(x.isnan(), -torch.inf).sort(descending=True, stable=True)
+    if _has_no_tie_break(tokens, experts, score_func):  # of equal scores, one is picked
+        repeats = torch.nn.functional.pad(ranked[:, 1:] == ranked[:, :-1], (1, 0))
+        ids = ids.gather(1, repeats.int().argsort(stable=True))
+    weights = score.gather(1, ids[:, :top_k])
+    if need_renorm:
+        weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-20)
+    raw(weights_out).copy_(weights * scale)
+    raw(ids_out).copy_(ids[:, :top_k])
+
+
+def _has_no_tie_break(tokens, experts, score_func):
+    """Whether aiter picks a kernel that finds the maximum by shuffles, and not by a ballot."""
+    if score_func == "softmax" and experts in (64, 128, 256, 384, 640):
+        return experts != 640 or tokens <= 2048
+    if experts in (64, 128, 256, 384):
+        return experts <= 128 and tokens >= 4096
+    return experts <= 256 and tokens >= (1024 if experts <= 128 else 4096)
