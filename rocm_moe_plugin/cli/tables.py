@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from ..files import MIB, InputError, write_atomically
+from ..files import MIB, InputError, check_output, write_atomically
 from ..tuning.tables.diff import Difference, diff
 from ..tuning.tables.families import FAMILIES, Family
 from ..tuning.tables.gather import Tables, gather
@@ -18,7 +18,7 @@ from ..tuning.tables.lint import lint
 from ..tuning.tables.merge import merge
 from ..tuning.tables.reader import MAX_BYTES
 from ..tuning.tables.table import ERROR_LIMIT, Finding, Row, key_text, rank, why_it_lost
-from .arguments import add_command, check_output
+from .arguments import add_command
 from .output import FINDING, WELL, Outcome, counted, progress
 
 _PATH = f"a CSV of up to {MAX_BYTES // MIB} MiB, or a folder laid out like aiter/configs"

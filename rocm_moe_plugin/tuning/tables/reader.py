@@ -29,11 +29,13 @@ _SPACES = " \t\u00a0"
 
 def read_table(path: Path) -> Table:
     text, encoding = read_text(path, MAX_BYTES)
-    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
+    lines = io.TextIOWrapper(io.BytesIO(text.encode(errors="replace")), "utf-8", newline="")
     number, delimiter, header, titled = _find_header(path, lines)
     body = _Body(path, header, number, has_decimal_commas(text, delimiter))
-    if encoding != "utf-8":
+    if not encoding.startswith("utf-8"):
         body.misformed(number, f"it is saved as {encoding}, not utf-8")
+    if re.search("[\udc80-\udcff]", text):
+        body.misformed(number, "it has bytes that are not utf-8")
     if titled:
         body.misformed(number, f"there is text above the header ({titled!r:.60})")
     if delimiter != ",":
