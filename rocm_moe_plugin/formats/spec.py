@@ -1,0 +1,138 @@
+"""Weight formats and expert activations, as plain values. Needs no torch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Final, Literal, get_args
+
+Element = Literal["16-bit", "e4m3", "e2m1", "int4"]
+ActivationKind = Literal["silu", "swigluoai", "situ"]
+
+BLOCK: Final = 128  # FP8 activations have one scale for this many values
+PLAIN: Final = "plain"
+BPRESHUFFLE: Final = "bpreshuffle"
+LAYOUTS: Final = (PLAIN, BPRESHUFFLE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightFormat:
+    """How the values and scales of an [N, K] weight are stored."""
+
+    name: str  # in JSON, tuning files and custom ops
+    title: str  # in messages
+    element: Element
+    group: int | None = None  # values to a scale along K; None: a scale spans the row, if any
+    scale_rows: int = 1  # rows that share a scale
+    layouts: tuple[str, ...] = (PLAIN,)
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether it is multiplied in FP8, for which activations are quantised."""
+        return self.element == "e4m3"
+
+    @property
+    def is_four_bit(self) -> bool:
+        """Whether it is decoded in the kernel and multiplied with 16-bit activations."""
+        return self.element in ("e2m1", "int4")
+
+    def scale_shape(self, n: int, k: int) -> tuple[int, int]:
+        """The shape of the scales of an [n, k] weight."""
+        return math.ceil(n / self.scale_rows), math.ceil(k / (self.group or k))
+
+    def __str__(self) -> str:
+        return self.title
+
+
+UNQUANTIZED = WeightFormat(name="16-bit", title="16-bit", element="16-bit")
+# By the side of a scale block. Checkpoints have 128. Where tensor parallelism cuts those blocks,
+# an engine repeats their scales onto a finer grid.
+BLOCK_FP8_BY_SIZE = {
+    size: WeightFormat(
+        name="fp8_block" if size == BLOCK else f"fp8_block{size}",
+        title="block FP8" if size == BLOCK else f"block FP8 ({size}x{size})",
+        element="e4m3",
+        group=size,
+        scale_rows=size,
+        layouts=LAYOUTS,
+    )
+    for size in (BLOCK, 64, 32)
+}
+BLOCK_FP8 = BLOCK_FP8_BY_SIZE[BLOCK]
+CHANNEL_FP8 = WeightFormat(name="fp8_channel", title="per-channel FP8", element="e4m3")
+MXFP4 = WeightFormat(name="mxfp4", title="MXFP4", element="e2m1", group=32)
+NVFP4 = WeightFormat(name="nvfp4", title="NVFP4", element="e2m1", group=16)
+INT4_BY_GROUP = {
+    group: WeightFormat(
+        name=f"int4_g{group}", title=f"INT4 (groups of {group})", element="int4", group=group
+    )
+    for group in (32, 64, 128)
+}
+FORMATS = {
+    spec.name: spec
+    for spec in (
+        UNQUANTIZED,
+        *BLOCK_FP8_BY_SIZE.values(),
+        CHANNEL_FP8,
+        MXFP4,
+        NVFP4,
+        *INT4_BY_GROUP.values(),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Activation:
+    """What an expert computes between its two GEMMs, from gate g and up projection u.
+
+    With a `limit` c, g is first capped at c and u clamped to [-c, c]. Then, by `kind`:
+
+        "silu"       g * sigmoid(g) * u
+        "swigluoai"  g * sigmoid(alpha * g) * (u + 1)
+        "situ"       beta * tanh(g / beta) * sigmoid(g) * linear_beta * tanh(u / linear_beta),
+                     with plain u as the last factor if `linear_beta` is None
+
+    `interleaved` means that the rows of w13, and its bias, alternate gate, up.
+    """
+
+    kind: ActivationKind = "silu"
+    limit: float | None = None
+    alpha: float = 1.702
+    beta: float | None = None
+    linear_beta: float | None = None
+    interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        kinds = get_args(ActivationKind)
+        if self.kind not in kinds:
+            raise ValueError(f"kind must be one of {', '.join(kinds)}; got {self.kind!r}")
+        if not isinstance(self.interleaved, bool):
+            raise TypeError(f"interleaved must be a bool; got {self.interleaved!r}")
+        for name in "limit", "alpha", "beta", "linear_beta":
+            value = getattr(self, name)
+            if value is None and name != "alpha":
+                continue
+            if isinstance(value, bool) or not isinstance(value, Real):
+                raise TypeError(f"{name} must be a number; got {value!r}")
+            if not 0 < float(value) < math.inf:
+                raise ValueError(f"{name} must be positive and finite; got {value!r}")
+            if name in ("beta", "linear_beta") and self.kind != "situ":
+                raise ValueError(f"{name}={value!r} applies to kind='situ', not {self.kind!r}")
+            object.__setattr__(self, name, float(value))  # 7 and 7.0 compile to one kernel
+        if self.kind == "situ" and self.beta is None:
+            raise ValueError("kind='situ' needs beta; got beta=None")
+
+    def __str__(self) -> str:
+        details = {
+            f"clamped at {self.limit}": self.limit is not None,
+            f"alpha {self.alpha}": self.kind == "swigluoai",
+            f"beta {self.beta}": self.beta is not None,
+            f"linear beta {self.linear_beta}": self.linear_beta is not None,
+            "interleaved": self.interleaved,
+        }
+        named = ", ".join(text for text, applies in details.items() if applies)
+        return f"{self.kind} ({named})" if named else self.kind
+
+
+SILU = Activation()
