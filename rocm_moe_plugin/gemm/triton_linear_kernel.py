@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..triton_jit import jit_kernel
 from .triton_fp8 import narrow
 from .triton_tile_kernel import arrives_last, blockscale_tile, scale_rows, sum_parts
 
@@ -32,7 +33,7 @@ def _finish(acc: tl.tensor, bias: tl.tensor, y_ptrs: tl.tensor, inside: tl.tenso
     tl.store(y_ptrs, narrow(acc, y_ptrs.dtype.element_ty), mask=inside)
 
 
-@triton.jit(do_not_specialize=["M", "x_scale_stride_m", "x_scale_stride_k"])
+@jit_kernel(do_not_specialize=["M", "x_scale_stride_m", "x_scale_stride_k"])
 def blockscale_linear_kernel(
     x_ptr: tl.tensor,
     x_scale_ptr: tl.tensor,  # None: x is not yet quantised, and each program does that itself

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..triton_jit import jit_kernel
 from .triton_fp8 import quantize_rows
 
 
@@ -38,7 +39,7 @@ def quantize_tile(
     tl.store(scale_ptr + row * scale_stride_m, scale, mask=row < M)
 
 
-@triton.jit(do_not_specialize=["M", "scale_stride_m", "scale_stride_k"])
+@jit_kernel(do_not_specialize=["M", "scale_stride_m", "scale_stride_k"])
 def quantize_kernel(
     x_ptr: tl.tensor,
     q_ptr: tl.tensor,
