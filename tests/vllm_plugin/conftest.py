@@ -22,6 +22,7 @@ def _restore_afterwards(monkeypatch):
     from vllm.compilation.passes.pass_manager import PostGradPassManager
     from vllm.model_executor.layers.fused_moe.router import (
         fused_topk_bias_router,
+        fused_topk_router,
         grouped_topk_router,
     )
     from vllm.platforms import PlatformEnum
@@ -40,6 +41,7 @@ def _restore_afterwards(monkeypatch):
         (WorkerBase, "__init__"),
         (grouped_topk_router.GroupedTopKRouter, "_compute_routing"),
         (fused_topk_bias_router.FusedTopKBiasRouter, "_compute_routing"),
+        (fused_topk_router.FusedTopKRouter, "_compute_routing"),
         (logging.getLogger("rocm_moe_plugin"), "parent"),
         *((import_module(module), "select_fp8_moe_backend") for module in SELECTORS),
     ):

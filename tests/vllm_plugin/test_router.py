@@ -50,6 +50,33 @@ def test_what_runs_on_each_gpu(gpu, groups, rocm):
     assert backend(router) == ("aiter" if gpu.arch in ("gfx942", "gfx950") else "triton")
 
 
+@pytest.mark.parametrize(
+    ("scoring", "biased", "groups", "cls"),
+    [
+        ("softmax", False, {}, "FusedTopKRouter"),  # Qwen3, Granite
+        ("sigmoid", False, {}, "FusedTopKRouter"),
+        ("softmax", False, DEEPSEEK, "GroupedTopKRouter"),  # DeepSeek-V2
+        ("softmax", True, {}, "FusedTopKBiasRouter"),
+        ("sqrtsoftplus", True, {}, "FusedTopKBiasRouter"),  # DeepSeek-V4
+    ],
+)
+def test_every_scoring_function_is_served(scoring, biased, groups, cls, rocm):
+    rocm(MI250X, NO_AITER, max_num_batched_tokens=8, max_model_len=8)
+    bias = torch.randn(64, dtype=torch.float32) / 100 if biased else None
+    scale = 1.0 if cls == "FusedTopKRouter" else 2.5  # that class has no scale
+    router = make_router(
+        **groups,
+        experts=64,
+        global_num_experts=72,  # with redundant experts
+        scoring_func=scoring,
+        e_score_correction_bias=bias,
+        routed_scaling_factor=scale,
+    )
+    x = logits(experts=64)
+    assert_routes(route(router, x), x, bias, 8, **groups, scoring=scoring, scale=scale)
+    assert (type(router).__name__, backend(router)) == (cls, "triton")
+
+
 @pytest.mark.parametrize("env", [AITER, NO_AITER])
 @pytest.mark.parametrize("scale", [1.0, 2.5])
 def test_the_scale_is_the_routers_own(scale, env, rocm):
@@ -74,7 +101,7 @@ def test_a_bias_that_vllm_has_rounded_is_reported(rocm):
     rocm()
     router = make_router(**DEEPSEEK, e_score_correction_bias=torch.zeros(256, dtype=torch.bfloat16))
     route(router, logits())
-    assert "bias as bfloat16" in router.rocm_moe_plan.entry.notes[0]
+    assert "bias to bfloat16" in router.rocm_moe_plan.entry.notes[0]
 
 
 @both_classes
@@ -163,8 +190,6 @@ def test_four_groups_go_to_triton_where_stock_would_misroute(rocm):
         ({}, {"num_fused_shared_experts": 1}, "shared experts"),
         ({}, {"_hash_indices_table": torch.zeros(4, 8)}, "table of token ids"),
         ({}, {"bias_vl": torch.zeros(256)}, "image tokens"),
-        ({"scoring_func": "softmax"}, {}, "softmax"),
-        (DEEPSEEK | {"e_score_correction_bias": None}, {}, "no correction bias"),
         ({"num_groups": 7, "topk_groups": 2}, {}, "num_groups=7"),
     ],
 )

@@ -96,7 +96,7 @@ def test_a_failed_triton_router_reaches_sgl_kernel_if_that_has_the_op(
     from rocm_moe_plugin.engines.vllm.router import plan_router
 
     router, x = make_router(**groups), logits()
-    plan_router(vllm.planner, router, vllm.config, alone)
+    plan_router(vllm.planner, router, 256, x.device, vllm.config, alone)
     assert backend(router) == expected
     if expected == "sgl_kernel":
         sys.modules["sgl_kernel"].calls.clear()

@@ -14,7 +14,8 @@ from .stand_aside import linear_refusal, switched_off
 
 def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: Gather) -> None:
     layers = planner.report.layers
-    planner.host(next(model.parameters()).device)
+    where = next(model.parameters()).device
+    planner.host(where)
 
     def unhooked(operator: str) -> str | None:
         return switched_off(operator, planner.settings) or planner.missing_hooks.get(operator)
@@ -29,7 +30,8 @@ def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: G
         if not unhooked("router"):
             from .router import plan_router
 
-            plan = plan_router(planner, router, vllm_config, gather)
+            experts = layer.moe_config.num_logical_experts  # without EPLB's redundant ones
+            plan = plan_router(planner, router, experts, where, vllm_config, gather)
             layers[name] = layers[name] if reason else plan.entry
         layers[f"{name}.routed_experts"] = _experts_entry(layer, unhooked("experts"))
 
