@@ -36,8 +36,16 @@ def attention(query, key_cache, value_cache, output, query_start_loc, seq_lens, 
 
 
 def topk_sigmoid(weights, ids, _, logits, renormalize, bias, scale=1.0, is_padding=None):
-    scores = logits.float().sigmoid()
-    ids.copy_((scores + bias).topk(ids.shape[1]).indices)
+    _topk(weights, ids, logits.float().sigmoid(), renormalize, bias, scale, is_padding)
+
+
+def topk_softmax(weights, ids, _, logits, renormalize, bias=None, is_padding=None):
+    _topk(weights, ids, logits.float().softmax(1), renormalize, bias, 1.0, is_padding)
+
+
+def _topk(weights, ids, scores, renormalize, bias, scale, is_padding):
+    choices = scores if bias is None else scores + bias
+    ids.copy_(choices.argsort(dim=1, descending=True, stable=True)[:, : ids.shape[1]])
     picked = scores.gather(1, ids.long())
     weights.copy_(scale * (picked / picked.sum(1, keepdim=True) if renormalize else picked))
     if is_padding is not None:

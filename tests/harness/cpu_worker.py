@@ -34,6 +34,7 @@ class HarnessWorker(cpu_worker.CPUWorker):
         _cpu_ops.cpu_attention_with_kv_cache = cpu_kernels.attention
         _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
         _custom_ops.topk_sigmoid = cpu_kernels.topk_sigmoid
+        _custom_ops.topk_softmax = cpu_kernels.topk_softmax
         mla_attention.get_mla_prefill_backend = lambda *_, **__: (
             MLAPrefillBackendEnum.CPU.get_class()
         )
