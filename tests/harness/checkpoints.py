@@ -49,7 +49,6 @@ def model_config(family, size=TINY, quantization=FP8):
         "num_hidden_layers": size.layers,
         "num_attention_heads": size.heads,
         "num_experts_per_tok": size.top_k,
-        "scoring_func": "sigmoid",
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "rope_theta": 10000,
@@ -60,6 +59,17 @@ def model_config(family, size=TINY, quantization=FP8):
         "eos_token_id": 1,
         "quantization_config": quantization,
     }
+    if family == "qwen":
+        return common | {
+            "architectures": ["Qwen3MoeForCausalLM"],
+            "model_type": "qwen3_moe",
+            "num_key_value_heads": 2,
+            "head_dim": 128,
+            "moe_intermediate_size": size.width,
+            "num_experts": size.experts,
+            "norm_topk_prob": True,
+        }
+    common["scoring_func"] = "sigmoid"
     if family == "minimax":
         return common | {
             "architectures": ["MiniMaxM2ForCausalLM"],
@@ -100,7 +110,7 @@ def write_config(folder, config):
 
 
 def write_checkpoint(folder, family, size=TINY, quantization=FP8, seed=0):
-    """`family` is "deepseek" or "minimax"."""
+    """`family` is "deepseek", "minimax" or "qwen", which routes by softmax."""
     weights = _Weights(seed, "weight_scale_inv" if quantization is FP8 else "weight_scale")
     weights.floats("model.embed_tokens.weight", 1.0, VOCABULARY, size.hidden)
     weights.floats("lm_head.weight", 2 * size.hidden**-0.5, VOCABULARY, size.hidden)
@@ -112,6 +122,8 @@ def write_checkpoint(folder, family, size=TINY, quantization=FP8, seed=0):
         weights.linear(f"{layer}.self_attn.o_proj", size.hidden, size.heads * 128)
         if family == "minimax":
             _minimax_layer(weights, layer, size)
+        elif family == "qwen":
+            _qwen_layer(weights, layer, size)
         else:
             _deepseek_layer(weights, layer, size, dense=index == 0)
     write_config(folder, model_config(family, size, quantization))
@@ -143,6 +155,17 @@ def _minimax_layer(weights, layer, size):
     weights.router(f"{moe}.gate", moe, size)
     for expert in range(size.experts):
         weights.mlp(f"{moe}.experts.{expert}", size, ("w1", "w3", "w2"), gain=0.25)
+
+
+def _qwen_layer(weights, layer, size):
+    attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+    for name, heads in (("q", size.heads), ("k", 2), ("v", 2)):
+        weights.linear(f"{attention}.{name}_proj", heads * 128, size.hidden)
+        if name != "v":
+            weights.norm(f"{attention}.{name}_norm", 128)
+    weights.floats(f"{mlp}.gate.weight", size.hidden**-0.5, size.experts, size.hidden)
+    for expert in range(size.experts):
+        weights.mlp(f"{mlp}.experts.{expert}", size, gain=0.25)
 
 
 class _Weights:
