@@ -27,6 +27,7 @@ from triton.backends.compiler import GPUTarget
 from rocm_moe_plugin import BlockScaleWeight, device, prepare_fp4_weight, prepare_weight
 from rocm_moe_plugin.device import Device
 from rocm_moe_plugin.experts.dispatch import run_experts
+from rocm_moe_plugin.formats.unquantized import UnquantizedWeight
 from rocm_moe_plugin.gemm import triton_backend as gemm
 from rocm_moe_plugin.gemm.grouped import triton_backend as grouped
 from rocm_moe_plugin.topk import triton_backend as topk
@@ -101,7 +102,8 @@ def _expert_calls(gpu: Device) -> Iterator[Call]:
 
 def _grouped_calls(gpu: Device) -> Iterator[Call]:
     (g, n, k), sizes = (32, 2048, 7168), new(32, dtype=torch.int32)
-    weights = [new(g, n, k, dtype=BF16), new(g, k, n, dtype=BF16).mT, _fp8(gpu, g, n, k)]
+    dense = new(g, n, k, dtype=BF16), new(g, k, n, dtype=BF16).mT
+    weights = [*map(UnquantizedWeight, dense), _fp8(gpu, g, n, k)]
     for name, block in ("nvfp4", 16), ("mxfp4", 32):
         parts = (new(g, n, k // share, dtype=torch.uint8) for share in (2, block))
         weights.append(prepare_fp4_weight(*parts, format=name))

@@ -10,7 +10,7 @@ import torch
 
 from rocm_moe_plugin import grouped_gemm, prepare_fp4_weight, prepare_weight
 from rocm_moe_plugin.accuracy import worst_row_error
-from rocm_moe_plugin.gemm.fp4_weight import FORMATS
+from rocm_moe_plugin.formats.spec import FORMATS
 
 from .cells import OURS, Calls, Cell, random_fp8
 from .timing import copies_past_the_cache
@@ -20,7 +20,7 @@ TRAINING = "bf16, forward and backward"
 PROBLEMS = [
     *(
         {"weights": weights, "groups": 32, "rows": 512, "n": n, "k": k}
-        for weights in ("bf16", "fp8", *FORMATS)
+        for weights in ("bf16", "fp8", "nvfp4", "mxfp4")
         for n, k in SHAPES
     ),
     *(
@@ -37,7 +37,7 @@ def _weight(kind: str, groups: int, n: int, k: int) -> Any:
     if kind not in FORMATS:
         return torch.empty(groups, n, k, device="cuda", dtype=torch.bfloat16).normal_(0, k**-0.5)
     new = partial(torch.randint, device="cuda", dtype=torch.uint8)
-    scale = new(112, 124, (groups, n, k // FORMATS[kind][0]))
+    scale = new(112, 124, (groups, n, k // FORMATS[kind].group))
     return prepare_fp4_weight(new(256, (groups, n, k // 2)), scale, format=kind)
 
 

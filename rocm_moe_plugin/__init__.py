@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .experts.fused_experts import fused_experts
-    from .gemm.fp4_weight import Fp4Weight, prepare_fp4_weight
+    from .formats.block_fp8 import BlockScaleWeight
+    from .formats.fp4 import Fp4Weight, prepare_fp4_weight
     from .gemm.grouped.grouped_gemm import grouped_gemm
     from .gemm.linear import blockscale_linear
     from .gemm.quantize import quantize
-    from .gemm.weight import BlockScaleWeight, prepare_weight
+    from .gemm.weight import prepare_weight
     from .selection import BackendUnavailableError
     from .topk.select_experts import select_experts
 
@@ -32,12 +33,12 @@ __all__ = [
 
 _HOMES = {
     "BackendUnavailableError": ".selection",
-    "BlockScaleWeight": ".gemm.weight",
-    "Fp4Weight": ".gemm.fp4_weight",
+    "BlockScaleWeight": ".formats.block_fp8",
+    "Fp4Weight": ".formats.fp4",
     "blockscale_linear": ".gemm.linear",
     "fused_experts": ".experts.fused_experts",
     "grouped_gemm": ".gemm.grouped.grouped_gemm",
-    "prepare_fp4_weight": ".gemm.fp4_weight",
+    "prepare_fp4_weight": ".formats.fp4",
     "prepare_weight": ".gemm.weight",
     "quantize": ".gemm.quantize",
     "select_experts": ".topk.select_experts",

@@ -7,9 +7,9 @@ import math
 import torch
 
 from .. import device
+from ..formats.fp8 import FP8_LIMITS
 from ..selection import Host, backend_module
 from ..tensors import FLOATS, check_dtype, check_tensor, launching_on
-from .formats import FP8_LIMITS
 from .problem import blocks
 
 

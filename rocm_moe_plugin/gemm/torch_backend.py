@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from .formats import FP8_LIMITS
+from ..formats.fp8 import FP8_LIMITS
+from ..formats.weight import Weight
 from .problem import BLOCK, blocks
-from .weight import BlockScaleWeight
 
 
 @torch.no_grad()
@@ -27,12 +27,13 @@ def dequantize(q: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 def blockscale_linear(
     x: torch.Tensor,
     x_scale: torch.Tensor | None,
-    weight: BlockScaleWeight,
+    weight: Weight,
     bias: torch.Tensor | None,
     out_dtype: torch.dtype,
 ) -> torch.Tensor:
-    if x_scale is None:
+    """Return x @ weight.T + bias, for a weight of any format. FP8 ones get x quantised."""
+    if x_scale is None and weight.spec.is_fp8:
         x, x_scale = quantize(x, weight.data.dtype)
     with torch.autocast(x.device.type, enabled=False):
-        y = dequantize(x, x_scale) @ weight.dequantize().T
+        y = (x.float() if x_scale is None else dequantize(x, x_scale)) @ weight.dequantize().T
     return (y if bias is None else y + bias.float()).to(out_dtype)

@@ -7,13 +7,13 @@ import functools
 import torch
 
 from .. import device
+from ..formats.block_fp8 import BlockScaleWeight
 from ..tensors import dense_rows, dtype_name
 from . import arrivals
 from .problem import BLOCK, BPRESHUFFLE, blocks
 from .triton_launch import Launch, bucket, compiler_options, dies, launch_settings
 from .triton_linear_kernel import blockscale_linear_kernel
 from .triton_quantize_kernel import quantize_kernel
-from .weight import BlockScaleWeight
 
 QUANTIZE_ROWS = 16
 

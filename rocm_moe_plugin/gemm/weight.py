@@ -1,42 +1,18 @@
-"""A weight that is ready for the GEMM."""
+"""Preparing a block-FP8 weight, in the layout that the linear's backends prefer."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 import torch
 
 from .. import device
+from ..formats.block_fp8 import BlockScaleWeight
+from ..formats.fp8 import FP8_LIMITS, SCALE_DTYPES, convert_fp8, scale_to_fp32
+from ..formats.layout import shuffle
 from ..selection import Host
 from ..tensors import check_tensor, dense, dtype_name
 from ..tuning.aiter_tables import installed_tables
 from .choose import choose_linear
-from .formats import FP8_LIMITS, SCALE_DTYPES, convert_fp8, scale_to_fp32
-from .layout import shuffle, unshuffle
-from .problem import BLOCK, BPRESHUFFLE, LAYOUTS, LinearProblem, blocks, shuffle_refusal
-
-
-@dataclass(frozen=True, eq=False)
-class BlockScaleWeight:
-    """FP8 `data` [..., N, K] in `layout`, and an fp32 `scale` for each 128 x 128 block of it.
-
-    Make one with `prepare_weight`.
-    """
-
-    data: torch.Tensor
-    scale: torch.Tensor
-    layout: str
-
-    def expert(self, index: int) -> BlockScaleWeight:
-        """One matrix of a stack of them, as a view."""
-        return BlockScaleWeight(self.data[index], self.scale[index], self.layout)
-
-    def dequantize(self) -> torch.Tensor:
-        """The weight in fp32, in the logical order."""
-        plain = unshuffle(self.data) if self.layout == BPRESHUFFLE else self.data
-        n, k = plain.shape[-2:]
-        scale = self.scale.repeat_interleave(BLOCK, -1)[..., :k]
-        return plain.float().mul_(scale.repeat_interleave(BLOCK, -2)[..., :n, :])
+from .problem import BPRESHUFFLE, LAYOUTS, LinearProblem, blocks, shuffle_refusal
 
 
 def prepare_weight(

@@ -5,40 +5,41 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ...formats.spec import BLOCK, BLOCK_FP8, PLAIN, UNQUANTIZED, WeightFormat
 from ...selection import Choice, Host, first_usable
 from ..guards import MAX_K
-from ..problem import BLOCK, BPRESHUFFLE, PLAIN
 
-DENSE = "16-bit"
 PRIMUS_TURBO_ARCHS = ("gfx942", "gfx950")
 PRIMUS_TURBO_BLOCKSCALE = "primus_turbo.triton.grouped_gemm.grouped_gemm_fp8_kernel"
 MAX_GROUPS = 1 << 14  # a program holds all their sizes in registers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GroupedProblem:
     groups: int
     n: int
     k: int
-    kind: str  # DENSE, the layout of an FP8 weight, or an FP4 format
+    format: WeightFormat
+    layout: str = PLAIN
     fp8: str | None = None
     dtype: str = "bfloat16"
     capped: bool = False  # by num_cu
 
     def __str__(self) -> str:
-        kind = f"{self.kind} FP8" if self.fp8 else self.kind
-        return f"{self.groups} groups of {self.n}x{self.k}, {kind}"
+        return f"{self.groups} groups of {self.n}x{self.k}, {self.layout} {self.format}"
 
 
 def _primus_turbo_refusal(problem: GroupedProblem, host: Host) -> str | None:
     device = host.device
     if device.arch not in PRIMUS_TURBO_ARCHS:
         return f"needs {' or '.join(PRIMUS_TURBO_ARCHS)}, not {device.arch}"
-    if problem.kind not in (DENSE, PLAIN):
-        return "reads plain weights only" if problem.kind == BPRESHUFFLE else "has no W4A16 kernel"
+    if problem.format not in (UNQUANTIZED, BLOCK_FP8):
+        return f"has no {'W4A16' if problem.format.is_four_bit else problem.format} kernel"
+    if problem.layout != PLAIN:
+        return "reads plain weights only"
     if problem.groups == 1:
         return "ignores the size of a lone group"
-    if problem.kind == PLAIN:
+    if problem.format == BLOCK_FP8:
         if problem.capped:
             return "its block-scale kernel ignores num_cu"
         if problem.fp8 != device.fp8:

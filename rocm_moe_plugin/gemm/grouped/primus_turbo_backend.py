@@ -6,36 +6,37 @@ from importlib import import_module
 
 import torch
 
+from ...formats.weight import Weight
 from ...tensors import dense
 from ..triton_backend import quantize
-from ..weight import BlockScaleWeight
 from .choose import PRIMUS_TURBO_BLOCKSCALE
 from .torch_backend import group_offsets
 
 
 def grouped_gemm(
     x: torch.Tensor,
-    weight: torch.Tensor | BlockScaleWeight,
+    weight: Weight,
     group_sizes: torch.Tensor,
     num_cu: int | None,
 ) -> torch.Tensor:
-    """On a 16-bit weight, with Primus-Turbo's own gradients."""
+    """Run Primus-Turbo's kernel. On a 16-bit weight the result has its own gradients."""
     offsets = group_offsets(group_sizes, len(x))
-    if isinstance(weight, BlockScaleWeight):
+    if weight.spec.is_fp8:
         return _blockscale(x, weight, offsets)
     ops = import_module("primus_turbo.pytorch.ops")
-    trans_b = not weight.mT.is_contiguous()  # its default differs from function to function
-    b = weight.contiguous() if trans_b else weight.mT
+    trans_b = not weight.data.mT.is_contiguous()  # its default differs from function to function
+    b = weight.data.contiguous() if trans_b else weight.data.mT
     return ops.grouped_gemm(
         x.contiguous(), b, offsets.diff(), offsets, trans_b=trans_b, num_cu=num_cu
     )
 
 
-def _blockscale(x: torch.Tensor, weight: BlockScaleWeight, offsets: torch.Tensor) -> torch.Tensor:
+def _blockscale(x: torch.Tensor, weight: Weight, offsets: torch.Tensor) -> torch.Tensor:
     kernels = import_module(PRIMUS_TURBO_BLOCKSCALE)
-    q, scale = quantize(x, weight.data.dtype, column_major=True)
+    (data, data_scale), _ = weight.flatten()
+    q, scale = quantize(x, data.dtype, column_major=True)
     y = kernels.grouped_gemm_fp8_blockwise_triton_kernel(
-        q, weight.data, dense(scale.T), weight.scale, offsets, trans_b=True, out_dtype=x.dtype
+        q, data, dense(scale.T), data_scale, offsets, trans_b=True, out_dtype=x.dtype
     )
     unwritten = torch.arange(len(x), device=x.device) >= offsets[-1]
     return y.masked_fill_(unwritten[:, None], 0)

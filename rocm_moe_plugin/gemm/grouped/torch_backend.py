@@ -1,4 +1,4 @@
-"""The reference grouped GEMM. Alone of the backends, it reads the sizes on the host."""
+"""The reference grouped GEMM. Unlike the other backends, it reads the sizes on the host."""
 
 from __future__ import annotations
 
@@ -7,15 +7,12 @@ from itertools import pairwise
 
 import torch
 
-from ..fp4_weight import Fp4Weight
+from ...formats.weight import Weight
 from ..torch_backend import blockscale_linear
-from ..weight import BlockScaleWeight
-
-Weight = torch.Tensor | BlockScaleWeight | Fp4Weight
 
 
 def group_offsets(group_sizes: torch.Tensor, rows: int) -> torch.Tensor:
-    """int64 [G + 1]. A negative size counts as 0, and groups are cut off at the last row."""
+    """Return int64 offsets [G + 1]. A negative size counts as 0; groups end at the last row."""
     ends = group_sizes.long().clamp(0, rows).cumsum(0).clamp_max(rows)
     return torch.nn.functional.pad(ends, (1, 0))
 
@@ -29,14 +26,8 @@ def grouped_gemm(
     x: torch.Tensor, weight: Weight, group_sizes: torch.Tensor, num_cu: int | None
 ) -> torch.Tensor:
     y = x.new_zeros(len(x), weight.data.shape[1])
-    with torch.autocast(x.device.type, enabled=False):
-        for group, rows in _groups(group_sizes, len(x)):
-            if isinstance(weight, BlockScaleWeight):
-                y[rows] = blockscale_linear(x[rows], None, weight.expert(group), None, x.dtype)
-            elif isinstance(weight, Fp4Weight):
-                y[rows] = x[rows].float() @ weight.expert(group).dequantize().T
-            else:
-                y[rows] = x[rows].float() @ weight[group].float().T
+    for group, rows in _groups(group_sizes, len(x)):
+        y[rows] = blockscale_linear(x[rows], None, weight.expert(group), None, x.dtype)
     return y
 
 

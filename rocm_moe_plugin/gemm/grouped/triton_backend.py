@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from ... import device
+from ...formats import block_fp8, fp4
+from ...formats.weight import Weight
 from ...tensors import dense, dense_rows
-from ..fp4_weight import Fp4Weight
 from ..problem import BLOCK
 from ..triton_backend import as_operand, quantize, tile_constants
 from ..triton_launch import Launch, compiler_options
-from ..weight import BlockScaleWeight
-from .torch_backend import Weight
 from .triton_blockscale_kernel import grouped_gemm_blockscale_kernel
 from .triton_dense_kernel import grouped_gemm_kernel, weight_grad_kernel
 from .triton_fp4_kernel import grouped_gemm_fp4_kernel
@@ -51,16 +52,12 @@ def grouped_gemm(
 ) -> torch.Tensor:
     call, x = _Call(x, group_sizes, num_cu), dense_rows(x)
     y = x.new_empty((call.m, weight.data.shape[1]))
-    if isinstance(weight, BlockScaleWeight):
-        _blockscale(call, x, weight, y)
-    elif isinstance(weight, Fp4Weight):
-        _fp4(call, x, weight, y)
-    else:
-        _dense(call, x, weight, y)
+    _LAUNCHERS[weight.spec.element](call, x, weight, y)
     return y
 
 
-def _dense(call: _Call, x: torch.Tensor, w: torch.Tensor, y: torch.Tensor) -> None:
+def _dense(call: _Call, x: torch.Tensor, weight: Weight, y: torch.Tensor) -> None:
+    w = weight.data
     if 1 not in w.stride()[1:] or max(w.stride()[1:]) >= 1 << 22:
         w = w.clone(memory_format=torch.contiguous_format)
     tile, (_, n, k) = dense_tile(call.gpu, call.rows), w.shape
@@ -71,7 +68,9 @@ def _dense(call: _Call, x: torch.Tensor, w: torch.Tensor, y: torch.Tensor) -> No
     )  # fmt: skip
 
 
-def _blockscale(call: _Call, x: torch.Tensor, w: BlockScaleWeight, y: torch.Tensor) -> None:
+def _blockscale(
+    call: _Call, x: torch.Tensor, w: block_fp8.BlockScaleWeight, y: torch.Tensor
+) -> None:
     launch, (_, n, k), x_scale = blockscale_launch(call.gpu, call.rows), w.data.shape, None
     if not launch.quantizes:
         x, x_scale = quantize(x, w.data.dtype, column_major=True)
@@ -84,7 +83,7 @@ def _blockscale(call: _Call, x: torch.Tensor, w: BlockScaleWeight, y: torch.Tens
     )  # fmt: skip
 
 
-def _fp4(call: _Call, x: torch.Tensor, w: Fp4Weight, y: torch.Tensor) -> None:
+def _fp4(call: _Call, x: torch.Tensor, w: fp4.Fp4Weight, y: torch.Tensor) -> None:
     tile, n = fp4_tile(call.gpu, call.rows, x.shape[1]), y.shape[1]
     grid, turns = call.deal(call.tiles(tile, n))
     grouped_gemm_fp4_kernel[grid](
@@ -93,6 +92,9 @@ def _fp4(call: _Call, x: torch.Tensor, w: Fp4Weight, y: torch.Tensor) -> None:
         K=x.shape[1], FORMAT=w.format, SMALL_SCALES=w.small_scales,
         BF16_MULTIPLY=call.gpu.is_nvidia, STAGES=tile.stages, **call.constants(tile),
     )  # fmt: skip
+
+
+_LAUNCHERS: dict[str, Callable[..., None]] = {"16-bit": _dense, "e4m3": _blockscale, "e2m1": _fp4}
 
 
 def weight_grad(

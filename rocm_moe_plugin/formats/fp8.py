@@ -1,0 +1,35 @@
+"""The two FP8 types, the types that scales come in, and converting between them."""
+
+from __future__ import annotations
+
+import torch
+
+# fnuz reaches 240, but both engines stop at 224, which is e4m3fn's 448 in the same bits.
+FP8_LIMITS = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
+E8M0 = (torch.float8_e8m0fnu, torch.uint8)  # checkpoints store these exponents as either
+SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, *E8M0)
+
+
+def scale_to_fp32(scale: torch.Tensor) -> torch.Tensor:
+    if scale.dtype in E8M0:
+        scale = scale.view(torch.float8_e8m0fnu)
+    return scale.float()
+
+
+def convert_fp8(
+    weight: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same values as `dtype` and an fp32 scale.
+
+    A byte is worth half as much in fnuz as in fn, so only the scale changes, and the bytes on
+    which the types disagree: 0x80 is fn's -0 and fnuz's NaN; 0x7F is fn's NaN and fnuz's 240.
+    """
+    if weight.dtype == dtype:
+        return weight, scale
+    byte = weight.view(torch.uint8)
+    is_7f, is_80 = (byte & 0x7F) == 0x7F, byte == 0x80
+    if dtype == torch.float8_e4m3fnuz:
+        return byte.masked_fill(is_80, 0).masked_fill_(is_7f, 0x80).view(dtype), scale * 2
+    if is_7f.any():  # fn has no 480, so convert by value; only the odd multiples of 2^-10 round
+        return weight.half().to(dtype), scale
+    return byte.masked_fill(is_80, 0x7F).view(dtype), scale / 2
