@@ -20,10 +20,11 @@ from ..gemm.triton_tile_kernel import (
     scale_rows,
     sum_parts,
 )
+from ..triton_jit import jit_kernel
 from .triton_tiling_kernel import local_experts, sort_picks, tile_led_by
 
 
-@triton.jit(do_not_specialize=["num_picks", "num_tiles", "num_tokens"])
+@jit_kernel(do_not_specialize=["num_picks", "num_tiles", "num_tokens"])
 def prepare_kernel(
     x_ptr: tl.tensor,  # None: nothing is quantised here
     q_ptr: tl.tensor,
@@ -76,7 +77,7 @@ def _activate(
     tl.store(h_scale_ptr + row, scale)  # `down` reads every row's
 
 
-@triton.jit(do_not_specialize=["num_picks", "x_scale_stride_m", "x_scale_stride_k"])
+@jit_kernel(do_not_specialize=["num_picks", "x_scale_stride_m", "x_scale_stride_k"])
 def gate_up_kernel(
     x_ptr: tl.tensor,
     x_scale_ptr: tl.tensor,  # None: x is not yet quantised, and each program does that itself
@@ -174,7 +175,7 @@ def gate_up_kernel(
         _activate(gate, up, h_ptr, h_scale_ptr, live, WIDTH, FP8, NATIVE)
 
 
-@triton.jit
+@jit_kernel()
 def down_kernel(
     h_ptr: tl.tensor,
     h_scale_ptr: tl.tensor,
@@ -226,7 +227,7 @@ def down_kernel(
         release_lds()
 
 
-@triton.jit(do_not_specialize=["num_picks"])
+@jit_kernel(do_not_specialize=["num_picks"])
 def sum_picks_kernel(
     y_ptr: tl.tensor,
     out_ptr: tl.tensor,

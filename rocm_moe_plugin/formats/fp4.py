@@ -10,24 +10,26 @@ import torch
 
 from ..tensors import FLOATS, check_tensor, dense
 from .spec import FORMATS, WeightFormat
-from .weight import Weight
+from .weight import Weight, check_unshuffled, column_major, nibbles
 
 SCALE_TYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
+_BYTES = (torch.uint8, torch.int8)
 _E8M0_TWO = 128
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 @dataclass(frozen=True, eq=False)
 class Fp4Weight(Weight):
-    """Make one with `prepare_fp4_weight`."""
+    """e2m1 values with a scale for each 16 (NVFP4) or 32 (MXFP4). See `prepare_fp4_weight`."""
 
-    data: torch.Tensor  # uint8 [G, N, K / 2]: two e2m1 values a byte, the earlier in the low bits
-    # uint8 [G, N, K / block], the bytes of the format's scale type. It is dense along N, so that
-    # a step along K reads a few cache lines of it, and not one for each row.
-    scale: torch.Tensor
+    data: torch.Tensor  # uint8 [G, N, K / 2]: two values a byte, the earlier in the low bits
+    scale: torch.Tensor  # uint8 [G, N, K / group]: the bytes of the format's scale type
     global_scale: torch.Tensor  # fp32 [G]
     format: str
-    small_scales: bool = False  # none is too large for the Triton kernel's faster decoding
+    small_scales: bool = False  # no MXFP4 scale is over 2, which saves the kernel a multiplication
+
+    def __post_init__(self) -> None:
+        _check_format(self.format)
 
     @property
     def spec(self) -> WeightFormat:
@@ -43,11 +45,10 @@ class Fp4Weight(Weight):
         return cls(tensors[0], tensors[1], tensors[2], spec.name, bool(options[0]))
 
     def dequantize(self) -> torch.Tensor:
-        block, scale_type = self.spec.group, SCALE_TYPES[self.format]
         values = self.global_scale.new_tensor([*_E2M1, *(-value for value in _E2M1)])
-        codes = torch.stack([self.data & 0xF, self.data >> 4], -1).flatten(-2)
-        scale = self.scale.view(scale_type).float() * self.global_scale[..., None, None]
-        return (values[codes.int()].unflatten(-1, (-1, block)) * scale[..., None]).flatten(-2)
+        groups = values[nibbles(self.data).int()].unflatten(-1, (-1, self.spec.group))
+        scale = self.scale.view(SCALE_TYPES[self.format]).float()
+        return (groups * (scale * self.global_scale[..., None, None])[..., None]).flatten(-2)
 
 
 def prepare_fp4_weight(
@@ -57,30 +58,49 @@ def prepare_fp4_weight(
     format: str,
     global_scale: torch.Tensor | float | None = None,
 ) -> Fp4Weight:
-    """Ready a checkpoint's 4-bit weights, `packed` [G, N, K / 2], for `grouped_gemm`.
+    """Prepare a checkpoint's e2m1 weights, `packed` [G, N, K / 2], which are shared if dense.
 
-    `scale` is [G, N, K / 16] in e4m3fn for "nvfp4" and [G, N, K / 32] in e8m0 for "mxfp4", row by
-    row and not swizzled; uint8 stands for either. `global_scale`, one number or one for each
-    group, multiplies: it is ModelOpt's `weight_scale_2`, or one over compressed-tensors'
-    `weight_global_scale`. A dense `packed` is shared, not copied.
+    `packed` is uint8, int8 or float4_e2m1fn_x2, and may have its last dimension cut into scale
+    groups, as gpt-oss has: [G, N, K / 32, 16]. `scale` is [G, N, K / 16] in e4m3fn for "nvfp4" and
+    [G, N, K / 32] in e8m0 for "mxfp4", not swizzled; uint8 or int8 stands for either.
+    `global_scale`, one number or one for each of the G, multiplies: it is ModelOpt's
+    `weight_scale_2`, or one over compressed-tensors' `weight_global_scale`.
     """
-    if not isinstance(format, str) or format not in SCALE_TYPES:
-        raise ValueError(f"format must be one of {', '.join(SCALE_TYPES)}; got {format!r}")
-    block, scale_type = FORMATS[format].group, SCALE_TYPES[format]
-    check_tensor("packed", packed, (torch.uint8, torch.float4_e2m1fn_x2))
-    if packed.dim() != 3 or 0 in packed.shape or 2 * packed.shape[2] % block:
+    _check_format(format)
+    group = FORMATS[format].group or 0
+    check_tensor("packed", packed, (*_BYTES, torch.float4_e2m1fn_x2))
+    data = packed.detach().view(torch.uint8)
+    if data.dim() == 4 and 2 * data.shape[3] == group:
+        data = data.flatten(2)
+    if data.dim() != 3 or 0 in data.shape or 2 * data.shape[2] % group:
         raise ValueError(
-            f"packed must have shape (G, N, K / 2), none of them 0 and K a multiple of {block}; "
+            f"packed must have shape (G, N, K / 2), none of them 0 and K a multiple of {group}; "
             f"got {tuple(packed.shape)}"
         )
-    groups, n, half_k = packed.shape
-    grid = (groups, n, 2 * half_k // block)
-    check_tensor("scale", scale, (scale_type, torch.uint8), shape=grid, device=packed.device)
-    data = dense(packed.detach().view(torch.uint8))
-    scale = dense(scale.detach().view(torch.uint8).mT).mT
-    global_scale = _for_each_group(global_scale, groups, packed.device)
-    small_scales = format == "nvfp4" or scale.is_meta or int(scale.max()) <= _E8M0_TWO
-    return Fp4Weight(data, scale, global_scale, format, small_scales)
+    check_unshuffled("packed", packed)
+    count, n, half_k = data.shape
+    grid = (count, n, 2 * half_k // group)
+    check_tensor("scale", scale, (SCALE_TYPES[format], *_BYTES), shape=grid, device=data.device)
+    scale = scale.detach().view(torch.uint8)
+    global_scale = _for_each_group(global_scale, count, data.device)
+    small_scales = _largest_scale(scale, format) <= _E8M0_TWO
+    return Fp4Weight(dense(data), column_major(scale), global_scale, format, small_scales)
+
+
+def _check_format(format: object) -> None:
+    if not isinstance(format, str) or format not in SCALE_TYPES:
+        raise ValueError(f"format must be one of {', '.join(SCALE_TYPES)}; got {format!r}")
+
+
+def _largest_scale(scale: torch.Tensor, format: str) -> int:
+    """Return the byte of the largest scale. Raise on a NaN, which kernels read as a number."""
+    if scale.is_meta:
+        return 0
+    nan = 0x7F if format == "nvfp4" else 0xFF
+    if (largest := int((scale & nan).max())) == nan:
+        where = ((scale & nan) == nan).nonzero()[0].tolist()
+        raise ValueError(f"scale must be finite; got NaN (byte {nan:#x}) at {where}")
+    return largest
 
 
 def _for_each_group(
@@ -98,4 +118,7 @@ def _for_each_group(
             f"global_scale must be one number, or one for each of the {groups} groups; "
             f"got shape {tuple(tensor.shape)}"
         )
-    return tensor.to(where, torch.float32).reshape(-1).expand(groups).clone()
+    tensor = tensor.to(torch.float32).reshape(-1)
+    if not tensor.is_meta and not tensor.isfinite().all():
+        raise ValueError(f"global_scale must be finite; got {tensor[~tensor.isfinite()][0].item()}")
+    return tensor.to(where).expand(groups).clone()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from .. import device
+
 # fnuz reaches 240, but both engines stop at 224, which is e4m3fn's 448 in the same bits.
 FP8_LIMITS = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
 E8M0 = (torch.float8_e8m0fnu, torch.uint8)  # checkpoints store these exponents as either
@@ -19,7 +21,7 @@ def scale_to_fp32(scale: torch.Tensor) -> torch.Tensor:
 def convert_fp8(
     weight: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same values as `dtype` and an fp32 scale.
+    """Return the same values as FP8 of `dtype`, and their fp32 scale.
 
     A byte is worth half as much in fnuz as in fn, so only the scale changes, and the bytes on
     which the types disagree: 0x80 is fn's -0 and fnuz's NaN; 0x7F is fn's NaN and fnuz's 240.
@@ -33,3 +35,10 @@ def convert_fp8(
     if is_7f.any():  # fn has no 480, so convert by value; only the odd multiples of 2^-10 round
         return weight.half().to(dtype), scale
     return byte.masked_fill(is_80, 0x7F).view(dtype), scale / 2
+
+
+def to_native_fp8(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the weight in the FP8 type of the GPU that holds it, and its fp32 scale."""
+    gpu = device.describe(weight.device)
+    fp8 = getattr(torch, gpu.fp8) if gpu.is_gpu else weight.dtype
+    return convert_fp8(weight.detach(), scale_to_fp32(scale.detach()), fp8)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
+from ..tensors import dense
 from .spec import PLAIN, WeightFormat
 
 W = TypeVar("W", bound="Weight")
@@ -52,3 +53,42 @@ class Weight(ABC):
         """Return one matrix of a stack, as a view."""
         tensors, options = self.flatten()
         return self.unflatten(self.spec, [tensor[index] for tensor in tensors], options)
+
+    def to(self: W, device: torch.device | str | int) -> W:
+        """Return the weight on another device, in the FP8 type of that device if it is FP8."""
+        tensors, options = self.flatten()
+        return self.unflatten(self.spec, [tensor.to(device) for tensor in tensors], options)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the fields by name, for `torch.save`. The class takes them back as keywords."""
+        return dict(vars(self))
+
+
+def check_matrices(name: str, values: torch.Tensor, columns: str) -> None:
+    """Raise unless `values` is a matrix or a stack of them, in the checkpoint's plain layout."""
+    if values.dim() not in (2, 3) or 0 in values.shape:
+        raise ValueError(
+            f"{name} must have shape (N, {columns}) or (E, N, {columns}), none of them 0; "
+            f"got {tuple(values.shape)}"
+        )
+    check_unshuffled(name, values)
+
+
+def check_unshuffled(name: str, values: torch.Tensor) -> None:
+    """Raise if aiter has marked the tensor as being in its own layout."""
+    if getattr(values, "is_shuffled", False):
+        raise ValueError(f"{name}.is_shuffled is True; pass the checkpoint's plain weight")
+
+
+def column_major(scale: torch.Tensor) -> torch.Tensor:
+    """Return scales [..., N, groups] that are dense along N.
+
+    A step along K then reads a few cache lines of them, and not one for each row of the tile.
+    """
+    return dense(scale.detach().mT).mT
+
+
+def nibbles(packed: torch.Tensor) -> torch.Tensor:
+    """Return the four-bit codes [..., K] of packed values, low nibble first, as uint8."""
+    byte = packed.view(torch.uint8)
+    return torch.stack([byte & 0xF, byte >> 4], -1).flatten(-2)

@@ -6,8 +6,9 @@ import torch
 
 from .. import device
 from ..formats.block_fp8 import BlockScaleWeight
-from ..formats.fp8 import FP8_LIMITS, SCALE_DTYPES, convert_fp8, scale_to_fp32
+from ..formats.fp8 import FP8_LIMITS, SCALE_DTYPES, to_native_fp8
 from ..formats.layout import shuffle
+from ..formats.weight import check_matrices
 from ..selection import Host
 from ..tensors import check_tensor, dense, dtype_name
 from ..tuning.aiter_tables import installed_tables
@@ -18,19 +19,14 @@ from .problem import BPRESHUFFLE, LAYOUTS, LinearProblem, blocks, shuffle_refusa
 def prepare_weight(
     weight: torch.Tensor, scale: torch.Tensor, *, layout: str | None = None
 ) -> BlockScaleWeight:
-    """Ready a checkpoint's FP8 `weight`, [N, K] or [E, N, K], and its block `scale`.
+    """Prepare a checkpoint's FP8 `weight`, [N, K] or [E, N, K], and its block `scale`.
 
     The weight is converted to its GPU's FP8 type and laid out as `layout` says: "plain",
     "bpreshuffle", or None for the better one there. The inputs are never written to, and are
     shared, not copied, where nothing about them has to change.
     """
     check_tensor("weight", weight, FP8_LIMITS)
-    if weight.dim() not in (2, 3) or 0 in weight.shape:
-        raise ValueError(
-            f"weight must have shape (N, K) or (E, N, K), none of them 0; got {tuple(weight.shape)}"
-        )
-    if getattr(weight, "is_shuffled", False):
-        raise ValueError("weight.is_shuffled is True; pass the checkpoint's plain weight")
+    check_matrices("weight", weight, "K")
     *lead, n, k = weight.shape
     grid = (*lead, blocks(n), blocks(k))
     check_tensor("scale", scale, SCALE_DTYPES, shape=grid, device=weight.device)
@@ -39,11 +35,12 @@ def prepare_weight(
     if layout == BPRESHUFFLE and (reason := shuffle_refusal(n, k)):
         raise ValueError(f"layout={layout!r} does not fit: {reason}. Use layout='plain'.")
 
-    gpu = device.describe(weight.device)
-    fp8 = getattr(torch, gpu.fp8) if gpu.is_gpu else weight.dtype
-    data, scale = convert_fp8(weight.detach(), scale_to_fp32(scale.detach()), fp8)
+    data, scale = to_native_fp8(weight, scale)
     if layout is None:
-        problem = LinearProblem(n, k, dtype_name(fp8))
+        gpu, problem = (
+            device.describe(weight.device),
+            LinearProblem(n=n, k=k, fp8=dtype_name(data.dtype)),
+        )
         layout = choose_linear(problem, Host(gpu, interpreter=True), installed_tables()).layout
     if layout != BPRESHUFFLE:
         return BlockScaleWeight(dense(data), dense(scale), layout)

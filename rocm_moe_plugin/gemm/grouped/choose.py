@@ -51,6 +51,8 @@ def _primus_turbo_refusal(problem: GroupedProblem, host: Host) -> str | None:
 
 
 def _triton_refusal(problem: GroupedProblem, host: Host) -> str | None:
+    if problem.format not in (UNQUANTIZED, BLOCK_FP8) and problem.format.element != "e2m1":
+        return f"has no {problem.format} kernel"
     if problem.groups >= MAX_GROUPS:
         return f"takes fewer than {MAX_GROUPS} groups, not {problem.groups}"
     if max(problem.n, problem.k) >= MAX_K:

@@ -1,13 +1,13 @@
 """The grouped GEMM on FP8 block-scale weights, plain or shuffled."""
 
-import triton
 import triton.language as tl
 
+from ...triton_jit import jit_kernel
 from ..triton_tile_kernel import blockscale_tile, release_lds, scale_rows
 from .triton_groups_kernel import find_tile, store_tile
 
 
-@triton.jit(do_not_specialize=["M"])
+@jit_kernel(do_not_specialize=["M"])
 def grouped_gemm_blockscale_kernel(
     x_ptr: tl.tensor,
     x_scale_ptr: tl.tensor,  # [K / 128, M]; or None, and each program quantises x itself

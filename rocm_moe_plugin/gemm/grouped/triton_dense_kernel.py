@@ -1,14 +1,14 @@
 """The grouped GEMM on 16-bit weights, and its weight gradient."""
 
-import triton
 import triton.language as tl
 
+from ...triton_jit import jit_kernel
 from ..triton_fp8 import dot_16_bit
 from ..triton_tile_kernel import release_lds
 from .triton_groups_kernel import find_tile, group_rows, store_tile, work_at
 
 
-@triton.jit(do_not_specialize=["M"])
+@jit_kernel(do_not_specialize=["M"])
 def grouped_gemm_kernel(
     x_ptr: tl.tensor,
     w_ptr: tl.tensor,
@@ -51,7 +51,7 @@ def grouped_gemm_kernel(
             release_lds()
 
 
-@triton.jit(do_not_specialize=["M"])
+@jit_kernel(do_not_specialize=["M"])
 def weight_grad_kernel(
     dy_ptr: tl.tensor,
     x_ptr: tl.tensor,

@@ -8,6 +8,7 @@ takes them out of order along K, which a product allows if x, the small side, fo
 import triton
 import triton.language as tl
 
+from ...triton_jit import jit_kernel
 from ..triton_fp8 import dot_16_bit, narrow
 from ..triton_tile_kernel import release_lds
 from .triton_groups_kernel import find_tile, store_tile
@@ -73,7 +74,7 @@ def _weights(
     return values if BF16_MULTIPLY else _bf16(values.to(tl.int32, bitcast=True) >> 16)
 
 
-@triton.jit(do_not_specialize=["M"])
+@jit_kernel(do_not_specialize=["M"])
 def grouped_gemm_fp4_kernel(
     x_ptr: tl.tensor,
     w_ptr: tl.tensor,  # int32: eight weights a word

@@ -1,0 +1,46 @@
+"""An FP8 weight with a scale for each output channel (row)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from ..tensors import check_tensor, dense
+from .fp8 import FP8_LIMITS, SCALE_DTYPES, to_native_fp8
+from .spec import CHANNEL_FP8
+from .weight import Weight, check_matrices
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelScaleWeight(Weight):
+    """FP8 `data` [..., N, K] and an fp32 `scale` [..., N]. See `prepare_channel_weight`."""
+
+    data: torch.Tensor
+    scale: torch.Tensor
+    spec = CHANNEL_FP8
+
+    def dequantize(self) -> torch.Tensor:
+        return self.data.float().mul_(self.scale[..., None])
+
+    def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
+        return [self.data, self.scale], []
+
+    def to(self, device: torch.device | str | int) -> ChannelScaleWeight:
+        return ChannelScaleWeight(*to_native_fp8(self.data.to(device), self.scale.to(device)))
+
+
+def prepare_channel_weight(weight: torch.Tensor, scale: torch.Tensor) -> ChannelScaleWeight:
+    """Prepare a checkpoint's FP8 `weight` [E, N, K] and its `scale`, [E, N] or [E, N, 1].
+
+    The weight is converted to its GPU's FP8 type. The inputs are never written to, and are
+    shared, not copied, where nothing about them has to change.
+    """
+    check_tensor("weight", weight, FP8_LIMITS)
+    check_matrices("weight", weight, "K")
+    check_tensor("scale", scale, SCALE_DTYPES, device=weight.device)
+    rows = tuple(weight.shape[:-1])
+    if scale.shape not in (rows, (*rows, 1)):
+        raise ValueError(f"scale must have shape {rows} or {(*rows, 1)}; got {tuple(scale.shape)}")
+    data, scale = to_native_fp8(weight, scale.reshape(rows))
+    return ChannelScaleWeight(dense(data), dense(scale))
