@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import logging
 import os
+import re
+from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 from .device import Device
+from .files import InputError
+from .versions import installed_versions
 
 logger = logging.getLogger(__name__)
 
 
 @functools.cache
 def missing(name: str) -> str | None:
-    """Why "library" or "library[.module].function" cannot be used, or None if it can."""
+    """Why "library", "library[.module].function" or "library>=1.2.3" cannot be used, or None."""
+    if ">=" in name:
+        return _too_old(*name.split(">="))
     library, *path = name.split(".")
     function, module = path.pop() if path else "", _load(library)
     if path and not isinstance(module, str):
@@ -29,8 +37,31 @@ def missing(name: str) -> str | None:
     return None
 
 
+def _too_old(library: str, least: str) -> str | None:
+    """Why the installed release is too old. An untagged build states no release, and passes."""
+    version = installed_versions().get(library, "")
+    found = re.match(r"(\d+\.\d+\.\d+)(\.?dev|rc)?", version)
+    if not found or found[1] == "0.0.0":
+        return None
+    release, needed = ([*map(int, text.split("."))] for text in (found[1], least))
+    if release < needed or (release == needed and found[2]):
+        return f"{library} {version} is older than {least}"
+    return None
+
+
+def _share_hip_runtime() -> None:
+    """Make the symbols of torch's HIP runtime global, as some of aiter's extensions need."""
+    with suppress(OSError):
+        mapped = Path("/proc/self/maps").read_bytes()
+        for path in set(re.findall(rb" (/.*/libamdhip64\.so[.\d]*)$", mapped, re.MULTILINE)):
+            ctypes.CDLL(os.fsdecode(path), mode=os.RTLD_GLOBAL | os.RTLD_NOLOAD)
+
+
 @functools.cache
 def _load(library: str) -> ModuleType | str:
+    """Return the imported module, or the reason that it cannot be used."""
+    if library == "aiter":
+        _share_hip_runtime()
     try:
         module = import_module(library)
     except Exception as error:  # aiter raises RuntimeError when it cannot find ROCm
@@ -52,5 +83,8 @@ def triton_interprets() -> bool:
 
 
 def aiter_compute_units(device: Device) -> int:
-    """The CU count that aiter believes, and so picks kernels by: `CU_NUM` overrides the card's."""
-    return int(os.environ.get("CU_NUM") or 0) or device.compute_units
+    """The CU count by which aiter picks kernels: `CU_NUM` if that is set, or else the GPU's."""
+    text = os.environ.get("CU_NUM", "").strip() or "0"
+    if not re.fullmatch(r"\+?[0-9]{1,6}", text):
+        raise InputError(f"CU_NUM must be a number of compute units, or unset; got {text!r:.40}")
+    return int(text) or device.compute_units

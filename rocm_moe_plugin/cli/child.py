@@ -1,40 +1,46 @@
-"""Running kernels in a child process, so that one which aborts or hangs takes only that down."""
+"""Running kernels in a child process, so that the command survives one that aborts or hangs."""
 
 from __future__ import annotations
 
 import multiprocessing
 import os
+import pkgutil
 import signal
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from ..files import InputError
 from .output import progress
 
 T = TypeVar("T")
 PATIENCE = 30.0  # seconds of silence before the user is told what is taking so long
+GRACE = 5.0  # seconds that an interrupted aiter build gets to clean up
 _parent: Connection | None = None
 
 
 def announce(what: str, token: object = None) -> None:
-    """In the child: say what runs next. If the process dies of it, that is what is reported."""
+    """Tell the parent what runs next, so that it can name the cause of a crash or a hang."""
     if _parent:
         _parent.send(("doing", (what, token)))
 
 
 class ChildFailedError(Exception):
-    def __init__(self, fate: str, doing: str, token: object, last_words: str) -> None:
-        super().__init__(f"{fate} in {doing}" + (f": {last_words}" if last_words else ""))
+    """The child raised, crashed or hung. `token` is the one that it announced last."""
+
+    def __init__(self, fate: str, doing: str, token: object, details: str) -> None:
+        super().__init__(f"{fate} in {doing}" + (f": {details}" if details else ""))
         self.token = token
 
 
 class Child:
-    """Starts on the first call, and again on the one after a failure. In between it keeps state."""
+    """A worker process that keeps its state between calls, and is restarted after a failure."""
 
     def __init__(self, timeout: float, environ: Mapping[str, str] | None = None) -> None:
         self.timeout, self._environ = timeout, dict(environ or {})
@@ -46,12 +52,19 @@ class Child:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def call(self, function: Callable[..., T], *arguments: object) -> T:
-        """`function(*arguments)` in the child, which may be silent for `timeout` s at a time."""
+    @overload
+    def call(self, function: Callable[..., T], *arguments: object) -> T: ...
+    @overload
+    def call(self, function: str, *arguments: object) -> Any: ...
+    def call(self, function: Callable[..., object] | str, *arguments: object) -> object:
+        """Return `function(*arguments)`, run in the child. It may be silent for `timeout` seconds.
+
+        A "module:function" string is imported in the child alone, which keeps torch out of here.
+        """
         self.begin(function, *arguments)
         return self.result()
 
-    def begin(self, function: Callable[..., object], *arguments: object) -> None:
+    def begin(self, function: Callable[..., object] | str, *arguments: object) -> None:
         if self._process is None:
             self._start()
         with suppress(ConnectionError):  # it has died, which `result` reports
@@ -66,13 +79,13 @@ class Child:
                     return value
                 if kind == "refused":
                     raise InputError(value)
-                if kind == "raised":  # after a GPU fault, nothing more would work there
+                if kind == "raised":  # a GPU fault would break every later call, so restart
                     raise self._failure("it raised", *doing, value)
                 doing = value
         except (EOFError, ConnectionError):
-            raise self._failure(self._fate(), *doing, self._last_words()) from None
+            raise self._failure(self._fate(), *doing, self._log_tail()) from None
         fate = f"it gave no answer for {self.timeout:g} s"
-        raise self._failure(fate, *doing, self._last_words())
+        raise self._failure(fate, *doing, self._log_tail())
 
     def _start(self) -> None:
         descriptor, self._log_name = tempfile.mkstemp(prefix="rocm-moe-", suffix=".log")
@@ -88,16 +101,20 @@ class Child:
         theirs.close()
 
     def _wait(self, doing: str) -> bool:
-        """For a message, or for death: a grandchild may hold the pipe open past that."""
-        waited = 0.0
-        while waited < self.timeout:
-            if self._pipe.poll(pause := min(1.0, self.timeout - waited)):
+        """Wait for a message, and return False on a timeout. aiter's build time does not count."""
+        waited = idle = 0.0
+        while idle < self.timeout:
+            if self._pipe.poll(pause := min(1.0, self.timeout - idle)):
                 return True
+            # A grandchild may hold the pipe open after the child has died.
             if not self._process.is_alive() and not self._pipe.poll():
                 raise EOFError
             waited += pause
-            if waited % PATIENCE == 0:
-                progress(f"  still in {doing} after {waited:g} s (a first call may compile)")
+            building = self._held_locks()
+            idle = 0.0 if building else idle + pause
+            if waited % PATIENCE < pause:
+                why = "aiter is building a kernel" if building else "a first call may compile"
+                progress(f"  still in {doing} after {waited:.0f} s ({why})")
         return False
 
     def _fate(self) -> str:
@@ -107,33 +124,77 @@ class Child:
             return f"the process died of {signal.Signals(-code).name}"
         return f"the process exited with status {code}"
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         self._log.seek(max(0, os.fstat(self._log.fileno()).st_size - 600))
         lines = self._log.read().decode(errors="replace").splitlines()
         return " / ".join([line.strip() for line in lines if line.strip()][-3:])
 
-    def _failure(self, fate: str, doing: str, token: object, words: str) -> ChildFailedError:
+    def _failure(self, fate: str, doing: str, token: object, details: str) -> ChildFailedError:
         self.stop()
-        return ChildFailedError(fate, doing, token, words)
+        if locks := " ".join(map(str, _aiter_build_locks())):
+            details += f" (aiter waits on these locks; delete them if no build is running: {locks})"
+        return ChildFailedError(fate, doing, token, details.strip())
+
+    def _held_locks(self) -> list[Path]:
+        """The lock files of the aiter builds that the child is running: it keeps them open."""
+        opened = []
+        with suppress(OSError):
+            for descriptor in Path(f"/proc/{self._process.pid}/fd").iterdir():
+                with suppress(OSError):
+                    opened.append(descriptor.readlink())
+        return [
+            path
+            for path in opened
+            if (path.match("build/lock_*") or path.match("build/lock")) and path.exists()
+        ]
+
+    def _signal(self, number: signal.Signals) -> None:
+        try:
+            os.killpg(self._process.pid, number)
+        except ProcessLookupError:  # it has no group of its own, or not yet
+            if self._process.is_alive():
+                os.kill(self._process.pid, number)
 
     def stop(self) -> None:
-        """Ends the child and whatever it started, compilers included."""
-        if self._process is not None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.kill()  # it may not have had a group of its own yet
+        """End the child and every process that it started, and leave none of its locks behind.
+
+        aiter waits for ever on the lock of a killed build, here and in the next server.
+        """
+        if self._process is None:
+            return
+        try:
+            if self._held_locks():
+                self._signal(signal.SIGINT)
+                deadline = time.monotonic() + GRACE
+                while self._held_locks() and time.monotonic() < deadline:
+                    time.sleep(0.05)
+        finally:  # a second Ctrl-C only cuts the wait short
+            locks = self._held_locks()
+            self._signal(signal.SIGKILL)
             self._process.join()
+            self._process = None
             self._pipe.close()
             self._log.close()
-            Path(self._log_name).unlink(missing_ok=True)
-            self._process = None
+            for path in (*locks, Path(self._log_name)):
+                path.unlink(missing_ok=True)
+
+
+def _aiter_build_locks() -> list[Path]:
+    """The build locks of any process, in the folders where aiter may build. It is not imported."""
+    if folder := os.environ.get("AITER_JIT_DIR"):
+        folders = [Path(folder)]
+    else:
+        package = spec.submodule_search_locations if (spec := find_spec("aiter")) else None
+        folders = [Path(root, "jit") for root in (*(package or ()), os.path.expanduser("~/.aiter"))]
+    return sorted(lock for folder in folders for lock in folder.glob("build/lock_*"))
 
 
 def _serve(parent: Connection, log: str, environ: Mapping[str, str], leads: bool) -> None:
     global _parent
     _parent = parent
     if leads:
-        os.setsid()  # Ctrl-C is for the parent to hear
+        os.setsid()  # so that Ctrl-C reaches only the parent
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     os.environ.update(environ)
     with open(log, "ab") as file:  # libraries print, and stdout may be JSON
         os.dup2(file.fileno(), 1)
@@ -146,9 +207,12 @@ def _serve(parent: Connection, log: str, environ: Mapping[str, str], leads: bool
         os.kill(0 if leads else os.getpid(), signal.SIGKILL)
 
 
-def _answer(function: Callable[..., object], arguments: tuple[object, ...]) -> tuple[str, object]:
+def _answer(
+    function: Callable[..., object] | str, arguments: tuple[object, ...]
+) -> tuple[str, object]:
     try:
-        return "returned", function(*arguments)
+        run = pkgutil.resolve_name(function) if isinstance(function, str) else function
+        return "returned", run(*arguments)
     except InputError as error:
         return "refused", str(error)
     except BaseException as error:

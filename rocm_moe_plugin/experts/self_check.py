@@ -8,11 +8,11 @@ from collections.abc import Callable
 import torch
 
 from .. import device
-from ..accuracy import worst_row_error
 from ..gemm.layout import shuffle
 from ..gemm.problem import BLOCK, PLAIN, blocks
 from ..gemm.torch_backend import quantize
 from ..gemm.weight import BlockScaleWeight
+from ..self_check import SelfCheck
 from ..tuning.schedule import Schedule
 from .dispatch import run_experts
 from .problem import ExpertsProblem
@@ -23,8 +23,7 @@ TOLERANCE = 0.01  # rounding to bf16 gives 0.003
 # For aiter's and the engines' kernels, which may round the FP8 between the two GEMMs afresh.
 # That gives 0.04, and one pick in eight lost gives 0.35.
 OWN_ROUNDING = 0.1
-DISTINCT_TOKENS = 13  # a prime, so that no tile size repeats with them
-SAMPLED_ROWS = 128
+DISTINCT_TOKENS = 13
 
 
 def tokens_to_check(
@@ -33,7 +32,7 @@ def tokens_to_check(
     gpu: device.Device,
     schedule: Schedule[ExpertsLaunch] | None = None,
 ) -> list[int]:
-    """The largest batch of each distinct launch within the token limit."""
+    """Return the largest batch of each distinct launch within the token limit."""
     p = problem
     limit = min(p.max_tokens, chunk_tokens(p.hidden, p.width, p.top_k))
     if backend != "triton":
@@ -48,11 +47,12 @@ def tokens_to_check(
     return list({launch(tokens): tokens for tokens in batches}.values())
 
 
-class ExpertsCheck:
-    """Random operands of one shape, from a private generator, and their right answer.
+class ExpertsCheck(SelfCheck):
+    """Random weights, tokens and picks of one shape, and the reference's output.
 
-    The weights have a layer's size, so the same kernels compile, but only a few are ever picked.
-    With `like_a_model`, as timing and the engines' kernels need, all have values and no id is -1.
+    The weights have a layer's size, so that the same kernels compile, but only a few experts are
+    filled and picked. `like_a_model` fills them all and uses no id of -1, as timing and the
+    engines' kernels need.
     """
 
     def __init__(
@@ -63,8 +63,8 @@ class ExpertsCheck:
         *,
         like_a_model: bool = False,
     ) -> None:
+        super().__init__(where)
         p = self._problem = problem
-        self._rng = torch.Generator(where).manual_seed(0)
         self._dtype, count = getattr(torch, p.dtype), min(p.experts, p.top_k + 4)
         used = [(p.experts - 1) * i // max(count - 1, 1) for i in range(count)]
         # Gate and up come out exact in any order of summation: their operands have few bits, and
@@ -85,22 +85,18 @@ class ExpertsCheck:
             first = p.global_experts - p.experts
             every = torch.arange(p.global_experts, dtype=torch.int32, device=where)
             self.expert_map = (every - first).clamp_min(-1)
-        idle = list(range(min(first, p.top_k))) if like_a_model else [-1] + [0] * (first > 0)
+        idle = list(range(min(first, p.top_k))) if like_a_model else [-1, 0] if first else [-1]
         pool = [first + expert for expert in used] + idle
         ids = torch.tensor(pool + [-1] * (p.top_k - len(pool)), dtype=torch.int32, device=where)
         self._ids = ids[self._uniform(DISTINCT_TOKENS, len(ids)).argsort(1)[:, : p.top_k]]
         self._topk_weights = self._uniform(*self._ids.shape) + 0.5
         self._expected = self._run("torch", None, self._x, self._topk_weights, self._ids)
-        self.worst_error = 0.0  # of all the answers so far
-
-    def _uniform(self, *shape: int) -> torch.Tensor:
-        return torch.rand(shape, generator=self._rng, device=self._rng.device, dtype=torch.float32)
 
     def _powers_of_two(self, *shape: int) -> torch.Tensor:
         return (self._uniform(*shape) < 0.5).float() / 2 + 0.5
 
     def _bytes(self, used: list[int], n: int, k: int, keep: int, force: int) -> torch.Tensor:
-        data = torch.zeros(self._problem.experts, n, k, dtype=torch.uint8, device=self._rng.device)
+        data = torch.zeros(self._problem.experts, n, k, dtype=torch.uint8, device=self._where)
         for expert in used:
             data[expert].random_(256, generator=self._rng).bitwise_and_(keep).bitwise_or_(force)
         return data.view(getattr(torch, self._problem.fp8))
@@ -125,21 +121,27 @@ class ExpertsCheck:
         return run_experts(backend, x, x_scale, w13, w2, *routed, out, launch)
 
     def fault(self, backend: str, tokens: int, launch: ExpertsLaunch | None = None) -> str | None:
-        """What is wrong with the backend's answer to so many tokens, or None."""
+        """Describe what the backend gets wrong at this batch size, or return None."""
         run = functools.partial(self._run, backend, launch)
-        return self.judge(run, tokens, OWN_ROUNDING if backend == "aiter" else TOLERANCE)
+        if backend == "aiter":  # it adds a token's picks with atomics, so its bits vary
+            return self.judge(run, tokens, OWN_ROUNDING)
+        return self.judge(run, tokens, repeatable=self._can_vary(backend))
 
     def judge(
-        self, run: Callable[..., torch.Tensor], tokens: int, tolerance: float = TOLERANCE
+        self,
+        run: Callable[..., torch.Tensor],
+        tokens: int,
+        tolerance: float = TOLERANCE,
+        *,
+        repeatable: bool = False,
     ) -> str | None:
-        """The same of any `run(x, topk_weights, topk_ids)`."""
-        source = torch.arange(tokens, device=self._x.device) % DISTINCT_TOKENS
-        rows = torch.arange(tokens - 1, -1, -(tokens // SAMPLED_ROWS | 1), device=source.device)
-        y = run(self._x[source], self._topk_weights[source], self._ids[source])
-        if not torch.stack(y.aminmax()).isfinite().all():
-            return f"the output is not finite at {tokens} tokens"
-        error = worst_row_error(y[rows], self._expected[source[rows]])
-        self.worst_error = max(self.worst_error, error)
-        if error > tolerance:
-            return f"the worst row is off by {error:.3g} at {tokens} tokens (limit {tolerance})"
-        return None
+        """Describe what `run(x, topk_weights, topk_ids)` gets wrong, or return None."""
+        inputs = self._x, self._topk_weights, self._ids
+        return self._compare(
+            lambda: run(*(self._batch(distinct, tokens) for distinct in inputs)),
+            self._expected,
+            tokens,
+            size=f"{tokens} tokens",
+            tolerance=tolerance,
+            repeatable=repeatable,
+        )

@@ -1,8 +1,12 @@
 """aiter's block-scale GEMMs.
 
-The shuffled one wants activation scales column by column, in a tensor whose strides claim that
-they are row by row. Nothing checks, and at M = 1 nothing shows. That mislabelled form is made and
-unmade here, and nowhere else.
+The shuffled GEMM reads activation scales in column-major order, from a tensor whose strides say
+row-major. aiter does not check this, and at M = 1 a mistake does not show. Only this module
+converts to and from that layout.
+
+aiter's asm kernels cache a zero bias for each stream and N. If it is first made during a graph
+capture, only that graph zeroes it. So call once on the capture stream before capturing, as the
+engines do.
 """
 
 from __future__ import annotations
@@ -15,13 +19,16 @@ from .problem import BPRESHUFFLE
 from .weight import BlockScaleWeight
 
 
-def truthful(mislabelled: torch.Tensor) -> torch.Tensor:
-    """View a scale that aiter wrote with `transpose_scale=True` as what it really is."""
-    m, blocks = mislabelled.shape
-    return mislabelled.as_strided((m, blocks), (1, m))
+def as_column_major_view(scale: torch.Tensor) -> torch.Tensor:
+    """View a scale that aiter wrote with `transpose_scale=True` with its real strides."""
+    m, blocks = scale.shape
+    return scale.as_strided((m, blocks), (1, m))
 
 
-def _mislabelled(scale: torch.Tensor) -> torch.Tensor:
+truthful = as_column_major_view  # until engines/vllm/transposed_producers.py takes the new name
+
+
+def _to_aiter_scale_layout(scale: torch.Tensor) -> torch.Tensor:
     return dense(scale.T).view(scale.shape)  # no copy if the scale is column-major already
 
 
@@ -38,7 +45,7 @@ def blockscale_linear(
             dense(x), quant_dtype=weight.data.dtype, transpose_scale=shuffled
         )
     else:
-        x, x_scale = dense(x), _mislabelled(x_scale) if shuffled else dense(x_scale)
+        x, x_scale = dense(x), _to_aiter_scale_layout(x_scale) if shuffled else dense(x_scale)
     gemm = aiter.gemm_a8w8_blockscale_bpreshuffle if shuffled else aiter.gemm_a8w8_blockscale
     y = gemm(x, weight.data, x_scale, weight.scale, dtype=out_dtype)
     return y if bias is None else y.add_(bias)

@@ -1,4 +1,4 @@
-"""What each linear backend can run at all. Needs no torch."""
+"""The linear backends' guards: why each one cannot run a problem. Needs no torch."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ def _aiter_refusal(problem: LinearProblem, layout: str, host: Host) -> str | Non
         return reason
     if device.arch == "gfx950" and (device.rocm or (0, 0)) < (7, 2):
         return "ROCm before 7.2 miscompiles its block-scale GEMMs for gfx950"
+    if device.arch == "gfx950" and layout != PLAIN and (old := host.missing("aiter>=0.1.19")):
+        return f"{old}: its shuffled CK kernels get a few rows wrong on gfx950"
     if problem.fp8 != device.fp8:
         return f"needs {device.fp8} weights on {device.arch}, not {problem.fp8}"
     return shuffle_refusal(problem.n, problem.k) or _output_refusal(problem)

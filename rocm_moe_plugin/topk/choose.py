@@ -96,9 +96,9 @@ def choose_router(
     tuning: Tuning | None = None,
     engine: str | None = None,
 ) -> Choice:
-    """The best backend that its guards allow, and that is not among the `failed`.
+    """Return the first backend that its guard allows and that has not `failed`.
 
-    A `tuning` file's winner comes first. It may be the `engine`, "vLLM" or "SGLang".
+    A `tuning` file's winner comes first. That may be the `engine`: "vLLM" or "SGLang".
     """
     failed = failed or {}
 

@@ -17,7 +17,7 @@ def run_router(
     routing: Routing,
     padding: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Route; the rows that the boolean `padding` flags get id -1 and weight 0."""
+    """Return (weights, ids). Rows where the `padding` mask is set get id -1 and weight 0."""
     if logits.shape[0] == 0:  # an idle data-parallel rank: HIP rejects an empty grid
         return empty_outputs(logits, routing.top_k)
     module = backend_module(__package__, backend)

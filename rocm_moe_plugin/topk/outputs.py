@@ -4,6 +4,6 @@ import torch
 
 
 def empty_outputs(logits: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Dense fp32 weights and int32 ids: vendor kernels write those whatever they are given."""
+    """Allocate contiguous fp32 weights and int32 ids, the only types that vendor kernels write."""
     shape = (logits.shape[0], top_k)
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)

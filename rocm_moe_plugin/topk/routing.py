@@ -11,7 +11,7 @@ SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 @dataclass(frozen=True)
 class Routing:
-    """Constructing one checks it. Groups that are all kept change nothing, and become one."""
+    """A router's settings, validated. Keeping every group is the same as having one group."""
 
     experts: int
     top_k: int
@@ -64,5 +64,7 @@ class Routing:
         return self.experts // self.num_groups
 
     def __str__(self) -> str:
-        groups = f" in {self.topk_groups} of {self.num_groups} groups" * (self.num_groups > 1)
+        groups = (
+            f" in {self.topk_groups} of {self.num_groups} groups" if self.num_groups > 1 else ""
+        )
         return f"top-{self.top_k} of {self.experts} experts{groups}"

@@ -62,7 +62,7 @@ def _select_experts(
     try:
         routing, chosen = _choose(logits.device, backend, *fields, bias is not None)
     except TypeError:
-        Routing(*fields)  # if an argument cannot even be hashed, this says which
+        Routing(*fields)  # names the argument that the cache could not hash
         raise
     return run_router(chosen, logits, bias, routing)
 

@@ -7,64 +7,76 @@ from collections.abc import Callable
 
 import torch
 
-from ..accuracy import worst_row_error
+from ..self_check import SelfCheck
 from . import torch_backend
 from .dispatch import run_router
 from .routing import Routing
 
 TOLERANCE = 1e-3
-SAMPLED_ROWS = 256
-MARGIN = 1e-5  # rows decided by less than this may fairly go either way
+DISTINCT_ROWS = 127
+MARGIN = 1e-5  # a pick that is won by less than this may fairly go either way
 
 
-class RouterCheck:
-    """A random bias and logits, from a private generator, and their right answer."""
+class RouterCheck(SelfCheck):
+    """Random logits, and a bias if the routing has one."""
 
     def __init__(
         self, routing: Routing, bias_dtype: torch.dtype | None, where: torch.device
     ) -> None:
-        self._routing, self._rng = routing, torch.Generator(where).manual_seed(0)
+        super().__init__(where)
+        self._routing = routing
         # Real biases lie close together and far from zero, where any rounding of them shows.
-        bias = 4 + self._normal(routing.experts, dtype=torch.float32) / 8
+        bias = 4 + self._normal(routing.experts) / 8
         self.bias = bias.to(bias_dtype or torch.float32) if routing.has_bias else None
-        self.worst_error = 0.0  # of all the answers so far
-
-    def _normal(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.randn(shape, generator=self._rng, device=self._rng.device, dtype=dtype)
 
     def fault(self, backend: str, tokens: int, logits_dtype: torch.dtype) -> str | None:
-        """What is wrong with the backend's answer, with and without padding rows, or None."""
+        """Describe what the backend gets wrong, with or without padding rows, or return None."""
         run = functools.partial(run_router, backend, bias=self.bias, routing=self._routing)
-        padding = torch.arange(tokens, device=self._rng.device) % 5 == 4
-        return self.judge(run, tokens, logits_dtype) or self.judge(
-            functools.partial(run, padding=padding), tokens, logits_dtype, ~padding
+        judge = functools.partial(
+            self.judge, run, tokens, logits_dtype, repeatable=self._can_vary(backend)
         )
+        return judge() or judge(padded=True)
 
     def judge(
         self,
-        run: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
+        run: Callable[..., tuple[torch.Tensor, torch.Tensor]],
         tokens: int,
         logits_dtype: torch.dtype,
-        real: torch.Tensor | None = None,
+        *,
+        padded: bool = False,
+        repeatable: bool = False,
     ) -> str | None:
-        """The same of any `run(logits)`. Rows that are not `real` must have id -1."""
-        routing, where = self._routing, self._rng.device
-        real = torch.ones(tokens, dtype=torch.bool, device=where) if real is None else real
-        logits = self._normal(tokens, routing.experts, dtype=logits_dtype)
-        rows = torch.arange(tokens - 1, -1, -max(tokens // SAMPLED_ROWS, 1), device=where)
-        rows = rows[_decided(logits[rows], self.bias, routing) & real[rows]]
-        weights, ids = torch_backend.select_experts(logits[rows], self.bias, routing)
-        expected = _by_expert(weights, ids, routing)
+        """Describe what `run(logits)` gets wrong, or return None.
 
-        weights, ids = run(logits)
-        in_range = (ids >= 0) & (ids < routing.experts)
-        if not torch.where(real[:, None], in_range, ids == -1).all():
-            return f"expert ids are out of range at {tokens} tokens"
-        error = worst_row_error(_by_expert(weights[rows], ids[rows], routing), expected)
-        self.worst_error = max(self.worst_error, error)
-        if error > TOLERANCE:
-            return f"the worst row is off by {error:.3g} at {tokens} tokens (limit {TOLERANCE})"
-        return None
+        With `padded`, it is also given a `padding` mask, whose rows must get id -1 and weight 0.
+        """
+        logits = self._normal(2 * DISTINCT_ROWS, self._routing.experts).to(logits_dtype)
+        logits = logits[_has_clear_winners(logits, self.bias, self._routing)][:DISTINCT_ROWS]
+        padding = torch.arange(len(logits), device=self._where) % 5 == 4 if padded else None
+        right_weights, right_ids = _sorted_by_id(
+            *run_router("torch", logits, self.bias, self._routing, padding)
+        )
+        if padding is not None:
+            run = functools.partial(run, padding=self._batch(padding, tokens))
+        misrouted = torch.zeros(tokens, dtype=torch.bool, device=self._where)
+
+        def routed_weights() -> torch.Tensor:
+            weights, ids = _sorted_by_id(*run(self._batch(logits, tokens)))
+            misrouted.logical_or_((ids != self._batch(right_ids, tokens)).any(1))
+            return weights
+
+        size = f"{tokens} tokens"
+        fault = self._compare(
+            routed_weights,
+            right_weights,
+            tokens,
+            size=size,
+            tolerance=TOLERANCE,
+            repeatable=repeatable,
+        )
+        if count := int(misrouted.sum()):
+            return f"the wrong experts are picked at {size} (rows affected: {count})"
+        return fault
 
 
 def check_router(
@@ -78,12 +90,16 @@ def check_router(
     return RouterCheck(routing, bias_dtype, where).fault(backend, tokens, logits_dtype)
 
 
-def _by_expert(weights: torch.Tensor, ids: torch.Tensor, routing: Routing) -> torch.Tensor:
-    """[tokens, experts] weights, in which the order of the picks no longer matters."""
-    return weights.new_zeros(len(ids), routing.experts).scatter_add(1, ids.long(), weights)
+def _sorted_by_id(weights: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Sort each token's picks by expert id, since backends return them in different orders."""
+    ids, order = ids.sort(1)
+    return weights.gather(1, order), ids
 
 
-def _decided(logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing) -> torch.Tensor:
+def _has_clear_winners(
+    logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing
+) -> torch.Tensor:
+    """A mask of the rows whose groups and experts are all won by more than MARGIN."""
     _, choice = torch_backend.scores(logits, bias, routing)
     candidates = choice.masked_fill(~torch_backend.kept_experts(choice, routing), -torch.inf)
     groups = torch_backend.group_scores(choice, routing)

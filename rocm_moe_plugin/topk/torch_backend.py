@@ -27,7 +27,7 @@ def select_experts(
 def scores(
     logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each expert's score, NaN where its logit is, and the biased score that it is chosen on."""
+    """Return each expert's score, and the biased score that picks it. NaN logits give NaN."""
     finite = logits.float().nan_to_num(-torch.inf)
     if routing.scoring == "sigmoid":
         score = finite.sigmoid()

@@ -7,6 +7,8 @@ the better, so that every pick is an integer minimum and no float, not even NaN,
 import triton
 import triton.language as tl
 
+from ..triton_jit import jit_kernel
+
 NAN_KEY = tl.constexpr(0xFFFFFFFE)  # after every number, -inf included
 BARRED_KEY = tl.constexpr(0xFFFFFFFF)  # can never win: padding, a dropped group, already picked
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
@@ -29,7 +31,7 @@ def _finite(logit: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _score(logit: tl.tensor, peak: tl.tensor, total: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
-    """NaN stays NaN. `peak` and `total` are the softmax's two row statistics."""
+    """Score logits; NaN stays NaN. `peak` and `total` are softmax's row maximum and sum."""
     if SCORING == "sigmoid":
         score = 1.0 / (1.0 + tl.exp2(logit * -LOG2_E))
     else:
@@ -47,7 +49,7 @@ def _score(logit: tl.tensor, peak: tl.tensor, total: tl.tensor, SCORING: tl.cons
 
 @triton.jit
 def _pop_best(key: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The index of the smallest key, the lowest among equals, and the keys that are left."""
+    """Return the index of the smallest key (the lowest on a tie), and the keys without it."""
     best = tl.min(tl.where(key == tl.min(key), index, 0x7FFFFFFF))
     return best, tl.where(index == best, BARRED_KEY, key)
 
@@ -56,7 +58,7 @@ def _pop_best(key: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _kept_groups(
     choice: tl.tensor, GROUPS: tl.constexpr, KEEP: tl.constexpr, BEST_TWO: tl.constexpr
 ) -> tl.tensor:
-    """From [group, member] scores, a mask of the KEEP best groups."""
+    """Return a mask of the KEEP best groups, given [group, member] scores."""
     choice = tl.where(choice == choice, choice, NEG_INF)
     group_score = tl.max(choice, 1)
     if BEST_TWO:
@@ -100,8 +102,8 @@ def _top_k(
             winners = tl.where(slot == i, winner, winners)
     else:
         key = tl.where(packed == winner, BARRED_KEY, key)
-        # The second grid axis is 1. Not knowing that, the compiler cannot unroll this rare path,
-        # whose bulk would slow the common one.
+        # num_programs(1) is 1, but the compiler cannot know it. That stops it from unrolling
+        # this rare path, whose code size would slow the common one.
         pick = 1
         while pick < TOP_K * tl.num_programs(1):
             best, key = _pop_best(key, expert)
@@ -110,7 +112,7 @@ def _top_k(
     return (winners & ((1 << ID_BITS) - 1)).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["padding_ptr"])
+@jit_kernel(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["padding_ptr"])
 def select_experts_kernel(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,  # or None

@@ -43,7 +43,7 @@ def test_every_usable_backend_is_checked_at_decode_and_prefill_sizes(check, pret
         *(("8 experts of 256x128, top-2", backend, None) for backend in ("aiter", "triton")),
         *(("top-2 of 8 experts", backend, None) for backend in ("aiter", "triton")),
     }
-    assert result.cases["384x256", "aiter", "bpreshuffle"]["tokens"] == [1, 16, 64]
+    assert result.cases["384x256", "aiter", "bpreshuffle"]["tokens"] == [1, 15, 16, 63, 64]
     assert result.json["switches"]["ROCM_MOE_STRICT"] == "1"
     assert result.json["device"]["arch"] == "gfx950" and "torch" in result.json["versions"]
 
@@ -52,7 +52,7 @@ def test_a_kernel_that_is_wrong_only_in_prefill_is_a_finding(check, pretend):
     pretend(MI355X, wrong_from_m=33)
     result = check()
     assert (result.status, result.failed) == (1, [("384x256", "aiter", "bpreshuffle")])
-    assert "at M=64" in result.json["findings"][0]
+    assert "at M=63" in result.json["findings"][0]
 
 
 def test_aiter_is_not_called_on_a_gpu_that_it_would_crash(check, pretend):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from rocm_moe_plugin.cli import child as child_module
 from rocm_moe_plugin.cli.child import Child, ChildFailedError
 from rocm_moe_plugin.files import InputError
 
@@ -78,3 +79,66 @@ def test_what_it_prints_stays_out_of_our_output_and_bad_input_stays_bad_input(ca
         with pytest.raises(InputError, match="no good"):
             child.call(exec, "from rocm_moe_plugin.files import *; raise InputError('no good')")
     assert capfd.readouterr().out == "" and "SET_FOR_IT" not in os.environ
+
+
+def test_a_function_named_by_a_string_is_imported_in_the_child_alone():
+    with Child(60) as child:
+        assert child.call("colorsys:rgb_to_hsv", 1, 0, 0) == (0, 1, 1)
+        with pytest.raises(ChildFailedError, match="ModuleNotFoundError"):
+            child.call("no_such_module:run")
+
+
+@pytest.fixture
+def lock(tmp_path, monkeypatch):
+    monkeypatch.setenv("AITER_JIT_DIR", str(tmp_path))
+    (tmp_path / "build").mkdir()
+    return tmp_path / "build/lock_module_gemm"
+
+
+def build(lock, work):
+    """Code that holds the lock as aiter does: an open file, which a `finally` removes."""
+    return f"""
+import os, pathlib, signal, time
+lock = pathlib.Path({str(lock)!r})
+descriptor = os.open(lock, os.O_CREAT | os.O_EXCL | os.O_WRONLY)
+try:
+    {work}
+finally:
+    lock.with_name("cleaned").touch()
+    os.close(descriptor)
+    lock.unlink()
+"""
+
+
+@pytest.mark.parametrize("obeys", [True, False])
+def test_an_interrupted_build_leaves_no_lock(obeys, lock, monkeypatch):
+    monkeypatch.setattr(child_module, "GRACE", 60 if obeys else 0.2)
+    ignore = "" if obeys else "signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    work = f"{ignore}lock.with_name('begun').touch(); time.sleep(600)"
+    with Child(60) as child:  # Ctrl-C leaves the block in mid-call, as here
+        child.call(os.getpid)
+        child.begin(exec, build(lock, work))
+        while not lock.with_name("begun").exists():
+            time.sleep(0.02)
+    assert not lock.exists() and lock.with_name("cleaned").exists() == obeys
+
+
+def test_a_build_may_outlast_the_timeout(lock):
+    with Child(60) as child:
+        child.call(os.getpid)
+        child.begin(exec, build(lock, "time.sleep(2.5)"))
+        while not lock.exists():
+            time.sleep(0.02)
+        child.timeout = 1
+        child.result()
+    assert lock.with_name("cleaned").exists()
+
+
+def test_a_lock_of_another_process_is_named_and_kept(lock):
+    lock.touch()
+    with Child(60) as child:
+        child.call(os.getpid)
+        child.timeout = 0.2
+        with pytest.raises(ChildFailedError, match=f"no build is running: {lock}"):
+            child.call(time.sleep, 600)
+    assert lock.exists()

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from harness.machines import MI355X
 from harness.oracles import DEVICE
+from rocm_moe_plugin.topk import torch_backend
 from rocm_moe_plugin.topk.routing import Routing
 from rocm_moe_plugin.topk.self_check import RouterCheck
 
@@ -14,3 +16,26 @@ def test_grouped_routing_with_no_bias_is_checked_with_none(bias_dtype):
     check = RouterCheck(deepseek_v2, bias_dtype, torch.device(DEVICE))
     assert check.bias is None
     assert check.fault("triton", 16, torch.float32) is None
+
+
+@pytest.mark.parametrize(
+    ("spoilt", "said"), [(0, "the worst row is off by"), (1, "wrong experts are picked")]
+)
+def test_one_wrong_row_in_a_long_batch_is_found(spoilt, said):
+    routing = Routing(64, 4)
+    check = RouterCheck(routing, torch.float32, torch.device(DEVICE))
+
+    def run(logits):
+        outputs = torch_backend.select_experts(logits, check.bias, routing)
+        outputs[spoilt][5000, 2] += 1
+        return outputs
+
+    assert said in check.judge(run, 8192, torch.bfloat16)
+
+
+def test_a_kernel_that_loses_a_tied_expert_is_found(pretend):
+    pretend(MI355X)
+    qwen3 = Routing(128, 8, scoring="softmax", has_bias=False)
+    check = RouterCheck(qwen3, None, torch.device("cpu"))
+    assert check.fault("aiter", 64, torch.float32) is None
+    assert "wrong experts" in check.fault("aiter", 64, torch.bfloat16)

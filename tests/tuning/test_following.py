@@ -152,7 +152,7 @@ def test_a_measured_launch_is_checked_and_then_reaches_the_linears_kernel(planne
     start = planner(SHUFFLED)
     seen = spy(monkeypatch, triton_backend, "blockscale_linear_kernel")
     choice = start.plan_linear(LINEAR, AITERS, CPU).choice
-    assert choice.schedule and start.report.checked_kernels == 2
+    assert choice.schedule and start.report.checked_kernels == 3
     assert LinearCheck(LINEAR, choice.layout, CPU).fault("triton", 3) is None
     assert [(launch["SPLITS"], launch["STAGES"]) for launch in seen] == [(2, 1)] * 4
 

@@ -38,7 +38,7 @@ def test_each_distinct_kernel_runs_once_and_is_logged_first(rocm, tables, caplog
             vllm.linear(f"model.layers.{index}.self_attn.o_proj")
     logged = [r.getMessage() for r in caplog.records if "calling aiter" in r.getMessage()]
     assert [line.split("at ")[1] for line in logged] == [
-        f"M={m} (ck tile{m} splitK=0)" for m in (16, 32)
+        f"M={m} (ck tile{tile} splitK=0)" for tile in (16, 32) for m in (tile - 1, tile)
     ]
 
 
@@ -50,7 +50,7 @@ def test_the_check_leaves_the_global_generator_alone(rocm, tables):
     state = torch.get_rng_state()
     vllm.linear(weights=weights)
     route(router, x)
-    assert vllm.planner.report.checked_kernels == 4
+    assert vllm.planner.report.checked_kernels == 6
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -60,7 +60,7 @@ def test_a_vendor_kernel_that_is_wrong_only_above_some_m_is_passed_over(rocm, ta
     layer = vllm.linear()
     assert decision(vllm, layer) == ("triton", "bpreshuffle")
     (warning,) = warnings(caplog)
-    assert "passing over aiter for linear 256x384" in warning and "at M=32" in warning
+    assert "passing over aiter for linear 256x384" in warning and "at M=31" in warning
     assert_answers(layer, m=31)
 
 

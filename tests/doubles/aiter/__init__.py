@@ -2,7 +2,13 @@
 
 It computes in torch, with the quirks of aiter at commit e4048607a5: silently wrong where aiter
 is, and raising `Abort` where aiter would end the process. `AITER_DOUBLE` holds its settings as
-JSON: `gfx`, `cus`, and `wrong_from_m` to miscompile the shuffled GEMM from that M up.
+JSON: `gfx`, `cus`, and `wrong_from_m` to miscompile the GEMM named by `wrong_layout` from that M
+up. These make the fault harder to find:
+
+- `wrong_rows`: only these rows are wrong.
+- `wrong_instance`: only the "padded" instance is wrong, or only the one for "whole" tiles.
+- `wrong_up_to_m`: larger batches are right.
+- `flicker`: the fault is one bit, in every third launch.
 """
 
 from . import dtypes

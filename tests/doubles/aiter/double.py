@@ -8,6 +8,16 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 calls = []  # the name of each kernel launched
+DEFAULTS = {
+    "gfx": "gfx950",
+    "cus": 256,
+    "wrong_from_m": float("inf"),
+    "wrong_up_to_m": float("inf"),
+    "wrong_layout": "bpreshuffle",
+    "wrong_rows": None,
+    "wrong_instance": None,
+    "flicker": False,
+}
 
 
 class Abort(BaseException):
@@ -15,8 +25,7 @@ class Abort(BaseException):
 
 
 def setting(name):
-    defaults = {"gfx": "gfx950", "cus": 256, "wrong_from_m": float("inf")}
-    return (defaults | json.loads(os.environ.get("AITER_DOUBLE", "{}")))[name]
+    return (DEFAULTS | json.loads(os.environ.get("AITER_DOUBLE", "{}")))[name]
 
 
 def require(condition, message):

@@ -4,7 +4,9 @@ import os
 import torch
 
 from . import dtypes
-from .double import kernel, raw, require, setting
+from .double import calls, kernel, raw, require, setting
+
+TILE_ROWS = 16
 
 
 def _product(xq, w, x_scale, w_scale, dtype):
@@ -19,7 +21,7 @@ def _product(xq, w, x_scale, w_scale, dtype):
 @kernel
 def gemm_a8w8_blockscale(XQ, WQ, x_scale, w_scale, dtype=torch.bfloat16, isBpreshuffled=False):
     assert not isBpreshuffled
-    return _product(XQ, WQ, raw(x_scale), w_scale, dtype)
+    return _miscompiled(_product(XQ, WQ, raw(x_scale), w_scale, dtype), "plain")
 
 
 @kernel
@@ -32,8 +34,23 @@ def gemm_a8w8_blockscale_bpreshuffle(XQ, WQ, x_scale, w_scale, dtype=torch.bfloa
     require(x_scale.is_contiguous(), "some kernels call .view on the scale")
 
     y = _product(XQ, unshuffled(WQ), raw(x_scale, shape=(k // 128, m)).T, w_scale, dtype)
-    if m >= setting("wrong_from_m"):
-        y[:, ::16] *= 0.7  # 8% off, at a cosine of 0.997
+    return _miscompiled(y, "bpreshuffle")
+
+
+def _miscompiled(y, layout):
+    m = len(y)
+    instance = "padded" if m % TILE_ROWS else "whole"
+    if (
+        layout != setting("wrong_layout")
+        or not setting("wrong_from_m") <= m <= setting("wrong_up_to_m")
+        or setting("wrong_instance") not in (None, instance)
+    ):
+        return y
+    rows = [row for row in setting("wrong_rows") or range(m) if row < m]
+    if not setting("flicker"):
+        y[rows, ::16] *= 0.7  # 8% off, at a cosine of 0.997
+    elif calls.count(calls[-1]) % 3 == 0:
+        y.view(torch.int16)[rows, 0] ^= 1
     return y
 
 
