@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ SWITCHES = (
     "ROCM_MOE_TUNING",
     "ROCM_MOE_STRICT",
     "ROCM_MOE_REPORT",
+    "ROCM_MOE_ENGINE_VERSION",
 )
 _MODES = ("auto", "off", "aiter", "triton", "sgl_kernel", "torch")
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
@@ -41,6 +43,7 @@ class Settings:
     report: Path | None = None
     experts: str = "auto"
     tuning: Path | None = None
+    engine_version: str | None = None  # the release that an untagged engine is taken for
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> Settings:
@@ -55,6 +58,7 @@ class Settings:
             strict=_FLAGS[_one_of(environ, "ROCM_MOE_STRICT", tuple(_FLAGS), "0")],
             report=_path(environ, "ROCM_MOE_REPORT"),
             tuning=_path(environ, "ROCM_MOE_TUNING"),
+            engine_version=_version(environ, "ROCM_MOE_ENGINE_VERSION"),
         )
 
     def mode(self, operator: str) -> str:
@@ -68,6 +72,13 @@ class Settings:
 
 def _path(environ: Mapping[str, str], name: str) -> Path | None:
     return Path(os.path.expanduser(environ[name])) if environ.get(name) else None
+
+
+def _version(environ: Mapping[str, str], name: str) -> str | None:
+    value = environ.get(name, "").strip()
+    if value and not re.fullmatch(r"[vV]?[0-9]{1,4}(\.[0-9]{1,4}){1,2}([.+a-z][\w.+]*)?", value):
+        raise ValueError(f"{name}={value!r} is not valid; use a release number like 0.35.0")
+    return value.lstrip("vV") or None
 
 
 def _one_of(environ: Mapping[str, str], name: str, valid: tuple[str, ...], default: str) -> str:

@@ -25,3 +25,16 @@ def test_a_misspelt_master_switch_or_name_only_warns(caplog):
     assert plugin_switch({"ROCM_MOE_PLUGIN": "enable"}) is None
     assert Settings.read({"ROCM_MOE_LINAER": "off"}) == Settings()
     assert "ROCM_MOE_PLUGIN='enable'" in caplog.text and "ROCM_MOE_LINAER" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("typed", "read"), [("0.35.0", "0.35.0"), (" v1.0 ", "1.0"), ("0.5.13.post1",) * 2, ("", None)]
+)
+def test_the_engine_version_is_read_as_typed(typed, read):
+    assert Settings.read({"ROCM_MOE_ENGINE_VERSION": typed}).engine_version == read
+
+
+@pytest.mark.parametrize("typed", ["main", "35", "0,35"])
+def test_an_engine_version_that_is_no_release_is_refused(typed):
+    with pytest.raises(ValueError, match=f"ROCM_MOE_ENGINE_VERSION='{typed}' is not valid"):
+        Settings.read({"ROCM_MOE_ENGINE_VERSION": typed})
