@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
+from triton._C.libtriton import llvm
 
 from .barrier_lint import add_missing_waits, unwaited_barriers
 from .libraries import triton_interprets
@@ -26,6 +27,7 @@ class Kernel(triton.JITFunction):
         if build is not None and (assembly := build.asm.get("amdgcn")):
             mended = add_missing_waits(assembly)
             if mended != assembly:
+                llvm.init_targets()  # nothing has, if the build came from the disk cache
                 backend = triton.compiler.make_backend(build.metadata.target)
                 build.kernel = backend.make_hsaco(mended, {}, build.metadata)
                 build.asm.update(amdgcn=mended, hsaco=build.kernel)
