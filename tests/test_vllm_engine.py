@@ -21,9 +21,11 @@ pytestmark = [
 deepseek_runs = pytest.mark.xdist_group("deepseek")
 minimax_runs = pytest.mark.xdist_group("minimax")
 
-# Mean differences of log-probabilities. Runs that do the same arithmetic differ only where the
-# order of a sum tips a rounding. Any other difference has every FP8 input rounded afresh, which
-# comes to about 0.1. A misread weight gives over 1.
+# Mean differences of log-probabilities. One last bit in an early layer tips an FP8 rounding, and
+# then every later input is rounded afresh, which comes to about 0.1. So runs are held to
+# SAME_ARITHMETIC only where their linears agree bit for bit on any CPU (see `cpu_kernels`), and
+# anything else that differs, such as `exp` in the router and the experts, is in the last layer.
+# A misread weight gives over 1.
 SAME_ARITHMETIC, FP8_NOISE, GARBAGE = 0.03, 0.2, 0.5
 
 
@@ -197,8 +199,16 @@ def test_a_warm_compile_cache_is_right_after_the_self_check_changes(
 
 @minimax_runs
 def test_vllm_serve_with_an_idle_data_parallel_rank(root, minimax, minimax_off):
-    request = {"prompt": [5, 6, 7], "max_tokens": 4, "temperature": 0, "return_token_ids": True}
+    greedy = minimax_off.result["greedy"]
+    assert greedy["margin"] > 2 * FP8_NOISE
+    request = {
+        "prompt": greedy["prompt"],
+        "max_tokens": 4,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
     answer, run = serve_one_request(root / "dp2", minimax, request, ON, {"data_parallel_size": 2})
-    assert answer["choices"][0]["token_ids"] == minimax_off.result["greedy"][:4]
+    assert answer["choices"][0]["token_ids"] == greedy["tokens"]
     for rank in (0, 1):
         assert {entry["backend"] for entry in run.report(rank)["entries"]} == {"triton"}

@@ -52,14 +52,16 @@ def _topk(weights, ids, scores, renormalize, bias, scale, is_padding):
         weights[is_padding], ids[is_padding] = 0, -1
 
 
-def _dequantized(weight, scale):
-    return weight.float() * torch.kron(scale.float(), torch.ones(128, 128))[: len(weight)]
-
-
 def block_scaled_mm(a, b, a_scale, b_scale, block_size, dtype):
+    """The block-scale GEMM as GPU kernels do it: an FP8 product for each block of K, scaled and
+    added in fp32. Each product is exact in fp64, so no BLAS's order of sums changes a bit of it."""
     assert a_scale.is_contiguous()
-    x = a.float() * a_scale.repeat_interleave(128, 1)
-    return (x @ _dequantized(b, b_scale).T).to(dtype)
+    b_scale = b_scale.float().repeat_interleave(128, 0)[: len(b)]
+    total = torch.zeros(len(a), len(b), dtype=torch.float32)
+    for block, (x, w) in enumerate(zip(a.split(128, 1), b.split(128, 1), strict=True)):
+        product = x.float().double() @ w.float().double().T
+        total += product.float() * (a_scale[:, block, None] * b_scale[:, block])
+    return total.to(dtype)
 
 
 def _linear(x, weight, scale, dtype):

@@ -1,9 +1,12 @@
 """The worker of the CPU test platform."""
 
+import os
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 import vllm.model_executor.kernels.linear as linear_kernels
+from triton.runtime import interpreter
 from vllm import _cpu_ops, _custom_ops
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.layers.attention import mla_attention
@@ -24,7 +27,33 @@ def use_stock_linear():
     kernel = linear_kernels.TritonFp8BlockScaledMMKernel
     kernel.is_supported = classmethod(lambda cls, capability=None: (True, None))
     fp8_utils.w8a8_triton_block_scaled_mm = cpu_kernels.block_scaled_mm
+    # The arithmetic of vLLM's compiled quantiser. Its torch one divides, and rounds ties apart.
+    QuantFP8._quantize_group_native = lambda self, x: quantized(x, FN)
     linear_kernels._POSSIBLE_FP8_BLOCK_KERNELS.setdefault(current_platform._enum, []).append(kernel)
+
+
+def use_stock_linear_on_aiter():
+    """With aiter on, the stock kernel is aiter's plain GEMM."""
+    import aiter
+
+    fp8_utils.w8a8_triton_block_scaled_mm = lambda a, b, a_scale, b_scale, _, dtype: (
+        aiter.gemm_a8w8_blockscale(a, b, a_scale, b_scale, dtype)
+    )
+
+
+def sum_dots_in_fp64():
+    """Make `tl.dot` on FP8 values exact, and so the same on every CPU. The interpreter leaves it
+    to numpy's BLAS, whose order of fp32 sums depends on the instruction set."""
+    dot = interpreter.InterpreterBuilder.create_dot
+
+    def exact(builder, a, b, accumulator, *options):
+        wide = accumulator.clone()
+        wide.data = accumulator.data.astype(np.float64)
+        result = dot(builder, a, b, wide, *options)
+        result.data = result.data.astype(accumulator.data.dtype)
+        return result
+
+    interpreter.InterpreterBuilder.create_dot = exact
 
 
 class HarnessWorker(cpu_worker.CPUWorker):
@@ -41,12 +70,13 @@ class HarnessWorker(cpu_worker.CPUWorker):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         torch.accelerator.empty_host_cache = lambda: None
         FixFunctionalizationPass.__call__ = lambda self, graph: None  # it is for CUDA ops alone
-        # The arithmetic of vLLM's compiled quantiser. Its torch one divides, and rounds ties apart.
-        QuantFP8._quantize_group_native = lambda self, x: quantized(x, FN)
         cpu_worker.get_worker_memory_nodes = lambda _, nodes=cpu_worker.get_worker_memory_nodes: (
             nodes(None)
         )
         use_stock_linear()
+        if os.environ.get("VLLM_ROCM_USE_AITER") == "1":
+            use_stock_linear_on_aiter()
+        sum_dots_in_fp64()
         super().__init__(*args, **kwargs)
 
     def init_device(self):

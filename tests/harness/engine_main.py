@@ -2,7 +2,7 @@
 
 options    for vLLM's `LLM`
 steps      decode steps a sequence
-greedy     whether to generate freely as well
+greedy     whether to generate freely as well: see `clearest_greedy_answer`
 export     whether to save the weights with `save_sharded_state`, before decoding
 reload     a second checkpoint, to reload and decode from afterwards
 """
@@ -45,6 +45,29 @@ def log_probabilities(llm, steps):
     ]
 
 
+def clearest_greedy_answer(llm, steps):
+    """Of several prompts, the one whose greedy tokens win by most, so that no rounding tips one."""
+    from vllm import SamplingParams
+
+    def margin(step):
+        best, second = sorted((token.logprob for token in step.values()), reverse=True)[:2]
+        return best - second
+
+    greedily = SamplingParams(
+        temperature=0, max_tokens=steps, ignore_eos=True, logprobs=2, detokenize=False
+    )
+    prompts = [{"prompt_token_ids": [5, 6, last]} for last in range(7, 31)]
+    answers = [
+        {
+            "prompt": output.prompt_token_ids,
+            "tokens": list(output.outputs[0].token_ids),
+            "margin": min(map(margin, output.outputs[0].logprobs)),
+        }
+        for output in llm.generate(prompts, greedily, use_tqdm=False)
+    ]
+    return max(answers, key=lambda answer: answer["margin"])
+
+
 def addresses(model):
     return {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
 
@@ -73,7 +96,7 @@ def count_fusions():
 def main(options, steps=4, greedy=False, export=False, reload=None):
     if options.get("tensor_parallel_size", 1) == 1:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    from vllm import LLM, SamplingParams
+    from vllm import LLM
 
     fusions = count_fusions()
     llm = LLM(**options, enable_trace_replay=True, max_logprobs=VOCABULARY)
@@ -84,9 +107,7 @@ def main(options, steps=4, greedy=False, export=False, reload=None):
     result["compiled_while_serving"] = triton_variants() - compiled_at_start
     result["fusions"] = fusions
     if greedy:
-        freely = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False)
-        (output,) = llm.generate({"prompt_token_ids": [5, 6, 7]}, freely, use_tqdm=False)
-        result["greedy"] = list(output.outputs[0].token_ids)
+        result["greedy"] = clearest_greedy_answer(llm, steps)
     if reload:
         before = llm.apply_model(addresses)
         llm.collective_rpc("reload_weights", kwargs={"weights_path": reload})
