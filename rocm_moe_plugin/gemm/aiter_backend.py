@@ -25,9 +25,6 @@ def as_column_major_view(scale: torch.Tensor) -> torch.Tensor:
     return scale.as_strided((m, blocks), (1, m))
 
 
-truthful = as_column_major_view  # until engines/vllm/transposed_producers.py takes the new name
-
-
 def _to_aiter_scale_layout(scale: torch.Tensor) -> torch.Tensor:
     return dense(scale.T).view(scale.shape)  # no copy if the scale is column-major already
 

@@ -39,6 +39,19 @@ COMPRESSED_TENSORS = {
         }
     },
 }
+_QUARK = {"dtype": "fp8_e4m3", "symmetric": True}
+QUARK = {
+    "quant_method": "quark",
+    "exclude": ["lm_head", "*.gate"],
+    "export": {"kv_cache_group": [], "pack_method": "reorder"},
+    "layer_quant_config": {},
+    "layer_type_quant_config": {},
+    "global_quant_config": {
+        "weight": _QUARK | {"qscheme": "per_block", "block_size": [128, 128], "is_dynamic": False},
+        "input_tensors": _QUARK | {"qscheme": "per_group", "group_size": 128, "is_dynamic": True},
+    },
+}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "ignore": ["lm_head"]}
 
 
 def model_config(family, size=TINY, quantization=FP8):

@@ -1,9 +1,7 @@
 """`rocm(...)` puts the plugin into real vLLM layers on a pretended AMD GPU, for one test."""
 
 import logging
-import os
 from contextlib import ExitStack
-from importlib import import_module
 
 import pytest
 import torch
@@ -11,45 +9,7 @@ import torch
 from harness import rocm_platform
 from harness.checkpoints import FP8, model_config, write_config
 from harness.machines import MI355X
-
-AITER_ON = {"VLLM_ROCM_USE_AITER": "1"}
-
-
-def _restore_afterwards(monkeypatch):
-    """Everything in vLLM that the plugin changes."""
-    import vllm.model_executor.kernels.linear as kernels
-    from vllm import envs
-    from vllm.compilation.passes.pass_manager import PostGradPassManager
-    from vllm.model_executor.layers.fused_moe.router import (
-        fused_topk_bias_router,
-        fused_topk_router,
-        grouped_topk_router,
-    )
-    from vllm.platforms import PlatformEnum
-    from vllm.v1.worker.worker_base import WorkerBase
-
-    from rocm_moe_plugin.engines.vllm.experts import SELECTORS
-
-    for table, key in (
-        (kernels._POSSIBLE_FP8_BLOCK_KERNELS, PlatformEnum.ROCM),
-        (kernels._LINEAR_BACKEND_KERNEL_MAP, "aiter"),
-    ):
-        monkeypatch.setitem(table, key, table[key].copy())
-    monkeypatch.setattr(envs, "environment_variables", envs.environment_variables.copy())
-    for owner, name in (
-        (PostGradPassManager, "configure"),
-        (WorkerBase, "__init__"),
-        (grouped_topk_router.GroupedTopKRouter, "_compute_routing"),
-        (fused_topk_bias_router.FusedTopKBiasRouter, "_compute_routing"),
-        (fused_topk_router.FusedTopKRouter, "_compute_routing"),
-        (logging.getLogger("rocm_moe_plugin"), "parent"),
-        *((import_module(module), "select_fp8_moe_backend") for module in SELECTORS),
-    ):
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)  # to pytest's caplog
-    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [])  # and only once
-    monkeypatch.setattr("rocm_moe_plugin.engines.vllm.cache_key.traced", {})
-    monkeypatch.setattr("rocm_moe_plugin.engines.vllm.transposed_producers._trusted", set())
+from harness.vllm_layers import AITER
 
 
 class Vllm:
@@ -59,21 +19,23 @@ class Vllm:
         self.config, self.aiter, self.planner = config, aiter, None
 
     @property
-    def is_older(self):
+    def release(self):
         import vllm
 
-        return vllm.__version_tuple__[:2] < (0, 35)
+        return vllm.__version_tuple__[:2]
+
+    @property
+    def is_older(self):
+        return self.release < (0, 35)
 
     def plug_in(self):
         from rocm_moe_plugin.engines.vllm import install, register
-        from rocm_moe_plugin.settings import Settings
 
         register()
-        if install.install.cache_info().currsize:
-            self.planner = install.install(Settings.read(os.environ))
+        self.planner = install.planner
         return self
 
-    def linear(self, name="self_attn.o_proj", n=256, k=384, weights=None, bias=False):
+    def linear(self, name="self_attn.o_proj", n=256, k=384, weights=None, bias=False, process=True):
         """A real vLLM layer, loaded and processed. `layer.checkpoint` is what it was given."""
         from vllm.model_executor.layers.linear import ReplicatedLinear
 
@@ -86,8 +48,9 @@ class Vllm:
         layer.checkpoint = weight, scale = weights or random_weight(n, k)
         layer.weight.data.copy_(weight)
         scales = layer.weight_scale if hasattr(layer, "weight_scale") else layer.weight_scale_inv
-        scales.data.copy_(scale)
-        layer.quant_method.process_weights_after_loading(layer)
+        scales.data.copy_(scale.view(scales.shape))
+        if process:
+            layer.quant_method.process_weights_after_loading(layer)
         return layer
 
     def entry(self, layer):
@@ -95,13 +58,26 @@ class Vllm:
 
 
 @pytest.fixture
+def workspace(monkeypatch):
+    """vLLM keeps the experts' output in a workspace, which the harness has on the meta device."""
+
+    def on_the_cpu():
+        from vllm.v1.worker import workspace
+
+        monkeypatch.setattr(workspace, "_manager", workspace.WorkspaceManager(torch.device("cpu")))
+
+    return on_the_cpu
+
+
+@pytest.fixture
 def rocm(pretend, tables, monkeypatch, tmp_path):
     def start(
         gpu=MI355X,
-        env=AITER_ON,
+        env=AITER,
         *,
         model=None,
         quantization=FP8,
+        online=None,
         double=None,
         plug_in=True,
         **options,
@@ -117,7 +93,14 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
         monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path.parent / "vllm_cache"))
         monkeypatch.setattr("vllm.plugins.plugins_loaded", True)  # `plug_in` decides when
         rocm_platform.switch_to(gpu)
-        _restore_afterwards(monkeypatch)
+        from rocm_moe_plugin.engines.vllm.install import uninstall
+
+        uninstall()
+        stack.callback(uninstall)
+        ours, vllms = logging.getLogger("rocm_moe_plugin"), logging.getLogger("vllm")
+        monkeypatch.setattr(ours, "parent", ours.parent)
+        monkeypatch.setattr(vllms, "propagate", True)  # to pytest's caplog
+        monkeypatch.setattr(vllms, "handlers", [])  # and only once
         folder = write_config(
             tmp_path / "model", model or model_config("deepseek", quantization=quantization)
         )
@@ -128,7 +111,7 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
             "enforce_eager": True,
         }
         config = EngineArgs(
-            str(folder), skip_tokenizer_init=True, **defaults | options
+            str(folder), skip_tokenizer_init=True, quantization=online, **defaults | options
         ).create_engine_config()
         stack.enter_context(set_current_vllm_config(config))
         stack.enter_context(set_default_torch_dtype(config.model_config.dtype))

@@ -2,18 +2,17 @@
 
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from harness import oracles
-from harness.checkpoints import COMPRESSED_TENSORS, FP8
+from harness.checkpoints import COMPRESSED_TENSORS, FP8, QUARK, model_config
 from harness.machines import MI250X, MI300X, MI355X
 from harness.oracles import random_input, random_picks, random_weights, worst_row
+from harness.vllm_layers import AITER, NO_AITER, warnings
 from rocm_moe_plugin.engines.planner import StrictModeError
-
-from .test_router import AITER, NO_AITER
-from .test_self_check import warnings
 
 FEW_TOKENS = {"max_num_batched_tokens": 4, "max_model_len": 4}
 
@@ -53,24 +52,13 @@ def entry(layer):
     return report_entry(layer)
 
 
-@pytest.fixture
-def workspace(monkeypatch):
-    """vLLM keeps the experts' output in a workspace, which the harness has on the meta device."""
-
-    def on_the_cpu():
-        from vllm.v1.worker import workspace
-
-        monkeypatch.setattr(workspace, "_manager", workspace.WorkspaceManager(torch.device("cpu")))
-
-    return on_the_cpu
-
-
 @pytest.mark.parametrize(
     ("gpu", "env", "quantization"),
     [
         (MI250X, AITER, FP8),
         (MI300X, NO_AITER, FP8),
         (MI355X, NO_AITER, COMPRESSED_TENSORS),
+        (MI355X, NO_AITER, QUARK),
         (MI355X, AITER | {"ROCM_MOE_EXPERTS": "triton"}, FP8),
     ],
 )
@@ -78,16 +66,40 @@ def test_our_kernels_serve_a_layer(gpu, env, quantization, rocm, workspace):
     vllm = rocm(gpu, env, quantization=quantization, **FEW_TOKENS)
     if gpu is MI250X and vllm.is_older:
         pytest.skip("this vLLM itself refuses an MI250 with aiter on")
+    if quantization is QUARK and vllm.is_older:
+        pytest.skip("this vLLM may not load Quark's block-FP8 experts")
     layer = make_layer(vllm)
-    if "arranged" in str(entry(layer).choice):
-        pytest.skip("this vLLM gives every backend aiter's expert mask")
+    if env is not NO_AITER and vllm.release < (0, 28):  # every backend gets aiter's expert mask
+        assert "arranged this layer's experts for aiter" in str(entry(layer).choice)
+        return
     assert entry(layer).choice.backend == "triton"
     workspace()
     routed, x, (weights, ids) = layer.routed_experts, random_input(3, 256), random_picks(3, 4, 2)
     ids[1, 0] = -1
     raw = load(layer)
     y = routed.quant_method.apply(routed, x, weights, ids.long(), None, None)
-    assert worst_row(y, oracles.experts(x, *raw, weights, ids, routed.w2_weight.dtype)) < 0.025
+    expected = oracles.experts(x, *raw, weights, ids, routed.w2_weight.dtype)
+    assert worst_row(y, expected) < 2 * oracles.ROW_ERROR[y.dtype]  # each pick, then their sum
+
+
+def test_layers_share_one_class_and_survive_a_new_config(rocm, workspace):
+    """Elastic expert parallelism rebuilds a layer's experts around a copy of its config."""
+    vllm = rocm(MI355X, NO_AITER, **FEW_TOKENS)
+    first, second = (make_layer(vllm, experts).routed_experts for experts in (4, 2))
+    assert first.quant_method.experts_cls is second.quant_method.experts_cls
+    workspace()
+    first.quant_method.moe = dataclasses.replace(first.quant_method.moe)
+    x, (weights, ids) = random_input(3, 256), random_picks(3, 4, 2)
+    raw = load(SimpleNamespace(routed_experts=first))
+    y = first.quant_method.apply(first, x, weights, ids, None, None)
+    assert worst_row(y, oracles.experts(x, *raw, weights, ids)) < 2 * oracles.ROW_ERROR[y.dtype]
+
+
+def test_experts_that_vllm_quantises_as_it_loads_are_ours(rocm):
+    config = model_config("deepseek", quantization=None)
+    del config["quantization_config"]
+    vllm = rocm(MI355X, NO_AITER, model=config, online="fp8_per_block", **FEW_TOKENS)
+    assert entry(make_layer(vllm)).choice.backend == "triton"
 
 
 def test_the_engines_aiter_experts_are_left_alone(rocm):
@@ -135,10 +147,11 @@ def test_a_batched_format_or_a_width_that_cuts_a_block_stays_with_the_engine(roc
     from rocm_moe_plugin.engines.vllm.stand_aside import experts_refusal
 
     keys = quant_utils.kFp8Static128BlockSym, quant_utils.kFp8Dynamic128Sym
-    config = make_layer(vllm).moe_config
-    assert "batched" in experts_refusal(config, *keys, BatchedTritonExperts, None)
+    layer = make_layer(vllm)
+    config, triton = layer.moe_config, layer.routed_experts.quant_method.fp8_backend
+    assert "batched" in experts_refusal(config, *keys, triton, BatchedTritonExperts, None)
     narrow = dataclasses.replace(config, intermediate_size=192)
-    assert "192 cuts a scale block" in experts_refusal(narrow, *keys, TritonExperts, None)
+    assert "192 cuts a scale block" in experts_refusal(narrow, *keys, triton, TritonExperts, None)
 
 
 @pytest.fixture

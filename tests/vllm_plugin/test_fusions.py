@@ -84,10 +84,12 @@ def vllm(rocm, tables, monkeypatch):
     write_table(tables["bpreshuffle"], MI355X, SHAPES.values(), ms=(16, 32))
     started = rocm(plug_in=False, **COMPILED)
     import vllm.compilation.passes.pass_manager as passes
+    from vllm.compilation.counter import compilation_counter
     from vllm.ir import enable_torch_wrap
 
     for name in ("RMSNormQuantFusionPass", "ActivationQuantFusionPass"):
         monkeypatch.setattr(passes, name, passes.NoOpEliminationPass)
+    monkeypatch.setattr(compilation_counter, "num_models_seen", 1)  # as a compiled model leaves it
     with enable_torch_wrap(True):
         yield started
 
@@ -112,11 +114,11 @@ def test_fusions_match_as_often_and_no_launch_is_added(vllm, monkeypatch):
 
     from rocm_moe_plugin.gemm import aiter_backend
 
-    by_column, mislabelled = [], aiter_backend._mislabelled
+    by_column, convert = [], aiter_backend._to_aiter_scale_layout
     monkeypatch.setattr(
         aiter_backend,
-        "_mislabelled",
-        lambda s: by_column.append(s.T.is_contiguous()) or mislabelled(s),
+        "_to_aiter_scale_layout",
+        lambda s: by_column.append(s.T.is_contiguous()) or convert(s),
     )
     actual, calls = aiter_launches(vllm, ours, x)
     assert by_column == [True] * 4  # so no scale is copied; the fifth linear quantises for itself
@@ -125,7 +127,10 @@ def test_fusions_match_as_often_and_no_launch_is_added(vllm, monkeypatch):
         c.replace("blockscale", "blockscale_bpreshuffle") for c in stock_calls if "act_mul" not in c
     ]
     assert calls == shuffled
-    assert max(map(oracles.worst_row, actual, expected)) < 0.05
+    # Ours quantises SiLU's result unrounded, so `down_proj`'s input is rounded to FP8 afresh: 2.7%
+    # a value, on each side. Nothing else differs.
+    assert oracles.worst_row(actual[0], expected[0]) < 0.05
+    assert all(map(torch.equal, actual[1:], expected[1:]))
     with launches() as seen:
         torch.ops.rocm_moe.rocm_aiter_rmsnorm_fp8_group_quant_transposed(x, x[0], 1e-6, 128)
     assert seen == ["fused_rms_fp8_group_quant"]
@@ -160,6 +165,16 @@ def test_after_a_fused_all_reduce_shuffling_must_pay_for_a_copy(vllm, tables):
     assert entries["self_attn.o_proj"].choice.backend == "aiter"
     assert entries["mlp.gate_up_proj"].choice.backend == "aiter"
     assert "one more launch" in entries["mlp.gate_up_proj"].notes[0]
+
+
+def test_a_model_that_is_never_traced_pays_for_no_copy(vllm, tables, monkeypatch):
+    """GLM-5 and DeepSeek-V3.2 on ROCm: the mode is on, but nothing supports `torch.compile`."""
+    monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 0)
+    vllm.config.compilation_config.pass_config.fuse_allreduce_rms = True
+    write_table(tables["plain"], MI355X, [(704, 256)], ms=(16, 32), us=10.5)
+    entry = vllm.plug_in().entry(vllm.linear("self_attn.fused_qkv_a_proj", 704, 256))
+    assert (entry.choice.backend, entry.notes) == ("aiter", ())
+    assert "fused_rms_fp8_group_quant" not in vllm.aiter.calls  # no producer is checked
 
 
 def test_the_custom_op_passes_torchs_own_checks(vllm):

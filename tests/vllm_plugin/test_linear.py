@@ -10,30 +10,9 @@ import torch
 from harness import oracles
 from harness.checkpoints import COMPRESSED_TENSORS, FP8, model_config
 from harness.launches import launches
-from harness.machines import MI250X, MI300X, MI308X, MI355X, R9700, RX7900, write_table
+from harness.machines import MI250X, MI300X, MI308X, MI355X, R9700, RX7900
 from harness.oracles import FN, FNUZ, random_input, random_weight, worst_row
-
-SHAPE = (256, 384)
-ON_WITHOUT_AITER = {"ROCM_MOE_PLUGIN": "1"}
-AITER = {"VLLM_ROCM_USE_AITER": "1"}
-
-
-def tune(tables, gpu=MI355X, shape=SHAPE, **options):
-    write_table(tables["bpreshuffle"], gpu, [shape], **{"ms": (16, 32)} | options)
-
-
-def assert_answers(layer, m=5):
-    """Inputs of +-1 times a power of two a block, which every quantiser keeps exactly."""
-    weight, scale = layer.checkpoint
-    x = random_input(m, weight.shape[1])
-    x = x.sign() * x.abs().view(m, -1, 128).amax(2).log2().round().exp2().repeat_interleave(128, 1)
-    expected = x.double() @ oracles.dequantized(weight, scale, 128).T
-    assert worst_row(layer(x)[0], expected + (0 if layer.bias is None else layer.bias)) < 5e-3
-
-
-def decision(vllm, layer):
-    entry = vllm.entry(layer)
-    return entry.choice.backend, entry.layout
+from harness.vllm_layers import AITER, NO_AITER, SHAPE, assert_answers, decision, is_ours, tune
 
 
 @pytest.mark.parametrize(
@@ -43,7 +22,7 @@ def decision(vllm, layer):
         (MI355X, AITER, False, ("engine", "plain")),
         (MI308X, AITER, True, ("aiter", "bpreshuffle")),
         (MI300X, AITER, False, ("engine", "plain")),
-        (MI355X, ON_WITHOUT_AITER, True, ("triton", "bpreshuffle")),
+        (MI355X, NO_AITER, True, ("triton", "bpreshuffle")),
         (MI250X, AITER, False, ("triton", "bpreshuffle")),
         (RX7900, AITER, False, ("triton", "plain")),
         (R9700, AITER, False, ("triton", "plain")),
@@ -65,7 +44,7 @@ def test_what_runs_on_each_gpu(gpu, env, tuned, expected, quantization, rocm, ta
 
 
 def test_a_shape_that_vllm_has_tuned_for_this_gpu_stays_with_it(rocm):
-    vllm = rocm(MI300X, ON_WITHOUT_AITER)
+    vllm = rocm(MI300X, NO_AITER)
     layer = vllm.linear(n=7168, k=256)
     assert "tuned for this GPU" in dict(vllm.entry(layer).choice.passed_over)["triton"]
     assert decision(vllm, layer) == ("engine", "plain")
@@ -91,7 +70,7 @@ def test_the_aiter_path_makes_no_more_launches_than_stock(rocm, tables):
     assert after == ["per_group_quant_hip", "gemm_a8w8_blockscale_bpreshuffle"]
 
 
-@pytest.mark.parametrize("env", [AITER, ON_WITHOUT_AITER, AITER | {"ROCM_MOE_LINEAR": "aiter"}])
+@pytest.mark.parametrize("env", [AITER, NO_AITER, AITER | {"ROCM_MOE_LINEAR": "aiter"}])
 def test_mla_reads_kv_b_proj_as_it_was_loaded(env, rocm, tables):
     from_16_rows = torch.arange(16.0)[:, None].repeat(1, 128).to(FN), torch.ones(1, 1)
     tune(tables, shape=(16, 128), library="cktile")
@@ -175,25 +154,6 @@ def test_no_second_copy_of_a_weight_stays(rocm, tables):
     assert sized == {layer.weight.data_ptr()}
 
 
-def test_a_reload_is_shuffled_once_into_the_same_storage(rocm, tables):
-    tune(tables, shape=(16, 128), library="cktile")
-    vllm, rows = rocm(), torch.arange(16.0)[:, None].repeat(1, 128)
-    layer = vllm.linear(n=16, k=128, weights=(rows.to(FN), torch.ones(1, 1)))
-    address, loader, checked = (
-        layer.weight.data_ptr(),
-        layer.weight.weight_loader,
-        vllm.planner.report.checked_kernels,
-    )
-    assert layer(torch.ones(1, 128))[0].tolist() == [[128 * n for n in range(16)]]
-    loader(layer.weight, (15 - rows).to(FN))
-    layer.quant_method.process_weights_after_loading(layer)
-    assert layer(torch.ones(1, 128))[0].tolist() == [[128 * (15 - n) for n in range(16)]]
-    assert layer.weight.weight_loader == loader
-    assert vllm.planner.report.checked_kernels == checked
-    if hasattr(type(layer.weight), "load_row_parallel_weight"):  # releases that keep the object
-        assert layer.weight.data_ptr() == address
-
-
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
@@ -205,7 +165,7 @@ def test_a_reload_is_shuffled_once_into_the_same_storage(rocm, tables):
     ],
 )
 def test_weights_that_stay_plain(options, reason, rocm):
-    vllm = rocm(env=ON_WITHOUT_AITER, **options)
+    vllm = rocm(env=NO_AITER, **options)
     layer = vllm.linear()
     assert decision(vllm, layer) == ("triton", "plain")
     assert reason in vllm.entry(layer).notes[0]
@@ -213,13 +173,9 @@ def test_weights_that_stay_plain(options, reason, rocm):
 
 
 def test_a_sparse_weight_transfer_keeps_weights_plain(rocm):
-    vllm = rocm(env=ON_WITHOUT_AITER)
+    vllm = rocm(env=NO_AITER)
     vllm.config.weight_transfer_config = SimpleNamespace(backend="sparse_nccl")
     assert decision(vllm, vllm.linear()) == ("triton", "plain")
-
-
-def is_ours(layer):
-    return type(layer.quant_method.fp8_linear).__name__ == "RocmMoeLinearKernel"
 
 
 @pytest.mark.parametrize(

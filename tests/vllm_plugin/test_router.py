@@ -1,5 +1,6 @@
 """vLLM's real router classes on the ROCm platform, with aiter's double."""
 
+import functools
 from contextlib import contextmanager
 
 import pytest
@@ -8,37 +9,9 @@ import torch
 from harness.launches import launches
 from harness.machines import AMD, MI250X, MI355X
 from harness.oracles import assert_routes
+from harness.vllm_layers import AITER, DEEPSEEK, NO_AITER, backend, logits, make_router, route
 
-AITER = {"VLLM_ROCM_USE_AITER": "1"}
-NO_AITER = {"ROCM_MOE_PLUGIN": "1"}
-DEEPSEEK = {"num_groups": 8, "topk_groups": 4}
 both_classes = pytest.mark.parametrize("groups", [DEEPSEEK, {}], ids=["grouped", "ungrouped"])
-
-
-def make_router(num_groups=None, topk_groups=None, experts=256, **options):
-    from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
-
-    defaults = {
-        "global_num_experts": experts,
-        "scoring_func": "sigmoid",
-        "e_score_correction_bias": torch.randn(experts, dtype=torch.float32) / 10,
-        "use_grouped_topk": num_groups is not None,
-    }
-    return create_fused_moe_router(
-        top_k=8, num_expert_group=num_groups, topk_group=topk_groups, **defaults | options
-    )
-
-
-def logits(tokens=5, dtype=torch.float32, experts=256):
-    return torch.randn(tokens, experts, dtype=dtype)
-
-
-def route(router, x, *index_type):
-    return router.select_experts(torch.empty(len(x), 1), x, *index_type)
-
-
-def backend(router):
-    return router.rocm_moe_plan.entry.choice.backend
 
 
 @both_classes
@@ -197,7 +170,8 @@ def test_what_is_left_to_the_engine(options, attributes, reason, rocm, monkeypat
     vllm, stock_answer = rocm(plug_in=False), object()
     router = make_router(**options)
     vars(router).update(attributes)
-    monkeypatch.setattr(type(router), "_compute_routing", lambda *_, **__: stock_answer)
+    stock = functools.wraps(type(router)._compute_routing)(lambda *_, **__: stock_answer)
+    monkeypatch.setattr(type(router), "_compute_routing", stock)
     vllm.plug_in()
     assert router._compute_routing(None, logits(), None) is stock_answer
     assert backend(router) == "engine" and reason in str(router.rocm_moe_plan.entry.choice)

@@ -6,20 +6,23 @@ import pytest
 import torch
 
 from harness.machines import MI250X, MI355X, write_table
+from harness.oracles import assert_routes
+from harness.vllm_layers import (
+    AITER,
+    DEEPSEEK,
+    SHAPE,
+    assert_answers,
+    backend,
+    decision,
+    logits,
+    make_router,
+    route,
+    tune,
+    warnings,
+)
 from rocm_moe_plugin.engines.planner import StrictModeError
 
-from .test_linear import AITER, SHAPE, assert_answers, decision, tune
-from .test_router import DEEPSEEK, assert_routes, backend, logits, make_router, route
-
 STRICT = {"ROCM_MOE_STRICT": "1"}
-
-
-def warnings(caplog):
-    return [
-        r.getMessage()
-        for r in caplog.records
-        if r.levelname == "WARNING" and r.name.startswith("rocm_moe")
-    ]
 
 
 def break_triton(monkeypatch, operator):

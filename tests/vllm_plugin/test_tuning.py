@@ -6,6 +6,7 @@ import torch
 from harness.launches import launches
 from harness.machines import MI250X, MI300X, MI355X
 from harness.oracles import random_input
+from harness.vllm_layers import AITER, NO_AITER, assert_answers
 from rocm_moe_plugin.cli.check import hooks
 from rocm_moe_plugin.engines.expected import VLLM
 from rocm_moe_plugin.experts.problem import ExpertsProblem
@@ -18,9 +19,6 @@ from rocm_moe_plugin.topk.routing import Routing
 from rocm_moe_plugin.topk.self_check import RouterCheck
 
 from ..tuning.examples import measured, write
-from .test_experts import workspace  # noqa: F401
-from .test_linear import assert_answers
-from .test_router import AITER, NO_AITER
 
 CPU = torch.device("cpu")
 LINEAR = LinearProblem(256, 384, MI355X.fp8)
@@ -109,7 +107,7 @@ def test_vllms_own_linear_and_router_run_outside_a_model(rocm, monkeypatch):
 
 
 @pytest.mark.parametrize("global_experts", [None, 8])
-def test_vllms_own_experts_run_outside_a_model(global_experts, rocm, workspace, monkeypatch):  # noqa: F811
+def test_vllms_own_experts_run_outside_a_model(global_experts, rocm, workspace, monkeypatch):
     rocm(MI355X, NO_AITER, plug_in=False)
     from vllm.model_executor.layers.quantization import fp8
 

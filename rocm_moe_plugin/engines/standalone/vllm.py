@@ -18,7 +18,6 @@ from ...gemm.choose import EngineKernel
 from ...gemm.problem import BLOCK, LinearProblem
 from ...gemm.weight import BlockScaleWeight
 from ...topk.routing import Routing
-from ..vllm import stock
 from .kernel import Standalone, as_in_a_checkpoint
 
 
@@ -56,6 +55,9 @@ def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:
     from vllm.model_executor.kernels.linear import FP8ScaledMMLinearLayerConfig
     from vllm.model_executor.layers.quantization.utils import quant_utils
 
+    from ..vllm import stock
+    from ..vllm.linear import RocmMoeLinearKernel
+
     dtype = getattr(torch, problem.out_dtype)
     layer: Any = torch.nn.Module()
     parts = (torch.nn.Parameter(part, requires_grad=False) for part in as_in_a_checkpoint(weight))
@@ -69,8 +71,7 @@ def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:
         weight_shape=(problem.n, problem.k),
     )
     with _building(weight.data.device):
-        own = [cls for cls in stock.candidates() if cls.__module__.partition(".")[0] == "vllm"]
-        kernel = stock.stock_kernel(config, own)
+        kernel = stock.stock_kernel(config, RocmMoeLinearKernel)
         kernel.process_weights_after_loading(layer)
         takes_plain = stock.last_resort(kernel) is kernel
 
@@ -91,7 +92,7 @@ def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight
     from vllm.model_executor.layers.fused_moe import layer as factory
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
-    from ..vllm.experts import _engine_kernel
+    from ..vllm.experts import engine_kernel
 
     where, total = w13.data.device, problem.global_experts or problem.experts
     _start_one_rank(where)
@@ -120,8 +121,9 @@ def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight
             data, scale = as_in_a_checkpoint(weight)
             getattr(layer, f"{name}_weight").data = data
             getattr(layer, f"{name}_weight_scale_inv").data = scale
-        layer.quant_method.process_weights_after_loading(layer)
-    kernel = _engine_kernel(layer.quant_method.experts_cls, problem)
+        method = layer.quant_method
+        method.process_weights_after_loading(layer)
+    kernel = engine_kernel(method.fp8_backend, method.experts_cls, problem)
     return Standalone(kernel, layer.forward_modular)
 
 

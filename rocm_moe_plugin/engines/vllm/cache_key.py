@@ -10,29 +10,32 @@ import functools
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
 
 from vllm import envs
 
 from ... import __version__
 from ...settings import SWITCHES
 from ...tuning.aiter_tables import FAMILIES, installed_tables
+from ..patches import Patch, set_item
 from ..planner import Planner
 
 # By layer, what its traced code does. Self-check outcomes are not here, nor in any graph.
 traced: dict[str, str] = {}
 
 
-def attach(planner: Planner) -> None:
-    variables = envs.environment_variables
-    for name in SWITCHES:
-        variables[name] = functools.partial(os.environ.get, name)
+def patches(planner: Planner) -> list[Patch]:
+    traced.clear()
+    getters: dict[str, Any] = {name: functools.partial(os.environ.get, name) for name in SWITCHES}
     # Forwarded, but no graph depends on them: of a tuning file, it is the content that counts.
     for name in ("ROCM_MOE_REPORT", "ROCM_MOE_STRICT", "ROCM_MOE_TUNING"):
-        variables[name] = lambda: None
-    variables["ROCM_MOE_FINGERPRINT"] = functools.partial(fingerprint, planner.tuning.digest)
+        getters[name] = lambda: None
+    getters["ROCM_MOE_FINGERPRINT"] = functools.partial(fingerprint, planner.tuning.digest)
+    return [set_item(envs, "environment_variables", *item) for item in getters.items()]
 
 
-def fingerprint(tuning: str = "") -> str:
+def fingerprint(tuning: str) -> str:
+    """Return a hash of all that a compiled graph depends on: our code, plans and tables."""
     digest = hashlib.sha256(repr((__version__, tuning, sorted(traced.items()))).encode())
     tables = [path for layout in FAMILIES for path in installed_tables().files(layout)]
     for path in (*sorted(Path(__file__).parent.glob("*.py")), *tables):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
@@ -27,51 +27,62 @@ from ...report import Entry
 from ...selection import Choice
 from ...tensors import dtype_name
 from ..entries import experts_entry, left_to_engine
+from ..patches import Patch, wrap
 from ..planner import Planner
 from .stand_aside import experts_refusal
 
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
-SELECTORS = (
-    f"{_QUANTIZATION}.fp8",
-    f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_fp8",
+_SELECTOR = "select_fp8_moe_backend"
+_IMPORTERS = (  # of the selector, each under its own name for it
+    "fp8",
+    "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_fp8",
+    "quark.quark_moe",
+    "online.fp8",
 )
 
-
-def attach(planner: Planner) -> None:
-    modules: list[Any] = [import_module(name) for name in SELECTORS]
-    for module, stock in [(module, module.select_fp8_moe_backend) for module in modules]:
-        module.select_fp8_moe_backend = _selector(planner, stock)
+# By `_shape`, since elastic expert parallelism gives a layer a new config and new experts.
+_choices: dict[tuple[Any, ...], Choice] = {}
 
 
-def _selector(planner: Planner, stock: Any) -> Any:
-    @functools.wraps(stock)
-    def select(config: Any, weight_key: Any, activation_key: Any, **options: Any) -> Any:
-        backend, cls = stock(config, weight_key, activation_key, **options)
-        problem, named = _problem(config), planner.settings.preferred("experts")
-        if reason := experts_refusal(config, weight_key, activation_key, cls, named):
-            config.rocm_moe_entry = left_to_engine("experts", str(problem), reason)
-            return backend, cls
-        engine = _engine_kernel(cls, problem)
-        choice = planner.plan_experts(problem, engine, _device(config))
-        config.rocm_moe_entry = experts_entry(problem, choice, engine.name)
-        if choice.backend == "engine":
-            return backend, cls
-        return Fp8MoeBackend.TRITON, type("RocmMoeExperts", (RocmMoeExperts,), {"choice": choice})
+def patches(planner: Planner) -> list[Patch]:
+    hook = functools.partial(_select, planner)
+    modules = [import_module(f"{_QUANTIZATION}.{name}") for name in _IMPORTERS]
+    return [wrap(m, _SELECTOR, hook, "config", "weight_key", "activation_key") for m in modules]
 
-    return select
+
+def _select(
+    planner: Planner, stock: Any, config: Any, weight_key: Any, activation_key: Any, **options: Any
+) -> tuple[Fp8MoeBackend, type | None]:
+    backend, cls = stock(config, weight_key, activation_key, **options)
+    problem, named = _problem(config), planner.settings.preferred("experts")
+    if reason := experts_refusal(config, weight_key, activation_key, backend, cls, named):
+        config.rocm_moe_entry = left_to_engine("experts", str(problem), reason)
+        return backend, cls
+    engine = engine_kernel(backend, cls, problem)
+    choice = planner.plan_experts(problem, engine, _device(config))
+    config.rocm_moe_entry = experts_entry(problem, choice, engine.name)
+    if choice.backend == "engine":
+        return backend, cls
+    _choices[_shape(config)] = choice
+    return Fp8MoeBackend.TRITON, RocmMoeExperts
+
+
+def _shape(config: Any) -> tuple[Any, ...]:
+    width, top_k = config.intermediate_size_per_partition, config.experts_per_token
+    return config.num_local_experts, config.hidden_dim, width, top_k, config.in_dtype
 
 
 def _problem(config: Any) -> ExpertsProblem:
     return ExpertsProblem(
-        config.num_local_experts,
-        config.hidden_dim,
-        config.intermediate_size_per_partition,
-        config.experts_per_token,
-        dtype_name(current_platform.fp8_dtype()),
-        dtype_name(config.in_dtype),
-        config.max_num_tokens * config.dp_size,
-        config.num_experts if config.ep_size > 1 else None,
-        _sends_tokens(config),
+        experts=config.num_local_experts,
+        hidden=config.hidden_dim,
+        width=config.intermediate_size_per_partition,
+        top_k=config.experts_per_token,
+        fp8=dtype_name(current_platform.fp8_dtype()),
+        dtype=dtype_name(config.in_dtype),
+        max_tokens=config.max_num_tokens * config.dp_size,
+        global_experts=config.num_experts if config.ep_size > 1 else None,
+        quantized_input=_sends_tokens(config),
     )
 
 
@@ -80,15 +91,14 @@ def _sends_tokens(config: Any) -> bool:
     return config.dp_size > 1 or config.moe_parallel_config.use_all2all_kernels
 
 
-def _engine_kernel(cls: Any, problem: ExpertsProblem) -> EngineKernel:
+def engine_kernel(backend: Fp8MoeBackend, cls: type, problem: ExpertsProblem) -> EngineKernel:
     tuned = (
         current_platform.is_rocm()
         and cls is TritonExperts
         and get_moe_configs(problem.experts, problem.width, "fp8_w8a8", BLOCK, BLOCK) is not None
     )
-    return EngineKernel(
-        cls.__name__, cls.__name__.startswith("Aiter") and not missing("aiter"), tuned
-    )
+    is_aiter = backend == Fp8MoeBackend.AITER and not missing("aiter")
+    return EngineKernel(cls.__name__, is_aiter=is_aiter, is_tuned=tuned)
 
 
 def _device(config: Any) -> torch.device:
@@ -107,12 +117,16 @@ def report_entry(layer: Any) -> Entry | None:
 
 
 class RocmMoeExperts(TritonExperts):
-    choice: ClassVar[Choice]
+    """vLLM's Triton experts, with our kernels in place of its own."""
 
     def refusal(self) -> str | None:
-        """What a model can still ask for after the class is chosen, and vLLM's kernel then does."""
+        """Return why vLLM's kernel must run after all. Models ask for these things late."""
         if getattr(self, "post_gemm2_hook", None) or getattr(self, "_lora_context", None):
             return "the model wants each expert's own result"
+        return self._weights_refusal
+
+    @functools.cached_property
+    def _weights_refusal(self) -> str | None:
         if self.quant_config.gemm1_clamp_limit is not None:
             return "the activation is clamped"
         if list(self.block_shape or ()) != [BLOCK, BLOCK]:  # vLLM announces any blocks as these
@@ -139,7 +153,7 @@ class RocmMoeExperts(TritonExperts):
         if call["apply_router_weight_on_input"]:  # vLLM has applied them
             weights = torch.ones_like(weights)
         run_experts(
-            self.choice.backend,
+            _choices[_shape(self.moe_config)].backend,
             hidden_states,
             call["a1q_scale"],
             BlockScaleWeight(call["w1"], self.w1_scale, PLAIN),

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm.compilation.counter import compilation_counter
+from vllm.config import CompilationMode
+
 from ...gemm.triton_launch import LARGEST_BUCKET
 from .. import allow_list
 from .stand_aside import architecture
@@ -49,10 +52,18 @@ def max_tokens(vllm_config: Any, layer_name: str = "") -> int:
     return scheduler.max_num_batched_tokens
 
 
+def is_compiled(vllm_config: Any) -> bool:
+    """Return whether the model is traced. The mode stays on for models that do not support it."""
+    mode = vllm_config.compilation_config.mode
+    if mode == CompilationMode.STOCK_TORCH_COMPILE:  # the runner compiles any model
+        return True
+    return bool(mode and compilation_counter.num_models_seen)
+
+
 def copies_scales(vllm_config: Any, layer_name: str) -> bool:
     """Whether a kernel that we have no transposed variant of quantises this layer's input."""
     compilation = vllm_config.compilation_config
-    if not compilation.mode or ".shared_experts." in layer_name:  # not traced: we quantise
+    if not is_compiled(vllm_config) or ".shared_experts." in layer_name:  # not traced: we quantise
         return False
     if not compilation.is_custom_op_enabled("quant_fp8"):  # Inductor generates the quantiser
         return True

@@ -11,28 +11,34 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
     Fp8BlockScaledMMLinearKernel,
 )
-from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
-from ...gemm.formats import scale_to_fp32
-from ...gemm.layout import shuffle
-from ...gemm.problem import BPRESHUFFLE, PLAIN, LinearProblem
+from ...gemm.problem import BPRESHUFFLE, LinearProblem
 from ...libraries import missing
 from ...tensors import dtype_name
 from ..entries import linear_entry
+from ..patches import Patch, require, set_item
 from ..planner import Planner
-from . import cache_key, linear_op, quantize_pass, stock, transposed_producers
+from . import cache_key, linear_op, quantize_pass, stock, transposed_producers, weights
 from .layer_facts import copies_scales, keep_plain_reason, max_tokens
+from .release import shuffle_refusal
 from .stand_aside import linear_refusal
 
 
-def attach(planner: Planner) -> None:
-    candidates, aiter_kernels = stock.candidates(), kernels._LINEAR_BACKEND_KERNEL_MAP["aiter"]
+def patches(planner: Planner) -> list[Patch]:
+    by_platform, by_backend = "_POSSIBLE_FP8_BLOCK_KERNELS", "_LINEAR_BACKEND_KERNEL_MAP"
+    ours, platform = RocmMoeLinearKernel, current_platform._enum
+    others = require(kernels, by_platform).get(platform, [])
     transposed_producers.define_ops()
-    quantize_pass.attach()
-    RocmMoeLinearKernel.planner = planner
-    candidates.insert(0, RocmMoeLinearKernel)  # the public way appends, and would never be chosen
-    aiter_kernels.add(RocmMoeLinearKernel)  # or `--linear-backend aiter` would drop us
+    ours.planner = planner
+    return [
+        # First in the list: the public way appends, and we would never be chosen.
+        set_item(kernels, by_platform, platform, [ours, *others]),
+        # Or `--linear-backend aiter` would drop us.
+        set_item(kernels, by_backend, "aiter", require(kernels, by_backend)["aiter"] | {ours}),
+        quantize_pass.patch(),
+        *weights.patches(),
+    ]
 
 
 class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
@@ -43,10 +49,9 @@ class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.vllm_config = get_current_vllm_config()
-        others = [cls for cls in stock.candidates() if cls is not RocmMoeLinearKernel]
-        self.stock = stock.stock_kernel(config, others)
+        self.stock = stock.stock_kernel(config, RocmMoeLinearKernel)
+        self.problem: LinearProblem | None = None
         self.plan: str | None = None
-        self.layout = PLAIN
         self.wants_transposed_scale = False
         if self.quant_fp8.use_aiter and missing("aiter"):
             self.quant_fp8.use_aiter = self.stock.quant_fp8.use_aiter = False
@@ -61,17 +66,18 @@ class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
         return reason is None, reason
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """Runs on each load of fresh, plain bytes. The plan is the first load's."""
+        """Plan the layer and lay its weight out. A reload keeps the first load's plan."""
         name: str = getattr(layer, "prefix", "")
         n, k = self.config.weight_shape
-        problem = LinearProblem(
-            n,
-            k,
-            dtype_name(current_platform.fp8_dtype()),
-            dtype_name(self.config.out_dtype),
-            max_tokens(self.vllm_config, name),
-            keep_plain_reason(self.vllm_config, layer),
-            copies_scales(self.vllm_config, name),
+        problem = self.problem = self.problem or LinearProblem(
+            n=n,
+            k=k,
+            fp8=dtype_name(current_platform.fp8_dtype()),
+            out_dtype=dtype_name(self.config.out_dtype),
+            max_tokens=max_tokens(self.vllm_config, name),
+            keep_plain=keep_plain_reason(self.vllm_config, layer)
+            or shuffle_refusal(self.planner.settings),
+            copies_scales=copies_scales(self.vllm_config, name),
         )
         stands_in = stock.last_resort(self.stock) is self.stock
         engine = replace(stock.describe(self.stock), stands_in=stands_in)
@@ -82,34 +88,25 @@ class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
             self.stock.process_weights_after_loading(layer)
         else:
             runs = stock.last_resort(self.stock)
-            self.plan, self.layout = repr((problem, engine)), plan.choice.layout
+            self.plan = repr((problem, engine))
             self.wants_transposed_scale = (
                 plan.intended.backend == "aiter" and plan.intended.layout == BPRESHUFFLE
             )
             linear_op.served[self.plan] = linear_op.Served(plan.choice, runs)
             schedule = plan.intended.schedule
             backends = set(schedule.backends) if schedule else {plan.intended.backend}
-            self._prepare(layer, keep_padding=bool(problem.keep_plain) and backends == {"triton"})
+            weights.prepare(
+                layer,
+                super().process_weights_after_loading,
+                plan.choice.layout,
+                keep_padding=bool(problem.keep_plain) and backends == {"triton"},
+            )
             if self.wants_transposed_scale and plan.choice.backend == "aiter":
                 transposed_producers.check_producers(
                     self.planner, self.vllm_config, name, layer.weight
                 )
         cache_key.traced[name] = repr((self.plan, plan.intended.backend))
         self.planner.report.layers[name] = linear_entry(problem, plan.choice, type(runs).__name__)
-
-    def _prepare(self, layer: Any, keep_padding: bool) -> None:
-        super().process_weights_after_loading(layer)  # converts to fnuz, and may pad the rows
-        scale_name = self._scale_name(layer)
-        replace_parameter(
-            layer, scale_name, scale_to_fp32(getattr(layer, scale_name).data).contiguous()
-        )
-        # A cached graph asserts the weight's strides, so they must not depend on the self-check.
-        weight = layer.weight.data
-        if self.layout == BPRESHUFFLE:
-            replace_parameter(layer, "weight", shuffle(weight))
-            layer.aiter_bpreshuffled = True  # vLLM's own mark
-        elif not keep_padding:
-            replace_parameter(layer, "weight", weight.contiguous())
 
     def apply_weights(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None, **kwargs: Any
@@ -119,7 +116,7 @@ class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
         if torch.compiler.is_compiling():
             # Trace vLLM's own quantiser, for its fusions to find. Our pass takes what they leave.
             return super().apply_weights(layer, x, bias, **kwargs)
-        weight, scale = layer.weight, getattr(layer, self._scale_name(layer))
+        weight, scale = layer.weight, getattr(layer, weights.scale_name(layer))
         y = linear_op.linear(
             x.flatten(0, -2), None, weight, scale, self.config.out_dtype, self.plan, False
         )
@@ -135,9 +132,3 @@ class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
         return torch.ops.rocm_moe.vllm_linear(
             A, As, B, Bs, self.config.out_dtype, self.plan, self.wants_transposed_scale
         )
-
-    @staticmethod
-    def _scale_name(layer: Any) -> str:
-        """`fp8` checkpoints have the first name, compressed-tensors the second."""
-        has_inv = getattr(layer, "weight_scale_inv", None) is not None
-        return "weight_scale_inv" if has_inv else "weight_scale"

@@ -12,7 +12,6 @@ The pass only saves launches. A graph that it does not touch gives the same answ
 
 from __future__ import annotations
 
-import functools
 import inspect
 import operator
 import sys
@@ -22,7 +21,9 @@ import torch
 from torch import fx
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.pass_manager import PostGradPassManager
 
+from ..patches import Patch, require, wrap
 from . import transposed_producers
 
 _FUNCTIONAL_QUANTIZERS = (
@@ -32,17 +33,14 @@ _FUNCTIONAL_QUANTIZERS = (
 _IN_PLACE_QUANTIZER = "_C.per_token_group_fp8_quant.default"
 
 
-def attach() -> None:
-    from vllm.compilation.passes.pass_manager import PostGradPassManager
+def patch() -> Patch:
+    add = require(PostGradPassManager, "add")
 
-    configure, add = PostGradPassManager.configure, PostGradPassManager.add
-
-    @functools.wraps(configure)
-    def configure_with_ours(manager: Any, *args: Any, **kwargs: Any) -> None:
-        configure(manager, *args, **kwargs)
+    def configure(stock: Any, manager: Any, *args: Any, **kwargs: Any) -> None:
+        stock(manager, *args, **kwargs)
         add(manager, QuantizePass())
 
-    PostGradPassManager.configure = configure_with_ours
+    return wrap(PostGradPassManager, "configure", configure)
 
 
 class QuantizePass(InductorPass):
@@ -56,7 +54,7 @@ class QuantizePass(InductorPass):
         for producer in dict.fromkeys(filter(None, map(_producer, linears))):
             readers = {user for output in producer.users for user in output.users}
             source = _unfused_input(producer)
-            if source is not None and len(readers) == 1:  # one that is shared is cheaper kept
+            if source is not None and len(readers) == 1:  # keep a quantiser that linears share
                 linear = readers.pop()
                 linear.args = (source, None, *linear.args[2:])
                 self.matched_count += 1
@@ -72,7 +70,7 @@ class QuantizePass(InductorPass):
 
 
 def _producer(linear: fx.Node) -> fx.Node | None:
-    """The node that makes both the linear's FP8 input and its scale."""
+    """Return the node that makes both the linear's FP8 input and its scale."""
     outputs: Any = linear.args[:2]
     if any(node is None or node.target is not operator.getitem for node in outputs):
         return None
@@ -80,7 +78,7 @@ def _producer(linear: fx.Node) -> fx.Node | None:
 
 
 def _unfused_input(producer: fx.Node) -> Any:
-    """What a bare quantiser quantises; None for any other node."""
+    """Return the input of an unfused quantiser, or None for any other node."""
     if str(producer.target) in _FUNCTIONAL_QUANTIZERS:
         return producer.args[0]
     if producer.target is auto_functionalized and str(producer.args[0]) == _IN_PLACE_QUANTIZER:

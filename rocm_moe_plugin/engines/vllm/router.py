@@ -25,6 +25,7 @@ from ...topk.dispatch import run_router
 from ...topk.outputs import empty_outputs
 from ...topk.routing import Routing
 from ..entries import left_to_engine
+from ..patches import Patch, wrap
 from ..planner import Gather, Planner, RouterProblem, alone
 from .layer_facts import max_tokens
 
@@ -38,34 +39,37 @@ class RouterPlan:
     routing: Routing | None = None  # None where the engine routes
 
 
-def attach(planner: Planner) -> None:
-    for cls, stock in [(cls, cls._compute_routing) for cls in ROUTERS]:
-        cls._compute_routing = _compute_routing(planner, stock)
+def patches(planner: Planner) -> list[Patch]:
+    hook = functools.partial(_compute_routing, planner)
+    parameters = "self", "hidden_states", "router_logits", "indices_type"
+    return [wrap(cls, "_compute_routing", hook, *parameters) for cls in ROUTERS]
 
 
-def _compute_routing(planner: Planner, stock: Any) -> Any:
-    @functools.wraps(stock)
-    def compute_routing(
-        router: Any, hidden_states: Any, router_logits: Any, indices_type: Any, **kwargs: Any
-    ) -> Routed:
-        logits, bias = router_logits, _bias(router)
-        plan = getattr(router, "rocm_moe_plan", None)
-        if plan is None:  # a layer used on its own, outside any worker
-            config = get_current_vllm_config_or_none()
-            plan = plan_router(planner, router, logits.shape[1], logits.device, config, alone)
-        routing = plan.routing
-        if routing is None or logits.shape[1] != routing.experts:
-            return stock(router, hidden_states, logits, indices_type, **kwargs)
-        if _scale(router) != routing.scale or router.top_k != routing.top_k:
-            routing = _routing(router, routing.experts)  # changed after the model was loaded
+def _compute_routing(
+    planner: Planner,
+    stock: Any,
+    router: Any,
+    hidden_states: torch.Tensor,
+    router_logits: torch.Tensor,
+    indices_type: torch.dtype | None,
+    **kwargs: Any,
+) -> Routed:
+    logits, bias = router_logits, _bias(router)
+    plan = getattr(router, "rocm_moe_plan", None)
+    if plan is None:  # a layer used on its own, outside any worker
+        config = get_current_vllm_config_or_none()
+        plan = plan_router(planner, router, logits.shape[1], logits.device, config, alone)
+    routing = plan.routing
+    if routing is None or logits.shape[1] != routing.experts:
+        return stock(router, hidden_states, logits, indices_type, **kwargs)
+    if _scale(router) != routing.scale or router.top_k != routing.top_k:
+        routing = _routing(router, routing.experts)  # changed after the model was loaded
 
-        backend = plan.entry.choice.backend
-        if backend == "aiter" and _has_one_token_kernel(logits, bias, routing):
-            logits, _ = backend_module("rocm_moe_plugin.topk", "aiter").same_dtype(logits, bias)
-            return stock(router, hidden_states, logits, indices_type, **kwargs)
-        return run_router(backend, logits, bias, routing, _padding(router, len(logits)))
-
-    return compute_routing
+    backend = plan.entry.choice.backend
+    if backend == "aiter" and _has_one_token_kernel(logits, bias, routing):
+        logits, _ = backend_module("rocm_moe_plugin.topk", "aiter").same_dtype(logits, bias)
+        return stock(router, hidden_states, logits, indices_type, **kwargs)
+    return run_router(backend, logits, bias, routing, _padding(router, len(logits)))
 
 
 def plan_router(

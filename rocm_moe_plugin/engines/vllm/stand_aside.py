@@ -38,11 +38,14 @@ def linear_refusal(config: Any, vllm_config: Any) -> str | None:
 
 
 def experts_refusal(
-    config: Any, weight_key: Any, activation_key: Any, stock: Any, named: str | None
+    config: Any, weight_key: Any, activation_key: Any, backend: Any, stock: Any, named: str | None
 ) -> str | None:
     """Why experts with this configuration, which `stock` would run, are not ours to touch."""
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+    from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
+
     parallel, width = config.moe_parallel_config, config.intermediate_size_per_partition
-    if stock is None or stock.__name__ == "RequantizationSourceExperts":
+    if stock is None or backend == type(backend).NONE:
         return "vLLM runs no FP8 kernel on these weights"
     if reason := width_refusal(width) or _scales_refusal(weight_key, activation_key):
         return reason
@@ -50,11 +53,11 @@ def experts_refusal(
         return "the experts are not a plain SiLU(gate) * up, with no bias or clamp"
     if config.is_lora_enabled:
         return "LoRA is enabled"
-    if "Batched" in stock.activation_format().name:
+    if stock.activation_format() == FusedMoEActivationFormat.BatchedExperts:
         return "tokens arrive in a batched format"
     if config.moe_backend != "auto" and not named:
         return f"--moe-backend {config.moe_backend}"
-    if stock.__name__ == "TritonExperts":  # whatever surrounds it suits our subclass of it
+    if stock is TritonExperts:  # whatever surrounds it suits our subclass of it
         return None
     if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
         return f"the {parallel.all2all_backend} all-to-all is set up for {stock.__name__}"

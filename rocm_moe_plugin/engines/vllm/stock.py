@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
 from typing import Any
 
 import vllm.model_executor.kernels.linear as kernels
+from vllm.model_executor.kernels.linear import (
+    AiterFp8BlockScaledMMKernel,
+    CutlassFp8BlockScaledMMKernel,
+    TritonFp8BlockScaledMMKernel,
+)
 from vllm.model_executor.layers.quantization.utils.fp8_utils import get_w8a8_block_fp8_configs
 from vllm.platforms import current_platform
 
@@ -15,21 +19,21 @@ from ...libraries import missing
 
 # These multiply the checkpoint's own bytes by fp32 scales, so they can stand in at run time.
 _TAKE_PLAIN_WEIGHTS = (
-    "AiterFp8BlockScaledMMKernel",
-    "CutlassFp8BlockScaledMMKernel",
-    "TritonFp8BlockScaledMMKernel",
+    AiterFp8BlockScaledMMKernel,
+    CutlassFp8BlockScaledMMKernel,
+    TritonFp8BlockScaledMMKernel,
 )
 
 
-def candidates() -> list[Any]:
-    """vLLM's list of block-scale kernels for this platform, best first. We go at its head."""
-    return kernels._POSSIBLE_FP8_BLOCK_KERNELS.setdefault(current_platform._enum, [])
-
-
-def stock_kernel(config: Any, others: Iterable[Any]) -> Any:
-    """An instance of vLLM's own choice among `others`."""
+def stock_kernel(config: Any, ours: type | None = None) -> Any:
+    """Return an instance of the kernel that vLLM chooses when `ours` is not among them."""
+    listed = kernels._POSSIBLE_FP8_BLOCK_KERNELS.get(current_platform._enum, [])
     # vLLM's aiter kernel only looks for the package, and fails the start if it does not import.
-    usable = [cls for cls in others if not _is_broken_aiter(cls)]
+    usable = [
+        cls
+        for cls in listed
+        if cls is not ours and not (_is_aiter(cls) and cls.is_supported()[0] and missing("aiter"))
+    ]
     choose = kernels.choose_scaled_mm_linear_kernel
     parameters = inspect.signature(choose).parameters
     scheme = {"quantization": "fp8_block_w8a8"} if "quantization" in parameters else {}
@@ -40,21 +44,20 @@ def stock_kernel(config: Any, others: Iterable[Any]) -> Any:
 
 
 def last_resort(stock: Any) -> Any:
-    """The kernel for a layer that we prepared and then could not serve."""
-    if type(stock).__name__ in _TAKE_PLAIN_WEIGHTS and not getattr(stock, "use_bpreshuffle", False):
+    """Return the kernel for a layer that we prepared and then could not serve."""
+    if type(stock) in _TAKE_PLAIN_WEIGHTS and not getattr(stock, "use_bpreshuffle", False):
         return stock
-    return kernels.TritonFp8BlockScaledMMKernel(stock.config)
+    return TritonFp8BlockScaledMMKernel(stock.config)
 
 
 def describe(stock: Any) -> EngineKernel:
-    name = type(stock).__name__
     tuned = (
         current_platform.is_rocm()
-        and name == "TritonFp8BlockScaledMMKernel"
+        and type(stock) is TritonFp8BlockScaledMMKernel
         and get_w8a8_block_fp8_configs(*stock.config.weight_shape, 128, 128) is not None
     )
-    return EngineKernel(name, is_aiter=name.startswith("Aiter"), is_tuned=tuned)
+    return EngineKernel(type(stock).__name__, is_aiter=_is_aiter(type(stock)), is_tuned=tuned)
 
 
-def _is_broken_aiter(cls: Any) -> bool:
-    return cls.__name__.startswith("Aiter") and cls.is_supported()[0] and bool(missing("aiter"))
+def _is_aiter(cls: type) -> bool:
+    return cls in kernels._LINEAR_BACKEND_KERNEL_MAP["aiter"]

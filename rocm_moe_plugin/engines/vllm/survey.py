@@ -61,11 +61,12 @@ def _experts_entry(layer: Any, unhooked: str | None) -> Entry:
 
 
 def linear_kernel(layer: torch.nn.Module) -> Any:
-    """The layer's FP8 kernel, from an `fp8` or a compressed-tensors checkpoint, or None."""
+    """Return the layer's FP8 linear kernel, or None. Each checkpoint format keeps it elsewhere."""
     for owner in ("scheme", "quant_method"):
-        kernel = getattr(getattr(layer, owner, None), "fp8_linear", None)
-        if hasattr(kernel, "config"):
-            return kernel
+        for name in ("fp8_linear", "kernel"):
+            kernel = getattr(getattr(layer, owner, None), name, None)
+            if hasattr(getattr(kernel, "config", None), "weight_shape"):
+                return kernel
     return None
 
 

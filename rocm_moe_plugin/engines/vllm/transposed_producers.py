@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from ...accuracy import worst_row_error
 from ...gemm.problem import BLOCK
 from ...gemm.torch_backend import dequantize
 from ...selection import backend_module
+from ...self_check import worst_row_error
 from ..planner import Planner
+from .layer_facts import is_compiled
 
 Outputs = tuple[torch.Tensor, ...]
 TOLERANCE = 0.08  # two FP8 roundings of the same row; a misplaced scale gives ten times this
@@ -47,12 +48,12 @@ def _add_norm(x: Any, residual: Any, weight: Any, epsilon: float, group_size: in
         res1=residual,
         transpose_scale=True,
     )
-    return q, residual, _gemm_backend("aiter").truthful(scale)
+    return q, residual, _gemm_backend("aiter").as_column_major_view(scale)
 
 
 def _dual_norm(*args: Any) -> Outputs:
     q, scale, kv = torch.ops.vllm.fused_mla_dual_rms_norm_group_quant(*args[:-1], True)
-    return q, _gemm_backend("aiter").truthful(scale), kv
+    return q, _gemm_backend("aiter").as_column_major_view(scale), kv
 
 
 def _silu(x: Any, group_size: int) -> Outputs:
@@ -125,6 +126,7 @@ _trusted: set[tuple[Variant, int]] = set()
 
 
 def define_ops() -> None:
+    _trusted.clear()
     for variant in _KNOWN:
         if hasattr(torch.ops.vllm, variant.original):
             original = getattr(torch.ops.vllm, variant.original).default
@@ -142,7 +144,7 @@ def by_column(scale: torch.Tensor) -> torch.Tensor:
 def check_producers(planner: Planner, vllm_config: Any, name: str, weight: torch.Tensor) -> None:
     """Self-check the variants that could feed this layer."""
     compilation = vllm_config.compilation_config
-    for variant in VARIANTS.values() if compilation.mode else ():
+    for variant in VARIANTS.values() if is_compiled(vllm_config) else ():
         if getattr(compilation.pass_config, variant.fusion, False) and name.endswith(
             variant.readers
         ):

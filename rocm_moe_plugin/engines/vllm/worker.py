@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from vllm import distributed
 from vllm.v1.worker.worker_base import WorkerBase
 
-from ...gemm.layout import shuffle, unshuffle
-from ...gemm.problem import BPRESHUFFLE
+from ..patches import Patch, wrap
 from ..planner import Failures, Planner
-from .survey import linear_kernel, survey
+from . import weights
+from .survey import survey
 
 
-def attach(planner: Planner) -> None:
-    init = WorkerBase.__init__
-
-    @functools.wraps(init)
-    def init_with_hooks(worker: Any, *args: Any, **kwargs: Any) -> None:
-        init(worker, *args, **kwargs)
+def patches(planner: Planner) -> list[Patch]:
+    def init(stock: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
+        stock(worker, *args, **kwargs)
         _hook(worker, planner)  # on the instance, so whichever subclass it is
 
-    WorkerBase.__init__ = init_with_hooks
+    return [wrap(WorkerBase, "__init__", init)]
 
 
 def _hook(worker: Any, planner: Planner) -> None:
@@ -50,7 +46,7 @@ def _hook(worker: Any, planner: Planner) -> None:
 
 
 def _gather(parallel: Any, own: Failures) -> list[Failures]:
-    """From every rank that may route the same tokens. The groups cross, so all hear from all."""
+    """Return the failures of every rank that may route the same tokens as this one."""
     groups = [distributed.get_tp_group()]
     if getattr(parallel, "prefill_context_parallel_size", 1) > 1:
         groups.append(distributed.get_pcp_group())
@@ -67,7 +63,7 @@ def _gather(parallel: Any, own: Failures) -> list[Failures]:
 
 
 def _on_plain_weights(worker: Any, method: Any) -> Any:
-    """These methods copy parameters out or in as they are, and know only vLLM's layout."""
+    """Wrap a method that copies parameters out or in as they are, in vLLM's own layout."""
 
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -75,24 +71,7 @@ def _on_plain_weights(worker: Any, method: Any) -> Any:
         reprocessed = method.__name__ == "reload_weights" and kwargs.get(
             "is_checkpoint_format", args[2] if len(args) > 2 else True
         )
-        with nullcontext() if reprocessed else plain_weights(worker.get_model()):
+        with nullcontext() if reprocessed else weights.unshuffled(worker.get_model()):
             return method(*args, **kwargs)
 
     return wrapper
-
-
-@contextmanager
-def plain_weights(model: torch.nn.Module) -> Iterator[None]:
-    """Unshuffle in place for a while, one weight at a time."""
-    done: list[Any] = []
-    try:
-        for layer in model.modules():
-            if getattr(linear_kernel(layer), "layout", None) == BPRESHUFFLE:
-                weight: Any = layer.weight
-                if not any(weight is other for other in done):  # LoRA wrappers share theirs
-                    weight.data.copy_(unshuffle(weight.data))
-                    done.append(weight)
-        yield
-    finally:
-        for weight in done:
-            weight.data.copy_(shuffle(weight.data))

@@ -1,0 +1,68 @@
+"""Building and questioning real vLLM layers, under the `rocm` fixture of tests/vllm_plugin."""
+
+import torch
+
+from . import oracles
+from .machines import MI355X, write_table
+from .oracles import random_input, worst_row
+
+AITER = {"VLLM_ROCM_USE_AITER": "1"}
+NO_AITER = {"ROCM_MOE_PLUGIN": "1"}
+SHAPE = (256, 384)
+DEEPSEEK = {"num_groups": 8, "topk_groups": 4}
+
+
+def tune(tables, gpu=MI355X, shape=SHAPE, **options):
+    write_table(tables["bpreshuffle"], gpu, [shape], **{"ms": (16, 32)} | options)
+
+
+def assert_answers(layer, m=5):
+    """Inputs of +-1 times a power of two a block, which every quantiser keeps exactly."""
+    weight, scale = layer.checkpoint
+    x = random_input(m, weight.shape[1])
+    x = x.sign() * x.abs().view(m, -1, 128).amax(2).log2().round().exp2().repeat_interleave(128, 1)
+    expected = x.double() @ oracles.dequantized(weight, scale, 128).T
+    assert worst_row(layer(x)[0], expected + (0 if layer.bias is None else layer.bias)) < 5e-3
+
+
+def decision(vllm, layer):
+    entry = vllm.entry(layer)
+    return entry.choice.backend, entry.layout
+
+
+def is_ours(layer):
+    return type(layer.quant_method.fp8_linear).__module__.startswith("rocm_moe_plugin.")
+
+
+def make_router(num_groups=None, topk_groups=None, experts=256, **options):
+    from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
+
+    defaults = {
+        "global_num_experts": experts,
+        "scoring_func": "sigmoid",
+        "e_score_correction_bias": torch.randn(experts, dtype=torch.float32) / 10,
+        "use_grouped_topk": num_groups is not None,
+    }
+    return create_fused_moe_router(
+        top_k=8, num_expert_group=num_groups, topk_group=topk_groups, **defaults | options
+    )
+
+
+def logits(tokens=5, dtype=torch.float32, experts=256):
+    return torch.randn(tokens, experts, dtype=dtype)
+
+
+def route(router, x, *index_type):
+    return router.select_experts(torch.empty(len(x), 1), x, *index_type)
+
+
+def backend(router):
+    return router.rocm_moe_plan.entry.choice.backend
+
+
+def warnings(caplog):
+    return [
+        r.getMessage()
+        for r in caplog.records
+        if r.levelname == "WARNING" and r.name.startswith("rocm_moe")
+    ]
