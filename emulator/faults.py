@@ -1,0 +1,25 @@
+"""What the emulator raises."""
+
+
+class Fault(Exception):
+    """A kernel did something that is not safe on hardware, or that the emulator cannot do."""
+
+
+class UnknownInstruction(Fault):
+    """An opcode, operand or modifier is not implemented."""
+
+
+class MissingWait(Fault):
+    """A register was used before an `s_waitcnt` covered the load that writes it."""
+
+
+class LdsRace(Fault):
+    """Two accesses to one LDS byte, at least one a write, have no wait and barrier between them."""
+
+
+class OutOfBounds(Fault):
+    """An access fell outside the launch's tensors, or outside the workgroup's LDS."""
+
+
+class UnfencedStore(Fault):
+    """A wave released the workgroup's stores while another wave's were still in flight."""
