@@ -4,25 +4,36 @@ from __future__ import annotations
 
 import argparse
 import gc
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from ..files import MIB, InputError, check_output, write_atomically
+from ..files import (
+    MIB,
+    InputError,
+    check_output,
+    file_identity,
+    real_path,
+    shell_command,
+    write_atomically,
+)
 from ..tuning.tables.diff import Difference, diff
-from ..tuning.tables.families import FAMILIES, Family
-from ..tuning.tables.gather import Tables, gather
+from ..tuning.tables.families import ALL_FAMILIES, ANY_BLOCKSCALE, BLOCKSCALE_FAMILIES, Family
+from ..tuning.tables.gather import Tables, families_named, folder_files, gather, unread_files
 from ..tuning.tables.lint import lint
 from ..tuning.tables.merge import merge
-from ..tuning.tables.reader import MAX_BYTES
+from ..tuning.tables.source import MAX_BYTES
 from ..tuning.tables.table import ERROR_LIMIT, Finding, Row, key_text, rank, why_it_lost
 from .arguments import add_command
 from .output import FINDING, WELL, Outcome, counted, progress
 
 _PATH = f"a CSV of up to {MAX_BYTES // MIB} MiB, or a folder laid out like aiter/configs"
 _SLOW_BYTES = 8 * MIB
+_PARSING_FAULTS = ("format", "shifted", "short", "malformed")  # these can explain a lost key
+_ARCHIVES = (".gz", ".bz2", ".zip", ".xz", ".zst", ".tar")  # pandas unpacks a file so named
 
 
 def add_to(commands: Any) -> None:
@@ -34,8 +45,9 @@ def add_to(commands: Any) -> None:
         "lint",
         _lint,
         "find what would stop or mislead aiter",
-        "That is keys that collide, within or across files; shifted and short rows; unmeasured "
-        f"times; errors over {ERROR_LIMIT}; and files that aiter cannot parse. Any exits 1.",
+        "It reports keys that collide, within or across files; files, columns and values that "
+        "aiter cannot use; shifted and short rows; unmeasured times; errors over "
+        f"{ERROR_LIMIT}; and spreadsheet formulas. Any finding exits 1.",
     )
     linter.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=_PATH)
     differ = add_command(
@@ -60,7 +72,12 @@ def add_to(commands: Any) -> None:
         "-o", "--output", required=True, type=Path, metavar="OUT.csv", help="the table to write"
     )
     for parser in (linter, differ, merger):
-        parser.add_argument("--family", choices=FAMILIES, help="where a folder has several")
+        parser.add_argument(
+            "--family",
+            choices=ALL_FAMILIES,
+            metavar="NAME",
+            help="the family to take from a folder, or that a file belongs to: %(choices)s",
+        )
 
 
 def _gather(arguments: argparse.Namespace, *groups: Sequence[Path]) -> list[Tables]:
@@ -70,7 +87,7 @@ def _gather(arguments: argparse.Namespace, *groups: Sequence[Path]) -> list[Tabl
 
     gc.disable()  # rows are only ever added, and collecting would walk them again and again
     try:
-        return gather(groups, FAMILIES.get(arguments.family), reading)
+        return gather(groups, ALL_FAMILIES.get(arguments.family), reading)
     finally:
         gc.enable()
 
@@ -78,9 +95,10 @@ def _gather(arguments: argparse.Namespace, *groups: Sequence[Path]) -> list[Tabl
 def _lint(arguments: argparse.Namespace) -> Outcome:
     data: dict[str, Any] = {"families": {}, "findings": [], "notes": []}
     lines, summaries = [], []
-    for family, tables in _gather(arguments, arguments.paths)[0].items():
+    [gathered] = _gather(arguments, arguments.paths)
+    for family, tables in gathered.items():
         findings, notes = lint(tables), [note for table in tables for note in table.notes]
-        rows = sum(len(t.rows) + len(t.strays) + len(t.unreadable) for t in tables)
+        rows = sum(len(t.rows) + len(t.rows_missing_gfx) + len(t.unreadable) for t in tables)
         counts = Counter(finding.kind for finding in findings)
         files = [table.path for table in tables]
         data["families"][family.name] = {"files": files, "rows": rows, "counts": counts}
@@ -90,7 +108,30 @@ def _lint(arguments: argparse.Namespace) -> Outcome:
         found = ", ".join(f"{kind}: {count}" for kind, count in counts.items()) or "no findings"
         size = f"{counted(rows, 'row')} in {counted(len(tables), 'file')}"
         summaries.append(f"{family.name}: {size}; {found}")
+    data["unread"], unread = _unread(arguments.paths, gathered)
+    lines += unread
     return Outcome(FINDING if data["findings"] else WELL, data, lines + summaries)
+
+
+def _unread(paths: Sequence[Path], gathered: Tables) -> tuple[list[dict[str, Any]], list[str]]:
+    """What the named folders hold besides the tables that were read, for JSON and as lines."""
+    folders = [path for path in paths if path.is_dir()]
+    owners = {
+        path: f for folder in folders for path, f in folder_files(folder, ALL_FAMILIES.values())
+    }
+    by_reason: dict[str, list[Path]] = {}
+    for path in unread_files(paths, (t.path for tables in gathered.values() for t in tables)):
+        if path in owners:
+            reason = f"of the {owners[path].name} family"
+        else:
+            reason = "a tuner's input" if "untuned" in path.name else "aiter does not load it"
+        by_reason.setdefault(reason, []).append(path)
+    data = [{"file": path, "reason": why} for why, files in by_reason.items() for path in files]
+    lines = [
+        f"not read ({why}): {', '.join(path.name for path in files)}"
+        for why, files in by_reason.items()
+    ]
+    return data, lines
 
 
 def _diff(arguments: argparse.Namespace) -> Outcome:
@@ -115,7 +156,8 @@ def _diff(arguments: argparse.Namespace) -> Outcome:
                 f"{name}: {key_text(now.key)} at {now.place}: {was.us} to {now.us} us"
                 for was, now in pairs
             ]
-        findings = [finding for side in sides for table in side for finding in table.findings]
+        found = (finding for side in sides for table in side for finding in table.findings)
+        findings = [finding for finding in found if finding.kind in _PARSING_FAULTS]
         data["findings"] += [_finding(family, finding) for finding in findings]
         lines += map(str, findings)
         counts = ", ".join(f"{len(rows)} {name}" for name, rows in vars(change).items())
@@ -129,8 +171,11 @@ def _merge(arguments: argparse.Namespace) -> Outcome:
         names = ", ".join(family.name for family in gathered)
         raise InputError(f"these tables are of several families ({names}); pick one with --family")
     [(family, tables)] = gathered.items()
-    check_output(output, [table.path for table in tables])
-    _refuse_to_collide(family, output, [table.path for table in tables])
+    inputs = [table.path for table in tables]
+    folders = [path for path in arguments.paths if path.is_dir()]
+    beside = [path for f in folders for path, _ in folder_files(f, ALL_FAMILIES.values())]
+    check_output(output, inputs + beside)
+    _check_aiter_can_load(family, output, inputs)
     merged = merge(family, tables)
     write_atomically(output, merged.text)
 
@@ -139,7 +184,7 @@ def _merge(arguments: argparse.Namespace) -> Outcome:
     data = {
         "family": family.name,
         "output": output,
-        "variable": family.variable,
+        "variable": family.variable or None,
         "rows": len(merged.winners),
         "dropped": [
             _row(family, loser) | {"reason": why_it_lost(loser, best), "winner": _row(family, best)}
@@ -155,24 +200,40 @@ def _merge(arguments: argparse.Namespace) -> Outcome:
         ),
         *(
             f"kept {row.place}, the best for its key, though it is "
-            + ("unmeasured" if row.us <= 0 else "over the error limit")
+            + ("unmeasured" if row.is_unmeasured else "over the error limit")
             for row in doubtful
         ),
         *(f"read all the same: {finding}" for finding in findings),
-        f"wrote {counted(len(merged.winners), 'row')} and dropped {len(merged.dropped)}; to use:",
-        f"  export {family.variable}={output.resolve()}",
+        f"wrote {counted(len(merged.winners), 'row')} and dropped {len(merged.dropped)}",
     ]
+    if file_identity(output) == file_identity(Path("/dev/stdout")):
+        for line in lines:  # they must not end up in the table
+            progress(line)
+        return Outcome(WELL, data, [])
+    if family is ANY_BLOCKSCALE:
+        choices = ", ".join(each.name for each in BLOCKSCALE_FAMILIES)
+        lines.append(f"the rows may be for any of {choices}; with --family, the variable is named")
+    elif output.is_file():
+        lines += ["to use it:", f"  export {family.variable}={shell_command(real_path(output))}"]
     return Outcome(WELL, data, lines)
 
 
-def _refuse_to_collide(family: Family, output: Path, inputs: Sequence[Path]) -> None:
-    """Among its own inputs, the output would share every key with them, and stop aiter."""
-    folder = output.resolve().parent
+def _check_aiter_can_load(family: Family, output: Path, inputs: Sequence[Path]) -> None:
+    """Refuse a path that aiter would misread, or load together with the inputs' equal keys."""
+    target = real_path(output)
+    if os.pathsep in str(target) and (output.is_file() or not output.exists()):
+        raise InputError(f"aiter would split {target} at the {os.pathsep!r}; name another file")
+    if target.suffix.lower() in _ARCHIVES:
+        raise InputError(f"aiter would take {target} for an archive; name a .csv file")
+    allowed = BLOCKSCALE_FAMILIES if family is ANY_BLOCKSCALE else (family,)
+    if other := next((f for f in families_named(target) if f not in allowed), None):
+        raise InputError(f"{output} is the name of a {other.name} table, not a {family.name} one")
+    folder = target.parent
     if folder.name == "model_configs":
-        configs = folder.parent if family.owns(output.name) else None
+        configs = folder.parent if family.owns(target.name) else None
     else:
-        configs = folder if output.name == f"{family.stem}.csv" else None
-    if configs and set(family.files(configs)) & {path.resolve() for path in inputs}:
+        configs = folder if target.name == f"{family.stem}.csv" else None
+    if configs and {*map(file_identity, family.files(configs))} & {*map(file_identity, inputs)}:
         raise InputError(f"aiter would load {output} together with its inputs; write it elsewhere")
 
 

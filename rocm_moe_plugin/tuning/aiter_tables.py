@@ -96,17 +96,15 @@ def fmoe_tokens(m: int) -> int:
 
 def _usable(path: Path, family: families.Family) -> Table | None:
     try:
-        table = read_table(path)
+        table = read_table(path, family)
     except InputError as error:
         logger.warning("ignoring one of aiter's tables: %s", error)
         return None
     causes = [finding.message for finding in table.findings if finding.kind == "format"]
-    if table.shape != family.shape:
-        causes.append(f"it is not a {family.name} table")
     if causes:
         logger.warning("ignoring aiter's table %s: %s", path, "; ".join(causes))
         return None
-    lines = {row.line for row in table.strays} | {row.line for row in table.unreadable}
+    lines = {row.line for row in table.rows_missing_gfx} | {row.line for row in table.unreadable}
     if first := next((finding for finding in table.findings if finding.line in lines), None):
         logger.warning(
             "ignoring %d malformed rows of aiter's table %s, the first on line %d (%s); "

@@ -2,15 +2,19 @@
 
 import csv
 import os
+import shlex
 from pathlib import Path
 
 import pytest
 
+from harness.aiter_loader import SAMPLES
 from harness.machines import TABLE_HEADER
-from rocm_moe_plugin.tuning.tables.families import BPRESHUFFLE, FMOE, FMOE_SHAPE, GEMM
-from rocm_moe_plugin.tuning.tables.reader import MAX_BYTES
+from rocm_moe_plugin.tuning.tables.families import ALL_FAMILIES, BPRESHUFFLE, FMOE, GEMM
+from rocm_moe_plugin.tuning.tables.source import MAX_BYTES
 
-FMOE_HEADER = f"cu_num,{','.join(FMOE_SHAPE)},block_m,kernelName1,err1,us,run_1stage,tflops,bw"
+FMOE_HEADER = (
+    f"cu_num,{','.join(FMOE.shape)},block_m,ksplit,kernelName1,kernelName2,err1,us,run_1stage,bw"
+)
 TYPES = "ActivationType.Silu,torch.bfloat16,torch.int8,torch.int8,QuantType.per_1x128"
 
 
@@ -19,7 +23,7 @@ def row(m, us=9.5, error=0.0, gfx="gfx950", cus=256):
 
 
 def fmoe_row(token, us):
-    return f"256,{token},7168,256,257,9,{TYPES},1,0,32,stage,16.7%,{us},0,1.5,2.5"
+    return f"256,{token},7168,256,257,9,{TYPES},1,0,32,0,up,down,16.7%,{us},0,2.5"
 
 
 def table(path, *rows, header=TABLE_HEADER):
@@ -160,7 +164,14 @@ EUROPEAN = EUROPEAN.replace("tile1234,", "tile1234.")
 SAVED = {  # the text, and the cause that lint gives where aiter could not use it
     "BOM and CRLF": ("\ufeff" + CLEAN.replace("\n", "\r\n"), None),
     "CR": (CLEAN.replace("\n", "\r"), None),
-    "blank rows": ("\n" + CLEAN.replace("\n", "\n,,,\n\n"), None),
+    "blank lines": ("\n" + CLEAN.replace("\n", "\n  \n\n"), None),
+    "rows of commas": (CLEAN.replace("\n", "\n,,,\n"), "empty row"),
+    "float splitK": (CLEAN.replace(",7,0,", ",7,0.0,"), "read as floats"),
+    "blank splitK": (CLEAN.replace(",7,0,", ",7,,"), "splitK is blank"),
+    "no-break space": (CLEAN.replace(",16,", ",\xa016,"), r"M is '\xa016'"),
+    "UTF-16 with no BOM": (CLEAN.encode("utf-16-be"), "utf-16"),
+    "Windows title": (f"Mesuré\n{CLEAN}".encode("cp1252"), "not saved as utf-8"),
+    "Windows grouping": (EUROPEAN.replace(";1234,", ";1\xa0234,").encode("cp1252"), "grouped"),
     "whole floats": (CLEAN.replace(",512,", ",512.0,"), None),
     "empty last column": (CLEAN.replace("\n", ",\n"), None),
     "no gfx": (CLEAN.replace("gfx950,", "").replace("gfx,", ""), None),
@@ -230,9 +241,14 @@ def test_merge_writes_neither_over_nor_among_its_inputs(rocm_moe):
     source = table(f"configs/{GEMM.stem}.csv", row(1), row(1, us=2))
     before = source.read_bytes()
     Path("link.csv").symlink_to(source)
-    for output in (source, "link.csv", f"configs/model_configs/{GEMM.stem}_all.csv", "configs"):
-        assert rocm_moe("tables", "merge", "configs", "-o", output).status == 2
-    assert source.read_bytes() == before and list(Path("configs").iterdir()) == [source]
+    os.link(source, "hard.csv")
+    other = table(f"configs/{FMOE.stem}.csv", fmoe_row(1, 5), header=FMOE_HEADER)
+    Path("other.csv").symlink_to(other)
+    inputs = [source, "link.csv", "hard.csv", f"absent/../{source}", other, "other.csv", "configs"]
+    misread = [f"configs/model_configs/{GEMM.stem}_all.csv", "a:b.csv", "a.gz", f"{FMOE.stem}.csv"]
+    for output in inputs + misread:
+        assert rocm_moe("tables", "merge", "configs", "--family", "gemm", "-o", output).status == 2
+    assert source.read_bytes() == before and set(Path("configs").iterdir()) == {source, other}
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_other(rocm_moe, monkeypatch):
@@ -248,8 +264,119 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(rocm_moe, monkeypatch):
 
 
 def test_cell_text_cannot_steer_the_terminal(rocm_moe):
-    rows = [f'{fmoe_row(1, 5)},"\x1b[2J\nno findings\u202e"'] * 2
-    table("in\x07.csv", *rows, header=f"{FMOE_HEADER},_tag")
+    table("in\x07.csv", row(1).replace("ck", '"\x1b[2J\nno findings\u202e"'))
     out = rocm_moe("tables", "lint", "in\x07.csv").out
-    assert r"in\x07.csv:4: collision" in out and r"\x1b[2J\nno findings\u202e" in out
+    assert r"in\x07.csv:2: value" in out and r"\x1b[2J\nno findings\u202e" in out
     assert all(line.isprintable() for line in out.split("\n"))
+
+
+@pytest.mark.parametrize("name", ALL_FAMILIES)
+def test_each_family_is_known_by_its_content_and_keeps_its_keys(name, rocm_moe):
+    header, *rows = SAMPLES[name].rows()
+    table("mine.csv", *map(",".join, rows), header=",".join(header))
+    result = rocm_moe("tables", "merge", "mine.csv", "-o", "my out;.csv")
+    assert read("my out;.csv") == read("mine.csv")
+    assert shlex.split(result.out.splitlines()[-1]) == [
+        "export",
+        f"{ALL_FAMILIES[name].variable}={Path('my out;.csv').resolve()}",
+    ]
+    assert set(ALL_FAMILIES[name].key) - {"_tag"} == set(SAMPLES[name].key)
+
+
+DTYPED = TABLE_HEADER.replace("K,lib", "K,q_dtype_w,lib"), row(1).replace("ck", "torch.int8,ck")
+GROUPED = TABLE_HEADER.replace("K,lib", "K,group_size,lib"), row(1).replace("ck", "32,ck")
+
+
+@pytest.mark.parametrize(
+    ("name", "lines", "flags", "cause"),
+    [
+        ("a.csv", DTYPED, [], "may be a8w8 or a8w8-bpreshuffle"),
+        ("a.csv", DTYPED, ["--family", "gemm"], "has the columns of a8w8"),
+        (f"{GEMM.stem}.csv", DTYPED, [], "has the columns of a8w8"),
+        ("a.csv", GROUPED, [], "of no family"),
+        ("a16w4_tuned_gemm.csv", (TABLE_HEADER, row(1)), [], "pass --family"),
+        ("a.csv", ("M,N,K,bias,outdtype,splitK,us", "1,2,3,True,x,1,5"), [], "lacks cu_num"),
+        (
+            f"{GEMM.stem}.csv",
+            (TABLE_HEADER, row(1).replace("tile", "_ZN5aiter41f4gemm_BpreShuffle_")),
+            [],
+            "a kernel for a4w4",
+        ),
+    ],
+)
+def test_a_family_is_never_guessed(name, lines, flags, cause, rocm_moe):
+    table(name, lines[1], header=lines[0])
+    result = rocm_moe("tables", "merge", name, *flags, "-o", "out.csv")
+    assert result.status == 2 and cause in result.err and not Path("out.csv").exists()
+
+
+def test_no_variable_is_named_for_rows_that_fit_several_families(rocm_moe):
+    table("a.csv", row(1))
+    assert "export" not in rocm_moe("tables", "merge", "a.csv", "-o", "out.csv").out
+    told = rocm_moe("tables", "merge", "a.csv", "-o", "out.csv", "--family", "gemm")
+    assert f"export {GEMM.variable}=" in told.out
+
+
+def test_a_folders_lint_names_what_it_did_not_read(rocm_moe):
+    table(f"configs/{GEMM.stem}.csv", row(1))
+    names = [f"{FMOE.stem}.csv", "model_configs/x_untuned.csv", f"{GEMM.stem}_mine.csv", "old/a"]
+    for name in names:
+        table(f"configs/{name}")
+    os.mkfifo(f"configs/model_configs/{GEMM.stem}_pipe.csv")
+    result = rocm_moe("tables", "lint", "configs", "--family", "gemm", "--json")
+    assert {Path(each["file"]).name: each["reason"] for each in result.json["unread"]} == {
+        "tuned_fmoe.csv": "of the fmoe family",
+        "x_untuned.csv": "a tuner's input",
+        f"{GEMM.stem}_mine.csv": "aiter does not load it",
+        f"{GEMM.stem}_pipe.csv": "aiter does not load it",
+        "old": "aiter does not load it",
+    }
+    assert "x_untuned.csv" in rocm_moe("tables", "lint", "configs", "--family", "gemm").out
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "kind", "cause"),
+    [
+        (TABLE_HEADER, row(1).replace("ck", "cktlie"), "value", "one of ck, cktile"),
+        (TABLE_HEADER, row(1).replace("tile9.5", "None"), "value", "a kernel's name"),
+        (TABLE_HEADER, row(1).replace("tile9.5", "=1+1"), "value", "'=1+1'"),
+        (FMOE_HEADER, fmoe_row(1, 5).replace("Silu", "silu"), "value", "ActivationType.Silu"),
+        (FMOE_HEADER, fmoe_row(1, 5).replace("down", ""), "value", "kernelName2 is blank"),
+        (FMOE_HEADER.replace("Name2", "2"), fmoe_row(1, 5), "column", "kernelName2 column"),
+    ],
+)
+def test_what_only_the_user_can_mend_stops_a_merge(header, line, kind, cause, rocm_moe):
+    table("in.csv", line, header=header)
+    [finding] = rocm_moe("tables", "lint", "in.csv", "--json").json["findings"]
+    assert finding["kind"] == kind and cause in finding["message"]
+    result = rocm_moe("tables", "merge", "in.csv", "-o", "out.csv")
+    assert result.status == 2 and cause in result.err
+
+
+@pytest.mark.parametrize(("header", "line"), [(TABLE_HEADER, row), (FMOE_HEADER, fmoe_row)])
+def test_a_tag_of_ones_own_is_no_part_of_the_key(header, line, rocm_moe):
+    table("a.csv", f"{line(1, 275)},", f"{line(1, 100)},mine", header=f"{header},_tag")
+    assert places(rocm_moe("tables", "lint", "a.csv", "--json")) == [("collision", "a.csv", 2)]
+    rocm_moe("tables", "merge", "a.csv", "-o", "out.csv")
+    assert [(r["us"], r["_tag"]) for r in read("out.csv")] == [("100", "mine")]
+
+
+def test_fhmoe_rows_that_differ_in_padding_collide_only_among_several_files(rocm_moe):
+    header, *rows = SAMPLES["fhmoe"].rows()
+    padded = list(rows[0])
+    padded[header.index("hidden_pad")] = "64"
+    table("a.csv", ",".join(rows[0]), ",".join(padded), header=",".join(header))
+    table("b.csv", header=",".join(header))
+    assert rocm_moe("tables", "lint", "a.csv").status == 0
+    both = rocm_moe("tables", "lint", "a.csv", "b.csv", "--json")
+    assert places(both) == [("collision", "a.csv", 3)]
+
+
+def test_formulas_are_reported_and_merged_as_text(rocm_moe):
+    notes = ["=1+1", "@SUM(A1)", "+cmd|x", "-5", "-"]
+    table("a.csv", *(f"{row(m)},{n}" for m, n in enumerate(notes, 1)), header=f"{TABLE_HEADER},=A1")
+    found = places(rocm_moe("tables", "lint", "a.csv", "--json"))
+    assert found == [("formula", "a.csv", line) for line in (1, 2, 3, 4)]
+    rocm_moe("tables", "merge", "a.csv", "-o", "out.csv")
+    assert [r["'=A1"] for r in read("out.csv")] == ["'=1+1", "'@SUM(A1)", "'+cmd|x", "-5", "-"]
+    assert rocm_moe("tables", "lint", "out.csv").status == 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .table import Row, Table, contest
+from .table import Row, Table, best_rows
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Difference:
 
 
 def diff(old: Sequence[Table], new: Sequence[Table]) -> Difference:
-    """Each key counts by its best row. A shifted row is one that aiter never finds."""
-    before, after = (contest(r for table in side for r in table.rows)[0] for side in (old, new))
+    """Compare the best row of each key. Shifted rows, which aiter never finds, are left out."""
+    before, after = (best_rows(r for table in side for r in table.rows)[0] for side in (old, new))
     kept = [(row, after[key]) for key, row in before.items() if key in after]
     return Difference(
         lost=[row for key, row in before.items() if key not in after],

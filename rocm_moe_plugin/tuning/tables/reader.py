@@ -1,248 +1,253 @@
-"""Reading one table, however it was saved, and noting all that aiter would trip over."""
+"""Reading a table's rows, and noting everything in them that aiter would trip over."""
 
 from __future__ import annotations
 
 import csv
-import io
+import functools
 import math
 import re
-from collections.abc import Collection, Iterable
-from itertools import islice
-from operator import itemgetter
+from collections import Counter
+from collections.abc import Collection
+from operator import getitem, itemgetter
 from pathlib import Path
 
-from ...files import MIB, InputError, read_text
-from .cells import has_decimal_commas, integer, is_number, plain_real, real
-from .families import COLUMNS, FMOE_SHAPE, GEMM_SHAPE, GFX_BY_CUS, INTEGERS, NAMES, REALS
-from .table import Finding, Key, Row, Table
+from ...files import InputError
+from .columns import TEXT, UNDECODED, CellReader, Column, Flaw, FlawedCell, as_text, is_formula
+from .families import ALL_FAMILIES, FALLBACK_TAG, GFX_BY_CUS, Family
+from .numerals import has_decimal_commas, real
+from .source import Source, open_source, spellings, squeezed
+from .table import Finding, FindingKind, Row, Table
 
-MAX_BYTES = 256 * MIB  # over a million rows; aiter's largest family has 40,000
-TITLE_LINES = 100
-_GFX = re.compile(r"gfx[0-9a-z]+")
-_LIBRARY = re.compile(r"[a-z][a-z0-9_]*")
-_NO_GFX = ("", "0", "nan", "None")  # what aiter's own merging has left in that column
-_ZEROS = ("0", "0.0")  # likewise, under a name or a tag
 _MAY_SLIP = {"xbf16", "flat", "tflops", "bw"}  # a row is of use whatever these hold
 _MAY_LACK = {"bw", "errRatio", "_tag"}  # cut any shorter, it may have half a kernel's name
-_SPACES = " \t\u00a0"
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # and not a spreadsheet's #REF!
 
 
-def read_table(path: Path) -> Table:
-    text, encoding = read_text(path, MAX_BYTES)
-    lines = io.TextIOWrapper(io.BytesIO(text.encode(errors="replace")), "utf-8", newline="")
-    number, delimiter, header, titled = _find_header(path, lines)
-    body = _Body(path, header, number, has_decimal_commas(text, delimiter))
-    if not encoding.startswith("utf-8"):
-        body.misformed(number, f"it is saved as {encoding}, not utf-8")
-    if re.search("[\udc80-\udcff]", text):
-        body.misformed(number, "it has bytes that are not utf-8")
-    if titled:
-        body.misformed(number, f"there is text above the header ({titled!r:.60})")
-    if delimiter != ",":
-        body.misformed(number, f"it is separated by {delimiter!r}, not comma-separated")
+def read_table(path: Path, family: Family) -> Table:
+    """The table in a file that aiter would load as `family`."""
+    source = open_source(path)
+    source.require(family)
+    return parse(source, family)
 
-    padded = any(space in text for space in _SPACES if space != delimiter)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
-    line = number + 1
+
+def parse(source: Source, family: Family) -> Table:
+    parser = _Parser(source, family)
+    reader = csv.reader(source.body, delimiter=source.delimiter, strict=True)
+    line = source.header_line + 1
     try:
         for cells in reader:
-            body.add(body.stripped(cells, line) if padded else cells, line)
-            line = number + reader.line_num + 1
+            parser.add(cells, line)
+            line = source.header_line + reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{path}:{line}: {error}; is a quote left open?") from None
-    return body.table
+        raise InputError(f"{source.path}:{line}: {error}; is a quote left open?") from None
+    parser.check_columns()
+    parser.check_kernels()
+    return parser.table
 
 
-def _squeezed(name: str) -> str:
-    return re.sub(r'[\s_"-]', "", name).lower()
+@functools.lru_cache(maxsize=1 << 16)
+def _key_value(plain: str) -> int | str:
+    return int(plain) if re.fullmatch("-?[0-9]+", plain) else str(plain)
 
 
-_SPELLINGS = {_squeezed(name): name for name in COLUMNS}
+def _is_read(column: Column, row: Row) -> bool:
+    """Whether aiter reads this column of this row."""
+    if column.when is None:
+        return column.pattern is not None
+    name, pattern = column.when
+    return bool(re.fullmatch(pattern, row.cell(name)))
 
 
-def _spelt(name: str) -> str:
-    return _SPELLINGS.get(_squeezed(name), name.strip())
-
-
-def _find_header(path: Path, lines: Iterable[str]) -> tuple[int, str, list[str], str]:
-    """Its line, delimiter and cells, and the first text above it."""
-    title, fewest = "", None
-    for number, line in enumerate(islice(lines, TITLE_LINES), 1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
-            names = set(map(_spelt, cells))
-            for shape in (FMOE_SHAPE, GEMM_SHAPE):
-                absent = [name for name in ("cu_num", *shape) if name not in names]
-                if not absent:
-                    return number, delimiter, cells, title
-                if len(absent) <= len(shape) // 2 and fewest is None:
-                    fewest = f"the header on line {number} lacks {', '.join(absent)}"
-                    fewest += "" if "us" in names else " (is it a tuner's input?)"
-        title = title or line.strip()
-    found = fewest or (f"it starts with {title!r:.80}" if title else "it is empty")
-    raise InputError(
-        f"{path} is not a tuned table: {found}. One has the columns cu_num and either "
-        f"{', '.join(GEMM_SHAPE)} or {', '.join(FMOE_SHAPE[:5])}, ..."
-    )
-
-
-class _Body:
+class _Parser:
     """Turns the lines under a header into rows and findings."""
 
-    def __init__(self, path: Path, header: list[str], line: int, decimal_commas: bool) -> None:
-        self._written = len(header)
-        while not header[-1].strip():
-            header = header[:-1]
-        columns = tuple(_spelt(name) or f"Unnamed: {at}" for at, name in enumerate(header))
-        if twice := [name for name in columns if columns.count(name) > 1]:
-            raise InputError(f"{path}:{line}: the header has the column {twice[0]!r} twice")
-        shape = FMOE_SHAPE if set(FMOE_SHAPE) <= set(columns) else GEMM_SHAPE
-        self.table = Table(path, columns, shape)
-        self._decimal_commas = decimal_commas
+    def __init__(self, source: Source, family: Family) -> None:
+        self._source = source
+        self._family = family
         self._said: set[str] = set()
-        if wrong := [c for c, cell in zip(columns, header, strict=True) if cell != c in COLUMNS]:
-            self.misformed(line, f"its columns must be named {', '.join(wrong)}, exactly")
+        header = list(source.header)
+        while not header[-1].strip():
+            header.pop()
+        names = tuple(
+            self._canonical_name(name) or f"Unnamed: {at}" for at, name in enumerate(header)
+        )
+        twice, count = Counter(names).most_common(1)[0]
+        if count > 1:
+            place = f"{source.path}:{source.header_line}"
+            raise InputError(f"{place}: the header has the column {twice!r} twice")
+        self.table = Table(source.path, family, names)
+        self._squeezed_header = squeezed("".join(header))
+        self._check_header(header)
 
-        at = {name: index for index, name in enumerate(columns)}
-        self._sizes = itemgetter(*(at[name] for name in ("cu_num", *shape) if name in INTEGERS))
-        self._integers = itemgetter(*(at[name] for name in columns if name in INTEGERS))
-        self._at = at
+        keys = {*family.key_columns} if family.gfx == "inferred" else {"gfx", *family.key_columns}
+        habits = has_decimal_commas(source.text, source.delimiter), family.loader == "pandas"
+        self._readers = [
+            CellReader(name, family.columns.get(name, TEXT), name in keys, *habits)
+            for name in names
+        ]
+        at = {name: index for index, name in enumerate(names)}
+        self._key = itemgetter(*(at[name] for name in family.key_columns))
+        absent = len(names)  # `_row` puts a blank there
+        tag = "_tag" if family.skips_fallback_rows else ""
+        error = "err_ratio" if "err_ratio" in family.columns else "errRatio"
+        others = ("gfx", tag, "us", error)
+        self._others = itemgetter(
+            *(at[name] if name in at and name in family.columns else absent for name in others)
+        )
+        # pandas skips a line of spaces, unless they are quoted.
+        self._skips_spaces = family.loader == "pandas" and not re.search('"[ \t]*"', source.text)
 
-    def misformed(self, line: int, cause: str) -> None:
-        """A habit of the whole file, which we read through and aiter does not. Said once."""
-        if cause not in self._said:
-            self._said.add(cause)
-            self._find("format", line, f"aiter cannot use this file: {cause}")
+    def _canonical_name(self, name: str) -> str:
+        return spellings(self._family).get(squeezed(name)) or as_text(name.strip())
 
-    def _find(self, kind: str, line: int, message: str) -> Finding:
+    def _find(self, kind: FindingKind, line: int, message: str) -> Finding:
         self.table.findings.append(finding := Finding(kind, self.table.path, line, message))
         return finding
 
-    def stripped(self, cells: list[str], line: int) -> list[str]:
-        bare = [cell.strip(_SPACES) for cell in cells]
-        bare = [
-            cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in bare
-        ]
-        if bare != cells and any(
-            cell and cell != written and (name == "gfx" or name in NAMES)
-            for name, cell, written in zip(self.table.columns, bare, cells, strict=False)
-        ):
-            self.misformed(line, "its names have spaces around them")
-        return bare
+    def _find_once(self, kind: FindingKind, line: int, message: str, topic: str = "") -> None:
+        if (topic or message) not in self._said:
+            self._said.add(topic or message)
+            self._find(kind, line, message)
 
-    def add(self, cells: list[str], line: int) -> None:
-        full = len(cells) == len(self._at) and (cells[-1] or self.table.columns[-1] == "_tag")
-        if full and not self._decimal_commas:
-            try:  # nearly every row is as a tuner wrote it
-                list(map(integer, self._integers(cells)))
-                return self.table.rows.append(self._row(cells, line))
-            except ValueError:
-                pass
-        if any(cells):
-            self._add_unusual(cells, line)
+    def _note_format_error(self, line: int, cause: str, topic: str = "") -> None:
+        """Report, once, a habit of the whole file that we read through and aiter does not."""
+        self._find_once("format", line, f"aiter cannot use this file: {cause}", topic)
+
+    def _check_header(self, header: list[str]) -> None:
+        source, line = self._source, self._source.header_line
+        pandas = self._family.loader == "pandas"
+        if source.encoding != "utf-8" and not (pandas and source.encoding == "utf-8-sig"):
+            self._note_format_error(line, f"it is saved as {source.encoding}, not plain utf-8")
+        elif not source.text.isascii() and (byte := UNDECODED.search(source.text)):
+            where = source.text.count("\n", 0, byte.start()) + 1
+            self._note_format_error(where, "it is not saved as utf-8")
+        if source.above and ((title := "".join(source.above).strip(" \t\r\n")) or not pandas):
+            self._note_format_error(line, f"there are lines above the header ({title!r:.60})")
+        if source.delimiter != ",":
+            cause = f"it is separated by {source.delimiter!r}, not comma-separated"
+            self._note_format_error(line, cause)
+        if re.search("\r(\r?,|[ \t])", source.text):  # pandas's tokeniser loses its place there
+            self._note_format_error(line, "it has lines that end in a carriage return alone")
+        pairs = zip(self.table.columns, header, strict=True)
+        if wrong := [name for name, cell in pairs if name in self._family.columns and name != cell]:
+            self._note_format_error(line, f"its columns must be named {', '.join(wrong)}, exactly")
+        for cell in filter(is_formula, header):
+            self._find("formula", line, f"a spreadsheet would run the heading {cell!r:.60}")
+
+    def add(self, written: list[str], line: int) -> None:
+        cells = list(map(getitem, self._readers, written))
+        if len(written) == len(self._readers) and FlawedCell not in map(type, cells):
+            self.table.rows.append(self._row(cells, line))  # as nearly all are
+        elif "".join(written).strip():
+            self._add_unusual(written, cells, line)
+        elif ",".join(written).strip(" \t") or (written and not self._skips_spaces):
+            message = "aiter reads this empty row as data, which spoils the integer columns"
+            self._find_once("value", line, message)
 
     def _row(self, cells: list[str], line: int) -> Row:
-        """Raises ValueError unless the cells that decide anything are sound and plain."""
-        at = self._at
-        sizes: Key = tuple(map(integer, self._sizes(cells)))
-        gfx = cells[at["gfx"]] if "gfx" in at else None
-        if gfx is None or (gfx in _NO_GFX and self.table.shape is FMOE_SHAPE):
-            gfx = GFX_BY_CUS.get(sizes[0], "")
-        elif not _GFX.fullmatch(gfx):
-            raise ValueError(f"gfx is {gfx!r:.40}, not an architecture")
-        if "libtype" in at and not _LIBRARY.fullmatch(library := cells[at["libtype"]]):
-            raise ValueError(f"libtype is {library!r:.40}, not a library")
-        if self.table.shape is FMOE_SHAPE:
-            names = [cells[at[name]] for name in FMOE_SHAPE if name in NAMES]
-            if not all(name[:1].isalpha() for name in names):
-                raise ValueError(f"its types are {','.join(names)!r:.120}, not five names")
-            sizes = (*sizes[:6], *names, *sizes[6:])
-        tag = cells[at["_tag"]] if "_tag" in at else ""
-        us = real(cells[at["us"]]) if "us" in at else 0.0
-        error = real(cells[at["errRatio"]]) if "errRatio" in at else 0.0
-        key = (gfx, *sizes, "" if tag in _ZEROS else tag)
-        return Row(key, us if math.isfinite(us) else 0.0, error, tuple(cells), self.table, line)
+        cells = cells + [""] * (len(self._readers) + 1 - len(cells))
+        gfx, tag, us, error = self._others(cells)
+        sizes = tuple(map(_key_value, self._key(cells)))
+        gfx = str(gfx) or GFX_BY_CUS.get(sizes[0], "")
+        key = gfx, *sizes, FALLBACK_TAG if tag == FALLBACK_TAG else ""
+        time = time if math.isfinite(time := real(us)) else 0.0
+        return Row(key, time, real(error), tuple(cells[:-1]), self.table, line)
 
-    def _add_unusual(self, cells: list[str], line: int) -> None:
-        table, columns = self.table, self.table.columns
-        if cells[0].startswith("#"):
-            return self.misformed(line, "it has comments")
-        if tuple(map(_spelt, filter(None, cells))) == columns:
-            return self.misformed(line, "its header is repeated")
-        count = f"{len(cells)} fields under {len(columns)} columns"
-        if len(cells) > len(columns) and not any(cells[len(columns) :]):
-            if len(cells) > self._written:
-                self.misformed(line, "its rows end in more separators than its header")
-            cells = cells[: len(columns)]
-        lacking = columns[len(cells) :]
-        try:
-            row, slip = self._checked(cells, line)
-        except ValueError as fault:
-            return self._add_misfit(cells, line, f"{count}: {fault}")
-        table.rows.append(row)
-        if slip:
+    def _add_unusual(self, written: list[str], cells: list[str], line: int) -> None:
+        table, width = self.table, len(self._readers)
+        if not "".join(written[width:]).strip():
+            if len(written) > len(self._source.header):
+                self._note_format_error(line, "its rows end in more separators than its header")
+            written = written[:width]
+        count = f"{len(written)} fields under {width} columns"
+        lacking = table.columns[len(written) :]
+        if len(written) > width:
+            fault = "is a separator, or a decimal comma, left unquoted?"
+        elif not (fault := self._first_bad_cell(cells, but=_MAY_SLIP)) and set(lacking) - _MAY_LACK:
+            fault = f"it lacks {', '.join(lacking)}"
+        if fault:
+            return self._add_unparsed_row(written, cells, line, f"{count}: {fault}")
+        table.rows.append(row := self._row(cells, line))
+        self._report_cells(row)
+        if slip := self._first_bad_cell(cells):
             self._find("shifted" if lacking else "malformed", line, f"{count}: {slip}")
         elif lacking == ("_tag",):
             table.notes.append(Finding("short", table.path, line, f"{count}: _tag counts as empty"))
         elif lacking:
             self._find("short", line, f"{count}: it lacks {', '.join(lacking)}")
 
-    def _add_misfit(self, cells: list[str], line: int, fault: str) -> None:
-        """The commonest slip is a row from an older tuner, under a header that has gfx."""
-        table, width = self.table, len(self._at)
-        bare = cells[:-1] if len(cells) == width and not cells[-1] else cells  # a spreadsheet pads
-        if table.columns[0] == "gfx" and len(bare) < width and bare[0].isdecimal():
-            try:
-                row, slip = self._checked([GFX_BY_CUS[integer(bare[0])], *bare], line)
-            except (KeyError, ValueError):
-                pass
-            else:
-                if not slip:
-                    table.strays.append(row)
-                    count = f"{len(bare)} fields under {width} columns"
-                    self._find("shifted", line, f"{count}: with no gfx, each is one to the left")
-                    return
-        short = len(cells) < width and self._slip(cells) is None
-        kind = "short" if short else "malformed" if len(cells) == width else "shifted"
+    def _add_unparsed_row(
+        self, written: list[str], cells: list[str], line: int, fault: str
+    ) -> None:
+        """Name what a line that is no sound row is instead. Most are rows from before `gfx`."""
+        table, width = self.table, len(self._readers)
+        if _COMMENT.match(written[0]):
+            return self._note_format_error(line, "it has comments")
+        if squeezed("".join(written)) == self._squeezed_header:
+            return self._note_format_error(line, "its header is repeated")
+        bare = written[:-1] if len(written) == width and not written[-1] else written  # padded
+        gfx = GFX_BY_CUS.get(_key_value(bare[0].strip()[:9]))
+        if gfx and table.columns[0] == "gfx" and set(table.columns[len(bare) + 1 :]) <= _MAY_LACK:
+            moved = list(map(getitem, self._readers, [gfx, *bare]))
+            if len(bare) < width and not self._first_bad_cell(moved):
+                table.rows_missing_gfx.append(row := self._row(moved, line))
+                count = f"{len(bare)} fields under {width} columns"
+                self._find("shifted", line, f"{count}: with no gfx, each is one to the left")
+                return self._report_cells(row)
+        kind: FindingKind = "malformed" if len(written) == width else "shifted"
+        if len(written) < width and not self._first_bad_cell(cells):
+            kind = "short"
         table.unreadable.append(self._find(kind, line, fault))
 
-    def _checked(self, cells: list[str], line: int) -> tuple[Row, str | None]:
-        """The row, and what is amiss in a column that decides nothing. Raises on the others."""
-        columns = self.table.columns
-        if len(cells) > len(columns):
-            raise ValueError("is a separator, or a decimal comma, left unquoted?")
-        if fault := self._slip(cells, but=_MAY_SLIP):
-            raise ValueError(fault)
-        if not _MAY_LACK.issuperset(lacking := columns[len(cells) :]):
-            raise ValueError(f"it lacks {', '.join(lacking)}")
-        plain = list(cells)
-        for at, (name, cell) in enumerate(zip(columns, cells, strict=False)):
-            try:
-                if name in REALS:
-                    plain[at] = plain_real(cell, self._decimal_commas)
-                elif name in INTEGERS and "," in cell:
-                    plain[at] = str(integer(cell))
-            except ValueError:  # `_slip` reports it
-                continue
-        row = self._row(plain + [""] * (len(columns) - len(cells)), line)
-        if plain != cells:
-            self.misformed(line, "its numbers have decimal commas or grouped digits")
-        return row, self._slip(cells)
-
-    def _slip(self, cells: list[str], but: Collection[str] = ()) -> str | None:
-        """The first cell that is not the kind of thing that its column holds."""
+    def _first_bad_cell(self, cells: list[str], but: Collection[str] = ()) -> str:
+        """Describe the first cell that is not of its column's type, if there is one."""
         for name, cell in zip(self.table.columns, cells, strict=False):
-            if name in but:
+            if isinstance(cell, FlawedCell) and cell.flaw is Flaw.WRONG_TYPE and name not in but:
+                return cell.message
+        return ""
+
+    def _report_cells(self, row: Row) -> None:
+        for reader, cell in zip(self._readers, row.cells, strict=True):
+            if not isinstance(cell, FlawedCell):
                 continue
-            try:
-                if name in INTEGERS and (cell or name in ("cu_num", *self.table.shape)):
-                    integer(cell)
-                elif name in REALS:
-                    plain_real(cell, self._decimal_commas)
-                elif name in NAMES and cell not in _ZEROS and is_number(cell):
-                    raise ValueError("not a name")
-                elif name == "gfx" and cell not in _NO_GFX and not _GFX.fullmatch(cell):
-                    raise ValueError("not an architecture")
-            except ValueError as fault:
-                return f"{name} is {cell!r:.40}, {fault}"
-        return None
+            is_read = _is_read(reader.column, row)
+            if cell.flaw in (Flaw.SPACES, Flaw.LOCALE):
+                self._note_format_error(row.line, cell.message, cell.flaw.name)
+            elif cell.flaw is Flaw.MISREAD:
+                if is_read:
+                    self._find_once("value", row.line, cell.message, reader.name)
+            elif is_read:
+                self.table.unusable.append(self._find("value", row.line, cell.message))
+            elif cell.startswith("'") and is_formula(cell[1:]):
+                message = f"{reader.name} is {cell[1:]!r:.60}, which a spreadsheet would run"
+                self._find("formula", row.line, message)
+
+    def check_columns(self) -> None:
+        """Report each column that aiter reads and the header lacks."""
+        table, family, line = self.table, self._family, self._source.header_line
+        rows = [*table.rows, *table.rows_missing_gfx]
+        if "gfx" not in table.columns and family.gfx == "required":
+            table.unusable.append(self._find("column", line, "aiter needs a gfx column"))
+        elif "gfx" in table.columns and rows and not any(row.cell("gfx") for row in rows):
+            self._find("value", line, "gfx is blank in every row, so pandas reads it as numbers")
+        for name, column in family.value_columns.items():
+            if column.pattern is None or name in table.columns:
+                continue
+            lost = column.default is None and any(_is_read(column, row) for row in rows)
+            if lost or (rows and not column.optional):
+                finding = self._find("column", line, f"aiter needs a {name} column")
+                if lost:
+                    table.unusable.append(finding)
+
+    def check_kernels(self) -> None:
+        """Report the first row with each kernel that belongs to another family."""
+        if "kernelName" not in self.table.columns:
+            return
+        at = self.table.columns.index("kernelName")
+        first = {row.cells[at]: row for row in reversed(self.table.rows)}
+        others = [family for family in ALL_FAMILIES.values() if family is not self._family]
+        names = "\n".join(first)
+        for other in (family for family in others if family.has_kernel_in(names)):
+            for row in (row for name, row in first.items() if other.has_kernel_in(name)):
+                message = f"{row.cells[at]!r:.60} is a kernel for {other.name} tables"
+                self.table.unusable.append(self._find("value", row.line, message))

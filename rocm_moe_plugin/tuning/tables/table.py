@@ -6,15 +6,29 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from .families import Family
 
 ERROR_LIMIT = 0.05  # the default of aiter's GEMM tuners
 
 Key = tuple[Any, ...]  # the values of `Family.key`
+FindingKind = Literal[
+    "format",
+    "column",
+    "value",
+    "formula",
+    "shifted",
+    "short",
+    "malformed",
+    "collision",
+    "unmeasured",
+    "inaccurate",
+]
 
 
 class Finding(NamedTuple):
-    kind: str
+    kind: FindingKind
     path: Path
     line: int
     message: str
@@ -26,12 +40,13 @@ class Finding(NamedTuple):
 @dataclass(eq=False)
 class Table:
     path: Path
+    family: Family
     columns: tuple[str, ...]  # in aiter's spelling
-    shape: tuple[str, ...]  # the `Family.shape` that the header has
     rows: list[Row] = field(default_factory=list)
-    strays: list[Row] = field(default_factory=list)  # they lack only gfx, so aiter misreads them
+    rows_missing_gfx: list[Row] = field(default_factory=list)  # aiter reads these shifted
     unreadable: list[Finding] = field(default_factory=list)  # rows with no key to go by
-    findings: list[Finding] = field(default_factory=list)  # those, and every other flaw of form
+    unusable: list[Finding] = field(default_factory=list)  # values that only the user can mend
+    findings: list[Finding] = field(default_factory=list)  # both of those, and every other flaw
     notes: list[Finding] = field(default_factory=list)  # oddities that do aiter no harm
 
 
@@ -52,18 +67,22 @@ class Row(NamedTuple):
         """`us`, with an unmeasured row slower than any other."""
         return self.us if self.us > 0 else math.inf
 
+    @property
+    def is_unmeasured(self) -> bool:
+        return self.us <= 0 and "us" in self.table.family.columns
+
     def cell(self, column: str) -> str:
         columns = self.table.columns
         return self.cells[columns.index(column)] if column in columns else ""
 
 
 def rank(row: Row) -> tuple[bool, bool, float]:
-    """Lower is better. aiter goes by `us` alone, so its tuners' failure mark, -1, beats all."""
-    return row.us <= 0, row.error > ERROR_LIMIT, row.time
+    """A sort key, best first. aiter goes by `us` alone, so a failed run's -1 wins there."""
+    return row.is_unmeasured, row.error > ERROR_LIMIT, row.time
 
 
-def contest(rows: Iterable[Row]) -> tuple[dict[Key, Row], list[Row]]:
-    """Each key's best row, the first of equals, and all the other rows."""
+def best_rows(rows: Iterable[Row]) -> tuple[dict[Key, Row], list[Row]]:
+    """The best row for each key (the first, in a tie), and the rows that lost."""
     winners: dict[Key, Row] = {}
     losers = []
     for row in rows:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import re
 
-_INTEGER = re.compile(r"[+-]?[0-9]{1,18}(?=([.,]00?)?$)")  # "1.000" may be a thousand
-_PLAIN = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?%?")
-_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,' \u00a0\u202f\u2019])[0-9]{3}(\1[0-9]{3})*([.,]\d+)?")
+_INTEGER = re.compile(r"[+-]?[0-9]{1,15}(?=([.,]00?)?\Z)")  # "1.000" may be a thousand
+_PLAIN = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?%?")
+_SEPARATOR = "[.,' \u00a0\u202f\u2019\udca0\udc92]"  # the last two: from a file that is not UTF-8
+_GROUPED = re.compile(rf"[1-9][0-9]{{0,2}}({_SEPARATOR})[0-9]{{3}}(\1[0-9]{{3}})*([.,]\d+)?")
 _EITHER = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _ONLY_A_DECIMAL_COMMA = r"(?<![\d.,])(0,\d+|\d+,(\d\d?|\d{4,}))(?![\d.,])"
 NO_VALUE = ("", "nan", "inf", "-inf", "n/a", "na", "none", "null")
@@ -19,7 +19,6 @@ def has_decimal_commas(text: str, delimiter: str) -> bool:
     return bool(re.search(_ONLY_A_DECIMAL_COMMA, text))
 
 
-@functools.lru_cache(maxsize=1 << 16)
 def integer(cell: str) -> int:
     if match := _INTEGER.match(cell):
         return int(match[0])
@@ -28,7 +27,7 @@ def integer(cell: str) -> int:
 
 def plain_real(cell: str, decimal_commas: bool) -> str:
     """The number with a decimal point and no grouping. `decimal_commas` is the file's habit."""
-    if cell.lower() in NO_VALUE:
+    if (not decimal_commas and _PLAIN.fullmatch(cell)) or cell.lower() in NO_VALUE:
         return cell
     if _EITHER.fullmatch(cell) and ("," in cell) != decimal_commas:
         raise ValueError("which may be thousands or a fraction")
