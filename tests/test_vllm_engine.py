@@ -118,6 +118,7 @@ def test_a_shuffled_kv_b_proj_would_be_right_for_the_first_token_only(root, deep
     run = run_engine(
         root / "sabotaged", deepseek, switches=ON, scenario={"shuffle_kv_b_proj": True}
     )
+    assert outcomes(run, "linear")["kv_b_proj"] == ("triton", "bpreshuffle")
     ours, right = run.result["logprobs"], off_and_on[0].result["logprobs"]
     assert gap(ours[:1], right[:1]) < SAME_ARITHMETIC
     assert gap(ours, right) > GARBAGE

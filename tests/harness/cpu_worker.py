@@ -2,14 +2,15 @@
 
 import os
 from contextlib import nullcontext
+from functools import partial
 
-import numpy as np
 import torch
 import vllm.model_executor.kernels.linear as linear_kernels
 from triton.runtime import interpreter
 from vllm import _cpu_ops, _custom_ops
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.platforms import current_platform
@@ -18,7 +19,7 @@ from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from . import cpu_kernels
-from .oracles import FN, quantized
+from .oracles import FN, FNUZ, quantized
 
 
 def use_stock_linear():
@@ -44,16 +45,19 @@ def use_stock_linear_on_aiter():
 def sum_dots_in_fp64():
     """Make `tl.dot` on FP8 values exact, and so the same on every CPU. The interpreter leaves it
     to numpy's BLAS, whose order of fp32 sums depends on the instruction set."""
-    dot = interpreter.InterpreterBuilder.create_dot
+    dot, fp8 = interpreter.InterpreterBuilder.create_dot, {"fp8e4nv": FN, "fp8e4b8": FNUZ}
 
-    def exact(builder, a, b, accumulator, *options):
-        wide = accumulator.clone()
-        wide.data = accumulator.data.astype(np.float64)
-        result = dot(builder, a, b, wide, *options)
-        result.data = result.data.astype(accumulator.data.dtype)
-        return result
+    def exact(builder, a, b, total, *options):
+        if not a.dtype.is_fp8():
+            return dot(builder, a, b, total, *options)
+        x, w = (torch.tensor(t.data).view(fp8[t.dtype.name]).float().double() for t in (a, b))
+        return interpreter.TensorHandle((x @ w).float().numpy() + total.data, total.dtype.scalar)
 
     interpreter.InterpreterBuilder.create_dot = exact
+
+
+def _on_fp32_logits(route, *, gating_output, **arguments):
+    return route(gating_output=gating_output.float(), **arguments)
 
 
 class HarnessWorker(cpu_worker.CPUWorker):
@@ -64,6 +68,10 @@ class HarnessWorker(cpu_worker.CPUWorker):
         _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
         _custom_ops.topk_sigmoid = cpu_kernels.topk_sigmoid
         _custom_ops.topk_softmax = cpu_kernels.topk_softmax
+        # Compiled for a GPU, vLLM's grouped router scores in fp32. Here it would round each step.
+        grouped_topk_router.grouped_topk = partial(
+            _on_fp32_logits, grouped_topk_router.grouped_topk
+        )
         mla_attention.get_mla_prefill_backend = lambda *_, **__: (
             MLAPrefillBackendEnum.CPU.get_class()
         )
