@@ -6,7 +6,6 @@ import torch
 from harness import oracles
 from harness.oracles import assert_routes, random_input, random_weight, worst_row
 from rocm_moe_plugin import (
-    BackendUnavailableError,
     blockscale_linear,
     prepare_weight,
     quantize,
@@ -70,7 +69,7 @@ def test_nothing_waits_for_the_gpu():
 @layouts
 @pytest.mark.parametrize(("m", "n", "k"), [(524_416, 4112, 4096), (3, 300_032, 7168)])
 def test_offsets_past_2_to_the_31(m, n, k, layout):
-    """Inputs, outputs and weights. The last rows and columns must equal a run on them alone."""
+    """With the input, output or weight past 2 GiB, the last rows and columns are still right."""
     tail, (weight, scale) = random_input(3, k), random_weight(n % 128 + 128, k)
     big = torch.zeros(n, k, dtype=weight.dtype, device="cuda")
     big_scale = torch.ones(-(-n // 128), k // 128, device="cuda")
@@ -99,29 +98,32 @@ def test_quantize_gives_the_bytes_that_vllm_does():
         assert torch.equal(ours.float(), theirs.float())
 
 
-def run_or_skip(function, *args, **kwargs):
-    try:
-        return function(*args, **kwargs, backend="sgl_kernel")
-    except BackendUnavailableError as reason:
-        pytest.skip(str(reason))
+def require_sgl_kernel(op):
+    """Skip only if sgl_kernel lacks the op. Where it has it, a refusal by our guards fails."""
+    pytest.importorskip("sgl_kernel", exc_type=ModuleNotFoundError)
+    if not hasattr(torch.ops.sgl_kernel, op):
+        pytest.skip(f"this build of sgl_kernel has no {op}")
 
 
 @pytest.mark.parametrize(
     ("experts", "groups", "kept"), [(256, 1, 1), (384, 1, 1), (256, 8, 4), (64, 4, 2)]
 )
 def test_sgl_kernel_router(experts, groups, kept):
+    require_sgl_kernel("topk_sigmoid" if groups == 1 else "moe_fused_gate")
     logits, bias = (
         torch.randn(99, experts, device="cuda").bfloat16(),
         torch.randn(experts, device="cuda") / 10,
     )
     options = {"num_groups": groups, "topk_groups": kept, "scale": 2.5}
-    assert_routes(
-        run_or_skip(select_experts, logits, bias, 8, **options), logits, bias, 8, **options
-    )
+    routes = select_experts(logits, bias, 8, **options, backend="sgl_kernel")
+    assert_routes(routes, logits, bias, 8, **options)
 
 
 @pytest.mark.parametrize("m", [1, 7, 64, 300])
 def test_sgl_kernel_linear(m):
+    require_sgl_kernel("fp8_blockwise_scaled_mm")
+    if torch.version.hip or torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("sgl_kernel's block-scale GEMM needs an NVIDIA GPU of sm_90 or later")
     x, (weight, scale) = random_input(m, 1536), random_weight(3072, 1536)
-    y = run_or_skip(blockscale_linear, x, prepare_weight(weight, scale, layout="plain"))
+    y = blockscale_linear(x, prepare_weight(weight, scale, layout="plain"), backend="sgl_kernel")
     assert worst_row(y, oracles.linear(x, weight, scale)) < 0.003

@@ -1,6 +1,7 @@
 """Real vLLM on the GPU, with torch.compile and CUDA graphs, on shards of the target models."""
 
 import dataclasses
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,21 +19,22 @@ REQUEST = {"prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "ignore_eos":
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Every engine, started side by side: they spend their time compiling on the CPU."""
+    """Start every engine in parallel, since they spend their time compiling on the CPU."""
     pytest.importorskip("vllm")
     root = tmp_path_factory.mktemp("engines")
-    # vLLM's two backends give MiniMax nearly the same bits, so the gap between them is made of
-    # rare tipped roundings. It takes depth for those to spread, and the gap to be a steady figure.
+    # vLLM's two backends differ on MiniMax only by rare roundings. It takes 12 layers for those
+    # to spread, so that the gap between the backends is a steady yardstick.
     minimax = dataclasses.replace(SHARD, hidden=3072, heads=12, layers=12)
     models = {
         "deepseek": write_checkpoint(root / "deepseek", "deepseek", SHARD),
         "minimax": write_checkpoint(root / "minimax", "minimax", minimax),
     }
+    noting = {"worker_cls": "harness.gpu_worker.MemoryNotingWorker"}
     variants = {
         "off": {},
-        "off, other backend": {"options": {"linear_backend": "triton"}},
-        "on": {"switches": TRITON},
-        "shuffled": {"switches": TRITON, "scenario": {"shuffle": True}},
+        "off, other backend": {"options": noting | {"linear_backend": "triton"}},
+        "on": {"switches": TRITON, "options": noting},
+        "shuffled": {"switches": TRITON, "options": noting, "scenario": {"shuffle": True}},
         "sabotaged": {"switches": TRITON, "scenario": {"shuffle": True, "shuffle_kv_b_proj": True}},
     }
     with ThreadPoolExecutor(16) as pool:
@@ -51,7 +53,7 @@ def runs(tmp_path_factory):
 
 
 def agrees(runs, family, name):
-    """Within twice the gap between two of vLLM's own linear backends."""
+    """Return whether a run is within twice the gap between two of vLLM's own linear backends."""
     off, other, ours = (
         runs(family, n).result["logprobs"] for n in ("off", "off, other backend", name)
     )
@@ -70,7 +72,7 @@ def test_log_probabilities_agree_with_the_plugin_off(runs, family, name):
     assert agrees(runs, family, name)
 
 
-def test_they_do_not_if_kv_b_proj_is_shuffled(runs):
+def test_log_probabilities_disagree_if_kv_b_proj_is_shuffled(runs):
     assert runs("deepseek", "sabotaged").entries("linear")["kv_b_proj"]["layout"] == "bpreshuffle"
     assert not agrees(runs, "deepseek", "sabotaged")
 
@@ -89,6 +91,20 @@ def test_our_kernels_ran_compiled_and_captured(runs, family):
 @pytest.mark.parametrize("name", ["on", "shuffled"])
 def test_nothing_compiles_while_serving(runs, family, name):
     assert runs(family, name).result["compiled_while_serving"] == 0
+
+
+@families
+@pytest.mark.parametrize("name", ["on", "shuffled"])
+def test_the_self_checks_memory_is_back_before_the_kv_cache_is_sized(runs, family, name):
+    off, ours = (
+        json.loads((runs(family, n).folder / "memory.json").read_text())
+        for n in ("off, other backend", name)
+    )
+    extra = {kind: (ours[kind] - off[kind]) / 2**20 for kind in off}
+    print(f"\n{family}, {name}: MiB more than with the plugin off: {extra}")
+    assert runs(family, name).report()["self_check"]["kernels"] > 0
+    assert extra["allocated"] < 8  # the split-K counters stay
+    assert extra["reserved"] < 64  # a few of the allocator's 20 MiB segments, partly used
 
 
 @families
