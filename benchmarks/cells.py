@@ -16,15 +16,15 @@ Calls = Sequence[Callable[[], Any]]
 
 @dataclass
 class Cell:
-    # Each makes its calls on being asked, so one that is not installed raises only then.
+    # Factories of calls, so that a contender that is not installed raises only when it is used.
     contenders: dict[str, Callable[[], Calls]]
     error: Callable[[Any], float]  # of one call's result, against the reference
     tolerance: float
-    bytes_moved: float | None = None  # the least that a call must, where that bounds it
+    bytes_moved: float | None = None  # the fewest that a call must move, if it is memory-bound
     weighs_memory: bool = False
 
     def ready(self, absent: dict[str, str]) -> Iterator[tuple[str, Calls]]:
-        """The contenders that run and are right. For the others, `absent` gets the reason."""
+        """Yield the contenders that run and are right; put the others' reasons in `absent`."""
         for name, prepare in self.contenders.items():
             try:
                 calls = prepare()
@@ -50,7 +50,7 @@ class Cell:
 
 
 def random_fp8(*shape: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A stack of weights and their block scales, which keep an input's size."""
+    """Return a stack of FP8 weights, and block scales that keep outputs as large as inputs."""
     *_, n, k = shape
     values = torch.empty(shape, device="cuda", dtype=torch.float8_e4m3fn)
     for matrix in values:

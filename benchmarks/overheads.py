@@ -19,7 +19,7 @@ from .timing import extra_bytes
 
 
 def _host_us(call: Callable[[], object]) -> float:
-    """The best of many short bursts, none long enough to fill the GPU's queue."""
+    """Return the host time of a call: the best of many bursts too short to fill the GPU's queue."""
     bursts = []
     for _ in range(30):
         torch.cuda.synchronize()
@@ -31,7 +31,7 @@ def _host_us(call: Callable[[], object]) -> float:
 
 
 def _eager(call: Callable[[], object]) -> dict[str, float]:
-    """A public call, and the Triton launches that it makes, repeated on their own."""
+    """Return the host time of a public call, and of its Triton launches alone."""
     run, launches = triton.JITFunction.run, []
 
     def record(*args: Any, **kwargs: Any) -> Any:

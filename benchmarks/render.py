@@ -68,7 +68,7 @@ def _linear(
 
 
 def _experts(work: str, *tokens: int, peer: str = "vLLM fused_experts") -> Comparison:
-    """With no token counts, every cell of the other shards."""
+    """Compare on the two main shards at these token counts or, given none, on the other shards."""
 
     def covers(cell: Result) -> bool:
         return cell["tokens"] in tokens if cell["shard"] in SHARDS else not tokens
@@ -114,13 +114,15 @@ COMPARISONS = [
 
 
 def _cells(cells: Sequence[Result], keys: Sequence[str], **extras: Callable[[Result], str]) -> str:
-    """Every contender's time, the fastest in bold, and any `extras` by their headings."""
+    """Return a table of each contender's time, the fastest in bold, and a column for each extra."""
     names = list(dict.fromkeys(name for cell in cells for name in cell["us"]))
 
     def time(us: dict[str, float], name: str) -> str:
-        mark = "**" if len(us) > 1 and us.get(name) == min(us.values()) else ""
-        digits = 2 if us.get(name, 0) < 10 else 1 if us[name] < 1000 else 0
-        return f"{mark}{us[name]:.{digits}f}{mark}" if name in us else ""
+        if name not in us:
+            return ""
+        mark = "**" if len(us) > 1 and us[name] == min(us.values()) else ""
+        digits = 2 if us[name] < 10 else 1 if us[name] < 1000 else 0
+        return f"{mark}{us[name]:.{digits}f}{mark}"
 
     rows = [
         [
@@ -134,12 +136,19 @@ def _cells(cells: Sequence[Result], keys: Sequence[str], **extras: Callable[[Res
 
 
 def _provenance(results: Result) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    return (
-        f"{results['card']}, {results['date']}, commit `{results['commit']}`; {versions}. A large "
-        f"copy moves {results['copy_bytes_per_s'] / 1e12:.2f} TB/s there, and a one-element kernel "
-        f"takes {results['empty_launch_us']} µs."
-    )
+    rows = [
+        [
+            ", ".join(f"`{part}`" for part in run["parts"]),
+            run["card"],
+            f"{run['date']}, `{run['commit']}`",
+            ", ".join(f"{name} {version}" for name, version in run["versions"].items()),
+            f"{run['copy_bytes_per_s'] / 1e12:.2f} TB/s",
+            f"{run['empty_launch_us']} µs",
+        ]
+        for run in results["runs"]
+    ]
+    header = ["parts", "card", "date, commit", "versions", "a large copy", "an empty launch"]
+    return table(header, rows, 4)
 
 
 def _summary(results: Result) -> str:
@@ -157,19 +166,19 @@ def _summary(results: Result) -> str:
     return table(["work", "against", "cells", "geometric mean", "worst cell"], rows, 2)
 
 
-def _serving(results: Result) -> str:
+def _serving(engines: Sequence[Result]) -> str:
     measures = {
-        "decode_us_batch_1": "GPU µs a decode step, batch 1",
-        "decode_us_batch_16": "GPU µs a decode step, batch 16",
-        "prefill_us": "GPU µs for a 4096-token prefill",
+        "decode_elapsed_us_batch_1": "decode step, batch 1, µs",
+        "decode_elapsed_us_batch_16": "decode step, batch 16, µs",
+        "prefill_elapsed_us": "prefill of 4096 tokens, µs",
         "tokens_per_s_batch_1": "wall-clock tokens/s, batch 1",
         "tokens_per_s_batch_16": "wall-clock tokens/s, batch 16",
     }
-    runs = {(run["shard"], run["mode"]): run for run in results["serving"] if "failed" not in run}
+    runs = {(run["shard"], run["mode"]): run for run in engines if "failed" not in run}
     shards, modes = (list(dict.fromkeys(names)) for names in zip(*runs, strict=True))
 
     def figure(shard: str, mode: str, key: str) -> str:
-        """And how many times faster that is than each mode without the plugin."""
+        """Return a figure, with the plugin's speed-up over each mode that lacks the plugin."""
         if (shard, mode) not in runs:
             return ""
         value = runs[shard, mode][key]
@@ -188,8 +197,20 @@ def _serving(results: Result) -> str:
     return table(["shard", "measure", *modes], rows, 2)
 
 
-def _overheads(results: Result) -> str:
-    (measured,) = results["overheads"]
+def _trained_layer(cells: Sequence[Result]) -> str:
+    return _cells(cells, ("operator", "input", "tokens"))
+
+
+def _self_check(entries: Sequence[Result]) -> str:
+    (check,) = entries
+    return (
+        f"In vLLM, with Triton's cache warm, the self-check of a DeepSeek-V3 TP8 shard for up to "
+        f"{check['max_tokens']} tokens runs {check['kernels']} kernels in {check['seconds']:.1f} s."
+    )
+
+
+def _overheads(entries: Sequence[Result]) -> str:
+    (measured,) = entries
     rows = [
         [f"`{name}`", t["call_us"], t["bare_us"], f"{t['call_us'] - t['bare_us']:.1f}"]
         for name, t in measured["host"].items()
@@ -203,26 +224,47 @@ def _overheads(results: Result) -> str:
 
 
 def sections(results: Result) -> dict[str, str]:
-    def bandwidth(cell: Result) -> str:
-        return f"{cell['bytes_moved'] / cell['us'][OURS] * 1e6 / results['copy_bytes_per_s']:.1%}"
+    """Return the page's generated sections by name. One that was not measured says so."""
+
+    def bandwidth(part: str) -> Callable[[Result], str]:
+        rate = next(run["copy_bytes_per_s"] for run in results["runs"] if part in run["parts"])
+        return lambda cell: f"{cell['bytes_moved'] / cell['us'][OURS] * 1e6 / rate:.1%}"
 
     def peak_memory(cell: Result) -> str:
         return " / ".join(f"{size / 2**20:.0f}" for size in cell["peak_bytes"].values())
 
-    linears = [cell for cell in results["blockscale_linear"] if cell["listed"]]
-    training = [cell for cell in results["grouped_gemm"] if cell["weights"] == TRAINING]
-    grouped = [cell for cell in results["grouped_gemm"] if cell not in training]
-    expert_keys = "shard", "routing", "tokens"
+    def section(part: str, write: Callable[[Sequence[Result]], str]) -> str:
+        return write(results[part]) if part in results else "Not measured."
+
+    def router(cells: Sequence[Result]) -> str:
+        return _cells(cells, ("scores", "experts", "groups", "tokens"))
+
+    def linear(cells: Sequence[Result]) -> str:
+        return _cells([cell for cell in cells if cell["listed"]], ("n", "k", "m"))
+
+    def experts(cells: Sequence[Result]) -> str:
+        return _cells(cells, ("shard", "routing", "tokens"), bandwidth=bandwidth("fused_experts"))
+
+    def grouped(cells: Sequence[Result]) -> str:
+        cells = [cell for cell in cells if cell["weights"] != TRAINING]
+        return _cells(cells, ("weights", "n", "k"), bandwidth=bandwidth("grouped_gemm"))
+
+    def training(cells: Sequence[Result]) -> str:
+        cells = [cell for cell in cells if cell["weights"] == TRAINING]
+        return _cells(cells, ("groups", "n", "k"), **{"peak MiB": peak_memory})
+
     return {
         "provenance": _provenance(results),
         "summary": _summary(results),
-        "serving": _serving(results),
-        "router": _cells(results["select_experts"], ("scores", "experts", "groups", "tokens")),
-        "linear": _cells(linears, ("n", "k", "m")),
-        "experts": _cells(results["fused_experts"], expert_keys, bandwidth=bandwidth),
-        "grouped": _cells(grouped, ("weights", "n", "k"), bandwidth=bandwidth),
-        "training": _cells(training, ("groups", "n", "k"), **{"peak MiB": peak_memory}),
-        "overheads": _overheads(results),
+        "serving": section("serving", _serving),
+        "trained": section("trained_layer", _trained_layer),
+        "router": section("select_experts", router),
+        "linear": section("blockscale_linear", linear),
+        "experts": section("fused_experts", experts),
+        "grouped": section("grouped_gemm", grouped),
+        "training": section("grouped_gemm", training),
+        "self_check": section("self_check", _self_check),
+        "overheads": section("overheads", _overheads),
     }
 
 
@@ -243,7 +285,7 @@ def plot(results: Result, path: Path) -> None:
     axes.set_xticks(ticks := [0.5, 0.7, 1, 1.5, 2, 3, 5], [f"{tick}x" for tick in ticks])
     axes.minorticks_off()
     axes.set(
-        title=results["card"],
+        title=results["runs"][0]["card"],
         xlabel="the peer's time over ours: each cell, and their geometric mean",
     )
     figure.savefig(path, dpi=110)

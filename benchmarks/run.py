@@ -1,9 +1,11 @@
-"""Time the public API beside every peer that is installed, on this GPU, and write JSON."""
+"""Time the public API beside every peer that is installed, on this GPU, and write JSON.
+
+Parts that the output file already has, and that are not measured again, stay in it.
+"""
 
 from __future__ import annotations
 
 import argparse
-import json
 import multiprocessing
 import os
 import subprocess
@@ -18,8 +20,20 @@ import torch
 
 from rocm_moe_plugin import device
 from rocm_moe_plugin.triton_cache import settle_cache_keys
+from tests_trained.layer import export
+from tests_trained.model import DownloadError
 
-from . import blockscale_linear, fused_experts, grouped_gemm, overheads, select_experts, serving
+from . import (
+    blockscale_linear,
+    fused_experts,
+    grouped_gemm,
+    overheads,
+    select_experts,
+    self_check,
+    serving,
+    trained_layer,
+)
+from .results import Results
 from .timing import copy_bandwidth, graph_us
 
 OPERATORS = {
@@ -27,9 +41,10 @@ OPERATORS = {
     "blockscale_linear": blockscale_linear,
     "fused_experts": fused_experts,
     "grouped_gemm": grouped_gemm,
+    "trained_layer": trained_layer,
 }
-PARTS = (*OPERATORS, "overheads", "serving")
-BYTES_A_JOB = 8 << 30
+PARTS = (*OPERATORS, "overheads", "self_check", "serving")
+BYTES_PER_JOB = 8 << 30
 PACKAGES = ("torch", "triton", "vllm", "sglang", "sglang-kernel", "amd-aiter", "rocm-moe-plugin")
 
 
@@ -71,27 +86,36 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("there is no GPU to time")
 
+    try:
+        results = Results(arguments.output, _provenance())
+        if "trained_layer" in arguments.only:
+            export()  # once, not in every compiling process
+    except ValueError as error:
+        parser.error(str(error))
+    except DownloadError as error:
+        parser.error(f"{error}\nOr leave trained_layer out with --only.")
+
     work = [
         (name, p) for name in OPERATORS if name in arguments.only for p in OPERATORS[name].PROBLEMS
     ]
     if work:
         print(f"compiling for {len(work)} problems", flush=True)
         spawn = multiprocessing.get_context("spawn")
-        jobs = max(1, min(arguments.jobs, torch.cuda.mem_get_info()[0] // BYTES_A_JOB))
+        jobs = max(1, min(arguments.jobs, torch.cuda.mem_get_info()[0] // BYTES_PER_JOB))
         with ProcessPoolExecutor(jobs, spawn, settle_cache_keys) as pool:
             list(pool.map(_compile, *zip(*work, strict=True)))
         settle_cache_keys()
-    results = _provenance()
 
     def record(part: str, entry: dict[str, Any]) -> None:
-        results.setdefault(part, []).append(entry)
-        arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+        results.record(part, entry)
         print(part, {key: value for key, value in entry.items() if key != "absent"}, flush=True)
 
     for name, problem in work:
         record(name, problem | OPERATORS[name].cell(**problem).measure())
     if "overheads" in arguments.only:
         record("overheads", overheads.measure())
+    if "self_check" in arguments.only:
+        record("self_check", self_check.measure())
     if "serving" in arguments.only:
         torch.cuda.empty_cache()
         for entry in serving.measure():

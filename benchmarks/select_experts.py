@@ -60,7 +60,7 @@ def cell(experts: int, groups: int, tokens: int, scores: str) -> Cell:
         )
 
     def sglang_triton() -> Any:
-        """What SGLang runs on ROCm. On NVIDIA it prefers a CUDA kernel."""
+        """Run SGLang's Triton router, as on ROCm. On NVIDIA it would prefer a CUDA kernel."""
         with patch("sglang.kernels.ops.moe.moe_route_warp.covered", lambda *_: False):
             return sglang()
 
@@ -84,7 +84,7 @@ def cell(experts: int, groups: int, tokens: int, scores: str) -> Cell:
     expected = by_expert(*ours(backend="torch"))
 
     def error(result: Any) -> float:
-        """The worst row but for one in a thousand, which near-ties may fairly tip."""
+        """Return the worst row's error, ignoring one row in a thousand for near-ties."""
         rows = (by_expert(*result) - expected).norm(dim=1) / expected.norm(dim=1)
         return rows.nan_to_num(torch.inf).sort().values[-1 - tokens // 1000].item()
 

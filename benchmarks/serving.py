@@ -1,4 +1,4 @@
-"""Real vLLM on one tensor-parallel shard of a model: GPU time a step, and tokens a second.
+"""Real vLLM on one tensor-parallel shard of a model: elapsed time a step, and tokens a second.
 
     python -m benchmarks.serving SHARD MODE FOLDER    one engine; `measure` starts them all
 
@@ -14,15 +14,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 
 from tests.harness.checkpoints import Size, model_config, write_config
 from tests.harness.engine import GPU_ENGINE, OFFLINE_ON_LOOPBACK, ON
+
+from .spans import profile_kernels, span_us, step_replays
 
 LAYERS, PREFILL, STEPS = 32, 4096, 32
 SHARDS = {
@@ -31,18 +34,18 @@ SHARDS = {
     "MiniMax-M2.5 TP4": model_config("minimax", Size(LAYERS, 3072, 12, 0, 384, 256, 8)),
 }
 UNFUSED = {"VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0"}
-MODES = {  # their switches, and their options
+MODES = {  # environment variables, and options for vLLM's `LLM`
     "portable": (UNFUSED, {"linear_backend": "triton", "moe_backend": "triton"}),
     "default": ({}, {}),
     "router and linear": (UNFUSED | ON | {"ROCM_MOE_EXPERTS": "off"}, {"moe_backend": "triton"}),
     "plugin": (UNFUSED | ON, {}),
 }
 EXPERT_SETS = 4  # far more than any cache holds
-BYTES_AN_ENGINE = 12 << 30
+BYTES_PER_ENGINE = 12 << 30
 
 
 def _share_experts() -> None:
-    """Layers take turns at a few sets of expert weights, so that many engines fit the GPU."""
+    """Make the layers share a few sets of expert weights, so that many engines fit the GPU."""
     from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
 
     create, layers = Fp8MoEMethod.create_weights, []
@@ -57,7 +60,7 @@ def _share_experts() -> None:
 
 
 def _randomize(model: torch.nn.Module) -> None:
-    """vLLM's dummy weights are so small that every token would go to the same experts."""
+    """Replace vLLM's dummy weights, which are so small that all tokens pick the same experts."""
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         data = parameter.data
@@ -76,6 +79,7 @@ def _randomize(model: torch.nn.Module) -> None:
 
 
 def _generate(llm: Any, batch: int, prompt: int, tokens: int) -> float:
+    """Generate `tokens` for each of `batch` prompts; return the wall-clock seconds."""
     from vllm import SamplingParams
 
     prompts = [
@@ -88,29 +92,18 @@ def _generate(llm: Any, batch: int, prompt: int, tokens: int) -> float:
     return time.perf_counter() - start
 
 
-def _kernel_us(llm: Any, *request: int) -> Counter[str]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        _generate(llm, *request)
-        torch.cuda.synchronize()
-    totals: Counter[str] = Counter()
-    for event in profile.profiler.kineto_results.events():
-        if event.device_type() == torch.autograd.DeviceType.CUDA:
-            totals[event.name()[:60]] += event.duration_ns() / 1e3
-    return totals
-
-
 def _timed(llm: Any) -> dict[str, Any]:
+    """Return the median elapsed time of a decode step and of a prefill, and tokens a second."""
     result: dict[str, Any] = {}
     for batch in (1, 16):
-        result[f"tokens_per_s_batch_{batch}"] = round(
-            batch * 128 / min(_generate(llm, batch, 4, 128) for _ in range(2)), 1
-        )
-        decode = _kernel_us(llm, batch, 4, STEPS + 2) - _kernel_us(llm, batch, 4, 2)
-        result[f"decode_us_batch_{batch}"] = round(decode.total() / STEPS)
-        result[f"kernel_us_batch_{batch}"] = {
-            name: round(us / STEPS) for name, us in decode.most_common(8)
-        }
-    result["prefill_us"] = round(min(_kernel_us(llm, 1, PREFILL, 1).total() for _ in range(3)))
+        seconds = min(_generate(llm, batch, 4, 128) for _ in range(2))
+        result[f"tokens_per_s_batch_{batch}"] = round(batch * 128 / seconds, 1)
+        # The first token comes from the prefill.
+        steps = step_replays(profile_kernels(partial(_generate, llm, batch, 4, STEPS + 1)), STEPS)
+        result[f"decode_elapsed_us_batch_{batch}"] = round(median(map(span_us, steps)))
+        result[f"decode_kernels_batch_{batch}"] = len(steps[0])
+    prefills = [profile_kernels(partial(_generate, llm, 1, PREFILL, 1)) for _ in range(5)]
+    result["prefill_elapsed_us"] = round(median(map(span_us, prefills)))
     return result
 
 
@@ -134,7 +127,7 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
     llm.apply_model(_randomize)
     for request in (1, PREFILL, 1), (1, 4, 2), (16, 4, 2):
         _generate(llm, *request)
-    _kernel_us(llm, 1, 4, 2)  # the profiler is slow to start
+    profile_kernels(partial(_generate, llm, 1, 4, 2))  # the profiler is slow to start
     (folder / "ready").touch()
     sys.stdin.read()  # closed when no other engine is using the GPU or the CPUs
     result = _timed(llm)
@@ -161,9 +154,9 @@ def _start(shard: str, mode: str, folder: Path) -> subprocess.Popen[bytes]:
 
 
 def measure() -> Iterator[dict[str, Any]]:
-    """The engines start side by side, as many as fit, and are timed one by one."""
+    """Yield a result for each shard and mode. Engines start in parallel and are timed in turn."""
     runs = [(shard, mode) for shard in SHARDS for mode in MODES]
-    together = max(1, torch.cuda.mem_get_info()[0] // BYTES_AN_ENGINE)
+    together = max(1, torch.cuda.mem_get_info()[0] // BYTES_PER_ENGINE)
     for start in range(0, len(runs), together):
         with tempfile.TemporaryDirectory() as root:
             folders = {
@@ -173,14 +166,18 @@ def measure() -> Iterator[dict[str, Any]]:
             engines = {run: _start(*run, folder) for run, folder in folders.items()}
             try:
                 for run, process in engines.items():
-                    while process.poll() is None and not (folders[run] / "ready").exists():
-                        time.sleep(0.2)
+                    _wait_until_ready(process, folders[run])
                 for run, process in engines.items():
                     process.communicate()
                     yield {"shard": run[0], "mode": run[1]} | _result(folders[run])
             finally:
                 for process in engines.values():
                     process.kill()
+
+
+def _wait_until_ready(process: subprocess.Popen[bytes], folder: Path) -> None:
+    while process.poll() is None and not (folder / "ready").exists():
+        time.sleep(0.2)
 
 
 def _result(folder: Path) -> dict[str, Any]:

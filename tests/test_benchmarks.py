@@ -1,0 +1,82 @@
+"""The arithmetic behind the published figures. Nothing here is timed."""
+
+import json
+
+import pytest
+import torch
+
+from benchmarks import render
+from benchmarks.markdown import DOCS, filled
+from benchmarks.results import Results
+from benchmarks.spans import Kernel, profile_kernels, span_us, step_replays
+
+
+def kernels(launch, *intervals_us):
+    return [Kernel(1000 * start, 1000 * end, launch) for start, end in intervals_us]
+
+
+@pytest.mark.parametrize(
+    ("intervals", "span"),
+    [
+        pytest.param([(5, 15)], 10, id="one kernel"),
+        pytest.param([(0, 10), (14, 20)], 20, id="a gap counts"),
+        pytest.param([(0, 10), (2, 12), (12, 15)], 15, id="two streams overlap"),
+        pytest.param([(0, 30), (5, 10), (11, 12)], 30, id="the last to start is not the last out"),
+        pytest.param([(8, 9), (3, 7), (4, 6)], 6, id="listed stream by stream"),
+    ],
+)
+def test_a_span_runs_from_the_first_start_to_the_last_end(intervals, span):
+    assert span_us(kernels(1, *intervals)) == span
+
+
+def test_decode_steps_leave_out_prefill_sampling_and_the_hosts_pauses():
+    prefill = kernels(1, (0, 5), (5, 9)) + kernels(2, (20, 25), (25, 29))
+    first = kernels(3, (100, 110), (110, 130), (112, 128), (130, 135), (136, 140))
+    second = kernels(5, (900, 910), (910, 930), (912, 933), (933, 938), (939, 943))
+    profile = [*prefill, *first[:2], *second[:2], *kernels(4, (141, 150)), *first[2:], *second[2:]]
+    assert [span_us(step) for step in step_replays(profile, 2)] == [40, 43]
+
+
+@pytest.mark.parametrize("launches", [0, 6])
+def test_steps_that_are_not_one_graph_each_are_refused(launches):
+    profile = [kernel for i in range(launches) for kernel in kernels(i, (2 * i, 2 * i + 1))]
+    with pytest.raises(ValueError, match=f"each of 2 decode steps; the profile has {launches} "):
+        step_replays(profile, 2)
+
+
+@pytest.mark.gpu
+def test_the_profiler_groups_a_replays_kernels_across_streams():
+    x, y = torch.ones(2, 1 << 20, device="cuda")
+    side = torch.cuda.Stream()
+    x.neg_()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            y.neg_().neg_()
+        x.neg_().neg_()
+        torch.cuda.current_stream().wait_stream(side)
+    profile = profile_kernels(lambda: [(graph.replay(), x.neg_()) for _ in range(3)])
+    assert [len(step) for step in step_replays(profile, 3)] == [4, 4, 4]
+
+
+def test_measuring_one_part_again_keeps_the_others_and_their_provenance(tmp_path):
+    path = tmp_path / "benchmark.json"
+    first = Results(path, {"card": "H200", "commit": "old"})
+    for part in ("serving", "serving", "overheads"):
+        first.record(part, {"us": 1})
+    Results(path, {"card": "H200", "commit": "new"}).record("serving", {"us": 2})
+    assert json.loads(path.read_text()) == {
+        "runs": [
+            {"card": "H200", "commit": "old", "parts": ["overheads"]},
+            {"card": "H200", "commit": "new", "parts": ["serving"]},
+        ],
+        "serving": [{"us": 2}],
+        "overheads": [{"us": 1}],
+    }
+    with pytest.raises(ValueError, match="holds figures from H200, not MI300X"):
+        Results(path, {"card": "MI300X"})
+
+
+def test_the_performance_page_shows_the_recorded_figures():
+    page = (DOCS / "performance.md").read_text()
+    assert filled(page, render.sections(json.loads((DOCS / "benchmark.json").read_text()))) == page
