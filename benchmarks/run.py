@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from rocm_moe_plugin import device
-from rocm_moe_plugin.triton_cache import settle_cache_keys
+from rocm_moe_plugin.triton_cache import prime_triton_hashes
 from tests_trained.layer import export
 from tests_trained.model import DownloadError
 
@@ -102,9 +102,9 @@ def main() -> None:
         print(f"compiling for {len(work)} problems", flush=True)
         spawn = multiprocessing.get_context("spawn")
         jobs = max(1, min(arguments.jobs, torch.cuda.mem_get_info()[0] // BYTES_PER_JOB))
-        with ProcessPoolExecutor(jobs, spawn, settle_cache_keys) as pool:
+        with ProcessPoolExecutor(jobs, spawn, prime_triton_hashes) as pool:
             list(pool.map(_compile, *zip(*work, strict=True)))
-        settle_cache_keys()
+        prime_triton_hashes()
 
     def record(part: str, entry: dict[str, Any]) -> None:
         results.record(part, entry)

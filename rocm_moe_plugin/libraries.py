@@ -18,6 +18,8 @@ from .versions import installed_versions
 
 logger = logging.getLogger(__name__)
 
+import_failures: dict[str, str] = {}  # libraries that are installed, but raised on import
+
 
 @functools.cache
 def missing(name: str) -> str | None:
@@ -65,10 +67,10 @@ def _load(library: str) -> ModuleType | str:
     try:
         module = import_module(library)
     except Exception as error:  # aiter raises RuntimeError when it cannot find ROCm
-        absent = isinstance(error, ModuleNotFoundError) and error.name == library
-        reason = (
-            f"{library} is not installed" if absent else f"importing {library} raised {error!r}"
-        )
+        if isinstance(error, ModuleNotFoundError) and error.name == library:
+            reason = f"{library} is not installed"
+        else:
+            reason = import_failures[library] = f"importing {library} raised {error!r}"
     else:
         if library != "aiter" or hasattr(module, "dtypes"):
             return module

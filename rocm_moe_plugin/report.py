@@ -12,7 +12,7 @@ from typing import Any
 from . import __version__
 from .device import Device
 from .files import write_atomically
-from .selection import Choice
+from .selection import ENGINE
 
 FORMAT_VERSION = 1
 
@@ -23,30 +23,45 @@ class Entry:
 
     operator: str
     shape: str
-    choice: Choice
+    backend: str
+    passed_over: tuple[tuple[str, str], ...] = ()
     layout: str | None = None
     notes: tuple[str, ...] = ()
 
     @property
     def runs(self) -> str:
-        return self.choice.backend + (f", {self.layout}" if self.layout else "")
+        return f"{self.backend}, {self.layout}" if self.layout else self.backend
 
     def remarks(self) -> tuple[str, ...]:
-        return (*_reasons(self.choice), *self._all_notes())
-
-    def _all_notes(self) -> list[str]:
-        return [note for note in (self.choice.tuning_note, *self.notes) if note]
+        """Return the reasons, one line for backends that share one, and then the notes."""
+        backends = defaultdict(list)
+        for backend, reason in self.passed_over:
+            backends[reason].append(backend)
+        reasons = (f"not {' or '.join(names)}: {reason}" for reason, names in backends.items())
+        return (*reasons, *self.notes)
 
     def as_json(self, layers: Iterable[str]) -> dict[str, Any]:
-        return {
-            "operator": self.operator,
-            "shape": self.shape,
-            "backend": self.choice.backend,
-            "layout": self.layout,
-            "passed_over": dict(self.choice.passed_over),
-            "notes": self._all_notes(),
-            "layers": list(layers),
-        }
+        lists = {"notes": list(self.notes), "layers": list(layers)}
+        return asdict(self) | {"passed_over": dict(self.passed_over)} | lists
+
+
+def left_to_engine(operator: str, shape: str, reason: str) -> Entry:
+    """Return the entry for a layer that the plugin does not plan at all."""
+    return Entry(operator, shape, ENGINE, (("the plugin", reason),))
+
+
+def joined(spans: Iterable[range]) -> list[tuple[int, int]]:
+    """Return the first and last value of ascending ranges, with neighbours joined."""
+    runs: list[tuple[int, int]] = []
+    for span in spans:
+        first = runs.pop()[0] if runs and runs[-1][1] + 1 == span[0] else span[0]
+        runs.append((first, span[-1]))
+    return runs
+
+
+def batch_sizes(spans: Iterable[range]) -> str:
+    """Return ascending ranges as text, like "1-16,64"."""
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in joined(spans))
 
 
 @dataclass
@@ -59,14 +74,14 @@ class Report:
     layers: dict[str, Entry] = field(default_factory=dict)
 
     def entries(self) -> dict[Entry, list[str]]:
-        """Each decision and its layers, routers first."""
+        """Return each decision and its layers, routers first."""
         entries = defaultdict(list)
         for layer, entry in self.layers.items():
             entries[entry].append(layer)
         return dict(sorted(entries.items(), key=lambda item: item[0].operator != "router"))
 
     def text(self) -> str:
-        """Shapes with the same outcome share a line."""
+        """Return the report for the log. Shapes with the same outcome share a line."""
         groups = defaultdict(list)
         for entry, layers in self.entries().items():
             names = "/".join(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))
@@ -96,15 +111,8 @@ class Report:
         }
 
     def write(self, path: Path) -> Path:
-        """Rank 0 writes `report.json` itself, and rank 3 `report.rank3.json` beside it."""
+        """Write the JSON to `report.json` on rank 0, and to `report.rank3.json` on rank 3."""
         if self.rank:
             path = path.with_name(f"{path.stem}.rank{self.rank}{path.suffix}")
         write_atomically(path, json.dumps(self.as_json(), indent=2) + "\n")
         return path
-
-
-def _reasons(choice: Choice) -> list[str]:
-    backends = defaultdict(list)
-    for backend, reason in choice.passed_over:
-        backends[reason].append(backend)
-    return [f"not {' or '.join(names)}: {reason}" for reason, names in backends.items()]

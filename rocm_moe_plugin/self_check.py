@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -27,7 +29,7 @@ def _row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return errors.nan_to_num(nan=math.inf, posinf=math.inf)
 
 
-class SelfCheck:
+class SelfCheck(ABC):
     """Seeded operands for one problem, and the comparison of outputs with the reference's.
 
     A batch repeats a prime number of distinct rows. So the reference runs once, on those alone,
@@ -38,6 +40,10 @@ class SelfCheck:
         self._where = where
         self._rng = torch.Generator(where).manual_seed(0)  # the engine's own seed is left alone
         self.worst_error = 0.0  # over all the outputs so far
+
+    @abstractmethod
+    def fault(self, backend: str, tokens: int, launch: Any = None) -> str | None:
+        """Describe what the backend gets wrong at this batch size, or return None."""
 
     def _uniform(self, *shape: int) -> torch.Tensor:
         return torch.rand(shape, generator=self._rng, device=self._where, dtype=torch.float32)

@@ -8,6 +8,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from .operators import OPERATORS
 
 logger = logging.getLogger(__name__)
 
@@ -21,12 +24,12 @@ SWITCHES = (
     "ROCM_MOE_REPORT",
     "ROCM_MOE_ENGINE_VERSION",
 )
-_MODES = ("auto", "off", "aiter", "triton", "sgl_kernel", "torch")
+_MODES = ("auto", "off", "aiter", "triton", "sgl_kernel", "torch")  # valid for every operator
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
 
 
 def plugin_switch(environ: Mapping[str, str]) -> bool | None:
-    """ROCM_MOE_PLUGIN; None leaves it to the engine's aiter flag. This one never raises."""
+    """Return ROCM_MOE_PLUGIN, or None to go by the engine's aiter flag. This never raises."""
     value = environ.get("ROCM_MOE_PLUGIN", "").strip()
     if value and value.lower() not in _FLAGS:
         logger.warning(
@@ -47,14 +50,12 @@ class Settings:
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> Settings:
-        """Call this only once the plugin is known to be on: a misspelt value raises."""
+        """Read the switches. A misspelt value raises, so call this only if the plugin is on."""
         for name in environ:
             if name.startswith("ROCM_MOE_") and name not in SWITCHES:
                 logger.warning("ignoring %s: the switches are %s", name, ", ".join(SWITCHES))
         return cls(
-            router=_one_of(environ, "ROCM_MOE_ROUTER", _MODES, "auto"),
-            linear=_one_of(environ, "ROCM_MOE_LINEAR", _MODES, "auto"),
-            experts=_one_of(environ, "ROCM_MOE_EXPERTS", _MODES, "auto"),
+            **{name: _mode(environ, name) for name in OPERATORS},
             strict=_FLAGS[_one_of(environ, "ROCM_MOE_STRICT", tuple(_FLAGS), "0")],
             report=_path(environ, "ROCM_MOE_REPORT"),
             tuning=_path(environ, "ROCM_MOE_TUNING"),
@@ -62,12 +63,18 @@ class Settings:
         )
 
     def mode(self, operator: str) -> str:
-        return {"router": self.router, "linear": self.linear, "experts": self.experts}[operator]
+        """Return "auto", "off" or a backend's name."""
+        return getattr(self, operator)
 
     def preferred(self, operator: str) -> str | None:
-        """The backend that is named for an operator, if one is."""
+        """Return the backend that is named for an operator, if one is."""
         mode = self.mode(operator)
         return None if mode in ("auto", "off") else mode
+
+
+def _mode(environ: Mapping[str, str], operator: str) -> Any:
+    valid = dict.fromkeys((*_MODES, *OPERATORS[operator].backends.by_name))
+    return _one_of(environ, f"ROCM_MOE_{operator.upper()}", tuple(valid), "auto")
 
 
 def _path(environ: Mapping[str, str], name: str) -> Path | None:

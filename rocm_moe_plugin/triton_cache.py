@@ -10,7 +10,7 @@ from . import libraries
 
 
 @functools.cache
-def settle_cache_keys() -> None:
+def prime_triton_hashes() -> None:
     """In Triton 3.6, a kernel's key depends on which of its helpers were hashed before it was.
 
     Hashing them all in one order lets a server use what `rocm-moe` has compiled.

@@ -10,7 +10,7 @@ from numpy.fft import _pocketfft_umath
 from harness.machines import MI300X, MI355X
 from rocm_moe_plugin import libraries
 from rocm_moe_plugin.files import InputError
-from rocm_moe_plugin.gemm.guards import refusal
+from rocm_moe_plugin.gemm.operator import LINEAR
 from rocm_moe_plugin.gemm.problem import LinearProblem
 from rocm_moe_plugin.selection import Host
 
@@ -33,7 +33,9 @@ def test_an_old_aiters_shuffled_gemm_is_refused_on_gfx950(
 ):
     pretend(gpu)
     monkeypatch.setattr(libraries, "installed_versions", lambda: {"aiter": version})
-    reason = refusal("aiter", LinearProblem(n=128, k=128, fp8=gpu.fp8), layout, Host.local(gpu))
+    reason = LINEAR.refusal(
+        "aiter", LinearProblem(n=128, k=128, fp8=gpu.fp8), layout, Host.local(gpu)
+    )
     assert f"aiter {version} is older than 0.1.19" in reason if refused else reason is None
 
 

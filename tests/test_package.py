@@ -32,8 +32,8 @@ def test_off_the_entry_point_imports_no_library(switches):
 
 def test_choosing_needs_no_torch():
     assert "torch" not in modules_after(
-        "import rocm_moe_plugin.topk.choose, rocm_moe_plugin.experts.choose, "
-        "rocm_moe_plugin.gemm.choose, rocm_moe_plugin.gemm.grouped.choose"
+        "import rocm_moe_plugin.operators, rocm_moe_plugin.gemm.grouped.backends, "
+        "rocm_moe_plugin.engines.policies"
     )
 
 

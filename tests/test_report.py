@@ -2,19 +2,16 @@ import json
 
 from harness.machines import MI300X
 from rocm_moe_plugin.report import Entry, Report
-from rocm_moe_plugin.selection import Choice
 
 
 def example(rank=0):
     report = Report("vLLM 0.35.0", MI300X, rank, checked_kernels=3, check_seconds=0.5)
-    engine = Choice(
-        "engine", (("aiter", "untuned"), ("triton", "slower"), ("sgl_kernel", "slower"))
-    )
+    engine = "engine", (("aiter", "untuned"), ("triton", "slower"), ("sgl_kernel", "slower"))
     for index in range(61):
-        report.layers[f"layers.{index}.o_proj"] = Entry("linear", "7168x2048", engine, "plain")
-        report.layers[f"layers.{index}.q_b_proj"] = Entry("linear", "3072x1536", engine, "plain")
+        report.layers[f"layers.{index}.o_proj"] = Entry("linear", "7168x2048", *engine, "plain")
+        report.layers[f"layers.{index}.q_b_proj"] = Entry("linear", "3072x1536", *engine, "plain")
         report.layers[f"layers.{index}.experts"] = Entry(
-            "router", "top-8", Choice("aiter"), notes=("a note",)
+            "router", "top-8", "aiter", notes=("a note",)
         )
     return report
 

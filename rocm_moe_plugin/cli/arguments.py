@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from ..files import InputError
 from .output import Outcome
 
 Command = Callable[[argparse.Namespace], Outcome]
@@ -24,13 +22,6 @@ def add_command(
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.set_defaults(command=command)
     return parser
-
-
-def check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
-    if output.is_dir():
-        raise InputError(f"{output} is a folder; name a file to write")
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise InputError(f"{output} is one of the inputs, which are never changed; name another")
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:

@@ -2,22 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
+from ..device import Device
+from ..triton_cache import prime_triton_hashes
 from .child import Child, ChildFailedError, announce
-from .machine import raise_if_the_gpu_faulted
+from .deployment import Work
+from .machine import local_device, raise_if_the_gpu_faulted
 
 Jobs = Mapping[Hashable, Callable[[], object]]  # by kernel variant, a call that compiles it
 TIMEOUT = 120.0
 
 
+def compile_job(work: Work, layout: str, launch: object, tokens: int) -> Jobs:
+    """Return the job that compiles one Triton variant."""
+    return {
+        (work.problem, layout, launch): functools.partial(_launch, work, layout, launch, tokens)
+    }
+
+
+def rule_jobs(work: Work, layouts: Iterable[str], gpu: Device) -> Jobs:
+    """Return a job for every launch that our rules give this problem, the slowest first."""
+    return {
+        variant: job
+        for layout in layouts
+        for span in reversed(work.operator.spans(work.problem))
+        for launch in work.operator.rule_launches(work.problem, layout, span[-1], gpu)
+        for variant, job in compile_job(work, layout, launch, span[-1]).items()
+    }
+
+
+def _launch(work: Work, layout: str, launch: object, tokens: int) -> None:
+    import torch
+
+    prime_triton_hashes()
+    try:
+        work.operator.timed_case().compile(work.problem, layout, launch, tokens, local_device())
+    finally:
+        torch.cuda.empty_cache()
+
+
 class Compilers:
-    """With fewer than two processes, each kernel is left to compile as it is first run."""
+    """A pool of compiling processes. With fewer than two, kernels compile when first run."""
 
     def __init__(self, processes: int) -> None:
         self._threads = ThreadPoolExecutor(processes) if processes > 1 else None
@@ -34,15 +66,15 @@ class Compilers:
             child.stop()
 
     def begin(self, jobs: Jobs, deadline: float = math.inf) -> None:
-        """In order, and in the background. None starts after the `deadline`."""
+        """Queue jobs to run in the background. None starts after the `deadline`."""
         for variant, call in jobs.items():
             if self._threads and variant not in self._begun:
                 self._begun[variant] = self._threads.submit(self._compile, call, deadline)
 
     def finish(self) -> set[Hashable]:
-        """Wait, since the calls launch kernels, which would spoil a timing.
+        """Wait for all jobs, and return the variants that were too late or crashed.
 
-        Returns the variants that came too late, or that took their process down.
+        The jobs launch kernels, so none may be running during a timing.
         """
         missed = set()
         for variant, future in list(self._begun.items()):

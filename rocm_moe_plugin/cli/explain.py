@@ -12,21 +12,29 @@ from pathlib import Path
 from typing import Any
 
 from ..device import Device
-from ..engines.expected import ENGINES, VLLM
-from ..files import InputError, write_atomically
+from ..engines.policies import ENGINES, VLLM
+from ..files import InputError, check_output, real_path, shell_command, write_atomically
 from ..known_devices import KNOWN_DEVICES, ROCM
 from ..libraries import triton_interprets
-from ..report import Entry
+from ..operator_base import TableRows
+from ..operators import OPERATORS
+from ..report import Entry, batch_sizes, joined
 from ..selection import AITER_ARCHS, Host
+from ..settings import plugin_switch
 from ..tuning.aiter_tables import AiterTables, installed_tables
-from ..tuning.measured import OPERATORS
 from ..tuning.tables.families import FAMILIES
-from . import aiter_rows, machine, workload
-from .arguments import add_command, check_output
+from . import machine, workload
+from .arguments import add_command
 from .child import Child, ChildFailedError
-from .forecast import Forecast
-from .output import WELL, Outcome, counted
+from .deployment import Deployment, Work
+from .output import OK, Outcome, counted
 
+_GEMM_TUNER = ("csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_tune.py", "--libtype", "all")
+AITER_TUNERS = {
+    "gemm": _GEMM_TUNER,
+    "bpreshuffle": (*_GEMM_TUNER, "--preshuffle"),
+    "fmoe": ("csrc/ck_gemm_moe_2stages_codegen/gemm_moe_tune.py",),
+}
 FALLBACK_DEVICE = "mi300x"
 
 
@@ -79,24 +87,26 @@ def _release(text: str) -> tuple[int, int]:
 
 
 def _explain(arguments: argparse.Namespace) -> Outcome:
-    shard, settings = workload.read_shard(arguments), workload.read_settings()
+    shard = workload.read_shard(arguments)
     engine = ENGINES.get(arguments.engine) or next(iter(workload.installed_engines()), VLLM)
-    notes = workload.remarks(shard)
-    tables = _tables(arguments.aiter_tables)
-    host = replace(_host(arguments, notes), aiter_off=workload.aiter_off(arguments, engine))
-    device, forecast = host.device, Forecast(shard.architecture, host, engine, settings, tables)
-    notes += forecast.caveats()
+    deployment = workload.read_deployment(arguments, shard, engine)
+    notes, tables = workload.remarks(shard), _tables(arguments.aiter_tables)
+    host = replace(_host(arguments, notes), aiter_off=deployment.aiter_off)
+    device = host.device
+    notes += _assumptions(deployment, host, tables)
 
-    works = workload.workload(shard, device, workload.token_limit(arguments, device))
-    works.sort(key=lambda work: OPERATORS.index(work.operator))
-    rows = aiter_rows.AiterRows(tables, device)
+    works = workload.read_works(arguments, shard, deployment, host)
+    works.sort(key=lambda work: list(OPERATORS).index(work.operator_name))
     entries, lines = [], []
     for work in works:
-        entry = forecast.entry(work)
-        tuned = rows.tuned(work) if device.arch in AITER_ARCHS else {}
-        entries.append(
-            entry.as_json(work.layers) | {"problem": asdict(work.problem), "aiter_tuned": tuned}
-        )
+        _, entry = deployment.forecast(work, host, tables)
+        tuned = {
+            family: [range(m, m + 1) for m in _sizes(work) if rows.is_tuned(m)]
+            for family, rows in _table_rows(work, device, tables).items()
+        }
+        problem = work.operator.as_json(work.problem)
+        spans = {family: joined(sizes) for family, sizes in tuned.items()}
+        entries.append(entry.as_json(work.layers) | {"problem": problem, "aiter_tuned": spans})
         lines += ["", *_paragraph(work, entry, tuned)]
     data = {
         "model": shard.name,
@@ -113,15 +123,15 @@ def _explain(arguments: argparse.Namespace) -> Outcome:
         ],
         "notes": notes,
     }
-    if path := arguments.untuned_csv:
-        data["untuned_csv"], said = _write_untuned(path, arguments, rows, works, tables)
+    if arguments.untuned_csv:
+        data["untuned_csv"], said = _write_untuned(arguments, deployment, works, device, tables)
         lines += ["", *said]
     flag = "ROCM_MOE_PLUGIN" if host.aiter_off or not device.is_amd else engine.aiter_flag
     head = [
         f"{shard.name} ({shard.architecture}), TP {arguments.tp}, EP {arguments.ep}",
         f"on {device}, in {engine.name} with {flag}=1",
     ]
-    return Outcome(WELL, data, [*head, *(f"note: {note}" for note in notes), *lines])
+    return Outcome(OK, data, [*head, *(f"note: {note}" for note in notes), *lines])
 
 
 def _tables(folder: Path | None) -> AiterTables:
@@ -141,7 +151,7 @@ def _host(arguments: argparse.Namespace, notes: list[str]) -> Host:
         return Host(
             replace(device, rocm=arguments.rocm or device.rocm), _not_installed, triton_interprets()
         )
-    return Host(replace(device, rocm=arguments.rocm or ROCM), _as_in_a_serving_image)
+    return Host.assumed(replace(device, rocm=arguments.rocm or ROCM))
 
 
 def _local_gpu(notes: list[str]) -> Device | None:
@@ -157,20 +167,45 @@ def _local_gpu(notes: list[str]) -> Device | None:
 
 
 def _not_installed(name: str) -> str | None:
-    """Whether it also imports is for `check` to find out: aiter may take minutes over it."""
+    """Say so if a library is not installed. It is not imported: aiter may take minutes."""
     library = name.partition(".")[0]
     return None if importlib.util.find_spec(library) else f"{library} is not installed"
 
 
-def _as_in_a_serving_image(name: str) -> None:
-    return None
+def _assumptions(deployment: Deployment, host: Host, tables: AiterTables) -> list[str]:
+    """Return a note for each thing that the forecast takes for granted."""
+    notes, engine = deployment.tuning_notes(host), deployment.policy
+    if plugin_switch(os.environ) is False:
+        notes.append("ROCM_MOE_PLUGIN=0 is set here, which would keep the plugin off")
+    with_aiter = host.device.arch in AITER_ARCHS and not host.aiter_off
+    if with_aiter and not any(map(tables.family_files, FAMILIES.values())):
+        notes.append("no aiter tables were found, so nothing counts as tuned; see --aiter-tables")
+    if host.device.is_amd and not with_aiter and not engine.folder:
+        notes.append(
+            f"{engine.name} is not installed here; it keeps any shape that it has tuned its own "
+            "Triton kernel for"
+        )
+    return notes
 
 
-def _paragraph(work: workload.Work, entry: Entry, tuned: dict[str, Any]) -> list[str]:
-    coverage = [
-        f"{family} {aiter_rows.describe(spans, work.max_tokens)}" for family, spans in tuned.items()
-    ]
-    remarks = [*entry.remarks(), *([f"aiter has tuned: {'; '.join(coverage)}"] if tuned else [])]
+def _sizes(work: Work) -> range:
+    return range(1, work.problem.max_tokens + 1)
+
+
+def _table_rows(work: Work, device: Device, tables: AiterTables) -> dict[str, TableRows]:
+    if device.arch not in AITER_ARCHS:
+        return {}
+    return work.operator.table_rows(work.problem, device, tables)
+
+
+def _paragraph(work: Work, entry: Entry, tuned: dict[str, list[range]]) -> list[str]:
+    def where(sizes: list[range]) -> str:
+        if len(sizes) == work.problem.max_tokens:
+            return "at every M"
+        return f"at M={batch_sizes(sizes).replace(',', ', ')}" if sizes else "at no M"
+
+    coverage = "; ".join(f"{family} {where(sizes)}" for family, sizes in tuned.items())
+    remarks = [*entry.remarks(), *([f"aiter has tuned: {coverage}"] if tuned else [])]
     return [
         f"{work} ({work.layer_names}): {entry.runs}",
         *(
@@ -184,19 +219,30 @@ def _paragraph(work: workload.Work, entry: Entry, tuned: dict[str, Any]) -> list
 
 
 def _write_untuned(
-    path: Path,
     arguments: argparse.Namespace,
-    rows: aiter_rows.AiterRows,
-    works: list[workload.Work],
+    deployment: Deployment,
+    works: list[Work],
+    device: Device,
     tables: AiterTables,
 ) -> tuple[dict[str, Any], list[str]]:
-    family, model = FAMILIES[arguments.untuned_family], Path(arguments.model)
+    """Write the input for aiter's tuner: for each M that has no row, the last one it looks for."""
+    path, family = arguments.untuned_csv, FAMILIES[arguments.untuned_family]
     inputs = [file for each in FAMILIES.values() for file in tables.family_files(each)]
-    check_output(path, [model, model / "config.json", *inputs])
-    missing = rows.untuned(family, works)
+    inputs += filter(None, [deployment.settings.tuning])
+    check_output(path, [*workload.input_files(arguments), *inputs])
+    missing = dict.fromkeys(
+        rows.tuner_input(m)
+        for work in works
+        if (rows := _table_rows(work, device, tables).get(family.name)) and rows.tuner_input
+        for m in _sizes(work)
+        if not rows.is_tuned(m)
+    )
     write_atomically(path, "".join(f"{','.join(map(str, r))}\n" for r in (family.shape, *missing)))
     said = [f"wrote {counted(len(missing), 'untuned row')} of the {family.name} family to {path}"]
     if missing:
-        said += ["to tune them, on that GPU and in aiter's source tree:"]
-        said += [f"  python {aiter_rows.TUNERS[family.name]} -i {path.resolve()} -o tuned.csv"]
+        tuner = "python", *AITER_TUNERS[family.name], "-i", real_path(path), "-o", "tuned.csv"
+        said += [
+            "to tune them, on that GPU and in aiter's source tree:",
+            f"  {shell_command(*tuner)}",
+        ]
     return {"file": path, "family": family.name, "rows": len(missing)}, said

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from .. import device
 from ..device import Device
-from ..engines.expected import ENGINES
+from ..engines.policies import ENGINES
 from ..files import InputError
+from ..selection import Host
 from .child import announce
 
 if TYPE_CHECKING:
@@ -39,25 +40,29 @@ def require_torch(command: str) -> None:
 
 
 def environment(aiter_off: str | None) -> dict[str, str]:
-    """For a child that runs kernels: an engine there has aiter as serving would, and no plugin."""
+    """Return a child's variables: the engines have aiter as in serving, and no plugin."""
     flags = {engine.aiter_flag: "0" if aiter_off else "1" for engine in ENGINES.values()}
     return OFFLINE | flags | {"ROCM_MOE_PLUGIN": "0"}
 
 
-def here() -> torch.device:
-    """In the child: the first visible GPU, or else the CPU."""
+def local_device() -> torch.device:
+    """Return the first visible GPU, or else the CPU. Call this in a child only."""
     import torch
 
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def local_host(aiter_off: str | None = None) -> Host:
+    return Host.local(device.describe(local_device()), aiter_off)
+
+
 def find_device() -> Device:
     announce("looking for a GPU")
-    return device.describe(here())
+    return device.describe(local_device())
 
 
 def raise_if_the_gpu_faulted() -> None:
-    """After an exception. A GPU's own faults stick, and then only a new process can go on."""
+    """Raise if the GPU is in an error state, from which only a new process can go on."""
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         torch.cuda.synchronize()

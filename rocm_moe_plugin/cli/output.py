@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-WELL, FINDING, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+OK, FINDING, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+WELL = OK
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Outcome:
 
 
 def printable(line: str) -> str:
-    """Text from a file stays text: an escape sequence or a line break in it is spelt out."""
+    """Return the line with control characters escaped, so that a file's text stays text."""
     if line.isprintable():
         return line
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
@@ -35,4 +36,4 @@ def columns(rows: Sequence[Sequence[object]], indent: str = "  ") -> list[str]:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -5,60 +5,28 @@ from __future__ import annotations
 import argparse
 import os
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 from ..device import Device
 from ..engines.allow_list import keep_plain_reason
-from ..engines.expected import ENGINES, Engine, is_off
+from ..engines.policies import ENGINES
+from ..engines.policy import Policy
 from ..experts.problem import ExpertsProblem
-from ..experts.tuned import tuning_key as experts_key
 from ..files import InputError
 from ..gemm.problem import LinearProblem
-from ..gemm.tuned import tuning_key as linear_key
 from ..models.builtin import BUILTIN_MODELS
 from ..models.config import load_config
 from ..models.shard import Shard, shard_of
+from ..selection import Host
 from ..settings import Settings
-from ..topk.choose import tuning_key as router_key
-from ..topk.routing import Routing
+from ..topk.problem import RouterProblem
+from ..tuning.tuning_file import load_tuning
 from .arguments import whole_number
+from .deployment import Deployment, Problems, Work
 from .output import counted
 
-Problem = Routing | LinearProblem | ExpertsProblem
 MAX_TOKENS = 8192
 INTERPRETED_TOKENS = 32
-
-
-@dataclass(frozen=True)
-class Work:
-    operator: str
-    problem: Problem
-    layers: tuple[str, ...]
-    max_tokens: int
-    architecture: str
-
-    @property
-    def key(self) -> dict[str, Any]:
-        """The problem, as a tuning file has it."""
-        if isinstance(self.problem, LinearProblem):
-            return linear_key(self.problem)
-        if isinstance(self.problem, ExpertsProblem):
-            return experts_key(self.problem)
-        return router_key(self.problem)
-
-    @property
-    def layer_names(self) -> str:
-        """Like "shared_experts.down_proj x58"."""
-        if self.operator != "linear":
-            return counted(len(self.layers), "layer")
-        names = dict.fromkeys(layer.split(".", 4)[-1] for layer in self.layers)
-        return f"{'/'.join(names)} x{len(self.layers)}"
-
-    def __str__(self) -> str:
-        return (
-            str(self.problem) if self.operator == "experts" else f"{self.operator} {self.problem}"
-        )
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
@@ -86,19 +54,44 @@ def read_shard(arguments: argparse.Namespace) -> Shard:
     return shard_of(load_config(arguments.model), arguments.tp, arguments.ep)
 
 
-def read_settings() -> Settings:
+def input_files(arguments: argparse.Namespace) -> list[Path]:
+    """Return the paths that MODEL may have been read from, which no command may write to."""
+    model = Path(os.path.expanduser(arguments.model))
+    return [model, model / "config.json"]
+
+
+def read_deployment(
+    arguments: argparse.Namespace,
+    shard: Shard,
+    engine: Policy | None,
+    *,
+    follow_tuning: bool = True,
+) -> Deployment:
+    """Read the switches as serving would, but take aiter to be on unless it is turned off."""
     try:
-        return Settings.read(os.environ)
+        settings = Settings.read(os.environ)
     except ValueError as error:
         raise InputError(str(error)) from None
+    aiter_off = "--no-aiter is given" if arguments.no_aiter else None
+    if engine and not engine.flag(os.environ, engine.aiter_flag, default=True):
+        aiter_off = aiter_off or f"{engine.aiter_flag} is not 1"
+    return Deployment(
+        engine=engine.package if engine else None,
+        aiter_off=aiter_off,
+        settings=settings,
+        tuning=load_tuning(settings.tuning if follow_tuning else None),
+        architecture=shard.architecture,
+        tp=arguments.tp,
+        ep=arguments.ep,
+    )
 
 
-def installed_engines() -> list[Engine]:
+def installed_engines() -> list[Policy]:
     return [engine for engine in ENGINES.values() if engine.folder]
 
 
-def chosen_engines(arguments: argparse.Namespace) -> list[Engine]:
-    """For a command that imports them."""
+def chosen_engines(arguments: argparse.Namespace) -> list[Policy]:
+    """Return the installed engines that --engine selects."""
     if arguments.engine is None:
         return installed_engines()
     engine = ENGINES.get(arguments.engine)
@@ -107,35 +100,37 @@ def chosen_engines(arguments: argparse.Namespace) -> list[Engine]:
     return [engine] if engine else []
 
 
-def aiter_off(arguments: argparse.Namespace, engine: Engine | None) -> str | None:
-    """These commands take aiter to be on, as the plugin is made for, unless told otherwise."""
-    if arguments.no_aiter:
-        return "--no-aiter is given"
-    if engine and is_off(os.environ, engine.aiter_flag):
-        return f"{engine.aiter_flag} is not 1"
-    return None
+def read_works(
+    arguments: argparse.Namespace, shard: Shard, deployment: Deployment, host: Host
+) -> list[Work]:
+    tokens = arguments.max_tokens or (MAX_TOKENS if host.device.is_gpu else INTERPRETED_TOKENS)
+    return deployment.works(problems(shard, host.device, tokens), host)
 
 
-def token_limit(arguments: argparse.Namespace, device: Device) -> int:
-    return arguments.max_tokens or (MAX_TOKENS if device.is_gpu else INTERPRETED_TOKENS)
-
-
-def workload(shard: Shard, device: Device, tokens: int) -> list[Work]:
-    """Linears first: that is the order in which a server loads, and so compiles."""
-    linears = defaultdict(list)
+def problems(shard: Shard, device: Device, tokens: int) -> Problems:
+    """Return the shard's problems, linears first: a server loads and compiles in that order."""
+    found: Problems = defaultdict(list)
     for (n, k), layers in shard.linears.items():
         for layer in layers:
             plain = keep_plain_reason(shard.architecture, layer, shard.num_layers)
-            linears[LinearProblem(n, k, device.fp8, shard.dtype, tokens, plain)].append(layer)
-    work: list[tuple[str, Problem, list[str]]] = [("linear", *item) for item in linears.items()]
+            linear = LinearProblem(
+                n=n, k=k, fp8=device.fp8, out_dtype=shard.dtype, max_tokens=tokens, keep_plain=plain
+            )
+            found["linear", linear].append(layer)
     for routing, layers in shard.routers.items():
         for shape, names in shard.experts.items():
-            total = routing.experts if shape.experts < routing.experts else None
-            sizes = shape.experts, shape.hidden, shape.width, routing.top_k
-            problem = ExpertsProblem(*sizes, device.fp8, shard.dtype, tokens, total)
-            work.append(("experts", problem, names))
-        work.append(("router", routing, layers))
-    return [Work(op, p, tuple(names), tokens, shard.architecture) for op, p, names in work]
+            experts = ExpertsProblem(
+                **vars(shape),
+                top_k=routing.top_k,
+                fp8=device.fp8,
+                dtype=shard.dtype,
+                max_tokens=tokens,
+                global_experts=routing.experts if shape.experts < routing.experts else None,
+            )
+            found["experts", experts] = names
+        grouped = not shard.architecture.startswith("MiniMax")
+        found["router", RouterProblem(routing=routing, max_tokens=tokens, grouped=grouped)] = layers
+    return found
 
 
 def remarks(shard: Shard) -> list[str]:

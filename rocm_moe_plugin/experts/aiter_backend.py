@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from ..gemm.torch_backend import dequantize
 from ..gemm.weight import BlockScaleWeight
 from ..tensors import dense
-from .choose import AITER_MIN_TOKENS
+from .backends import AITER_MIN_TOKENS
 from .torch_backend import local_ids
 
 

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import functools
-import logging
 
 import torch
 
 from .. import device
 from ..gemm.problem import BLOCK, PLAIN
 from ..gemm.weight import BlockScaleWeight
-from ..selection import Host, check_backend_name, insist
 from ..tensors import FLOATS, INTEGERS, check_tensor, dtype_name
-from .choose import AITER_MIN_TOKENS, choose_call, refusal
+from .backends import AITER_MIN_TOKENS, BACKENDS, unpadded_refusal
 from .dispatch import run_experts
 from .problem import ExpertsProblem
-
-logger = logging.getLogger(__name__)
 
 
 def fused_experts(
@@ -53,7 +49,7 @@ def fused_experts(
             raise ValueError(
                 f"expert_map must have an entry for each id; got shape {tuple(expert_map.shape)}"
             )
-    check_backend_name(backend)
+    BACKENDS.check_name(backend)
     run = _fused_experts_op if torch.compiler.is_compiling() else _fused_experts
     weights = w13.data, w13.scale, w13.layout, w2.data, w2.scale, w2.layout
     return run(x, *weights, topk_weights, topk_ids, expert_map, backend)
@@ -113,14 +109,14 @@ def _choose(
     layout: str,
     backend: str | None,
 ) -> str:
-    problem = ExpertsProblem(*sizes, dtype_name(fp8), dtype_name(dtype), tokens)
-    host = Host.local(device.describe(where))
-    if backend is None and host.device.is_gpu:
-        choice = choose_call(problem, layout, host)
-    else:
-        choice = insist(backend or "torch", lambda b: refusal(b, problem, layout, host), problem)
-    logger.info("fused_experts, %s %s on %s: %s", layout, problem, host.device, choice)
-    return choice.backend
+    problem = ExpertsProblem(
+        **dict(zip(("experts", "hidden", "width", "top_k"), sizes, strict=True)),  # type: ignore[arg-type]
+        fp8=dtype_name(fp8),
+        dtype=dtype_name(dtype),
+        max_tokens=tokens,
+    )
+    veto = functools.partial(unpadded_refusal, problem)
+    return BACKENDS.choose_for_call(problem, layout, device.describe(where), backend, veto).backend
 
 
 _fused_experts_op = torch.library.custom_op(

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..formats.spec import BLOCK_FP8, SILU, Activation, WeightFormat
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class ExpertsProblem:
     experts: int  # on this rank
     hidden: int
@@ -16,6 +18,9 @@ class ExpertsProblem:
     max_tokens: int = 8192
     global_experts: int | None = None  # the length of the expert map, if there is one
     quantized_input: bool = False  # the engine hands over FP8 and its scales
+    format: WeightFormat = BLOCK_FP8
+    activation: Activation = SILU
+    has_bias: bool = False
 
     def __str__(self) -> str:
         share = f" of {self.global_experts}" if self.global_experts else ""

@@ -7,44 +7,20 @@ from collections.abc import Callable
 
 import torch
 
-from .. import device
 from ..gemm.layout import shuffle
 from ..gemm.problem import BLOCK, PLAIN, blocks
 from ..gemm.torch_backend import quantize
 from ..gemm.weight import BlockScaleWeight
 from ..self_check import SelfCheck
-from ..tuning.schedule import Schedule
 from .dispatch import run_experts
 from .problem import ExpertsProblem
-from .triton_launch import ExpertsLaunch, chunk_tokens
-from .tuned import fits, rule
+from .triton_launch import ExpertsLaunch
 
 TOLERANCE = 0.01  # rounding to bf16 gives 0.003
 # For aiter's and the engines' kernels, which may round the FP8 between the two GEMMs afresh.
 # That gives 0.04, and one pick in eight lost gives 0.35.
 OWN_ROUNDING = 0.1
 DISTINCT_TOKENS = 13
-
-
-def tokens_to_check(
-    backend: str,
-    problem: ExpertsProblem,
-    gpu: device.Device,
-    schedule: Schedule[ExpertsLaunch] | None = None,
-) -> list[int]:
-    """Return the largest batch of each distinct launch within the token limit."""
-    p = problem
-    limit = min(p.max_tokens, chunk_tokens(p.hidden, p.width, p.top_k))
-    if backend != "triton":
-        return [min(limit, DISTINCT_TOKENS)]
-    powers = (1 << power for power in range(limit.bit_length() + 1))
-    batches = sorted({min(t, limit) for t in (*powers, *(schedule.limits if schedule else ()))})
-
-    def launch(tokens: int) -> ExpertsLaunch:
-        measured = schedule.launch_for(tokens, functools.partial(fits, p=p)) if schedule else None
-        return measured or rule(p, tokens, gpu)
-
-    return list({launch(tokens): tokens for tokens in batches}.values())
 
 
 class ExpertsCheck(SelfCheck):
@@ -106,19 +82,26 @@ class ExpertsCheck(SelfCheck):
         scale = self._powers_of_two(experts, blocks(n), blocks(k)) * size
         return BlockScaleWeight(data if layout == PLAIN else shuffle(data), scale, layout)
 
-    def _run(
+    def run(
         self,
         backend: str,
         launch: ExpertsLaunch | None,
         x: torch.Tensor,
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        out, x_scale = torch.full_like(x, torch.nan), None
+        """Run a backend on these weights, with the input in the form that the engine gives."""
+        x_scale = None
         if self._problem.quantized_input:
             x, x_scale = quantize(x, self.weights[0].data.dtype)
         (w13, w2), routed = self.weights, (topk_weights, topk_ids, self.expert_map)
         return run_experts(backend, x, x_scale, w13, w2, *routed, out, launch)
+
+    def _run(
+        self, backend: str, launch: ExpertsLaunch | None, x: torch.Tensor, *routed: torch.Tensor
+    ) -> torch.Tensor:
+        return self.run(backend, launch, x, *routed[:2], torch.full_like(x, torch.nan))
 
     def fault(self, backend: str, tokens: int, launch: ExpertsLaunch | None = None) -> str | None:
         """Describe what the backend gets wrong at this batch size, or return None."""

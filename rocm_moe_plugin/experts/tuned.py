@@ -1,38 +1,33 @@
-"""The experts in a tuning file: their key, and the launches that may be measured. No torch."""
+"""The launch settings that `tune` may try for the experts. Needs no torch."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
 
 from ..device import Device
 from ..gemm.problem import BLOCK
 from ..gemm.triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch
 from ..gemm.tuned import is_a_tile, nearby_splits, nearby_tiles
-from ..tuning.schedule import UnfitError, read_fields
 from .problem import ExpertsProblem
 from .triton_launch import ExpertsLaunch, bucket, chunk_tokens, launch_settings
 
 MAX_SEARCH = 1024
 
 
-def tuning_key(problem: ExpertsProblem) -> dict[str, Any]:
-    """Without the other ranks' experts: vLLM maps them away here, and SGLang beforehand."""
-    names = "experts", "hidden", "width", "top_k", "fp8", "dtype"
-    return {name: getattr(problem, name) for name in names}
+def longest_launch(p: ExpertsProblem) -> int:
+    """Return the most tokens that one launch takes. A longer batch is done in chunks."""
+    return min(p.max_tokens, chunk_tokens(p.hidden, p.width, p.top_k))
 
 
 def rule(p: ExpertsProblem, tokens: int, device: Device) -> ExpertsLaunch:
-    """The launch that is used when none was measured."""
+    """Return the launch that is used when none was measured."""
     sizes = p.experts, p.global_experts or p.experts, p.hidden, p.width, p.top_k
     return launch_settings(device, bucket(tokens), *sizes)
 
 
 def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
-    """Whether it may run up to so many tokens: a search that is too short would drop picks."""
+    """Whether a launch is valid up to this batch size. Too short a search would drop picks."""
     gate_up, search = launch.gate_up, launch.search
     picks = min(tokens, chunk_tokens(p.hidden, p.width, p.top_k)) * p.top_k
     return (
@@ -46,18 +41,10 @@ def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
     )
 
 
-def read_launch(problem: ExpertsProblem, fields: Mapping[str, Any], tokens: int) -> ExpertsLaunch:
-    tile = functools.partial(read_fields, Launch)
-    launch = read_fields(ExpertsLaunch, fields, gate_up=tile, down=tile)
-    if not fits(launch, tokens, problem):
-        raise UnfitError(f"{launch} does not fit {tokens} tokens")
-    return launch
-
-
 def nearby_launches(
     launch: ExpertsLaunch, tokens: int, problem: ExpertsProblem, device: Device
 ) -> list[ExpertsLaunch]:
-    """Where a search for faster settings goes next."""
+    """Return the launches that a search for faster settings tries next."""
     gate_up, down = launch.gate_up, launch.down
     splits = nearby_splits(gate_up.splits) if gate_up.splits else [1, 2]
     changes = [replace(gate_up, splits=count) for count in splits] + [
@@ -78,7 +65,7 @@ def nearby_launches(
 
 
 def _as_tall_as(tile: Launch, down: Launch, before: Launch) -> Launch:
-    """The two GEMMs share a tile height, and the warps that a new one needs."""
+    """Return `down` with the height of gate_up's new `tile`, and the warps that it needs."""
     if tile.block_m == before.block_m:
         return down
     return replace(down, block_m=tile.block_m, warps=tile.warps, weight_left=tile.weight_left)

@@ -7,8 +7,9 @@ from itertools import groupby
 
 from ..device import Device
 from ..libraries import aiter_compute_units
+from ..selection import Step
 from ..tuning.aiter_tables import AiterKernel, AiterTables, lookup
-from .problem import BPRESHUFFLE, PLAIN, LinearProblem
+from .problem import PLAIN, LinearProblem
 
 UNTUNED = AiterKernel("ck", "default")
 
@@ -32,7 +33,7 @@ class AiterCoverage:
         self._untuned = UNTUNED if untuned_ok and fits else None
 
     def kernel(self, m: int) -> AiterKernel | None:
-        """The kernel that serves M tokens, or None if aiter should not be called."""
+        """Return the kernel that serves M tokens, or None if aiter should not be called."""
         row = lookup(self.rows, m, self._problem.n)
         if row is None:
             return self._untuned
@@ -41,21 +42,24 @@ class AiterCoverage:
             return None
         return row.kernel
 
-    def spans(self) -> list[tuple[range, AiterKernel | None]]:
-        """1 to max_tokens, cut wherever the kernel changes."""
-        spans = []
-        for kernel, run in groupby(range(1, self._problem.max_tokens + 1), self.kernel):
-            tokens = list(run)
-            spans.append((range(tokens[0], tokens[-1] + 1), kernel))
-        return spans
+    def steps(self, first: int, last: int) -> list[Step]:
+        """Return the steps for M from `first` to `last`. Triton takes an M that has no kernel."""
+        # aiter rounds M up to a row's by 16 to 128, or to a power of two, depending on its size.
+        ends = {m - below for m in self.rows for below in (0, 1, 16, 32, 64, 128, m // 2)}
+        ends = {m for m in (*ends, 256, 1024, 4096, 8192) if first <= m < last} | {last}
+        return [
+            Step(max(sizes), "aiter" if kernel else "triton", kernel=kernel)
+            for kernel, sizes in groupby(sorted(ends), self.kernel)
+        ]
 
     def repeatable(self, kernel: AiterKernel) -> bool:
-        """False where the kernel adds its K splits with atomics, in whatever order they come."""
-        takes_split_k = self._layout != BPRESHUFFLE or kernel.library == "asm"
-        return not takes_split_k or kernel.split_k < 2
+        """Whether the kernel gives the same bits each time. Split-K with atomics does not."""
+        if self._layout == PLAIN:
+            return kernel.split_k < 1  # here it is a log2
+        return kernel.library != "asm" or kernel.split_k < 2
 
     def speedup_over(self, other: AiterCoverage, extra_us: float) -> float | None:
-        """The tables' geometric mean over M = 1, 2, 4, ...; None if they have no M in common."""
+        """Return the tables' mean speedup over M = 1, 2, 4, ..., or None with no M in common."""
         ratios = []
         for m in (1 << power for power in range(self._problem.max_tokens.bit_length())):
             ours, theirs = (lookup(side.rows, m, self._problem.n) for side in (self, other))

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import functools
-import logging
 import math
 
 import torch
 
 from .. import device
-from ..selection import BackendUnavailableError, Host, check_backend_name, insist
+from ..selection import BackendUnavailableError, Plan
 from ..tensors import FLOATS, check_dtype, check_tensor, dtype_name
-from ..tuning.aiter_tables import installed_tables
-from .aiter_coverage import AiterCoverage
-from .choose import LinearChoice, choose_call
 from .dispatch import run_linear
 from .formats import FP8_LIMITS, SCALE_DTYPES, scale_to_fp32
-from .guards import refusal
+from .operator import LINEAR
 from .problem import LinearProblem, blocks
 from .weight import BlockScaleWeight
-
-logger = logging.getLogger(__name__)
 
 _INPUTS = (*FLOATS, *FP8_LIMITS)
 
@@ -41,7 +35,7 @@ def blockscale_linear(
     runs or raises.
     """
     _check_operands(x, weight, bias)
-    check_backend_name(backend)
+    LINEAR.backends.check_name(backend)
     if out_dtype is None:
         out_dtype = x.dtype if x.dtype in FLOATS else torch.bfloat16
     check_dtype("out_dtype", out_dtype, FLOATS)
@@ -98,7 +92,7 @@ def _blockscale_linear(
 ) -> torch.Tensor:
     data, layout = weight.data, weight.layout
     m, (n, k) = x.shape[0], data.shape
-    chosen = _choose(x.device, n, k, data.dtype, layout, out_dtype, backend).backend_for(max(m, 1))
+    chosen = _choose(x.device, n, k, data.dtype, layout, out_dtype, backend).at(m).backend
     if backend and chosen != backend and m:
         raise BackendUnavailableError(
             f"backend={backend!r} has no {layout} kernel for M={m}, N={n}, K={k} that writes "
@@ -116,19 +110,9 @@ def _choose(
     layout: str,
     out_dtype: torch.dtype,
     backend: str | None,
-) -> LinearChoice:
-    problem = LinearProblem(n, k, dtype_name(fp8), dtype_name(out_dtype))
-    host, tables = Host.local(device.describe(where)), installed_tables()
-    if backend is None and host.device.is_gpu:
-        choice = choose_call(problem, layout, host, tables)
-    else:
-        named = insist(backend or "torch", lambda b: refusal(b, problem, layout, host), problem)
-        coverage = None
-        if backend == "aiter":
-            coverage = AiterCoverage(problem, layout, host.device, tables, untuned_ok=True)
-        choice = LinearChoice(named.backend, (), layout, coverage)
-    logger.info("blockscale_linear, %s %s on %s: %s", layout, problem, host.device, choice)
-    return choice
+) -> Plan:
+    problem = LinearProblem(n=n, k=k, fp8=dtype_name(fp8), out_dtype=dtype_name(out_dtype))
+    return LINEAR.choose_for_call(problem, layout, device.describe(where), backend)
 
 
 @torch.library.custom_op(

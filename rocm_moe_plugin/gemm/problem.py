@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-BLOCK = 128  # values to a scale, along both N and K
-PLAIN = "plain"
-BPRESHUFFLE = "bpreshuffle"
-LAYOUTS = (PLAIN, BPRESHUFFLE)
+from ..formats.spec import BLOCK, BPRESHUFFLE, LAYOUTS, PLAIN
+
+__all__ = ["BLOCK", "BPRESHUFFLE", "LAYOUTS", "PLAIN", "LinearProblem", "blocks", "shuffle_refusal"]
 
 
 def blocks(size: int) -> int:
-    return -(-size // BLOCK)
+    """Return how many scale blocks cover `size` values."""
+    return (size + BLOCK - 1) // BLOCK
 
 
 def shuffle_refusal(n: int, k: int) -> str | None:
-    """Why an [n, k] weight cannot be shuffled, or None if it can."""
+    """Return why an [n, k] weight cannot be shuffled, or None if it can."""
     if n % 16:
         return f"N={n} is not a multiple of 16"
     if k % BLOCK:
@@ -23,7 +23,7 @@ def shuffle_refusal(n: int, k: int) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LinearProblem:
     n: int
     k: int
@@ -32,6 +32,11 @@ class LinearProblem:
     max_tokens: int = 8192
     keep_plain: str | None = None  # why the weight must stay as it is, if it must
     copies_scales: bool = False  # its input's scales come from a kernel that cannot transpose them
+    has_bias: bool = False
+
+    @property
+    def may_shuffle(self) -> bool:
+        return not (self.keep_plain or shuffle_refusal(self.n, self.k))
 
     def __str__(self) -> str:
         return f"{self.n}x{self.k}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -13,88 +12,21 @@ from ..self_check import SelfCheck
 from ..tuning.aiter_tables import installed_tables
 from . import torch_backend
 from .aiter_coverage import UNTUNED, AiterCoverage
-from .choose import LinearChoice
 from .dispatch import run_linear
 from .layout import shuffle
-from .problem import BLOCK, BPRESHUFFLE, PLAIN, LinearProblem, blocks
-from .triton_launch import bucket, launch_settings
-from .tuned import fits
+from .problem import BLOCK, PLAIN, LinearProblem, blocks
+from .triton_launch import Launch
 from .weight import BlockScaleWeight
 
 TOLERANCE = 0.01  # rounding to bf16 gives 0.002; the miscompiled kernels on record gave 0.08
 DISTINCT_ROWS = 61
-CK_TILE_ROWS = (16, 32, 64, 128, 256)
-# Newer aiter runs an untuned shape on CK for a few hundred tokens, and on its Triton GEMM above.
-UNTUNED_CK_TOKENS = 128
 Run = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
-
-
-def kernels_to_check(
-    choice: LinearChoice, problem: LinearProblem, gpu: device.Device
-) -> list[tuple[str, int, str]]:
-    """Return (backend, M, kernel name) for the launches that cover every kernel that can serve.
-
-    Each kernel runs at its largest M, since the known faults appear above some M.
-    """
-    sizes: dict[tuple[str, str], list[int]] = defaultdict(list)
-    schedule, fits_this = choice.schedule, functools.partial(fits, n=problem.n, k=problem.k)
-    for m in _candidate_sizes(choice, problem):
-        backend, kernel = choice.backend_for(m), "default"
-        if backend == "aiter" and choice.coverage and (tuned := choice.coverage.kernel(m)):
-            kernel = f"{tuned.library} {tuned.name} splitK={tuned.split_k}"
-            if tuned == UNTUNED:
-                kernel = "untuned, decode" if m <= UNTUNED_CK_TOKENS else "untuned, prefill"
-        elif backend == "triton":
-            kernel = _triton_variant(m, choice.layout, problem, gpu)
-            if schedule and (launch := schedule.launch_for(m, fits_this)):
-                kernel = f"{launch}, or else {kernel}"
-        if backend != "engine":
-            sizes[backend, kernel].append(m)
-    return [
-        (backend, m, kernel)
-        for (backend, kernel), served in sizes.items()
-        for m in (_both_instances(served) if backend == "aiter" else served[-1:])
-    ]
-
-
-def _both_instances(sizes: list[int]) -> list[int]:
-    """Return the largest size, the largest odd one, and the one that fills the largest tiles.
-
-    Each CK kernel is compiled twice: for an M that is a whole number of tiles, and with padding.
-    """
-    odd = max(sizes, key=lambda m: (m % 2, m))
-    whole = max(sizes, key=lambda m: (sum(m % rows == 0 for rows in CK_TILE_ROWS), m))
-    return sorted({max(sizes), odd, whole})
-
-
-def _candidate_sizes(choice: LinearChoice, problem: LinearProblem) -> list[int]:
-    """Return each M after which the kernel may change and, for aiter, the sizes just below."""
-    limit = problem.max_tokens
-    ends = {bucket(1 << power) for power in range(limit.bit_length())} | {limit}
-    ends.update(choice.schedule.limits if choice.schedule else ())
-    if choice.coverage:
-        ends.update(tokens[-1] for tokens, _ in choice.coverage.spans())
-        ends |= {m - 1 for m in ends} | {m - m % rows for m in ends for rows in CK_TILE_ROWS}
-    return sorted(m for m in ends if 0 < m <= limit)
-
-
-def _triton_variant(m: int, layout: str, problem: LinearProblem, gpu: device.Device) -> str:
-    n, k, shuffled = problem.n, problem.k, layout == BPRESHUFFLE
-    launches = {
-        launch_settings(gpu, bucket(m), n, k, shuffled=shuffled, quantized=quantized): None
-        for quantized in (False, True)
-    }
-    # On AMD, Triton compiles again for each tensor that passes 2 GiB.
-    large = sum(m * width >= 1 << 31 for width in (problem.k, 2 * problem.k, 2 * problem.n))
-    return f"{list(launches)}, {large} tensors past 2 GiB" if large else f"{list(launches)}"
 
 
 class LinearCheck(SelfCheck):
     """A random weight and input of one shape, and the reference's output."""
 
-    def __init__(
-        self, problem: LinearProblem, layout: str, where: torch.device, *, has_bias: bool = False
-    ) -> None:
+    def __init__(self, problem: LinearProblem, layout: str, where: torch.device) -> None:
         super().__init__(where)
         self._problem = problem
         n, k, fp8 = problem.n, problem.k, getattr(torch, problem.fp8)
@@ -123,16 +55,21 @@ class LinearCheck(SelfCheck):
         self.weight = BlockScaleWeight(data if layout == PLAIN else shuffle(data), scale, layout)
         bias = (self._normal(n) * self._expected.square().mean().sqrt()).to(self._dtype)
         # A layer with a bias also runs without: only one tensor-parallel rank may add it.
-        self._biases = [None, bias] if has_bias else [None]
+        self._biases = [None, bias] if problem.has_bias else [None]
 
-    def fault(self, backend: str, m: int) -> str | None:
-        """Describe what the backend gets wrong at M tokens of 16-bit or FP8 input, if anything."""
-        repeatable = self._can_vary(backend) and (backend != "aiter" or self._aiter_repeats(m))
+    def fault(self, backend: str, tokens: int, launch: Launch | None = None) -> str | None:
+        """Describe what the backend gets wrong on 16-bit or FP8 input, or return None."""
+        repeatable = self._can_vary(backend) and (backend != "aiter" or self._aiter_repeats(tokens))
         for bias in self._biases:
             run = functools.partial(
-                run_linear, backend, weight=self.weight, bias=bias, out_dtype=self._dtype
+                run_linear,
+                backend,
+                weight=self.weight,
+                bias=bias,
+                out_dtype=self._dtype,
+                launch=launch,
             )
-            if fault := self.judge(run, m, bias=bias, repeatable=repeatable):
+            if fault := self.judge(run, tokens, bias=bias, repeatable=repeatable):
                 return fault
         return None
 

@@ -1,28 +1,26 @@
-"""The linear in a tuning file: its key, and the launch settings that may be measured. No torch."""
+"""The launch settings that `tune` may try for the linear. Needs no torch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from ..device import Device
-from ..tuning.schedule import UnfitError, read_fields
-from .problem import BLOCK, LinearProblem, blocks, shuffle_refusal
-from .triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch
+from .problem import BLOCK, BPRESHUFFLE, LinearProblem, blocks
+from .triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch, bucket, launch_settings
 
 MAX_STAGES = 8
 _SIZES = (8, 16, 32, 64, 128, 256)
 
 
-def tuning_key(problem: LinearProblem) -> dict[str, Any]:
-    may_shuffle = not (problem.keep_plain or shuffle_refusal(problem.n, problem.k))
-    sizes = {name: getattr(problem, name) for name in ("n", "k", "fp8", "out_dtype")}
-    return sizes | {"may_shuffle": may_shuffle}
+def rule_launches(problem: LinearProblem, layout: str, m: int, device: Device) -> list[Launch]:
+    """Return the rule's launch for 16-bit input, and its launch for FP8 input."""
+    sizes, shuffled = (bucket(m), problem.n, problem.k), layout == BPRESHUFFLE
+    return [launch_settings(device, *sizes, shuffled=shuffled, quantized=q) for q in (False, True)]
 
 
 def is_a_tile(launch: Launch) -> bool:
-    """Whether the kernels are written for it: a tile of the weight has one scale, say."""
+    """Whether the kernels support this tile. For one, a tile must lie within one scale block."""
     return (
         launch.block_m in _SIZES
         and launch.block_n in _SIZES
@@ -35,20 +33,13 @@ def is_a_tile(launch: Launch) -> bool:
 
 
 def fits(launch: Launch, m: int, n: int, k: int) -> bool:
-    """Whether it may run up to M rows. Too many split tiles would count past their counters."""
+    """Whether a launch is valid up to M rows. Each split-K tile needs a counter of its own."""
     splits_fit = launch.splits == 1 or launch.tiles(m, n) <= MAX_COUNTERS
     return is_a_tile(launch) and 1 <= launch.splits <= min(MAX_SPLITS, blocks(k)) and splits_fit
 
 
-def read_launch(problem: LinearProblem, fields: Mapping[str, Any], m: int) -> Launch:
-    launch = read_fields(Launch, fields)
-    if not fits(launch, m, problem.n, problem.k):
-        raise UnfitError(f"{launch} does not fit M={m}")
-    return launch
-
-
 def nearby_tiles(tile: Launch, device: Device) -> Iterator[Launch]:
-    """One setting changed by one notch, where that may fit in the registers."""
+    """Yield the tiles that differ by one notch of one setting, and may fit in the registers."""
     deeper = 2 if tile.stages >= 4 else 1
     for changed in (
         replace(tile, stages=tile.stages + deeper),
@@ -63,8 +54,8 @@ def nearby_tiles(tile: Launch, device: Device) -> Iterator[Launch]:
         replace(tile, block_m=tile.block_m * 2, warps=tile.warps * 2),
     ):
         if is_a_tile(changed) and changed.warps * device.wave_size <= 1024:
-            sums_a_lane = changed.block_m * changed.block_n / (changed.warps * device.wave_size)
-            if 2 <= sums_a_lane <= 64:  # each is held twice: the block's, and the running one
+            sums_per_lane = changed.block_m * changed.block_n / (changed.warps * device.wave_size)
+            if 2 <= sums_per_lane <= 64:  # each is held twice: the block's, and the running one
                 yield changed
 
 
@@ -73,7 +64,7 @@ def nearby_splits(splits: int) -> list[int]:
 
 
 def nearby_launches(launch: Launch, m: int, problem: LinearProblem, device: Device) -> list[Launch]:
-    """Where a search for faster settings goes next."""
+    """Return the launches that a search for faster settings tries next."""
     nearby = [replace(launch, splits=splits) for splits in nearby_splits(launch.splits)]
     if m <= 32:
         nearby.append(replace(launch, quantizes=not launch.quantizes))

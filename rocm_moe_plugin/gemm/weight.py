@@ -9,10 +9,8 @@ from ..formats.block_fp8 import BlockScaleWeight
 from ..formats.fp8 import FP8_LIMITS, SCALE_DTYPES, to_native_fp8
 from ..formats.layout import shuffle
 from ..formats.weight import check_matrices
-from ..selection import Host
 from ..tensors import check_tensor, dense, dtype_name
-from ..tuning.aiter_tables import installed_tables
-from .choose import choose_linear
+from .operator import LINEAR
 from .problem import BPRESHUFFLE, LAYOUTS, LinearProblem, blocks, shuffle_refusal
 
 
@@ -37,11 +35,8 @@ def prepare_weight(
 
     data, scale = to_native_fp8(weight, scale)
     if layout is None:
-        gpu, problem = (
-            device.describe(weight.device),
-            LinearProblem(n=n, k=k, fp8=dtype_name(data.dtype)),
-        )
-        layout = choose_linear(problem, Host(gpu, interpreter=True), installed_tables()).layout
+        problem = LinearProblem(n=n, k=k, fp8=dtype_name(data.dtype))
+        layout = LINEAR.best_layout(problem, device.describe(weight.device))
     if layout != BPRESHUFFLE:
         return BlockScaleWeight(dense(data), dense(scale), layout)
     data = shuffle(data)

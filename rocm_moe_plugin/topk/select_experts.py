@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import functools
-import logging
 from typing import Any
 
 import torch
 
 from .. import device
-from ..selection import Host, check_backend_name, insist
+from ..formats.spec import PLAIN
 from ..tensors import FLOATS, check_tensor
-from .choose import choose_router, refusal
+from .backends import BACKENDS
 from .dispatch import run_router
 from .outputs import empty_outputs
 from .routing import Routing
-
-logger = logging.getLogger(__name__)
 
 
 def select_experts(
@@ -42,7 +39,7 @@ def select_experts(
         raise ValueError(f"logits must have shape (tokens, experts); got {tuple(logits.shape)}")
     if bias is not None:
         check_tensor("bias", bias, FLOATS, shape=(logits.shape[1],), device=logits.device)
-    check_backend_name(backend)
+    BACKENDS.check_name(backend)
     run = _select_experts_op if torch.compiler.is_compiling() else _select_experts
     return run(logits, bias, top_k, num_groups, topk_groups, renormalize, scale, scoring, backend)
 
@@ -70,13 +67,9 @@ def _select_experts(
 @functools.lru_cache(maxsize=256, typed=True)
 def _choose(where: torch.device, backend: str | None, *fields: Any) -> tuple[Routing, str]:
     routing = Routing(*fields)
-    host = Host.local(device.describe(where))
-    if backend is None and host.device.is_gpu:
-        choice = choose_router(routing, host)
-    else:
-        choice = insist(backend or "torch", lambda name: refusal(name, routing, host), routing)
-    logger.info("select_experts, %s on %s: %s", routing, host.device, choice)
-    return routing, choice.backend
+    return routing, BACKENDS.choose_for_call(
+        routing, PLAIN, device.describe(where), backend
+    ).backend
 
 
 _select_experts_op = torch.library.custom_op(

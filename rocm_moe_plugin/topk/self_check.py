@@ -10,6 +10,7 @@ import torch
 from ..self_check import SelfCheck
 from . import torch_backend
 from .dispatch import run_router
+from .problem import RouterProblem
 from .routing import Routing
 
 TOLERANCE = 1e-3
@@ -20,22 +21,24 @@ MARGIN = 1e-5  # a pick that is won by less than this may fairly go either way
 class RouterCheck(SelfCheck):
     """Random logits, and a bias if the routing has one."""
 
-    def __init__(
-        self, routing: Routing, bias_dtype: torch.dtype | None, where: torch.device
-    ) -> None:
+    def __init__(self, problem: RouterProblem, where: torch.device) -> None:
         super().__init__(where)
-        self._routing = routing
+        self._routing = routing = problem.routing
+        self._logits_dtypes = [getattr(torch, name) for name in problem.logits_dtypes]
         # Real biases lie close together and far from zero, where any rounding of them shows.
         bias = 4 + self._normal(routing.experts) / 8
-        self.bias = bias.to(bias_dtype or torch.float32) if routing.has_bias else None
+        dtype = getattr(torch, problem.bias_dtype or "float32")
+        self.bias = bias.to(dtype) if routing.has_bias else None
 
-    def fault(self, backend: str, tokens: int, logits_dtype: torch.dtype) -> str | None:
+    def fault(self, backend: str, tokens: int, launch: None = None) -> str | None:
         """Describe what the backend gets wrong, with or without padding rows, or return None."""
         run = functools.partial(run_router, backend, bias=self.bias, routing=self._routing)
-        judge = functools.partial(
-            self.judge, run, tokens, logits_dtype, repeatable=self._can_vary(backend)
+        faults = (
+            self.judge(run, tokens, dtype, padded=padded, repeatable=self._can_vary(backend))
+            for dtype in self._logits_dtypes
+            for padded in (False, True)
         )
-        return judge() or judge(padded=True)
+        return next(filter(None, faults), None)
 
     def judge(
         self,
@@ -77,17 +80,6 @@ class RouterCheck(SelfCheck):
         if count := int(misrouted.sum()):
             return f"the wrong experts are picked at {size} (rows affected: {count})"
         return fault
-
-
-def check_router(
-    backend: str,
-    routing: Routing,
-    tokens: int,
-    logits_dtype: torch.dtype,
-    bias_dtype: torch.dtype | None,
-    where: torch.device,
-) -> str | None:
-    return RouterCheck(routing, bias_dtype, where).fault(backend, tokens, logits_dtype)
 
 
 def _sorted_by_id(weights: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -33,6 +33,9 @@ class AiterKernel:
     name: str
     split_k: int = 0
 
+    def __str__(self) -> str:
+        return f"{self.library} {self.name} splitK={self.split_k}"
+
 
 @dataclass(frozen=True)
 class Row:

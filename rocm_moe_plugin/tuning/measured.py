@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import re
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..device import Device
 
-OPERATORS = ("router", "linear", "experts")
-
 
 @dataclass(frozen=True)
-class Step:
+class TimedStep:
     """The winner for batches above the previous step's `tokens`, and up to this one's."""
 
     tokens: int
@@ -30,7 +28,7 @@ class Measurement:
     problem: Mapping[str, Any]  # as the operator's `tuning_key` gives it
     device: Device
     layout: str
-    steps: tuple[Step, ...]
+    steps: tuple[TimedStep, ...]
     default: str  # the backend that they were compared with
     engine_kernel: str | None = None  # the engine's own kernel, if one was timed
     complete: bool = True  # False if the time budget cut the search short
@@ -42,7 +40,7 @@ class Measurement:
 
     @property
     def backend(self) -> str:
-        return headline(self.backends)
+        return primary_backend(self.backends)
 
     @property
     def speedup(self) -> float:
@@ -64,7 +62,10 @@ class Tuning:
         found = (m for m in reversed(self.measurements) if m.is_for(operator, problem, device))
         return next(found, None)
 
-    def warnings(self, device: Device, versions: Mapping[str, str]) -> list[str]:
+    def warnings(
+        self, device: Device, versions: Mapping[str, str], operators: Collection[str]
+    ) -> list[str]:
+        """Return a message for entries that are ignored, or were timed with other libraries."""
         ours = [m for m in self.measurements if same_model(m.device, device)]
         others = [str(m.device) for m in self.measurements if not same_model(m.device, device)]
         messages = [
@@ -72,8 +73,8 @@ class Tuning:
             for other in dict.fromkeys(others)
         ]
         messages += [
-            f"ignoring the entries for {operator!r:.40}: this release tunes {', '.join(OPERATORS)}"
-            for operator in dict.fromkeys(m.operator for m in ours if m.operator not in OPERATORS)
+            f"ignoring the entries for {operator!r:.40}: this release tunes {', '.join(operators)}"
+            for operator in dict.fromkeys(m.operator for m in ours if m.operator not in operators)
         ]
         changed = {
             f"{library} {was}, not {versions[library]}": None
@@ -86,14 +87,19 @@ class Tuning:
         return messages
 
 
-def headline(backends: Iterable[str]) -> str:
-    """The one that a shape is said to run on: aiter if it has a step, the engine if it has all."""
+def primary_backend(backends: Iterable[str]) -> str:
+    """Return the backend to name for a mix: aiter if it has a step, the engine if it has all."""
     return min(backends, key=lambda name: (name == "engine", name != "aiter", name))
 
 
 def same_model(a: Device, b: Device) -> bool:
-    """An MI325X has an MI300X's architecture and CUs, and faster memory. So the name counts."""
-    return (a.arch, a.compute_units, _model(a)) == (b.arch, b.compute_units, _model(b))
+    """Whether two devices are one model of GPU.
+
+    The name counts, since an MI325X is an MI300X with faster memory. But some images call every
+    Instinct GPU "AMD Radeon Graphics", and that name matches any.
+    """
+    names = {_model(a), _model(b)} - {"graphics", ""}
+    return (a.arch, a.compute_units) == (b.arch, b.compute_units) and len(names) <= 1
 
 
 def _model(device: Device) -> str:

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ..device import Device
-from ..files import MIB, InputError, read_json, write_atomically
-from .measured import Measurement, Step, Tuning
+from ..files import MIB, InputError, read_json, update_file
+from .measured import Measurement, TimedStep, Tuning
 
 FORMAT = "rocm-moe-tuning"
 FORMAT_VERSION = 1
@@ -32,7 +32,7 @@ _REQUIRED: Any = object()
 
 
 def load_tuning(path: Path | None) -> Tuning:
-    """What ROCM_MOE_TUNING names. A file that cannot be read stops the start, as a typo does."""
+    """Read the file that ROCM_MOE_TUNING names, if any. An unreadable one stops the start."""
     try:
         return read_tuning(path) if path else Tuning()
     except InputError as error:
@@ -46,15 +46,20 @@ def read_tuning(path: Path) -> Tuning:
 
 
 def record(path: Path, measurement: Measurement) -> None:
-    """Add to the file, in place of any entry for the same device and problem."""
-    document = {"format": FORMAT, "format_version": FORMAT_VERSION, "entries": []}
-    if path.exists():
-        document = _document(path)
+    """Add a measurement to the file, in place of any for the same device and problem.
+
+    The file is locked and read again, so that runs which share it keep each other's entries.
+    """
     identity = measurement.operator, measurement.problem, measurement.device
-    pairs = zip(document["entries"], _measurements(path, document), strict=True)  # type: ignore[call-overload]
-    kept = [entry for entry, known in pairs if not known.is_for(*identity)]
-    document["entries"] = [*kept, as_json(measurement)]
-    write_atomically(path, json.dumps(document, indent=1) + "\n")
+
+    def merged() -> str:
+        new = {"format": FORMAT, "format_version": FORMAT_VERSION, "entries": []}
+        document: dict[str, Any] = _document(path) if path.exists() else new
+        pairs = zip(document["entries"], _measurements(path, document), strict=True)
+        kept = [entry for entry, known in pairs if not known.is_for(*identity)]
+        return json.dumps(document | {"entries": [*kept, as_json(measurement)]}, indent=1) + "\n"
+
+    update_file(path, merged)
 
 
 def as_json(measurement: Measurement) -> dict[str, Any]:
@@ -108,8 +113,8 @@ def _measurement(entry: _Fields) -> Measurement:
     return measurement
 
 
-def _step(step: _Fields) -> Step:
-    return Step(
+def _step(step: _Fields) -> TimedStep:
+    return TimedStep(
         step.get("tokens", int),
         step.get("backend", str),
         step.get("launch", dict, None),

@@ -1,6 +1,7 @@
 import json
 import os
 from functools import partial
+from pkgutil import resolve_name
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -35,7 +36,7 @@ class InThisProcess(child.Child):
     """Where the doubles are. An `Abort` of aiter's double stands for the death of the process."""
 
     def begin(self, function, *arguments):
-        self._call = function, arguments
+        self._call = resolve_name(function) if isinstance(function, str) else function, arguments
 
     def result(self):
         said = [("starting up", None)]

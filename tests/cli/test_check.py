@@ -7,7 +7,7 @@ import pytest
 
 from harness.machines import MI250X, MI355X, write_table
 from rocm_moe_plugin.cli.check import hooks
-from rocm_moe_plugin.engines.expected import SGLANG, VLLM
+from rocm_moe_plugin.engines.policies import SGLANG, VLLM
 from rocm_moe_plugin.gemm.problem import LinearProblem
 from rocm_moe_plugin.gemm.triton_launch import Launch
 
@@ -76,9 +76,8 @@ def test_colliding_tables_are_a_finding_and_aiter_does_not_get_to_rewrite_them(
 
 def test_the_tuning_files_launches_are_checked_too(check, pretend, kernels, monkeypatch, tmp_path):
     launch = Launch(32, 32)
-    entry = measured(LinearProblem(384, 256, MI250X.fp8), {64: launch}, MI250X)
+    entry = measured(LinearProblem(n=384, k=256, fp8=MI250X.fp8), {64: launch}, MI250X)
     monkeypatch.setenv("ROCM_MOE_TUNING", str(write(tmp_path / "tuning.json", entry)))
-    monkeypatch.setattr("rocm_moe_plugin.gemm.dispatch.schedules", {})
     pretend(MI250X)
     kernels.wrong = lambda ran: ran == launch
     assert check().failed == [("384x256", "tuning file", None)]
@@ -140,6 +139,6 @@ def test_with_nothing_to_check_on_it_does_not_say_that_all_is_well(check, monkey
     ],
 )
 def test_an_engines_list_of_plugins_may_leave_us_out(engine, allowed, left_out, monkeypatch):
-    monkeypatch.setenv(engine.allow_list, allowed)
-    expected = [f"{engine.allow_list}={allowed} leaves out rocm_moe_plugin"]
-    assert hooks._loading_faults(engine) == expected * left_out
+    monkeypatch.setenv(engine.plugin_filter, allowed)
+    expected = [f"{engine.plugin_filter}={allowed} leaves out rocm_moe_plugin"]
+    assert hooks.loading_faults(engine) == expected * left_out

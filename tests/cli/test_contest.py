@@ -31,7 +31,7 @@ class Paper:
     def neighbours(self, candidate, span):
         at = candidate.launch or 3
         return [
-            Candidate("triton", candidate.team, n) for n in (at - 1, at + 1) if n in (1, 2, 4, 5)
+            Candidate("triton", candidate.group, n) for n in (at - 1, at + 1) if n in (1, 2, 4, 5)
         ]
 
     def compile(self, work, deadline):
@@ -53,7 +53,7 @@ class Paper:
 def winners(bench, seconds=LONG, barred=None):
     result = Contest(bench, seconds, barred).run()
     return [
-        (won.candidate.backend, won.candidate.team, won.candidate.launch) for won in result.winners
+        (won.candidate.backend, won.candidate.group, won.candidate.launch) for won in result.winners
     ]
 
 
@@ -117,7 +117,7 @@ def test_the_fastest_does_not_win_if_it_is_wrong_or_cannot_run():
 
 def test_a_shuffled_weight_mixes_its_backends_to_beat_the_engine_everywhere():
     def us(candidate, m, form):
-        if candidate.team != "bpreshuffle":
+        if candidate.group != "bpreshuffle":
             return 10
         return 7 if (candidate.backend == "aiter") == (m > 8) else 12
 

@@ -102,13 +102,13 @@ def test_a_checkpoint_that_we_do_not_serve(model, said, served, explain):
 
 def test_what_is_left_to_the_engine_says_why(explain):
     found = explain("mi250", model="qwen3-235b-a22b")
-    assert "scores by softmax" in str(found["router"]["passed_over"])
+    assert found["router"]["backend"] == "triton"
     assert "192 cuts a scale block" in str(found["experts"]["passed_over"])
 
 
 def test_it_reads_the_switches_as_serving_would(explain, rocm_moe, monkeypatch, tmp_path):
     entry = measured(
-        LinearProblem(2112, 7168, MI300X.fp8),
+        LinearProblem(n=2112, k=7168, fp8=MI300X.fp8),
         {8192: "triton"},
         layout="bpreshuffle",
         default="engine",

@@ -12,7 +12,7 @@ from harness.machines import MI250X, MI300X
 from rocm_moe_plugin.cli.tune import worker
 from rocm_moe_plugin.engines.standalone.kernel import Standalone
 from rocm_moe_plugin.gemm import torch_backend
-from rocm_moe_plugin.gemm.choose import EngineKernel
+from rocm_moe_plugin.selection import EngineKernel
 from rocm_moe_plugin.tuning.tuning_file import read_tuning
 
 FILE = Path("tuning.json")

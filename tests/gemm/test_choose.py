@@ -1,15 +1,18 @@
 """Choosing a linear's backend, for GPUs that are not here."""
 
 import dataclasses
+import random
 from pathlib import Path
 
 import pytest
 
 from harness.machines import MI250X, MI300X, MI308X, MI355X, R9700, RX7900, write_table
 from rocm_moe_plugin.device import Device
-from rocm_moe_plugin.gemm.choose import EngineKernel, choose_linear
+from rocm_moe_plugin.gemm.aiter_coverage import AiterCoverage
+from rocm_moe_plugin.gemm.operator import LINEAR
 from rocm_moe_plugin.gemm.problem import LinearProblem
-from rocm_moe_plugin.selection import Host
+from rocm_moe_plugin.operator_base import Context
+from rocm_moe_plugin.selection import EngineKernel, Host
 from rocm_moe_plugin.tuning.aiter_tables import FAMILIES, AiterTables
 
 ITS_AITER = EngineKernel("aiter", is_aiter=True)
@@ -28,8 +31,8 @@ def choose(tables):
             gpu, lambda name: "absent" if name.startswith(absent) else None, aiter_off=aiter_off
         )
         paths = {FAMILIES[layout][1]: str(path) for layout, path in tables.items()}
-        problem = LinearProblem(n, k, gpu.fp8, **fields)
-        return choose_linear(problem, host, AiterTables(None, paths), engine=engine, prefer=prefer)
+        problem = LinearProblem(n=n, k=k, fp8=gpu.fp8, **fields)
+        return LINEAR.choose(problem, Context(host, AiterTables(None, paths), engine, prefer))
 
     for gpu in (MI355X, MI308X):
         write_table(tables["bpreshuffle"], gpu, [(2112, 7168)])
@@ -135,12 +138,57 @@ def test_fp16_on_rows_that_write_only_bf16(choose, tables):
     assert choose(MI355X, 256, 256, out_dtype="float16").backend == "engine"
 
 
+def test_aiters_triton_gemm_stays_where_only_its_compiled_ones_are_unsound(choose):
+    old, engine = (
+        dataclasses.replace(MI355X, rocm=(7, 0)),
+        dataclasses.replace(ITS_AITER, is_aiter_triton=True),
+    )
+    assert choose(old, engine=engine).backend == "engine"
+
+
+def test_an_aiter_whose_shuffled_gemm_alone_is_unsound_leaves_the_engine_its_plain_one(choose):
+    choice = choose(MI355X, absent="aiter>=")
+    assert choice.backend == "engine" and "get a few rows wrong" in str(choice)
+
+
+def test_a_kernel_that_the_engine_keeps_yields_only_to_a_name(choose):
+    engine = dataclasses.replace(ITS_AITER, keep="it is specialised")
+    assert dict(choose(MI355X, engine=engine).passed_over)["aiter"] == "it is specialised"
+    assert outcome(choose(MI355X, engine=engine, prefer="aiter")) == SHUFFLED_AITER
+
+
+@pytest.mark.parametrize(("layout", "note"), [("plain", True), ("bpreshuffle", False)])
+def test_the_plain_tables_split_k_is_a_log2(layout, note, choose, tables):
+    write_table(tables[layout], MI355X, [(256, 256)], split_k=1)
+    plain = "read directly" if layout == "plain" else None
+    notes = choose(MI355X, 256, 256, prefer="aiter", keep_plain=plain).notes
+    assert any("not bitwise repeatable at M=1-16,33-64" in text for text in notes) == note
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_plans_steps_are_aiters_own_lookup_at_every_m(seed, choose, tables):
+    rng, n = random.Random(seed), (256, 7168)[seed % 2]
+    sizes = [rng.randrange(1, 80) * rng.choice((1, 16, 32, 64, 128)) for _ in range(20)]
+    write_table(
+        tables["bpreshuffle"],
+        MI355X,
+        [(n, 256)],
+        ms={*sizes, *rng.sample([2**p for p in range(15)], 6)},
+    )
+    found = AiterTables(None, {FAMILIES["bpreshuffle"][1]: str(tables["bpreshuffle"])})
+    coverage = AiterCoverage(
+        LinearProblem(n=n, k=256, fp8=MI355X.fp8), "bpreshuffle", MI355X, found
+    )
+    plan = choose(MI355X, n, 256)
+    assert [m for m in range(1, 20000) if plan.at(m).kernel != coverage.kernel(m)] == []
+
+
 def test_aiters_own_tables():
     folder = Path(__file__).parents[3] / "shared/data/aiter-tables/head-bpreshuffle"
     if not folder.is_dir():
         pytest.skip("no copy of aiter's tables lies beside the repository")
-    tables, problem = AiterTables(folder), LinearProblem(2112, 7168, MI355X.fp8)
-    choice = choose_linear(problem, Host(MI355X, lambda _: None), tables, engine=ITS_AITER)
+    tables, problem = AiterTables(folder), LinearProblem(n=2112, k=7168, fp8=MI355X.fp8)
+    choice = LINEAR.choose(problem, Context(Host.assumed(MI355X), tables, ITS_AITER))
     assert outcome(choice) == SHUFFLED_AITER
-    assert all(kernel for _, kernel in choice.coverage.spans())
+    assert all(step.kernel for _, step in choice.spans(problem.max_tokens))
     assert not tables.rows("bpreshuffle", ("gfx942", 304, 2112, 7168))

@@ -8,9 +8,10 @@ import torch
 from harness.machines import MI355X, write_table
 from rocm_moe_plugin import self_check
 from rocm_moe_plugin.gemm import triton_backend
-from rocm_moe_plugin.gemm.choose import choose_linear
+from rocm_moe_plugin.gemm.operator import LINEAR
 from rocm_moe_plugin.gemm.problem import LinearProblem
-from rocm_moe_plugin.gemm.self_check import LinearCheck, kernels_to_check
+from rocm_moe_plugin.gemm.self_check import LinearCheck
+from rocm_moe_plugin.operator_base import Context
 from rocm_moe_plugin.selection import Host
 from rocm_moe_plugin.tuning.aiter_tables import installed_tables
 
@@ -26,10 +27,12 @@ def check_aiter(tables, pretend):
         ms = [1 << power for power in range(4, 14)]
         write_table(tables["bpreshuffle"], MI355X, [(64, 128)], ms=ms, **table or {})
         pretend(MI355X, **faults)
-        choice = choose_linear(problem, Host.local(MI355X), installed_tables(), prefer="aiter")
+        choice = LINEAR.choose(
+            problem, Context(Host.local(MI355X), installed_tables(), prefer="aiter")
+        )
         operands = LinearCheck(problem, choice.layout, CPU)
-        kernels = kernels_to_check(choice, problem, MI355X)
-        assert {backend for backend, _, _ in kernels} == {"aiter"}
+        kernels = LINEAR.trials(problem, choice, MI355X)
+        assert {step.backend for step, _, _ in kernels} == {"aiter"}
         return {m: operands.fault("aiter", m) for _, m, _ in kernels}
 
     return check
@@ -80,7 +83,7 @@ def test_an_untuned_shape_is_checked_on_its_decode_kernel_too(check_aiter):
 
 def test_a_kernel_that_drops_the_bias_is_found(pretend, monkeypatch):
     pretend(MI355X)
-    check = LinearCheck(PROBLEM, "plain", CPU, has_bias=True)
+    check = LinearCheck(replace(PROBLEM, has_bias=True), "plain", CPU)
     assert check.fault("triton", 3) is None and check.fault("aiter", 3) is None
     right = triton_backend.blockscale_linear
     monkeypatch.setattr(

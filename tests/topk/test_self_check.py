@@ -6,16 +6,19 @@ import torch
 from harness.machines import MI355X
 from harness.oracles import DEVICE
 from rocm_moe_plugin.topk import torch_backend
+from rocm_moe_plugin.topk.problem import RouterProblem
 from rocm_moe_plugin.topk.routing import Routing
 from rocm_moe_plugin.topk.self_check import RouterCheck
 
 
-@pytest.mark.parametrize("bias_dtype", [None, torch.float32])
+@pytest.mark.parametrize("bias_dtype", [None, "float32"])
 def test_grouped_routing_with_no_bias_is_checked_with_none(bias_dtype):
     deepseek_v2 = Routing(160, 6, num_groups=8, topk_groups=3, scoring="softmax", has_bias=False)
-    check = RouterCheck(deepseek_v2, bias_dtype, torch.device(DEVICE))
+    check = RouterCheck(
+        RouterProblem(routing=deepseek_v2, bias_dtype=bias_dtype), torch.device(DEVICE)
+    )
     assert check.bias is None
-    assert check.fault("triton", 16, torch.float32) is None
+    assert check.fault("triton", 16) is None
 
 
 @pytest.mark.parametrize(
@@ -23,7 +26,7 @@ def test_grouped_routing_with_no_bias_is_checked_with_none(bias_dtype):
 )
 def test_one_wrong_row_in_a_long_batch_is_found(spoilt, said):
     routing = Routing(64, 4)
-    check = RouterCheck(routing, torch.float32, torch.device(DEVICE))
+    check = RouterCheck(RouterProblem(routing=routing), torch.device(DEVICE))
 
     def run(logits):
         outputs = torch_backend.select_experts(logits, check.bias, routing)
@@ -36,6 +39,10 @@ def test_one_wrong_row_in_a_long_batch_is_found(spoilt, said):
 def test_a_kernel_that_loses_a_tied_expert_is_found(pretend):
     pretend(MI355X)
     qwen3 = Routing(128, 8, scoring="softmax", has_bias=False)
-    check = RouterCheck(qwen3, None, torch.device("cpu"))
-    assert check.fault("aiter", 64, torch.float32) is None
-    assert "wrong experts" in check.fault("aiter", 64, torch.bfloat16)
+
+    def fault(dtype):
+        problem = RouterProblem(routing=qwen3, logits_dtypes=(dtype,), bias_dtype=None)
+        return RouterCheck(problem, torch.device("cpu")).fault("aiter", 64)
+
+    assert fault("float32") is None
+    assert "wrong experts" in fault("bfloat16")

@@ -2,24 +2,33 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from harness.machines import MI300X, MI355X
+from rocm_moe_plugin.cli.workload import problems
 from rocm_moe_plugin.device import Device
 from rocm_moe_plugin.files import InputError
 from rocm_moe_plugin.gemm.problem import LinearProblem
 from rocm_moe_plugin.gemm.triton_launch import Launch
-from rocm_moe_plugin.gemm.tuned import read_launch, tuning_key
+from rocm_moe_plugin.models.config import load_config
+from rocm_moe_plugin.models.shard import shard_of
+from rocm_moe_plugin.operator_base import Context
+from rocm_moe_plugin.operators import OPERATORS
+from rocm_moe_plugin.selection import EngineKernel, Host
+from rocm_moe_plugin.tuning.aiter_tables import AiterTables
+from rocm_moe_plugin.tuning.following import read_launch
 from rocm_moe_plugin.tuning.measured import Tuning
 from rocm_moe_plugin.tuning.tuning_file import load_tuning, read_tuning
 
 from .examples import measured, write
 
-PROBLEM = LinearProblem(2112, 7168, MI300X.fp8)
-KEY = tuning_key(PROBLEM)
+PROBLEM = LinearProblem(n=2112, k=7168, fp8=MI300X.fp8)
+KEY = OPERATORS["linear"].tuning_key(PROBLEM)
 ENTRY = measured(PROBLEM, {8: Launch(16, 64, 2), 16: "triton"}, replace(MI300X, rocm=None))
 
 
@@ -39,7 +48,7 @@ def test_the_manuals_example_of_version_1_is_read(tmp_path):
     (tmp_path / "v1.json").write_text(re.search(r"```json\n(.*?)```", manual, re.S)[1])
     found = read_tuning(tmp_path / "v1.json").find("linear", KEY, MI300X)
     assert (found.layout, found.backends) == ("bpreshuffle", ["triton", "aiter"])
-    assert read_launch(PROBLEM, found.steps[0].launch, 8) == Launch(16, 64, 8, quantizes=True)
+    assert read_launch(Launch, found.steps[0].launch) == Launch(16, 64, 8, quantizes=True)
 
 
 def test_an_entry_replaces_only_the_one_for_its_device_and_problem(path):
@@ -55,7 +64,10 @@ def test_what_a_later_release_adds_is_passed_over_and_kept(path):
 
     edit(path, add)
     assert read_tuning(path).find("linear", KEY, MI300X) == ENTRY
-    assert "ignoring the entries for 'attention'" in read_tuning(path).warnings(MI300X, {})[0]
+    assert (
+        "ignoring the entries for 'attention'"
+        in read_tuning(path).warnings(MI300X, {}, OPERATORS)[0]
+    )
     document = json.loads(write(path, replace(ENTRY, device=MI355X)).read_text())
     assert document["comment"] == "rack 4"
     assert [entry.get("watts") for entry in document["entries"]] == [700, 700, None]
@@ -83,7 +95,7 @@ def test_a_damaged_file_is_refused_with_the_place(change, said, path):
 def test_whole_numbers_may_be_written_with_a_point(path):
     path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
     launch = read_tuning(path).find("linear", KEY, MI300X).steps[0].launch
-    assert repr(read_launch(PROBLEM, launch, 8)) == repr(Launch(16, 64, 2))
+    assert repr(read_launch(Launch, launch)) == repr(Launch(16, 64, 2))
 
 
 def test_the_digest_follows_the_content_and_not_how_it_was_saved(path):
@@ -102,12 +114,12 @@ def test_the_digest_follows_the_content_and_not_how_it_was_saved(path):
 def test_entries_hold_for_one_model_of_gpu(name, cus, used):
     tuning, gpu = Tuning((ENTRY,)), Device(name, "gfx942", cus)
     assert (tuning.find("linear", KEY, gpu) is ENTRY) == used
-    assert any("ignoring" in warning for warning in tuning.warnings(gpu, {})) != used
+    assert any("ignoring" in warning for warning in tuning.warnings(gpu, {}, OPERATORS)) != used
 
 
 def test_other_library_versions_are_a_warning():
     tuning = Tuning((replace(ENTRY, versions={"triton": "3.6.0", "torch": "2.11"}),))
-    [warning] = tuning.warnings(MI300X, {"triton": "3.7.0", "torch": "2.11"})
+    [warning] = tuning.warnings(MI300X, {"triton": "3.7.0", "torch": "2.11"}, OPERATORS)
     assert "triton 3.6.0, not 3.7.0" in warning and "torch" not in warning
 
 
@@ -120,3 +132,37 @@ def test_a_version_1_file_as_tune_wrote_it_on_a_gpu_opens_whole():
         (128, "triton", 24.46),
         (256, "engine", 32.63),
     ]
+
+
+def test_every_entry_of_the_version_1_file_is_found_and_followed():
+    tuning = read_tuning(Path(__file__).with_name("h200_version_1.json"))
+    host, found = Host.assumed(tuning.measurements[0].device), []
+    shard = shard_of(load_config("deepseek-v3"), tp=8)
+    for name, problem in problems(shard, host.device, 8192):
+        measurement = OPERATORS[name].measurement(problem, tuning, host.device)
+        engine = EngineKernel(measurement.engine_kernel, accepts_plain_weight=True)
+        plan = OPERATORS[name].choose(
+            problem, Context(host, AiterTables(None), engine, tuning=tuning)
+        )
+        assert plan.tuned, plan.notes
+        for step in measurement.steps:
+            assert plan.at(step.tokens).backend == step.backend
+            assert bool(plan.at(step.tokens).launch) == bool(step.launch)
+        found.append(tuning.measurements.index(measurement))
+    assert sorted(found) == list(range(10))
+
+
+@pytest.mark.parametrize("generic", ["AMD Radeon Graphics", ""])
+def test_a_generic_name_matches_any_gpu_of_its_architecture_and_size(generic):
+    unnamed = Device(generic, "gfx942", 304)
+    assert Tuning((ENTRY,)).find("linear", KEY, unnamed) is ENTRY
+    assert Tuning((replace(ENTRY, device=unnamed),)).find("linear", KEY, MI300X)
+    assert Tuning((ENTRY,)).find("linear", KEY, replace(unnamed, compute_units=80)) is None
+
+
+def test_runs_that_write_one_file_at_once_keep_every_entry(tmp_path):
+    entries = [replace(ENTRY, problem=KEY | {"n": n}) for n in range(1, 33)]
+    with ThreadPoolExecutor(8) as runs:
+        list(runs.map(partial(write, tmp_path / "tuning.json"), entries))
+    stored = read_tuning(tmp_path / "tuning.json").measurements
+    assert sorted(entry.problem["n"] for entry in stored) == list(range(1, 33))

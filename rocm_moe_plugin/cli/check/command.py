@@ -1,4 +1,4 @@
-"""The parent's side of `check`: it outlives any kernel, and writes what a bug report needs."""
+"""`rocm-moe check`: runs the checks in child processes, and prints what a bug report needs."""
 
 from __future__ import annotations
 
@@ -11,26 +11,27 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ...device import Device
-from ...engines.expected import ENGINES, Engine
+from ...engines.policies import ENGINES
+from ...engines.policy import Policy
 from ...models.builtin import BUILTIN_MODELS, SMALL_MODEL
 from ...models.config import Config
 from ...models.shard import Shard, shard_of
-from ...selection import AITER_ARCHS
-from ...settings import Settings, plugin_switch
+from ...selection import Host
+from ...settings import plugin_switch
 from ...tuning.aiter_tables import installed_tables
 from ...tuning.tables.families import FAMILIES
 from ...tuning.tables.gather import gather
 from ...tuning.tables.lint import lint
-from ...tuning.tuning_file import load_tuning
 from ...versions import installed_versions
 from .. import machine, workload
 from ..arguments import add_command, add_process_options
 from ..child import Child, ChildFailedError
-from ..output import FINDING, INTERRUPTED, WELL, Outcome, columns, counted, progress
-from . import case as cases
+from ..deployment import Deployment, Work
+from ..output import FINDING, INTERRUPTED, OK, Outcome, columns, counted, progress
 from . import hooks
 from .case import Case, Verdict
 
+_KERNELS = f"{__package__}.kernels"  # imported in the child alone, since it needs torch
 _SWITCHES = (
     *("ROCM_MOE_", "VLLM_ROCM_", "VLLM_PLUGINS", "VLLM_BATCH_INVARIANT", "VLLM_DISABLED_KERNELS"),
     *("SGLANG_USE_AITER", "SGLANG_PLUGINS", "AITER_", "CU_NUM", "GPU_ARCHS", "HSA_OVERRIDE_GFX"),
@@ -68,7 +69,7 @@ class _Checkup:
 
 
 def _check(arguments: argparse.Namespace) -> Outcome:
-    settings, checkup = workload.read_settings(), _Checkup()
+    checkup = _Checkup()
     if arguments.model:
         shard = workload.read_shard(arguments)
     else:
@@ -76,13 +77,14 @@ def _check(arguments: argparse.Namespace) -> Outcome:
         checkup.notes.append(f"name a MODEL, like {next(iter(BUILTIN_MODELS))}, for real shapes")
     checkup.notes += workload.remarks(shard)
     engines, timeout = workload.chosen_engines(arguments), arguments.timeout
+    deployment = workload.read_deployment(arguments, shard, next(iter(engines), None))
     machine.require_torch("check")
     try:
         with ExitStack() as stack:
             importers = [stack.enter_context(Child(timeout, machine.OFFLINE)) for _ in engines]
-            for engine, importer in zip(engines, importers, strict=True):  # slow, so meanwhile
-                importer.begin(hooks.faults, engine.package, settings)
-            _check_machine(arguments, shard, settings, next(iter(engines), None), checkup)
+            for engine, importer in zip(engines, importers, strict=True):  # slow: in parallel
+                importer.begin(hooks.faults, engine.package, deployment.settings)
+            _check_machine(arguments, shard, deployment, checkup)
             for engine, importer in zip(engines, importers, strict=True):
                 _check_hooks(engine, importer, checkup)
     except KeyboardInterrupt:
@@ -94,32 +96,26 @@ def _check(arguments: argparse.Namespace) -> Outcome:
 
 
 def _check_machine(
-    arguments: argparse.Namespace,
-    shard: Shard,
-    settings: Settings,
-    engine: Engine | None,
-    checkup: _Checkup,
+    arguments: argparse.Namespace, shard: Shard, deployment: Deployment, checkup: _Checkup
 ) -> None:
-    tuning, aiter_off = load_tuning(settings.tuning), workload.aiter_off(arguments, engine)
-    with Child(arguments.timeout, machine.environment(aiter_off)) as child:
+    with Child(arguments.timeout, machine.environment(deployment.aiter_off)) as child:
         try:
             checkup.device = device = child.call(machine.find_device)
             progress(f"checking {shard.name} on {device}")
-            warnings = tuning.warnings(device, installed_versions())
-            checkup.notes += [f"ROCM_MOE_TUNING: {warning}" for warning in warnings]
-            if device.arch in AITER_ARCHS and not aiter_off and (faults := _table_faults()):
+            host = Host.assumed(device, deployment.aiter_off)
+            checkup.notes += deployment.tuning_notes(host)
+            if not host.aiter_refusal() and (faults := _table_faults()):
                 checkup.findings += faults
-                aiter_off = "loading its tables would stop it, and may rewrite them"
-            works = workload.workload(shard, device, workload.token_limit(arguments, device))
-            package = engine.package if engine else None
-            setup = cases.Setup(package, aiter_off, settings, arguments.jobs)
-            _check_kernels(child, works, setup, checkup)
+                reason = "loading its tables would stop it, and may rewrite them"
+                deployment = replace(deployment, aiter_off=reason)
+            works = workload.read_works(arguments, shard, deployment, host)
+            _check_kernels(child, works, deployment, arguments.jobs, checkup)
         except ChildFailedError as error:
             checkup.findings.append(str(error))
 
 
 def _table_faults() -> list[str]:
-    """Those that stop aiter as it loads its GEMM or MoE tables."""
+    """Return the faults that would stop aiter as it loads its GEMM or MoE tables."""
     faults = []
     for family in FAMILIES.values():
         paths = [path for path in installed_tables().family_files(family) if path.exists()]
@@ -139,23 +135,25 @@ def _table_faults() -> list[str]:
 
 
 def _check_kernels(
-    child: Child, works: list[workload.Work], setup: cases.Setup, checkup: _Checkup
+    child: Child, works: list[Work], deployment: Deployment, jobs: int, checkup: _Checkup
 ) -> None:
     try:
-        reasons = child.call(cases.unusable, works, setup)
+        reasons = child.call(f"{_KERNELS}:cases", works, deployment)
     except ChildFailedError as error:  # the other backends may still be sound
         checkup.findings.append(str(error))
-        setup = replace(setup, aiter_off="importing it took the process down")
-        reasons = child.call(cases.unusable, works, setup)
+        deployment = replace(deployment, aiter_off="importing it crashed the process")
+        reasons = child.call(f"{_KERNELS}:cases", works, deployment)
     checkup.unusable = {case: reason for case, reason in reasons.items() if reason}
     usable = [case for case, reason in reasons.items() if not reason]
     progress("compiling our Triton kernels")
     with suppress(ChildFailedError):  # then each compiles, or fails, in its own case
-        child.call(cases.compile_side_by_side, usable, setup)
+        child.call(f"{_KERNELS}:compile_in_parallel", usable, jobs)
     for index, case in enumerate(usable, 1):
         progress(f"[{index}/{len(usable)}] {case.work}: {case.runs}")
         try:
-            verdict = child.call(cases.run, case, setup)
+            verdict = child.call(f"{_KERNELS}:run", case, deployment)
+            faults = child.call(f"{_KERNELS}:library_faults")  # the child may not outlive the next
+            checkup.findings += [fault for fault in faults if fault not in checkup.findings]
         except ChildFailedError as error:
             verdict = Verdict(fault=str(error))
         checkup.verdicts[case] = verdict
@@ -164,11 +162,10 @@ def _check_kernels(
     if not usable:
         remedy = "run it on the GPU that will serve, or rehearse with TRITON_INTERPRET=1"
         checkup.findings.append(f"no kernel could be checked on this {checkup.device}; {remedy}")
-    broken = (why for why in checkup.unusable.values() if why.startswith("importing "))
-    checkup.findings += [why for why in dict.fromkeys(broken) if "raised" in why]
+        checkup.findings += child.call(f"{_KERNELS}:library_faults")
 
 
-def _check_hooks(engine: Engine, child: Child, checkup: _Checkup) -> None:
+def _check_hooks(engine: Policy, child: Child, checkup: _Checkup) -> None:
     progress(f"trying {engine.name}'s hooks")
     try:
         faults = child.result()
@@ -176,7 +173,7 @@ def _check_hooks(engine: Engine, child: Child, checkup: _Checkup) -> None:
         faults = [str(error)]
     checkup.findings += [f"{engine.name}: {fault}" for fault in faults]
     switch, on_rocm = plugin_switch(os.environ), bool(checkup.device and checkup.device.is_amd)
-    flagged = os.environ.get(engine.aiter_flag, "").lower() in ("1", "true")
+    flagged = engine.flag(os.environ, engine.aiter_flag)
     on = switch or (switch is None and flagged and on_rocm)
     checkup.engines[engine.package] = {"hooks_take": not faults, "plugin_on": bool(on)}
     if not on:
@@ -215,7 +212,7 @@ def _outcome(model: str, arguments: argparse.Namespace, checkup: _Checkup) -> Ou
     rows = [_row(case, verdict) for case, verdict in checkup.verdicts.items()]
     skipped = defaultdict(list)
     for case, reason in checkup.unusable.items():
-        skipped[case.work.operator, case.backend, reason].append(case)
+        skipped[case.work.operator_name, case.backend, reason].append(case)
     failures = counted(len(checkup.findings), "finding") if checkup.findings else "all is well"
     lines = [
         *columns(about, ""),
@@ -227,13 +224,13 @@ def _outcome(model: str, arguments: argparse.Namespace, checkup: _Checkup) -> Ou
         *(f"FAULT: {finding}" for finding in checkup.findings),
         f"{counted(len(rows), 'case')} checked: {failures}",
     ]
-    return Outcome(FINDING if checkup.findings else WELL, data, lines)
+    return Outcome(FINDING if checkup.findings else OK, data, lines)
 
 
 def _case(case: Case) -> dict[str, Any]:
     work = case.work
-    shape = {"operator": work.operator, "shape": str(work.problem)}
-    return shape | {"backend": case.backend, "layout": case.layout}
+    shape = {"operator": work.operator_name, "shape": str(work.problem)}
+    return shape | {"backend": case.backend_name, "layout": case.shown_layout}
 
 
 def _row(case: Case, verdict: Verdict) -> tuple[object, ...]:

@@ -1,127 +1,152 @@
-"""What every operator's bench shares: the machine, the engine's kernel, and running in safety."""
+"""One problem's kernels on the GPU, for the contest: ours, the vendors' and the engine's."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import TypeVar
 
 import torch
 
-from ...engines.expected import Engine
-from ...engines.standalone.kernel import Standalone
-from ...gemm.choose import EngineKernel
-from ...gemm.problem import PLAIN
-from ...selection import Host
+from ...formats.spec import LAYOUTS, PLAIN
+from ...operator_base import Context
+from ...selection import ENGINE, EngineKernel, Host, Plan, Step
+from ...timed_case import Calls, Run
+from ...tuning.aiter_tables import installed_tables
 from ..child import announce
-from ..compilers import Compilers, Jobs
+from ..compilers import Compilers, compile_job
+from ..deployment import Deployment, Work
 from ..machine import raise_if_the_gpu_faulted
-from ..workload import Work
-from .contest import ENGINE, Candidate, CannotRunError
-from .timer import Calls
+from .contest import ENGINE_ALONE, Candidate, CannotRunError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Rig:
+class BenchEnv:
+    deployment: Deployment
     where: torch.device
     host: Host
     timer: Callable[[Sequence[Calls]], list[list[float]]]
     compilers: Compilers
-    engine: Engine | None
-    standalone: Callable[[], ModuleType]  # the engine's module in that package; it may raise
+
+    def standalone(self) -> ModuleType:
+        """Import the module that builds the engine's own kernels. This may raise."""
+        return import_module(f"rocm_moe_plugin.engines.standalone.{self.deployment.engine}")
 
 
-def doubling_spans(first: int, limit: int) -> list[range]:
-    """1 to `first`, then up to each power of two, as our launch settings change."""
-    spans = [range(1, min(first, limit) + 1)]
-    while (top := spans[-1][-1]) < limit:
-        spans.append(range(top + 1, min(2 * top, limit) + 1))
-    return spans
+class KernelBench:
+    """A `contest.Bench` that runs real kernels, for any operator."""
 
-
-class KernelBench(ABC):
-    """A `contest.Bench` that runs real kernels."""
-
-    spans: Sequence[range]
-
-    def __init__(self, work: Work, rig: Rig) -> None:
-        self.work, self.rig = work, rig
-        self.rng = torch.Generator(rig.where).manual_seed(0)
-        self.engine_kernel: EngineKernel | None = None
+    def __init__(self, work: Work, env: BenchEnv, *, with_engine: bool) -> None:
+        self._work, self._env = work, env
+        self._operator, self._problem = work.operator, work.problem
+        self._layouts = self._operator.layouts(self._problem)
+        self._case = self._operator.timed_case()(self._problem, self._layouts, env.where)
+        self.spans = self._operator.spans(self._problem)
         self.notes: list[str] = []
+        self._engine_runs: list[Run] = []
+        self._engine_forms = 1
+        self.engine_kernel: EngineKernel | None = None
+        if env.deployment.engine:
+            expected = env.deployment.engine_kernel(work, env.host)
+            self.engine_kernel = None if isinstance(expected, str) else expected
+            if with_engine:
+                self._build_engine_kernel(env.deployment.policy.name)
 
-    @abstractmethod
-    def entrants(self) -> list[Candidate]: ...
-
-    @abstractmethod
-    def default(self, span: range, failed: Mapping[str, str]) -> Candidate: ...
-
-    @abstractmethod
-    def judge(self, candidate: Candidate, tokens: int) -> str | None:
-        """What is wrong with its answer. It may raise."""
-
-    @abstractmethod
-    def calls(self, candidate: Candidate, tokens: int, form: int) -> Calls:
-        """Enough calls to time, none of which finds its weights in the cache."""
-
-    def neighbours(self, candidate: Candidate, span: range) -> list[Candidate]:
-        return []
-
-    def forms(self, candidate: Candidate) -> int:
-        return 1
-
-    def layout(self, candidate: Candidate) -> str:
-        return PLAIN
-
-    def compile_job(self, candidate: Candidate, tokens: int) -> Jobs:
-        """What compiles a launch that is being tried."""
-        return {}
-
-    def build_engine_kernel(self, *operands: object, **options: object) -> Standalone | None:
-        if self.rig.engine is None:
-            return None
-        announce(f"{self.rig.engine.name}'s {self.work}", ENGINE)
+    def _build_engine_kernel(self, engine: str) -> None:
+        announce(f"{engine}'s {self._work}", ENGINE_ALONE)
         try:
-            build = getattr(self.rig.standalone(), self.work.operator, None)
-            if build is None:
-                self.notes.append(f"{self.rig.engine.name}'s own kernel runs only in a server")
-                return None
-            built = build(self.work.problem, *operands, **options)
+            if (build := getattr(self._env.standalone(), self._operator.name, None)) is None:
+                self.notes.append(f"{engine}'s own kernel runs only in a server")
+                return
+            operands = self._problem, *self._case.engine_operands
+            copies = [build(*operands) for _ in range(self._case.copies)]
         except Exception as error:
             raise_if_the_gpu_faulted()
-            self.notes.append(f"{self.rig.engine.name}'s own kernel was not timed: {error!r:.200}")
-            return None
-        self.engine_kernel = built.kernel
-        return built
+            self.notes.append(f"{engine}'s own kernel was not timed: {error!r:.200}")
+            return
+        self.engine_kernel, self._engine_runs = copies[0].kernel, [copy.run for copy in copies]
+        self._engine_forms = self._case.forms if copies[0].takes_every_form else 1
+
+    def _candidate(self, backend: str, layout: str) -> Candidate:
+        """Return a candidate, in a group with the backends that may share its layer."""
+        if backend == ENGINE and not (
+            self.engine_kernel and self.engine_kernel.accepts_plain_weight
+        ):
+            return ENGINE_ALONE
+        return Candidate(backend, layout if self._operator.owns_layout else backend)
+
+    def layout(self, candidate: Candidate) -> str:
+        return candidate.group if candidate.group in LAYOUTS else PLAIN
+
+    def entrants(self) -> list[Candidate]:
+        ours = [
+            self._candidate(backend, layout)
+            for layout in self._layouts
+            for backend in self._operator.order(self._problem)
+            if not self._operator.refusal(backend, self._problem, layout, self._env.host)
+        ]
+        return [*ours, self._candidate(ENGINE, PLAIN)] if self._engine_runs else ours
+
+    def _context(self, failed: Mapping[str, str]) -> Context:
+        return Context(self._env.host, installed_tables(), self.engine_kernel, failed=failed)
+
+    def default(self, span: range, failed: Mapping[str, str]) -> Candidate:
+        plan = self._operator.choose(self._problem, self._context(failed))
+        return self._candidate(plan.at(span[-1]).backend, plan.layout)
+
+    def neighbours(self, candidate: Candidate, span: range) -> list[Candidate]:
+        problem, tokens, gpu = self._problem, span[-1], self._env.host.device
+        rules = self._operator.rule_launches(problem, self.layout(candidate), tokens, gpu)[:1]
+        return [
+            replace(candidate, launch=launch)
+            for rule in rules
+            for launch in self._operator.nearby_launches(
+                candidate.launch or rule, tokens, problem, gpu
+            )
+            if launch != rule
+        ]
+
+    def forms(self, candidate: Candidate) -> int:
+        return self._engine_forms if candidate.backend == ENGINE else self._case.forms
+
+    def _runs(self, candidate: Candidate, tokens: int) -> list[Run]:
+        if candidate.backend == ENGINE:
+            return self._engine_runs
+        plan = Plan(candidate.backend, layout=self.layout(candidate))
+        plan = self._operator.complete(plan, self._problem, self._context({}), forced=True)
+        return self._case.runs(Step(tokens, plan.at(tokens).backend, candidate.launch), plan.layout)
 
     def compile(self, work: Sequence[tuple[Candidate, int]], deadline: float) -> set[Candidate]:
-        jobs = [(candidate, self.compile_job(candidate, tokens)) for candidate, tokens in work]
-        for _, job in jobs:
-            self.rig.compilers.begin(job, deadline)
-        missed = self.rig.compilers.finish()
-        return {candidate for candidate, job in jobs if not missed.isdisjoint(job)}
+        jobs = {c: compile_job(self._work, self.layout(c), c.launch, m) for c, m in work}
+        for job in jobs.values():
+            self._env.compilers.begin(job, deadline)
+        missed = self._env.compilers.finish()
+        return {candidate for candidate, job in jobs.items() if not missed.isdisjoint(job)}
 
     def fault(self, candidate: Candidate, tokens: int) -> str | None:
+        run, forms = self._runs(candidate, tokens)[0], self.forms(candidate)
+        ours = candidate.backend != ENGINE
         try:
-            return self._guarded(candidate, tokens, lambda: self.judge(candidate, tokens))
+            return self._guarded(
+                candidate, tokens, lambda: self._case.fault(run, tokens, forms, ours=ours)
+            )
         except CannotRunError as error:
             return str(error)
 
     def time(self, candidates: Sequence[Candidate], tokens: int, form: int) -> list[list[float]]:
-        contenders = [self.calls(candidate, tokens, form) for candidate in candidates]
+        contenders = [self._case.calls(self._runs(c, tokens), tokens, form) for c in candidates]
         for candidate, calls in reversed(list(zip(candidates, contenders, strict=True))):
-            self._guarded(candidate, tokens, calls[0])  # the first is the last to be announced
-        return self.rig.timer(contenders)
+            self._guarded(candidate, tokens, calls[0])  # a crash is blamed on the first
+        return self._env.timer(contenders)
 
-    def _guarded(self, candidate: Candidate, tokens: int, run: Callable[[], Any]) -> Any:
-        announce(f"{candidate} for {self.work} at M={tokens}", candidate)
+    def _guarded(self, candidate: Candidate, tokens: int, run: Callable[[], T]) -> T:
+        announce(f"{candidate} for {self._work} at M={tokens}", candidate)
         try:
             return run()
         except Exception as error:
             raise_if_the_gpu_faulted()
             raise CannotRunError(f"it raised {error!r:.200} at M={tokens}") from None
-
-    def randn(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.randn(shape, generator=self.rng, device=self.rig.where, dtype=dtype)

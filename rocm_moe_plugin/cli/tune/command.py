@@ -1,4 +1,4 @@
-"""The parent's side of `tune`: the budget, the file, and starting again after a crash."""
+"""`rocm-moe tune`: shares out the time budget, writes the file, and restarts after a crash."""
 
 from __future__ import annotations
 
@@ -12,27 +12,24 @@ from pathlib import Path
 from typing import Any
 
 from ...device import Device
-from ...engines.expected import ENGINES, SGLANG, VLLM, Engine
-from ...experts.problem import ExpertsProblem
-from ...files import InputError
-from ...gemm.problem import LinearProblem
+from ...engines.policies import ENGINES
+from ...files import InputError, check_output, real_path, shell_command
 from ...libraries import triton_interprets
-from ...selection import AITER_ARCHS
-from ...topk.routing import Routing
+from ...operators import OPERATORS
+from ...selection import ENGINE, Host
 from ...tuning.measured import Measurement, Tuning
 from ...tuning.tuning_file import as_json, read_tuning, record
 from ...versions import installed_versions
 from .. import machine, workload
-from ..arguments import add_command, add_process_options, check_output, seconds
+from ..arguments import add_command, add_process_options, seconds
 from ..child import Child, ChildFailedError
-from ..output import FINDING, INTERRUPTED, WELL, Outcome, columns, counted, progress
-from ..workload import Work
-from . import job
-from .contest import ENGINE, Candidate
+from ..deployment import Deployment, Work
+from ..output import FINDING, INTERRUPTED, OK, Outcome, columns, counted, progress
+from .contest import ENGINE_ALONE, Candidate, Tuned
 
+_WORKER = f"{__package__}.worker"  # imported in the child alone, since it needs torch
 BUDGET = 240.0
-MOST_CRASHES = 4  # on one shape
-_SHARES = {"experts": 4.0, "linear": 1.0, "router": 0.2}  # of the budget
+MAX_CRASHES = 4  # on one shape
 _SEARCHING = 0.5  # of a share. The rest is for checking and timing each backend, and for the finals
 
 
@@ -71,22 +68,23 @@ def add_to(commands: Any) -> None:
 @dataclass
 class _Session:
     child: Child
-    setup: job.Setup
-    done: dict[Work, job.Tuned] = field(default_factory=dict)
+    deployment: Deployment
+    jobs: int
+    done: dict[Work, Tuned] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
     # By operator, once the engine's kernel has taken a process down: it would on the next shape.
     engine_faults: dict[str, str] = field(default_factory=dict)
 
     def run(self, todo: list[Work], path: Path, deadline: float) -> None:
-        """Each shape is in the file before the next is begun."""
+        """Tune each problem, and write it to the file before the next is begun."""
         if not self._prepare(todo):
             return
         for index, work in enumerate(todo):
             left = deadline - time.monotonic()
             if left <= 0 and any(tuned.measurement for tuned in self.done.values()):
                 return
-            share = _SHARES[work.operator] / sum(_SHARES[w.operator] for w in todo[index:])
+            share = work.operator.tuning_share / sum(w.operator.tuning_share for w in todo[index:])
             progress(f"[{index + 1}/{len(todo)}] {work} ({work.layer_names}), {left:.0f} s left")
             tuned = self._tune(work, left * share * _SEARCHING)
             if tuned.measurement:
@@ -96,22 +94,24 @@ class _Session:
 
     def _prepare(self, todo: list[Work]) -> bool:
         try:
-            self.child.call(job.prepare, self.setup, todo)
+            self.child.call(f"{_WORKER}:prepare", self.deployment, self.jobs, todo)
         except ChildFailedError as error:
-            if error.token != ENGINE:
+            if error.token != ENGINE_ALONE:
                 self.findings.append(f"{error}. If aiter is the cause, try --no-aiter")
                 return False
-            self.engine_faults = dict.fromkeys(_SHARES, str(error))
+            self.engine_faults = dict.fromkeys(OPERATORS, str(error))
         return True
 
-    def _tune(self, work: Work, searching: float) -> job.Tuned:
+    def _tune(self, work: Work, searching: float) -> Tuned:
         barred: dict[Candidate, str] = {}
-        if fault := self.engine_faults.get(work.operator):
-            barred[ENGINE] = fault
-        tuned = job.Tuned(None)
-        for _ in range(MOST_CRASHES):
+        if fault := self.engine_faults.get(work.operator_name):
+            barred[ENGINE_ALONE] = fault
+        tuned = Tuned(None)
+        for _ in range(MAX_CRASHES):
             try:
-                tuned = self.child.call(job.tune, self.setup, work, searching, barred)
+                tuned = self.child.call(
+                    f"{_WORKER}:tune", self.deployment, self.jobs, work, searching, barred
+                )
                 break
             except ChildFailedError as error:
                 progress(f"  {error}")
@@ -119,32 +119,34 @@ class _Session:
                     tuned.notes.append(str(error))
                     break
                 barred[error.token] = str(error)
-                if error.token.backend == "engine":
-                    self.engine_faults[work.operator] = str(error)
+                if error.token.backend == ENGINE:
+                    self.engine_faults[work.operator_name] = str(error)
         tuned.wrong |= barred
         return tuned
 
 
 def _tune(arguments: argparse.Namespace) -> Outcome:
     start, shard, path = time.monotonic(), workload.read_shard(arguments), arguments.output
-    check_output(path)
+    check_output(path, workload.input_files(arguments))
     known = read_tuning(path) if path.exists() else Tuning()
     _check_writable(path)
     machine.require_torch("tune")
     engine = next(iter(workload.chosen_engines(arguments)), None)
-    setup = job.Setup(
-        engine.package if engine else None, workload.aiter_off(arguments, engine), arguments.jobs
-    )
-    with Child(arguments.timeout, machine.environment(setup.aiter_off)) as child:
-        session, device = _Session(child, setup, notes=workload.remarks(shard)), _gpu(child)
+    deployment = workload.read_deployment(arguments, shard, engine, follow_tuning=False)
+    with Child(arguments.timeout, machine.environment(deployment.aiter_off)) as child:
+        session = _Session(child, deployment, arguments.jobs, notes=workload.remarks(shard))
+        device = _gpu(child)
         if engine is None:
             session.notes.append("no engine's kernels are timed, so an engine keeps its tuned ones")
         if not device.is_gpu:
             session.notes.append("this is a rehearsal in Triton's interpreter: no GPU will use it")
-        works = workload.workload(shard, device, workload.token_limit(arguments, device))
-        with_aiter = device.arch in AITER_ARCHS and not setup.aiter_off
-        works = _distinct(work for work in works if _may_serve(work, engine, with_aiter))
-        earlier = {work: known.find(work.operator, work.key, device) for work in works}
+        host = Host.assumed(device, deployment.aiter_off)
+        works = _distinct(
+            work
+            for work in workload.read_works(arguments, shard, deployment, host)
+            if not isinstance(deployment.engine_kernel(work, host), str)
+        )
+        earlier = {work: work.operator.measurement(work.problem, known, device) for work in works}
         todo = [work for work in works if arguments.again or _needs_work(work, earlier[work])]
         todo.sort(key=lambda work: earlier[work] is not None)
         progress(f"tuning {len(todo)} of {counted(len(works), 'shape')} on {device}")
@@ -159,8 +161,8 @@ def _tune(arguments: argparse.Namespace) -> Outcome:
 
 
 def _check_writable(path: Path) -> None:
-    """Before minutes of work, not after."""
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    """Raise now if the file cannot be written, and not after minutes of work."""
+    folder = next(parent for parent in real_path(path).parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InputError(f"cannot write {path}: {folder} is not a writable folder")
 
@@ -178,43 +180,29 @@ def _gpu(child: Child) -> Device:
 
 
 def _distinct(works: Iterable[Work]) -> list[Work]:
-    """One for each key: linears by their part in a step's time, then the experts and the router."""
-
-    def weight(work: Work) -> int:
-        if isinstance(problem := work.problem, LinearProblem):
-            return problem.n * problem.k * len(work.layers)
-        return 0
-
+    """Return one problem for each tuning key, those that weigh most in a step first."""
     distinct: dict[str, Work] = {}
-    for work in sorted(works, key=weight, reverse=True):
-        distinct.setdefault(repr(work.key), work)
+    for work in sorted(works, key=lambda w: -w.operator.tuning_priority(w.problem) * len(w.layers)):
+        distinct.setdefault(repr(work.operator.tuning_key(work.problem)), work)
     return list(distinct.values())
 
 
-def _may_serve(work: Work, engine: Engine | None, with_aiter: bool) -> bool:
-    if isinstance(work.problem, Routing):
-        return not VLLM.router_refusal(work.problem)
-    if isinstance(work.problem, ExpertsProblem):  # in SGLang, ours replace only its Triton ones
-        return not (VLLM.experts_refusal(work.problem) or (engine is SGLANG and with_aiter))
-    return not (engine and engine.lays_out_its_own(work.architecture))
-
-
 def _needs_work(work: Work, earlier: Measurement | None) -> bool:
-    """Unless it was searched to the end, as far as this batch size, with these libraries."""
+    """Whether it lacks a complete search, up to this batch size and with these libraries."""
     return (
         earlier is None
         or not earlier.complete
         or earlier.versions != installed_versions()
-        or (work.operator != "experts" and earlier.steps[-1].tokens < work.max_tokens)
+        or earlier.steps[-1].tokens < work.operator.spans(work.problem)[-1][-1]
     )
 
 
 def _verdict(measurement: Measurement) -> str:
     gains = [step.default_us / step.us for step in measurement.steps]
-    changed = any(s.launch or s.us != s.default_us for s in measurement.steps)
     runs = " and ".join(measurement.backends)
-    runs += f", {measurement.layout}" * (measurement.operator == "linear")
-    if not changed:
+    if OPERATORS[measurement.operator].owns_layout:
+        runs += f", {measurement.layout}"
+    if not any(step.launch or step.us != step.default_us for step in measurement.steps):
         return f"{runs}: the default stands"
     return f"{runs}: {measurement.speedup:.2f}x the default ({min(gains):.2f} to {max(gains):.2f})"
 
@@ -230,15 +218,15 @@ def _outcome(
     entries: list[dict[str, Any]] = []
     done, notes, findings = session.done, session.notes, session.findings
     for work, before in earlier.items():
-        tuned = done.get(work, job.Tuned(None))
+        tuned = done.get(work, Tuned(None))
         notes += [f"{work}: {note}" for note in tuned.notes]
         for candidate, reason in tuned.wrong.items():
             # A launch that is only being tried, or the engine's own kernel, is not one we serve.
-            ours = candidate.launch is None and candidate.backend != "engine"
+            ours = candidate.launch is None and candidate.backend != ENGINE
             (findings if ours else notes).append(f"{work}: left out {candidate}: {reason}")
         if measurement := tuned.measurement or before:
-            state = "searched in part" * (not measurement.complete)
-            state = state or "from an earlier run" * (not tuned.measurement)
+            state = "" if tuned.measurement else "from an earlier run"
+            state = state if measurement.complete else "searched in part"
             rows.append((work, _verdict(measurement), state))
             entries.append(as_json(measurement) | {"speedup": measurement.speedup})
         else:
@@ -259,7 +247,7 @@ def _outcome(
     ):
         lines.append("the same command goes on from here")
     if entries:
-        lines.append(f"to serve with it: export ROCM_MOE_TUNING={path.resolve()}")
+        lines.append(f"to serve with it: export ROCM_MOE_TUNING={shell_command(real_path(path))}")
     data = {
         "output": path if entries else None,
         "seconds": elapsed,
@@ -268,4 +256,4 @@ def _outcome(
         "findings": findings,
         "notes": notes,
     }
-    return Outcome(FINDING if findings else WELL, data, lines)
+    return Outcome(FINDING if findings else OK, data, lines)

@@ -14,6 +14,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from ...selection import ENGINE, REFERENCE
+from ...tuning.measured import Measurement
+
 MARGIN = 0.03  # a gain smaller than this, or than the samples' spread, is not worth a change
 RESOLUTION = 0.01  # two captures of one kernel differ by about this much
 ROUNDS = 3
@@ -25,15 +28,15 @@ COMPILING = 0.6  # of the time that is left for a round. The rest is for timing 
 @dataclass(frozen=True)
 class Candidate:
     backend: str
-    team: str  # a shape may change candidates with the batch size, but only within a team
+    group: str  # a shape may change candidates with the batch size, but only within a group
     launch: Any = None
 
     def __str__(self) -> str:
-        team = f" ({self.team})" * (self.team != self.backend)
-        return f"{self.backend}{team}" + (f" with {self.launch}" if self.launch else "")
+        group = "" if self.group == self.backend else f" ({self.group})"
+        return f"{self.backend}{group}" + (f" with {self.launch}" if self.launch else "")
 
 
-ENGINE = Candidate("engine", "engine")
+ENGINE_ALONE = Candidate(ENGINE, ENGINE)
 
 
 class Bench(Protocol):
@@ -42,31 +45,31 @@ class Bench(Protocol):
     spans: Sequence[range]
 
     def entrants(self) -> list[Candidate]:
-        """Every backend and layout that may serve, with no launch settings of ours."""
+        """Return every backend and layout that may serve, with default launches."""
 
     def default(self, span: range, failed: Mapping[str, str]) -> Candidate:
-        """What serving would run without a tuning file, once the `failed` backends are out."""
+        """Return what serving would run with no tuning file, without the `failed` backends."""
 
     def neighbours(self, candidate: Candidate, span: range) -> list[Candidate]:
-        """Launches that differ a little from this one, the likeliest first."""
+        """Return launches that differ a little from this one, the likeliest first."""
 
     def compile(self, work: Sequence[tuple[Candidate, int]], deadline: float) -> set[Candidate]:
         """Compile side by side, and return those that were not reached in time."""
 
     def fault(self, candidate: Candidate, tokens: int) -> str | None:
-        """What is wrong with its answer."""
+        """Describe what the candidate gets wrong, or return None."""
 
     def time(self, candidates: Sequence[Candidate], tokens: int, form: int) -> list[list[float]]:
-        """Each one's samples in microseconds, taken in turns. Form 0 is the usual input.
+        """Return samples in microseconds, taken alternately. Form 0 is the usual input.
 
         Raises `CannotRunError` for settings that the GPU has no room for.
         """
 
     def forms(self, candidate: Candidate) -> int:
-        """In how many forms serving may hand it its input."""
+        """Return the number of input forms, such as 16-bit and FP8, that it may be given."""
 
 
-class Won(NamedTuple):
+class Timing(NamedTuple):
     candidate: Candidate
     us: float
     default_us: float
@@ -74,11 +77,21 @@ class Won(NamedTuple):
 
 @dataclass
 class Result:
-    winners: list[Won]  # by span
+    winners: list[Timing]  # by span
     defaults: list[Candidate]
     complete: bool
     timed: int
     wrong: dict[Candidate, str] = field(default_factory=dict)
+
+
+@dataclass
+class Tuned:
+    """What the child process reports of one problem."""
+
+    measurement: Measurement | None
+    timed: int = 0  # pairs of a candidate and a batch size
+    wrong: dict[Candidate, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 class NoBaselineError(Exception):
@@ -86,14 +99,14 @@ class NoBaselineError(Exception):
 
 
 class CannotRunError(Exception):
-    """Nothing wrong came out: nothing came out."""
+    """The candidate failed to compile or launch, as opposed to giving a wrong result."""
 
 
 class Contest:
     def __init__(
         self, bench: Bench, seconds: float, barred: Mapping[Candidate, str] | None = None
     ) -> None:
-        """The climb may take so many `seconds`. `barred` candidates are never run."""
+        """The launch search may take `seconds`. `barred` candidates are never run."""
         self._bench, self._seconds = bench, seconds
         self._wrong = dict(barred or {})
         self._times: dict[range, dict[Candidate, float]] = {span: {} for span in bench.spans}
@@ -107,43 +120,43 @@ class Contest:
         return Result(winners, list(self._defaults.values()), self._complete, timed, self._wrong)
 
     def _admit(self) -> None:
-        """Smallest batches first: a team that is far behind there costs no more compiling."""
+        """Check and time each entrant, smallest batches first, dropping groups far behind."""
         entrants = self._bench.entrants()
         self._defaults = self._sound_defaults(entrants)
         for span, default in self._defaults.items():
             times = self._times[span]
             self._time(default, span)
             for entrant in entrants:
-                if self._is_new(entrant, span) and self._is_right(entrant, span):
+                if self._is_new(entrant, span) and self._passes_check(entrant, span):
                     self._time(entrant, span)
             still_in = {
-                candidate.team
+                candidate.group
                 for candidate, us in times.items()
                 if us
                 <= times[default] * (HOPELESS if candidate.backend == "triton" else 1 + MARGIN)
             }
-            entrants = [entrant for entrant in entrants if entrant.team in still_in]
+            entrants = [entrant for entrant in entrants if entrant.group in still_in]
 
     def _sound_defaults(self, entrants: list[Candidate]) -> dict[range, Candidate]:
-        """One wrong answer bars a backend at every size, as the self-check at load would."""
+        """Return each span's default. As at load, one wrong result bars a whole backend."""
         spans, failed = self._bench.spans, dict[str, str]()
 
         @functools.cache
         def is_sound(candidate: Candidate) -> bool:
-            at_hand = candidate in entrants and candidate not in self._wrong
-            return at_hand and all(self._is_right(candidate, span) for span in spans)
+            available = candidate in entrants and candidate not in self._wrong
+            return available and all(self._passes_check(candidate, span) for span in spans)
 
         while True:
             defaults = {span: self._bench.default(span, failed) for span in spans}
             absent = next((c for c in defaults.values() if not is_sound(c)), None)
             if absent is None:
                 return defaults
-            reasons = failed | {absent.backend: self._wrong.get(absent, "it is not at hand")}
-            if absent.backend in ("engine", "torch", *failed):
+            reasons = failed | {absent.backend: self._wrong.get(absent, "it is not available")}
+            if absent.backend in (ENGINE, REFERENCE, *failed):
                 raise NoBaselineError("; ".join(f"{name}: {why}" for name, why in reasons.items()))
             failed = reasons
 
-    def _is_right(self, candidate: Candidate, span: range) -> bool:
+    def _passes_check(self, candidate: Candidate, span: range) -> bool:
         for tokens in _ends(span):
             if fault := self._bench.fault(candidate, tokens):
                 self._wrong[candidate] = fault
@@ -154,20 +167,20 @@ class Contest:
         [samples] = self._bench.time([candidate], span[-1], 0)
         self._times[span][candidate] = statistics.median(samples)
 
-    def _teams(self) -> list[str]:
-        """The default's first."""
-        teams = [c.team for c in (*self._defaults.values(), *self._times[self._bench.spans[0]])]
-        return list(dict.fromkeys(teams))
+    def _groups(self) -> list[str]:
+        """Return the groups, the default's first."""
+        groups = [c.group for c in (*self._defaults.values(), *self._times[self._bench.spans[0]])]
+        return list(dict.fromkeys(groups))
 
-    def _ranked(self, team: str, span: range) -> list[Candidate]:
+    def _ranked(self, group: str, span: range) -> list[Candidate]:
         times = self._times[span]
-        members = [c for c in times if c.team == team and c not in self._wrong]
+        members = [c for c in times if c.group == group and c not in self._wrong]
         return sorted(members, key=times.__getitem__)
 
-    def _within_reach(self, team: str, slack: float) -> bool:
-        """A team that trails the default at any size cannot win."""
+    def _within_reach(self, group: str, slack: float) -> bool:
+        """Whether the group is within `slack` of the default at every size."""
         return all(
-            any(times[c] <= times[self._defaults[span]] * slack for c in self._ranked(team, span))
+            any(times[c] <= times[self._defaults[span]] * slack for c in self._ranked(group, span))
             for span, times in self._times.items()
         )
 
@@ -177,10 +190,10 @@ class Contest:
             slack = 1 + (HOPELESS - 1) / (1 + round_)
             queues = [
                 [(c, span) for c in self._bench.neighbours(leader, span) if self._is_new(c, span)]
-                for team in self._teams()
-                if self._within_reach(team, slack)
+                for group in self._groups()
+                if self._within_reach(group, slack)
                 for span in self._bench.spans
-                if (leader := self._leader(team, span, slack, explored))
+                if (leader := self._leader(group, span, slack, explored))
             ]
             # A first neighbour for every span, then a second: a deadline costs all spans alike.
             depth = max(map(len, queues), default=0)
@@ -202,57 +215,57 @@ class Contest:
         return candidate not in self._times[span] and candidate not in self._wrong
 
     def _leader(
-        self, team: str, span: range, slack: float, explored: set[tuple[Candidate, range]]
+        self, group: str, span: range, slack: float, explored: set[tuple[Candidate, range]]
     ) -> Candidate | None:
-        """The team's best Triton launch, if it is worth climbing from and has not been yet."""
-        times, ranked = self._times[span], self._ranked(team, span)
+        """Return the group's best Triton launch, if its neighbours are still worth trying."""
+        times, ranked = self._times[span], self._ranked(group, span)
         ours = [candidate for candidate in ranked if candidate.backend == "triton"]
         if not ours or times[ours[0]] > times[ranked[0]] * slack:
             return None
-        if ours[0].launch and not self._is_right(ours[0], span):  # nor would its neighbours be
-            return self._leader(team, span, slack, explored)
+        if ours[0].launch and not self._passes_check(ours[0], span):  # nor would its neighbours be
+            return self._leader(group, span, slack, explored)
         if any(times[c] * (1 - MARGIN) < times[ours[0]] for c in ours if (c, span) in explored):
             return None
         explored.add((ours[0], span))
         return ours[0]
 
-    def _winners(self) -> list[Won]:
-        """The default's team, unless another is clearly ahead of it, and nowhere behind."""
-        home, *rivals = (won for team in self._teams() if (won := self._line_up(team)))
+    def _winners(self) -> list[Timing]:
+        """Return the default group's winners, unless another is ahead and nowhere behind."""
+        home, *rivals = (won for group in self._groups() if (won := self._best_per_span(group)))
         bar = _gain(home) * (1 - MARGIN)
         for rival in sorted((rival for rival in rivals if _gain(rival) < bar), key=_gain):
-            record = list(map(self._on_the_record, rival, self._bench.spans))
+            record = list(map(self._retime, rival, self._bench.spans))
             if all(won.us <= won.default_us for won in record):
                 return record
-        record = list(map(self._on_the_record, home, self._bench.spans))
+        record = list(map(self._retime, home, self._bench.spans))
         return [
-            won if won.us <= won.default_us else Won(default, won.default_us, won.default_us)
+            won if won.us <= won.default_us else Timing(default, won.default_us, won.default_us)
             for won, default in zip(record, self._defaults.values(), strict=True)
         ]
 
-    def _line_up(self, team: str) -> list[Won] | None:
-        """The team's winner for each span, or None if it is slower than the default in any."""
-        if not self._within_reach(team, 1 + MARGIN):
+    def _best_per_span(self, group: str) -> list[Timing] | None:
+        """Return the group's winner by span, or None if it is slower than the default in any."""
+        if not self._within_reach(group, 1 + MARGIN):
             return None
         winners = []
         for span in self._bench.spans:
-            if (won := self._final(team, span)) is None:
+            if (won := self._final(group, span)) is None:
                 return None
             winners.append(won)
         return winners
 
-    def _final(self, team: str, span: range) -> Won | None:
+    def _final(self, group: str, span: range) -> Timing | None:
         default, times = self._defaults[span], self._times[span]
-        at_home = default.team == team
+        at_home = default.group == group
         bar = times[default] * (1 - MARGIN if at_home else 1 + MARGIN)
-        for candidate in [c for c in self._ranked(team, span) if times[c] < bar][:FINALISTS]:
-            sound = candidate.launch is None or self._is_right(candidate, span)
+        for candidate in [c for c in self._ranked(group, span) if times[c] < bar][:FINALISTS]:
+            sound = candidate.launch is None or self._passes_check(candidate, span)
             if sound and (won := self._race(candidate, span, must_gain=at_home)):
                 return won
-        return Won(default, times[default], times[default]) if at_home else None
+        return Timing(default, times[default], times[default]) if at_home else None
 
-    def _race(self, candidate: Candidate, span: range, *, must_gain: bool) -> Won | None:
-        """It must be no slower at either end of the span, in any form of input."""
+    def _race(self, candidate: Candidate, span: range, *, must_gain: bool) -> Timing | None:
+        """Return a timing, unless the default is faster at either end or on any input form."""
         pair, won = [candidate, self._defaults[span]], None
         for form in range(min(map(self._bench.forms, pair))):
             for tokens in _ends(span):
@@ -261,18 +274,18 @@ class Contest:
                 if us > default_us * (1 + RESOLUTION):
                     return None
                 if won is None:
-                    won = Won(candidate, us, default_us)
+                    won = Timing(candidate, us, default_us)
                     noise = max(MARGIN, _spread(ours) + _spread(theirs))
                     if must_gain and us > default_us * (1 - noise):
                         return None
         return won
 
-    def _on_the_record(self, won: Won, span: range) -> Won:
-        """Fresh times: those that it was picked by may have been lucky."""
+    def _retime(self, won: Timing, span: range) -> Timing:
+        """Time a winner again, since the samples that picked it are biased low."""
         if won.candidate == self._defaults[span]:
             return won
         pair = self._bench.time([won.candidate, self._defaults[span]], span[-1], 0)
-        return Won(won.candidate, *map(statistics.median, pair))
+        return Timing(won.candidate, *map(statistics.median, pair))
 
 
 def _ends(span: range) -> list[int]:
@@ -280,11 +293,11 @@ def _ends(span: range) -> list[int]:
 
 
 def _spread(samples: Sequence[float]) -> float:
-    """Half of the interquartile range, as a share of the median."""
+    """Return half of the interquartile range, as a share of the median."""
     low, median, high = statistics.quantiles(samples)
     return (high - low) / 2 / median
 
 
-def _gain(winners: Sequence[Won]) -> float:
-    """Time as a share of the default's: lower is better."""
+def _gain(winners: Sequence[Timing]) -> float:
+    """Return the time as a share of the default's: lower is better."""
     return statistics.geometric_mean(won.us / won.default_us for won in winners)

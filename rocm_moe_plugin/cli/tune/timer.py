@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 
-Calls = Sequence[Callable[[], object]]
+from ...timed_case import Calls
+
 SAMPLES = 5
 
 
-def cache_bytes(where: torch.device) -> int:
-    """CDNA 3 and 4 have 256 MiB of cache behind the L2, which torch does not report."""
-    if where.type != "cuda":
-        return 0
-    return 256 << 20 if torch.version.hip else torch.cuda.get_device_properties(where).L2_cache_size
-
-
 def wall_timer(contenders: Sequence[Calls]) -> list[list[float]]:
-    """For a rehearsal in Triton's interpreter, where one call takes long enough."""
+    """Return wall-clock samples of one call each, for a rehearsal in Triton's interpreter."""
 
     def sample(calls: Calls) -> float:
         start = time.perf_counter()
@@ -37,7 +31,7 @@ class GraphTimer:
         self._last: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, contenders: Sequence[Calls]) -> list[list[float]]:
-        """Samples of microseconds a call. Contenders take turns, so a drifting clock hits all."""
+        """Return samples of microseconds per call. Contenders alternate, to cancel clock drift."""
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             graphs = [self._capture(calls) for calls in contenders]

@@ -1,104 +1,86 @@
-"""The child's side of `tune`: one shape in, its measurement out."""
+"""The child's side of `tune`: one problem in, its measurement out."""
 
 from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from importlib import import_module
 
 import torch
 
-from ... import device
-from ...engines.expected import ENGINES
-from ...gemm.problem import LAYOUTS
-from ...selection import Host
-from ...triton_cache import settle_cache_keys
-from ...tuning.measured import Measurement, Step, headline
+from ...selection import ENGINE
+from ...triton_cache import prime_triton_hashes
+from ...tuning.measured import Measurement, TimedStep, primary_backend
 from ...versions import installed_versions
 from ..child import announce
-from ..compile_jobs import default_jobs
-from ..compilers import Compilers
-from ..machine import here
-from ..workload import Work
-from .bench import KernelBench, Rig
-from .contest import ENGINE, Candidate, Contest, NoBaselineError, Result
-from .experts_bench import ExpertsBench
-from .job import Setup, Tuned
-from .linear_bench import LinearBench
-from .router_bench import RouterBench
+from ..compilers import Compilers, rule_jobs
+from ..deployment import Deployment, Work
+from ..machine import local_device, local_host
+from .bench import BenchEnv, KernelBench
+from .contest import ENGINE_ALONE, Candidate, Contest, NoBaselineError, Tuned
 from .timer import GraphTimer, wall_timer
-
-BENCHES: dict[str, Callable[[Work, Rig, bool], KernelBench]] = {
-    "router": RouterBench,
-    "linear": LinearBench,
-    "experts": ExpertsBench,
-}
 
 
 @functools.cache
-def _rig(setup: Setup) -> Rig:
-    settle_cache_keys()
-    where, engine = here(), ENGINES.get(setup.engine or "")
-    host = Host.local(device.describe(where), setup.aiter_off)
+def _env(deployment: Deployment, jobs: int) -> BenchEnv:
+    prime_triton_hashes()
+    where, host = local_device(), local_host(deployment.aiter_off)
     timer = GraphTimer() if where.type == "cuda" else wall_timer
-    compilers = Compilers(setup.jobs if host.device.is_gpu else 1)
-    module = f"rocm_moe_plugin.engines.standalone.{setup.engine}"
-    return Rig(where, host, timer, compilers, engine, lambda: import_module(module))
+    return BenchEnv(deployment, where, host, timer, Compilers(jobs if host.device.is_gpu else 1))
 
 
-def prepare(setup: Setup, works: list[Work]) -> None:
-    """Our default kernels compile in other processes while this one imports the engine."""
-    rig = _rig(setup)
+def prepare(deployment: Deployment, jobs: int, works: list[Work]) -> None:
+    """Compile our default kernels in other processes, while this one imports the engine."""
+    env = _env(deployment, jobs)
     for work in works:
-        rig.compilers.begin(default_jobs(work, LAYOUTS, rig.host.device))
+        env.compilers.begin(rule_jobs(work, work.operator.layouts(work.problem), env.host.device))
     announce("importing aiter")
-    rig.host.aiter_refusal("dtypes")
-    if rig.engine:
-        announce(f"importing {rig.engine.name}", ENGINE)
-        with suppress(Exception):  # each shape's notes will have it
-            rig.standalone()
-    rig.compilers.finish()
+    env.host.aiter_refusal()
+    if deployment.engine:
+        announce(f"importing {deployment.policy.name}", ENGINE_ALONE)
+        with suppress(Exception):  # it is reported in each problem's notes
+            env.standalone()
+    env.compilers.finish()
 
 
 @torch.no_grad()
-def tune(setup: Setup, work: Work, seconds: float, barred: Mapping[Candidate, str]) -> Tuned:
-    """The search stops after `seconds`. `barred` candidates have taken a process down before."""
-    rig = _rig(setup)
-    if rig.where.type == "cuda":
-        gc.collect()  # the last shape's weights
+def tune(
+    deployment: Deployment, jobs: int, work: Work, seconds: float, barred: Mapping[Candidate, str]
+) -> Tuned:
+    """Search for `seconds`. The `barred` candidates have crashed a process, and are not run."""
+    env = _env(deployment, jobs)
+    if env.where.type == "cuda":
+        gc.collect()  # the last problem's weights
         torch.cuda.empty_cache()
     announce(f"preparing {work}")
-    with_engine = not any(candidate.backend == "engine" for candidate in barred)
-    bench = BENCHES[work.operator](work, rig, with_engine)
+    bench = KernelBench(work, env, with_engine=all(c.backend != ENGINE for c in barred))
     try:
         result = Contest(bench, seconds, barred).run()
     except NoBaselineError as error:
         return Tuned(None, notes=[*bench.notes, f"the default could not be timed: {error}"])
-    wrong = {candidate: why for candidate, why in result.wrong.items() if candidate not in barred}
-    return Tuned(_measurement(bench, result), result.timed, wrong, bench.notes)
-
-
-def _measurement(bench: KernelBench, result: Result) -> Measurement:
     steps = tuple(
-        Step(span[-1], c.backend, c.launch and asdict(c.launch), _rounded(us), _rounded(default_us))
+        TimedStep(
+            span[-1], c.backend, c.launch and asdict(c.launch), _round(us), _round(default_us)
+        )
         for span, (c, us, default_us) in zip(bench.spans, result.winners, strict=True)
     )
-    timed = any(c.backend == "engine" and c not in result.wrong for c in bench.entrants())
-    return Measurement(
-        bench.work.operator,
-        bench.work.key,
-        bench.rig.host.device,
-        bench.layout(result.winners[0].candidate),
-        steps,
-        headline(default.backend for default in result.defaults),
-        bench.engine_kernel.name if bench.engine_kernel and timed else None,
-        result.complete,
-        installed_versions(),
+    timed = any(c.backend == ENGINE and c not in result.wrong for c in bench.entrants())
+    measurement = Measurement(
+        operator=work.operator_name,
+        problem=work.operator.tuning_key(work.problem),
+        device=env.host.device,
+        layout=bench.layout(result.winners[0].candidate),
+        steps=steps,
+        default=primary_backend(default.backend for default in result.defaults),
+        engine_kernel=bench.engine_kernel.name if bench.engine_kernel and timed else None,
+        complete=result.complete,
+        versions=installed_versions(),
     )
+    wrong = {candidate: why for candidate, why in result.wrong.items() if candidate not in barred}
+    return Tuned(measurement, result.timed, wrong, bench.notes)
 
 
-def _rounded(us: float) -> float:
+def _round(us: float) -> float:
     return float(f"{us:.4g}")

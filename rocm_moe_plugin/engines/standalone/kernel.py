@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ...gemm.choose import EngineKernel
 from ...gemm.formats import convert_fp8
 from ...gemm.weight import BlockScaleWeight
+from ...selection import EngineKernel
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Standalone:
 
     kernel: EngineKernel
     run: Callable[..., Any]
-    takes_fp8: bool = False  # input that a fused kernel has quantised already
+    takes_every_form: bool = False  # of input: FP8 for a linear, bf16 logits for a router
 
 
 def as_in_a_checkpoint(weight: BlockScaleWeight) -> list[torch.Tensor]:

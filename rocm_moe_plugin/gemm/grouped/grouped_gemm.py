@@ -9,9 +9,9 @@ import torch
 from ...formats.spec import UNQUANTIZED
 from ...formats.unquantized import UnquantizedWeight
 from ...formats.weight import Weight
-from ...selection import check_backend_name
 from ...tensors import FLOATS, HALVES, INTEGERS, check_tensor
 from . import ops
+from .backends import BACKENDS
 
 
 def grouped_gemm(
@@ -46,7 +46,7 @@ def grouped_gemm(
             raise TypeError(f"num_cu must be None or an int; got {num_cu!r}")
         if (num_cu := int(num_cu)) < 1:
             raise ValueError(f"num_cu must be at least 1; got {num_cu}")
-    check_backend_name(backend)
+    BACKENDS.check_name(backend)
 
     if quantized:
         return ops.quantized_op(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from typing import Any
 
 import torch
@@ -12,11 +11,9 @@ from ... import device
 from ...formats.registry import unflatten
 from ...formats.unquantized import UnquantizedWeight
 from ...formats.weight import Weight
-from ...selection import Host, backend_module, insist
+from ...selection import backend_module
 from ...tensors import dtype_name, launching_on
-from .choose import GroupedProblem, choose_grouped, refusal
-
-logger = logging.getLogger(__name__)
+from .backends import BACKENDS, GroupedProblem
 
 
 def chosen(x: torch.Tensor, weight: Weight, num_cu: int | None, backend: str | None) -> str:
@@ -26,24 +23,17 @@ def chosen(x: torch.Tensor, weight: Weight, num_cu: int | None, backend: str | N
         n=n,
         k=k,
         format=weight.spec,
-        layout=weight.layout,
         fp8=dtype_name(weight.data.dtype) if weight.spec.is_fp8 else None,
         dtype=dtype_name(x.dtype),
         capped=bool(num_cu),
     )
-    choice = _choose(x.device, problem, backend)
+    choice = _choose(x.device, problem, weight.layout, backend)
     return choice if len(x) else "torch"  # HIP rejects an empty grid
 
 
 @functools.lru_cache(maxsize=256)
-def _choose(where: torch.device, problem: GroupedProblem, backend: str | None) -> str:
-    host = Host.local(device.describe(where))
-    if backend is None and host.device.is_gpu:
-        choice = choose_grouped(problem, host)
-    else:
-        choice = insist(backend or "torch", lambda name: refusal(name, problem, host), problem)
-    logger.info("grouped_gemm, %s on %s: %s", problem, host.device, choice)
-    return choice.backend
+def _choose(where: torch.device, problem: GroupedProblem, layout: str, backend: str | None) -> str:
+    return BACKENDS.choose_for_call(problem, layout, device.describe(where), backend).backend
 
 
 def run(

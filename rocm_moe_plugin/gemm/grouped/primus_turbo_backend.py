@@ -9,7 +9,7 @@ import torch
 from ...formats.weight import Weight
 from ...tensors import dense
 from ..triton_backend import quantize
-from .choose import PRIMUS_TURBO_BLOCKSCALE
+from .backends import PRIMUS_TURBO_BLOCKSCALE
 from .torch_backend import group_offsets
 
 

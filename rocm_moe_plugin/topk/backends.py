@@ -1,13 +1,8 @@
-"""The router backends' guards, in order of preference, and the choice among them. No torch."""
+"""The router's backends and their guards. Needs no torch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from ..selection import Choice, Host, first_usable
-from ..tuning.measured import Tuning
-from ..tuning.schedule import Schedule, UnfitError, as_followed, follow, not_followed
+from ..selection import Backend, Backends, Host
 from .routing import Routing
 
 MAX_EXPERTS = 1024
@@ -17,7 +12,7 @@ MAX_TOP_K = 32
 _AITER_SOFTMAX_LOSES_TIES = (64, 128, 256, 384, 640)
 
 
-def _aiter_refusal(routing: Routing, host: Host) -> str | None:
+def _aiter_refusal(routing: Routing, layout: str, host: Host) -> str | None:
     """Why aiter cannot route. It checks little itself: it misroutes silently, or aborts."""
     kernel_refusal = _grouped_topk_refusal if routing.scoring == "sigmoid" else _topk_gating_refusal
     return kernel_refusal(routing, host) or _size_refusal(routing)
@@ -46,11 +41,11 @@ def _grouped_topk_refusal(routing: Routing, host: Host) -> str | None:
     return None
 
 
-def _triton_refusal(routing: Routing, host: Host) -> str | None:
+def _triton_refusal(routing: Routing, layout: str, host: Host) -> str | None:
     return _size_refusal(routing) or host.triton_refusal()
 
 
-def _sgl_kernel_refusal(routing: Routing, host: Host) -> str | None:
+def _sgl_kernel_refusal(routing: Routing, layout: str, host: Host) -> str | None:
     if routing.scoring != "sigmoid":
         return f"scores by sigmoid only, not {routing.scoring}"
     if routing.num_groups == 1:
@@ -72,65 +67,12 @@ def _size_refusal(routing: Routing) -> str | None:
     return None
 
 
-GUARDS: dict[str, Callable[[Routing, Host], str | None]] = {
-    "aiter": _aiter_refusal,
-    "triton": _triton_refusal,
-    "sgl_kernel": _sgl_kernel_refusal,
-}
-
-
-def refusal(backend: str, routing: Routing, host: Host) -> str | None:
-    """Why this backend cannot route, or None if it can."""
-    if backend == "torch":
-        return None
-    return GUARDS[backend](routing, host) if backend in GUARDS else "has no router"
-
-
-def choose_router(
-    routing: Routing,
-    host: Host,
-    *,
-    last_resort: str = "torch",
-    prefer: str | None = None,
-    failed: Mapping[str, str] | None = None,
-    tuning: Tuning | None = None,
-    engine: str | None = None,
-) -> Choice:
-    """Return the first backend that its guard allows and that has not `failed`.
-
-    A `tuning` file's winner comes first. That may be the `engine`: "vLLM" or "SGLang".
-    """
-    failed = failed or {}
-
-    def unable(backend: str) -> str | None:
-        return failed.get(backend) or refusal(backend, routing, host)
-
-    default = first_usable(GUARDS, unable, last_resort, prefer)
-    measurement = tuning.find("router", tuning_key(routing), host.device) if tuning else None
-    if measurement is None:
-        return default
-    try:
-        if len(measurement.backends) > 1:
-            raise UnfitError("a router cannot change backends")
-        schedule: Schedule[None] = follow(
-            measurement, default, unable, engine=engine, prefer=prefer, failed=failed
-        )
-    except UnfitError as reason:
-        return not_followed(default, reason)
-    return as_followed(measurement, schedule, GUARDS, unable)
-
-
-def tuning_key(routing: Routing) -> dict[str, Any]:
-    """The fields that identify a router in a tuning file. The scale does not affect speed.
-
-    Stored keys are compared whole, so add a field only where it differs from its default.
-    """
-    return {
-        "experts": routing.experts,
-        "top_k": routing.top_k,
-        "num_groups": routing.num_groups,
-        "topk_groups": routing.topk_groups,
-        "renormalize": routing.renormalize,
-        "scoring": routing.scoring,
-        "has_bias": routing.has_bias,
-    }
+BACKENDS: Backends[Routing] = Backends(
+    __package__,
+    "select_experts",
+    [
+        Backend("aiter", _aiter_refusal),
+        Backend("triton", _triton_refusal),
+        Backend("sgl_kernel", _sgl_kernel_refusal),
+    ],
+)

@@ -1,13 +1,12 @@
-"""Which backend runs a grouped GEMM: each one's guards, in order of preference. Needs no torch."""
+"""The grouped GEMM's backends and their guards. Needs no torch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...formats.spec import BLOCK, BLOCK_FP8, PLAIN, UNQUANTIZED, WeightFormat
-from ...selection import Choice, Host, first_usable
-from ..guards import MAX_K
+from ...formats.spec import BLOCK, BLOCK_FP8, LAYOUTS, UNQUANTIZED, WeightFormat
+from ...selection import Backend, Backends, Host
+from ..backends import MAX_K
 
 PRIMUS_TURBO_ARCHS = ("gfx942", "gfx950")
 PRIMUS_TURBO_BLOCKSCALE = "primus_turbo.triton.grouped_gemm.grouped_gemm_fp8_kernel"
@@ -20,23 +19,20 @@ class GroupedProblem:
     n: int
     k: int
     format: WeightFormat
-    layout: str = PLAIN
     fp8: str | None = None
     dtype: str = "bfloat16"
     capped: bool = False  # by num_cu
 
     def __str__(self) -> str:
-        return f"{self.groups} groups of {self.n}x{self.k}, {self.layout} {self.format}"
+        return f"{self.groups} groups of {self.n}x{self.k}, {self.format}"
 
 
-def _primus_turbo_refusal(problem: GroupedProblem, host: Host) -> str | None:
+def _primus_turbo_refusal(problem: GroupedProblem, layout: str, host: Host) -> str | None:
     device = host.device
     if device.arch not in PRIMUS_TURBO_ARCHS:
         return f"needs {' or '.join(PRIMUS_TURBO_ARCHS)}, not {device.arch}"
     if problem.format not in (UNQUANTIZED, BLOCK_FP8):
         return f"has no {'W4A16' if problem.format.is_four_bit else problem.format} kernel"
-    if problem.layout != PLAIN:
-        return "reads plain weights only"
     if problem.groups == 1:
         return "ignores the size of a lone group"
     if problem.format == BLOCK_FP8:
@@ -50,7 +46,7 @@ def _primus_turbo_refusal(problem: GroupedProblem, host: Host) -> str | None:
     return host.missing("primus_turbo.pytorch.ops.grouped_gemm")
 
 
-def _triton_refusal(problem: GroupedProblem, host: Host) -> str | None:
+def _triton_refusal(problem: GroupedProblem, layout: str, host: Host) -> str | None:
     if problem.format not in (UNQUANTIZED, BLOCK_FP8) and problem.format.element != "e2m1":
         return f"has no {problem.format} kernel"
     if problem.groups >= MAX_GROUPS:
@@ -60,18 +56,11 @@ def _triton_refusal(problem: GroupedProblem, host: Host) -> str | None:
     return host.triton_refusal()
 
 
-GUARDS: dict[str, Callable[[GroupedProblem, Host], str | None]] = {
-    "primus_turbo": _primus_turbo_refusal,
-    "triton": _triton_refusal,
-}
-
-
-def refusal(backend: str, problem: GroupedProblem, host: Host) -> str | None:
-    """Why this backend cannot run the grouped GEMM, or None if it can."""
-    if backend == "torch":
-        return None
-    return GUARDS[backend](problem, host) if backend in GUARDS else "has no grouped GEMM"
-
-
-def choose_grouped(problem: GroupedProblem, host: Host) -> Choice:
-    return first_usable(GUARDS, lambda backend: refusal(backend, problem, host), "torch")
+BACKENDS: Backends[GroupedProblem] = Backends(
+    __package__,
+    "grouped_gemm",
+    [
+        Backend("primus_turbo", _primus_turbo_refusal),
+        Backend("triton", _triton_refusal, LAYOUTS),
+    ],
+)

@@ -1,12 +1,10 @@
-"""The linear backends' guards: why each one cannot run a problem. Needs no torch."""
+"""The linear's backends and their guards. Needs no torch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ..device import E4M3FN
-from ..selection import Host
-from .problem import BLOCK, PLAIN, LinearProblem, shuffle_refusal
+from ..selection import Backend, Backends, Host
+from .problem import BLOCK, LAYOUTS, PLAIN, LinearProblem, shuffle_refusal
 
 MAX_K = 1 << 22  # so that offsets within a tile fit 32 bits
 
@@ -34,8 +32,6 @@ def _triton_refusal(problem: LinearProblem, layout: str, host: Host) -> str | No
 def _sgl_kernel_refusal(problem: LinearProblem, layout: str, host: Host) -> str | None:
     if host.device.is_amd:
         return "its ROCm builds have no GEMM"
-    if layout != PLAIN:
-        return "reads plain weights only"
     if problem.fp8 != E4M3FN:
         return f"needs {E4M3FN} weights, not {problem.fp8}"
     if problem.n % BLOCK or problem.k % BLOCK:
@@ -49,15 +45,12 @@ def _output_refusal(problem: LinearProblem) -> str | None:
     return "writes bfloat16 or float16, not float32" if problem.out_dtype == "float32" else None
 
 
-GUARDS: dict[str, Callable[[LinearProblem, str, Host], str | None]] = {
-    "aiter": _aiter_refusal,
-    "triton": _triton_refusal,
-    "sgl_kernel": _sgl_kernel_refusal,
-}
-
-
-def refusal(backend: str, problem: LinearProblem, layout: str, host: Host) -> str | None:
-    """Why this backend cannot run the linear on weights in this layout, or None if it can."""
-    if backend == "torch":
-        return None
-    return GUARDS[backend](problem, layout, host) if backend in GUARDS else "has no dense linear"
+BACKENDS: Backends[LinearProblem] = Backends(
+    __package__,
+    "blockscale_linear",
+    [
+        Backend("aiter", _aiter_refusal, LAYOUTS),
+        Backend("triton", _triton_refusal, LAYOUTS),
+        Backend("sgl_kernel", _sgl_kernel_refusal),
+    ],
+)

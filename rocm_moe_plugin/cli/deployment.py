@@ -1,0 +1,104 @@
+"""A model on a machine under an engine, planned as serving would, with no server and no check."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..engines.policies import ENGINES
+from ..engines.policy import Policy, Situation
+from ..operator_base import Context, Operator
+from ..operators import OPERATORS
+from ..report import Entry, left_to_engine
+from ..selection import EngineKernel, Host, Plan
+from ..settings import Settings
+from ..tuning.aiter_tables import AiterTables
+from ..tuning.measured import Tuning
+from ..versions import installed_versions
+from .output import counted
+
+Problems = dict[tuple[str, Any], list[str]]  # by an operator's name and a problem, its layers
+
+
+@dataclass(frozen=True)
+class Work:
+    """One problem, and the layers that share it. It can be sent to a child process."""
+
+    operator_name: str
+    problem: Any
+    layers: tuple[str, ...]
+
+    @property
+    def operator(self) -> Operator[Any]:
+        return OPERATORS[self.operator_name]
+
+    @property
+    def layer_names(self) -> str:
+        """The layers in a few words, like "shared_experts.down_proj x58"."""
+        if not self.operator.owns_layout:
+            return counted(len(self.layers), "layer")
+        names = dict.fromkeys(layer.split(".", 4)[-1] for layer in self.layers)
+        return f"{'/'.join(names)} x{len(self.layers)}"
+
+    def __str__(self) -> str:
+        return self.operator.title(self.problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """What a command knows of a server, but for its GPU. It can be sent to a child process."""
+
+    engine: str | None  # its package
+    aiter_off: str | None
+    settings: Settings
+    tuning: Tuning
+    architecture: str
+    tp: int
+    ep: int
+
+    @property
+    def policy(self) -> Policy:
+        """The engine's policy, or vLLM's if no engine takes part."""
+        return ENGINES[self.engine or "vllm"]
+
+    def situation(self, host: Host) -> Situation:
+        return Situation(
+            host=host,
+            settings=self.settings,
+            environ={**os.environ, self.policy.aiter_flag: "0" if self.aiter_off else "1"},
+            architecture=self.architecture,
+            tp=self.tp,
+            ep=self.ep,
+        )
+
+    def works(self, problems: Problems, host: Host) -> list[Work]:
+        """Return a model's problems as this engine would pose them."""
+        posed, situation = defaultdict(list), self.situation(host)
+        for (operator, problem), layers in problems.items():
+            for layer in layers:
+                posed[operator, self.policy.problem(operator, problem, layer, situation)].append(
+                    layer
+                )
+        return [Work(*key, tuple(layers)) for key, layers in posed.items()]
+
+    def engine_kernel(self, work: Work, host: Host) -> EngineKernel | str:
+        """Return what the engine would run, or why the layers are left to it."""
+        measured = work.operator.measurement(work.problem, self.tuning, host.device)
+        situation = replace(self.situation(host), timed=measured and measured.engine_kernel)
+        return self.policy.kernel(work.operator_name, work.problem, situation)
+
+    def forecast(self, work: Work, host: Host, tables: AiterTables) -> tuple[Plan | None, Entry]:
+        """Return the plan, if the plugin makes one, and the start-up report's entry."""
+        operator, environ = work.operator, self.situation(host).environ
+        kernel = self.policy.switched_off(operator.name, self.settings, environ)
+        if isinstance(engine := kernel or self.engine_kernel(work, host), str):
+            return None, left_to_engine(operator.name, str(work.problem), engine)
+        prefer = self.settings.preferred(operator.name)
+        context = Context(host, tables, engine, prefer, {}, self.tuning)
+        return operator.conclude(work.problem, operator.choose(work.problem, context), context)
+
+    def tuning_notes(self, host: Host) -> list[str]:
+        warnings = self.tuning.warnings(host.device, installed_versions(), OPERATORS)
+        return [f"ROCM_MOE_TUNING: {warning}" for warning in warnings]

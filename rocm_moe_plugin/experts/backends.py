@@ -1,0 +1,55 @@
+"""The experts' backends and their guards. Needs no torch."""
+
+from __future__ import annotations
+
+from ..formats.spec import BLOCK, BPRESHUFFLE, LAYOUTS
+from ..selection import Backend, Backends, Host
+from .problem import ExpertsProblem
+
+# For fewer tokens, aiter's tables may pick a kernel that takes every id for a local expert's.
+AITER_MIN_TOKENS = 65
+MAX_SIZE = 1 << 16  # of a row, so that a chunk's offsets fit 32 bits
+MAX_TOP_K = 32
+
+
+def _aiter_refusal(problem: ExpertsProblem, layout: str, host: Host) -> str | None:
+    device = host.device
+    if reason := host.aiter_refusal("fused_moe.fused_moe"):
+        return reason
+    if problem.fp8 != device.fp8:
+        return f"needs {device.fp8} weights on {device.arch}, not {problem.fp8}"
+    if problem.dtype == "float32":
+        return "takes bfloat16 or float16, not float32"
+    return _size_refusal(problem)
+
+
+def _triton_refusal(problem: ExpertsProblem, layout: str, host: Host) -> str | None:
+    return _size_refusal(problem) or host.triton_refusal()
+
+
+def _size_refusal(problem: ExpertsProblem) -> str | None:
+    for name, size in ("width", problem.width), ("hidden size", problem.hidden):
+        if size % BLOCK:
+            return f"a {name} of {size} cuts a scale block"
+        if size > MAX_SIZE:
+            return f"takes a {name} up to {MAX_SIZE}, not {size}"
+    if problem.top_k > MAX_TOP_K:
+        return f"takes top_k up to {MAX_TOP_K}, not {problem.top_k}"
+    return None
+
+
+def unpadded_refusal(problem: ExpertsProblem, backend: str) -> str | None:
+    """Return why a call of `max_tokens` tokens should not go to a backend that could run it."""
+    if backend == "aiter" and problem.max_tokens < AITER_MIN_TOKENS:
+        return f"would need the batch padded to {AITER_MIN_TOKENS} tokens"
+    return None
+
+
+BACKENDS: Backends[ExpertsProblem] = Backends(
+    __package__,
+    "fused_experts",
+    [
+        Backend("aiter", _aiter_refusal, (BPRESHUFFLE,)),
+        Backend("triton", _triton_refusal, LAYOUTS),
+    ],
+)

@@ -1,0 +1,101 @@
+"""The routed experts as an operator. Needs no torch.
+
+In serving, their weights stay as the engine lays them out, since it also exports, reloads and
+rebalances them. So aiter's experts, which need shuffled weights, are the engine's to run.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from ..device import Device
+from ..formats.spec import BLOCK_FP8, PLAIN, SILU
+from ..operator_base import Context, Operator, TableRows, Trial, doubling_spans
+from ..selection import Plan
+from ..tuning.aiter_tables import AiterTables
+from . import tuned
+from .aiter_coverage import fmoe_rows
+from .backends import AITER_MIN_TOKENS, BACKENDS
+from .problem import ExpertsProblem
+from .triton_launch import ExpertsLaunch
+
+if TYPE_CHECKING:
+    import torch
+
+    from .self_check import ExpertsCheck
+    from .timed_case import TimedExperts
+
+FEW_TOKENS = 13  # for a backend that has one kernel for every batch
+
+
+class ExpertsOperator(Operator[ExpertsProblem]):
+    name = "experts"
+    backends = BACKENDS
+    launch_type = ExpertsLaunch
+    tuning_share = 4.0
+
+    fits = staticmethod(tuned.fits)  # type: ignore[assignment]
+    nearby_launches = staticmethod(tuned.nearby_launches)  # type: ignore[assignment]
+
+    def rule(self, backend: str, problem: ExpertsProblem, context: Context) -> str | None:
+        if backend != "aiter":
+            return context.engine_stays(backend) or self.unable(backend, problem, PLAIN, context)
+        if context.engine and context.engine.is_aiter:
+            return "the engine runs aiter's experts itself"
+        return context.host.aiter_refusal() or "the engine keeps these weights plain"
+
+    def trials(self, problem: ExpertsProblem, plan: Plan, device: Device) -> list[Trial]:
+        limit = tuned.longest_launch(problem)
+        sizes = [span[-1] for span in self.spans(problem)]
+        if plan.backend == "aiter":  # it picks a kernel for each power of two
+            return [Trial(plan.at(t), t) for t in sizes if t >= min(AITER_MIN_TOKENS, limit)]
+        if plan.backend != "triton":
+            return [Trial(plan.at(limit), min(limit, FEW_TOKENS))]
+        sizes = sorted({*sizes, *(span[-1] for span, _ in plan.spans(limit))})
+        largest = {plan.at(t).launch or tuned.rule(problem, t, device): t for t in sizes}
+        return [Trial(plan.at(t), t, str(launch)) for launch, t in largest.items()]
+
+    def self_check(self, problem: ExpertsProblem, layout: str, where: torch.device) -> ExpertsCheck:
+        from .self_check import ExpertsCheck
+
+        return ExpertsCheck(problem, where, layout)
+
+    def tuning_key(self, problem: ExpertsProblem) -> dict[str, Any]:
+        # Other ranks' experts are left out: vLLM maps them away in the call, and SGLang before.
+        names = "experts", "hidden", "width", "top_k", "fp8", "dtype"
+        key = {name: getattr(problem, name) for name in names}
+        if problem.format != BLOCK_FP8:
+            key["format"] = problem.format.name
+        if problem.activation != SILU:
+            key["activation"] = asdict(problem.activation)
+        if problem.has_bias:
+            key["has_bias"] = True
+        return key
+
+    def spans(self, problem: ExpertsProblem) -> list[range]:
+        return doubling_spans(1, tuned.longest_launch(problem))
+
+    def timed_case(self) -> type[TimedExperts]:
+        from .timed_case import TimedExperts
+
+        return TimedExperts
+
+    def rule_launches(
+        self, problem: ExpertsProblem, layout: str, tokens: int, device: Device
+    ) -> list[ExpertsLaunch]:
+        return [tuned.rule(problem, tokens, device)]
+
+    def as_json(self, problem: ExpertsProblem) -> dict[str, Any]:
+        return asdict(problem) | {"format": problem.format.name}
+
+    def title(self, problem: ExpertsProblem) -> str:
+        return str(problem)
+
+    def table_rows(
+        self, problem: ExpertsProblem, device: Device, tables: AiterTables
+    ) -> dict[str, TableRows]:
+        return {"fmoe": fmoe_rows(problem, device, tables)} if problem.format == BLOCK_FP8 else {}
+
+
+EXPERTS = ExpertsOperator()

@@ -1,0 +1,69 @@
+"""Operands for timing the routed experts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from ..gemm.timed_case import empty_weight
+from ..selection import Step
+from ..timed_case import Calls, Run, TimedCase
+from .dispatch import run_experts
+from .problem import ExpertsProblem
+from .self_check import OWN_ROUNDING, TOLERANCE, ExpertsCheck
+from .triton_launch import ExpertsLaunch
+from .tuned import longest_launch
+
+PICKS_PER_REPLAY = 4096  # several to each expert, so that all the weights pass through the cache
+MAX_CALLS = 48
+
+
+class TimedExperts(TimedCase):
+    def __init__(
+        self, problem: ExpertsProblem, layouts: Sequence[str], where: torch.device
+    ) -> None:
+        super().__init__(problem, layouts, where)
+        p = self._problem = problem
+        self._check = ExpertsCheck(p, where, like_a_model=True)
+        self._x = self._normal(longest_launch(p), p.hidden, dtype=getattr(torch, p.dtype))
+        self._routed = functools.cache(self._route)
+        self.engine_operands = self._check.weights
+
+    def runs(self, step: Step, layout: str) -> list[Run]:
+        return [functools.partial(self._check.run, step.backend, step.launch)]
+
+    def fault(self, run: Run, tokens: int, forms: int, *, ours: bool) -> str | None:
+        return self._check.judge(run, tokens, TOLERANCE if ours else OWN_ROUNDING)
+
+    def _route(self, tokens: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Return uniformly random routing weights and ids, a fresh set for each call."""
+        p = self._problem
+        count = min(max(PICKS_PER_REPLAY // (tokens * p.top_k), 2), MAX_CALLS)
+        scores = self._normal(count, tokens, p.global_experts or p.experts, dtype=torch.float32)
+        picks = (each.topk(p.top_k) for each in scores)
+        return [(best.values.softmax(1), best.indices.int()) for best in picks]
+
+    def calls(self, runs: Sequence[Run], tokens: int, form: int) -> Calls:
+        x = self._x[:tokens]
+        return [functools.partial(runs[0], x, *routed) for routed in self._routed(tokens)]
+
+    @staticmethod
+    def compile(
+        problem: ExpertsProblem,
+        layout: str,
+        launch: ExpertsLaunch,
+        tokens: int,
+        where: torch.device,
+    ) -> None:
+        def nowhere(*shape: int) -> torch.Tensor:  # no token is routed, so the GPU does no work
+            return torch.full(shape, -1, dtype=torch.int32, device=where)
+
+        p = problem
+        x = torch.zeros(tokens, p.hidden, dtype=getattr(torch, p.dtype), device=where)
+        w13 = empty_weight(p.fp8, layout, (p.experts, 2 * p.width, p.hidden), where)
+        w2 = empty_weight(p.fp8, layout, (p.experts, p.hidden, p.width), where)
+        routed = torch.ones(tokens, p.top_k, device=where), nowhere(tokens, p.top_k)
+        expert_map = nowhere(p.global_experts) if p.global_experts else None
+        run_experts("triton", x, None, w13, w2, *routed, expert_map, None, launch)

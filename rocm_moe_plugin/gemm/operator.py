@@ -1,0 +1,215 @@
+"""The linear as an operator: which backend runs it, and so its weight's layout. Needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..device import Device
+from ..operator_base import Context, Operator, TableRows, doubling_spans
+from ..report import batch_sizes
+from ..selection import AITER_ARCHS, ANY_SIZE, ENGINE, Host, Plan, Step
+from ..tuning.aiter_tables import AiterKernel, AiterTables, coarse_m, installed_tables, lookup
+from ..tuning.following import UnfitError
+from . import trials, tuned
+from .aiter_coverage import AiterCoverage
+from .backends import BACKENDS
+from .problem import BLOCK, BPRESHUFFLE, LAYOUTS, PLAIN, LinearProblem
+from .triton_launch import Launch, bucket
+
+if TYPE_CHECKING:
+    import torch
+
+    from .self_check import LinearCheck
+    from .timed_case import TimedLinear
+
+SCALE_COPY_US = 1.0  # one more launch, to transpose the activation scales
+
+
+class LinearOperator(Operator[LinearProblem]):
+    name = "linear"
+    backends = BACKENDS
+    launch_type = Launch
+    owns_layout = True
+
+    trials = staticmethod(trials.trials)  # type: ignore[assignment]
+    rule_launches = staticmethod(tuned.rule_launches)  # type: ignore[assignment]
+    nearby_launches = staticmethod(tuned.nearby_launches)  # type: ignore[assignment]
+
+    def rule(self, backend: str, problem: LinearProblem, context: Context) -> str | None:
+        layout, named = self.layout(backend, problem, context), backend == context.prefer
+        if backend == "aiter":
+            return (
+                self.unable(backend, problem, layout, context)
+                or (None if named else _not_worth_shuffling(problem, context))
+                or self._gaps(_coverage(problem, layout, context, named), problem, layout, context)
+            )
+        stays = None if self._engine_is_unsound(problem, context) else context.engine_stays(backend)
+        return stays or self.unable(backend, problem, layout, context)
+
+    def _engine_is_unsound(self, problem: LinearProblem, context: Context) -> bool:
+        """Whether the engine would run a compiled aiter GEMM that failed a guard or a check."""
+        engine = context.engine
+        if not engine or not engine.is_aiter or engine.is_aiter_triton:
+            return False
+        on_instinct = context.host.device.arch in AITER_ARCHS
+        return on_instinct and bool(self.unable("aiter", problem, PLAIN, context))
+
+    def _gaps(
+        self, coverage: AiterCoverage, problem: LinearProblem, layout: str, context: Context
+    ) -> str | None:
+        """Return why aiter, with Triton for the M that it lacks, cannot serve every batch."""
+        backends = {step.backend for step in coverage.steps(1, problem.max_tokens)}
+        if "aiter" not in backends:
+            return f"untuned: no kernel for this shape writes {problem.out_dtype} at these sizes"
+        if "triton" in backends and self.unable("triton", problem, layout, context):
+            return "it lacks kernels for some token counts, and Triton cannot take those"
+        return None
+
+    def layouts(self, problem: LinearProblem) -> tuple[str, ...]:
+        return LAYOUTS if problem.may_shuffle else (PLAIN,)
+
+    def layout(self, backend: str, problem: LinearProblem, context: Context) -> str:
+        if backend == "aiter":  # its plain GEMM is the engine's to run, unless aiter is named
+            return BPRESHUFFLE if problem.may_shuffle or context.prefer != backend else PLAIN
+        # A CDNA wave loads a shuffled tile straight to its matrix unit. Shuffled weights slow
+        # prefill on Hopper, and are untried on Radeon. The CPU follows CDNA, so tests cover it.
+        device, listed = context.host.device, BACKENDS.by_name.get(backend)
+        shuffles = (
+            listed and BPRESHUFFLE in listed.layouts and (device.is_cdna or not device.is_gpu)
+        )
+        return BPRESHUFFLE if shuffles and problem.may_shuffle else PLAIN
+
+    def best_layout(self, problem: LinearProblem, device: Device) -> str:
+        """Return the layout that the API's preferred backend reads."""
+        host = Host(device, interpreter=True)  # so that a CPU lays it out as Triton would
+        return self.choose(problem, Context(host, installed_tables())).layout
+
+    def complete(
+        self, plan: Plan, problem: LinearProblem, context: Context, *, forced: bool
+    ) -> Plan:
+        """Cut aiter's steps wherever its kernel changes, and give Triton the M that it lacks."""
+        if plan.backend != ENGINE and problem.keep_plain:
+            plan = replace(plan, notes=(*plan.notes, f"not shuffled: {problem.keep_plain}"))
+        if "aiter" not in plan.backends:
+            return plan
+        coverage = _coverage(problem, plan.layout, context, forced)
+        if plan.tuned and (reason := self._gaps(coverage, problem, plan.layout, context)):
+            raise UnfitError(f"it needs aiter: {reason}")
+        steps: list[Step] = []
+        for sizes, step in plan.spans(ANY_SIZE):
+            steps += coverage.steps(sizes.start, step.tokens) if step.backend == "aiter" else [step]
+        completed = replace(plan, steps=tuple(steps))
+        notes = _aiter_notes(plan, completed, problem, coverage)
+        return replace(completed, notes=(*plan.notes, *notes))
+
+    def choose_for_call(
+        self, problem: LinearProblem, layout: str, device: Device, named: str | None
+    ) -> Plan:
+        """Return the plan for calls of the API, on a weight whose layout is settled."""
+        context = Context(Host.local(device), installed_tables())
+
+        def veto(backend: str) -> str | None:
+            if backend != "aiter":
+                return None
+            if layout == PLAIN:
+                return "the weight is not shuffled"
+            gaps = self._gaps(_coverage(problem, layout, context, False), problem, layout, context)
+            return gaps or self.refusal("triton", problem, layout, context.host)
+
+        plan = BACKENDS.choose_for_call(problem, layout, device, named, veto)
+        return self.complete(plan, problem, context, forced=bool(named))
+
+    def self_check(self, problem: LinearProblem, layout: str, where: torch.device) -> LinearCheck:
+        from .self_check import LinearCheck
+
+        return LinearCheck(problem, layout, where)
+
+    def layouts_to_check(
+        self, backend: str, problem: LinearProblem, context: Context
+    ) -> tuple[str, ...]:
+        if backend == "aiter":  # the engines call its plain GEMM
+            return self.layouts(problem)
+        return (self.layout(backend, problem, context),)
+
+    def tuning_key(self, problem: LinearProblem) -> dict[str, Any]:
+        names = "n", "k", "fp8", "out_dtype", "may_shuffle"
+        return {name: getattr(problem, name) for name in names}
+
+    def spans(self, problem: LinearProblem) -> list[range]:
+        return doubling_spans(bucket(1), problem.max_tokens)
+
+    def timed_case(self) -> type[TimedLinear]:
+        from .timed_case import TimedLinear
+
+        return TimedLinear
+
+    def fits(self, launch: Launch, tokens: int, problem: LinearProblem) -> bool:
+        return tuned.fits(launch, tokens, problem.n, problem.k)
+
+    def tuning_priority(self, problem: LinearProblem) -> int:
+        return problem.n * problem.k
+
+    def table_rows(
+        self, problem: LinearProblem, device: Device, tables: AiterTables
+    ) -> dict[str, TableRows]:
+        n, k = problem.n, problem.k
+
+        def rows(layout: str, usable: bool) -> TableRows:
+            by_m = AiterCoverage(problem, layout, device, tables).rows
+            return TableRows(
+                lambda m: lookup(by_m, m, n) is not None,
+                (lambda m: (coarse_m(m, n), n, k)) if usable else None,
+            )
+
+        return {
+            "bpreshuffle": rows(BPRESHUFFLE, problem.may_shuffle),
+            "gemm": rows(PLAIN, k % BLOCK == 0),
+        }
+
+
+def _coverage(
+    problem: LinearProblem, layout: str, context: Context, untuned_ok: bool
+) -> AiterCoverage:
+    device = context.host.device
+    return AiterCoverage(problem, layout, device, context.tables, untuned_ok=untuned_ok)
+
+
+def _not_worth_shuffling(problem: LinearProblem, context: Context) -> str | None:
+    if problem.keep_plain:
+        return f"the weight stays plain: {problem.keep_plain}"
+    device = context.host.device
+    plain, shuffled = (_coverage(problem, layout, context, False) for layout in LAYOUTS)
+    if not shuffled.rows:
+        return (
+            f"untuned: no bpreshuffle rows for this shape on {device.arch} with "
+            f"{device.compute_units} CUs (`rocm-moe tune` times it; aiter's "
+            "gemm_a8w8_blockscale_tune.py --preshuffle makes rows)"
+        )
+    if (shuffled.speedup_over(plain, 0.0) or 1.0) < 1.0:
+        return "its own tables show the plain GEMM ahead"
+    if problem.copies_scales and (shuffled.speedup_over(plain, SCALE_COPY_US) or 0.0) <= 1.0:
+        return "its tables show no gain that would pay for a launch to transpose the input's scales"
+    return None
+
+
+def _aiter_notes(
+    chosen: Plan, completed: Plan, problem: LinearProblem, coverage: AiterCoverage
+) -> Iterator[str]:
+    spans = completed.spans(problem.max_tokens)
+    if gaps := batch_sizes(m for m, step in spans if step.backend != chosen.at(m[0]).backend):
+        yield f"triton takes M={gaps}, for which aiter has no tuned kernel"
+    if varying := batch_sizes(
+        m
+        for m, step in spans
+        if isinstance(step.kernel, AiterKernel) and not coverage.repeatable(step.kernel)
+    ):
+        yield f"not bitwise repeatable at M={varying}: aiter adds K splits with atomics"
+    if not coverage.rows:
+        yield "untuned: aiter runs its default kernel"
+    if problem.copies_scales and chosen.layout == BPRESHUFFLE:
+        yield "one more launch transposes the scales of its input"
+
+
+LINEAR = LinearOperator()

@@ -1,0 +1,74 @@
+"""Operands for timing a linear. Form 0 is 16-bit input, and form 1 is FP8 already."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from ..formats.block_fp8 import BlockScaleWeight
+from ..formats.layout import shuffle
+from ..selection import Step
+from ..timed_case import Calls, Run, TimedCase, cache_bytes
+from . import torch_backend
+from .dispatch import run_linear
+from .problem import PLAIN, LinearProblem, blocks
+from .self_check import LinearCheck
+from .triton_launch import Launch
+
+MAX_COPIES = 512
+FLOPS_PER_REPLAY = 2e11  # a large product hardly notices whether its weight is cached
+
+
+class TimedLinear(TimedCase):
+    forms = 2
+
+    def __init__(self, problem: LinearProblem, layouts: Sequence[str], where: torch.device) -> None:
+        super().__init__(problem, layouts, where)
+        p = self._problem = problem
+        self._check = LinearCheck(p, PLAIN, where)
+        self._x = self._normal(p.max_tokens, p.k, dtype=getattr(torch, p.out_dtype))
+        self._fp8_x = torch_backend.quantize(self._x, getattr(torch, p.fp8))
+
+        weight = self._check.weight
+        self.engine_operands = (weight,)
+        self.copies = min(3 * cache_bytes(where) // (p.n * p.k) + 1, MAX_COPIES)
+
+        def copy(layout: str) -> BlockScaleWeight:
+            data = weight.data.clone() if layout == PLAIN else shuffle(weight.data)
+            return BlockScaleWeight(data, weight.scale, layout)
+
+        self._weights = {layout: [copy(layout) for _ in range(self.copies)] for layout in layouts}
+
+    def runs(self, step: Step, layout: str) -> list[Run]:
+        run = functools.partial(
+            run_linear, step.backend, bias=None, out_dtype=self._x.dtype, launch=step.launch
+        )
+        return [functools.partial(run, weight=weight) for weight in self._weights[layout]]
+
+    def fault(self, run: Run, tokens: int, forms: int, *, ours: bool) -> str | None:
+        return self._check.judge(run, tokens, (False, True)[:forms])
+
+    def calls(self, runs: Sequence[Run], tokens: int, form: int) -> Calls:
+        p, (q, scale) = self._problem, self._fp8_x
+        inputs = (q[:tokens], scale[:tokens]) if form else (self._x[:tokens], None)
+        count = min(max(len(runs), 32), max(3, int(FLOPS_PER_REPLAY / (2 * tokens * p.n * p.k))))
+        return [functools.partial(runs[at % len(runs)], *inputs) for at in range(count)]
+
+    @staticmethod
+    def compile(
+        problem: LinearProblem, layout: str, launch: Launch, tokens: int, where: torch.device
+    ) -> None:
+        x = torch.zeros(tokens, problem.k, dtype=getattr(torch, problem.out_dtype), device=where)
+        weight = empty_weight(problem.fp8, layout, (problem.n, problem.k), where)
+        run_linear("triton", x, None, weight, None, x.dtype, launch)
+
+
+def empty_weight(
+    fp8: str, layout: str, shape: tuple[int, ...], where: torch.device
+) -> BlockScaleWeight:
+    """Return a weight of uninitialised values, for compiling."""
+    *experts, n, k = shape
+    data = torch.empty(shape, dtype=getattr(torch, fp8), device=where)
+    return BlockScaleWeight(data, torch.ones(*experts, blocks(n), blocks(k), device=where), layout)

@@ -1,0 +1,63 @@
+"""The router as an operator. Needs no torch."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from ..device import Device
+from ..formats.spec import PLAIN
+from ..operator_base import Context, Operator, Trial, spans_up_to
+from ..selection import Host, Plan
+from .backends import BACKENDS
+from .problem import RouterProblem
+
+if TYPE_CHECKING:
+    import torch
+
+    from .self_check import RouterCheck
+    from .timed_case import TimedRouter
+
+
+class RouterOperator(Operator[RouterProblem]):
+    name = "router"
+    backends = BACKENDS
+    # Backends break near-ties differently. Ranks that sent a token to different experts would
+    # add up parts of different answers.
+    ranks_must_agree = True
+    tuning_share = 0.2
+    engine_note = "runs {}'s own router"
+
+    def refusal(self, backend: str, problem: RouterProblem, layout: str, host: Host) -> str | None:
+        return BACKENDS.refusal(backend, problem.routing, layout, host)
+
+    def rule(self, backend: str, problem: RouterProblem, context: Context) -> str | None:
+        stays = None if backend == "aiter" else context.engine_stays(backend)
+        return stays or self.unable(backend, problem, PLAIN, context)
+
+    def trials(self, problem: RouterProblem, plan: Plan, device: Device) -> list[Trial]:
+        return [Trial(plan.at(problem.max_tokens), problem.max_tokens)]
+
+    def self_check(self, problem: RouterProblem, layout: str, where: torch.device) -> RouterCheck:
+        from .self_check import RouterCheck
+
+        return RouterCheck(problem, where)
+
+    def tuning_key(self, problem: RouterProblem) -> dict[str, Any]:
+        names = "experts", "top_k", "num_groups", "topk_groups", "renormalize", "scoring"
+        return {name: getattr(problem.routing, name) for name in (*names, "has_bias")}
+
+    def spans(self, problem: RouterProblem) -> list[range]:
+        limit = problem.max_tokens
+        return spans_up_to(1, min(64, limit), min(1024, limit), limit)
+
+    def timed_case(self) -> type[TimedRouter]:
+        from .timed_case import TimedRouter
+
+        return TimedRouter
+
+    def as_json(self, problem: RouterProblem) -> dict[str, Any]:
+        return asdict(problem.routing)
+
+
+ROUTER = RouterOperator()

@@ -1,0 +1,38 @@
+"""Operands for timing a router. The forms of input are its logits' types."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from ..selection import Step
+from ..timed_case import Calls, Run, TimedCase
+from .dispatch import run_router
+from .problem import RouterProblem
+from .self_check import RouterCheck
+
+CALLS = 32
+_DTYPES = (torch.float32, torch.bfloat16)  # aiter has to cast the second
+
+
+class TimedRouter(TimedCase):
+    forms = len(_DTYPES)
+
+    def __init__(self, problem: RouterProblem, layouts: Sequence[str], where: torch.device) -> None:
+        super().__init__(problem, layouts, where)
+        self._routing, self._check = problem.routing, RouterCheck(problem, where)
+        shape = problem.max_tokens, problem.routing.experts
+        self._logits = [self._normal(*shape, dtype=dtype) for dtype in _DTYPES]
+        self.engine_operands = (self._check.bias,)
+
+    def runs(self, step: Step, layout: str) -> list[Run]:
+        return [lambda logits: run_router(step.backend, logits, self._check.bias, self._routing)]
+
+    def fault(self, run: Run, tokens: int, forms: int, *, ours: bool) -> str | None:
+        faults = (self._check.judge(run, tokens, dtype) for dtype in _DTYPES[:forms])
+        return next(filter(None, faults), None)
+
+    def calls(self, runs: Sequence[Run], tokens: int, form: int) -> Calls:
+        return [functools.partial(runs[0], self._logits[form][:tokens])] * CALLS
