@@ -25,7 +25,7 @@ from ..tuning.tables.families import ALL_FAMILIES, ANY_BLOCKSCALE, BLOCKSCALE_FA
 from ..tuning.tables.gather import Tables, families_named, folder_files, gather, unread_files
 from ..tuning.tables.lint import lint
 from ..tuning.tables.merge import merge
-from ..tuning.tables.source import MAX_BYTES
+from ..tuning.tables.reader import MAX_BYTES
 from ..tuning.tables.table import ERROR_LIMIT, Finding, Row, key_text, rank, why_it_lost
 from .arguments import add_command
 from .output import FINDING, WELL, Outcome, counted, progress

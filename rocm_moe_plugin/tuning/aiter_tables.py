@@ -108,6 +108,8 @@ def _usable(path: Path, family: families.Family) -> Table | None:
         logger.warning("ignoring aiter's table %s: %s", path, "; ".join(causes))
         return None
     lines = {row.line for row in table.rows_missing_gfx} | {row.line for row in table.unreadable}
+    lines |= {finding.line for finding in table.unusable if finding.kind == "value"}
+    table.rows = [row for row in table.rows if row.line not in lines]
     if first := next((finding for finding in table.findings if finding.line in lines), None):
         logger.warning(
             "ignoring %d malformed rows of aiter's table %s, the first on line %d (%s); "

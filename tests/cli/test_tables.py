@@ -9,11 +9,11 @@ import pytest
 
 from harness.aiter_loader import SAMPLES
 from harness.machines import TABLE_HEADER
-from rocm_moe_plugin.tuning.tables.families import ALL_FAMILIES, BPRESHUFFLE, FMOE, GEMM
-from rocm_moe_plugin.tuning.tables.source import MAX_BYTES
+from rocm_moe_plugin.tuning.tables.families import ALL_FAMILIES, BPRESHUFFLE, FMOE, FMOE_SHAPE, GEMM
+from rocm_moe_plugin.tuning.tables.reader import MAX_BYTES
 
 FMOE_HEADER = (
-    f"cu_num,{','.join(FMOE.shape)},block_m,ksplit,kernelName1,kernelName2,err1,us,run_1stage,bw"
+    f"cu_num,{','.join(FMOE_SHAPE)},block_m,ksplit,kernelName1,kernelName2,err1,us,run_1stage,bw"
 )
 TYPES = "ActivationType.Silu,torch.bfloat16,torch.int8,torch.int8,QuantType.per_1x128"
 
@@ -179,6 +179,8 @@ SAVED = {  # the text, and the cause that lint gives where aiter could not use i
     "tabs": (CLEAN.replace(",", "\t"), r"separated by '\t'"),
     "semicolons": (EUROPEAN, "decimal commas"),
     "grouped digits": (EUROPEAN.replace(";1234,125", ";1.234,125"), "grouped digits"),
+    "grouped sizes": (CLEAN.replace(",4096,", ',"4,096",'), "grouped digits"),
+    "sizes with points": (EUROPEAN.replace(";4096;", ";4.096;"), "grouped digits"),
     "quoted commas": (CLEAN.replace(",9.5,", ',"9,5",'), "decimal commas"),
     "header": (CLEAN.replace("cu_num,M", " CU Num ,m"), "named cu_num, M"),
     "spaces": (CLEAN.replace(",", ", "), "spaces around"),
@@ -380,3 +382,17 @@ def test_formulas_are_reported_and_merged_as_text(rocm_moe):
     rocm_moe("tables", "merge", "a.csv", "-o", "out.csv")
     assert [r["'=A1"] for r in read("out.csv")] == ["'=1+1", "'@SUM(A1)", "'+cmd|x", "-5", "-"]
     assert rocm_moe("tables", "lint", "out.csv").status == 0
+
+
+def test_a_one_stage_row_from_before_xbf16_keeps_its_input_type(rocm_moe):
+    old = fmoe_row(1, 5).replace("up,down", "fmoe_blockscaleBf16,").replace(",0,2.5", ",1,2.5")
+    table("old.csv", old, header=FMOE_HEADER)
+    table("new.csv", f"{fmoe_row(2, 5)},0", header=f"{FMOE_HEADER},xbf16")
+    rocm_moe("tables", "merge", "old.csv", "new.csv", "-o", "out.csv")
+    assert [r["xbf16"] for r in read("out.csv")] == ["1", "0"]
+
+
+def test_a_byte_that_is_not_utf8_is_merged_as_an_escape(rocm_moe):
+    Path("a.csv").write_text(f"{TABLE_HEADER},by\n{row(1)},Zoë\n", encoding="cp1252")
+    assert "not saved as utf-8" in rocm_moe("tables", "merge", "a.csv", "-o", "out.csv").out
+    assert read("out.csv")[0]["by"] == r"Zo\xeb"

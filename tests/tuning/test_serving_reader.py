@@ -16,6 +16,7 @@ from rocm_moe_plugin.tuning.tables.families import BPRESHUFFLE
             "line 2 (12 fields under 13 columns",
         ),
         (lambda text: text.replace(",64,", ",#REF!,"), [16], "M is '#REF!'"),
+        (lambda text: text.replace(",ck,", ",CK,", 1), [64], "libtype is 'CK'"),
     ],
 )
 def test_a_bad_row_costs_no_other_and_its_fault_is_named(change, ms, said, tmp_path, caplog):

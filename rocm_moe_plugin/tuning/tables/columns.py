@@ -6,11 +6,12 @@ import re
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from .numerals import integer, is_number, plain_real
+from .numerals import is_number, plain_integer, plain_real
 
 _SPACES = " \t\u00a0\udca0"  # the last is a no-break space from a file that is not UTF-8
 _FLAGS = {"true": "True", "1": "True", "false": "False", "0": "False"}
 _FORMULA = re.compile(r"\s*[=+@-]\s*\S")
+_UNGROUPED_INTEGER = re.compile(r"[+-]?[0-9]+(\.00?)?")
 UNDECODED = re.compile("[\ud800-\udfff]")
 FILLERS = ("", "0", "0.0", "nan", "None")  # what aiter's own merging leaves under a name
 
@@ -129,13 +130,13 @@ class CellReader(dict[str, str]):
         try:
             plain = self._plain(bare)
         except ValueError as fault:
-            return _flawed(as_text(bare), Flaw.WRONG_TYPE, f"{self._is(bare)}, {fault}")
+            return _flawed(as_text(bare), Flaw.WRONG_TYPE, f"{self._describe(bare)}, {fault}")
         if plain == written and self.column.pattern is None:
             return plain
-        return self._judged(written, bare, plain)
+        return self._checked(written, bare, plain)
 
-    def _is(self, cell: str) -> str:
-        return f"{self.name} is {cell!r:.60}" if cell else f"{self.name} is blank"
+    def _describe(self, cell: str) -> str:
+        return f"{self.name} is {cell[:100]!r}" if cell else f"{self.name} is blank"
 
     def _plain(self, bare: str) -> str:
         """The cell as a tuner writes it. Raises ValueError if it is not of the column's type."""
@@ -143,7 +144,7 @@ class CellReader(dict[str, str]):
             case Type.REAL:
                 return plain_real(bare, self.decimal_commas)
             case Type.INTEGER:
-                return str(integer(bare)) if bare or self.is_key else ""
+                return plain_integer(bare, self.decimal_commas) if bare or self.is_key else ""
             case Type.FLAG if bare.lower() in _FLAGS:
                 return _FLAGS[bare.lower()]
             case Type.FLAG:
@@ -158,9 +159,9 @@ class CellReader(dict[str, str]):
                 raise ValueError("not a name")
         return as_text(bare)
 
-    def _judged(self, written: str, bare: str, plain: str) -> str:
+    def _checked(self, written: str, bare: str, plain: str) -> str:
         """`plain`, as a `FlawedCell` if aiter would not get that value from what was written."""
-        column, said = self.column, self._is(bare)
+        column, said = self.column, self._describe(bare)
         numeric = column.type in (Type.INTEGER, Type.REAL)
         if column.pattern is not None and not re.fullmatch(column.pattern, plain):
             if column.blank_is_default and not is_number(plain):
@@ -172,12 +173,12 @@ class CellReader(dict[str, str]):
             return _flawed(plain, Flaw.SPACES, f"a cell has a carriage return in it ({said})")
         if not numeric and is_formula(bare):
             return _flawed(plain, Flaw.FORMULA, f"{said}, which a spreadsheet would run")
-        if numeric and plain != bare and (column.type is Type.REAL or "," in bare):
+        if numeric and plain != bare and not _UNGROUPED_INTEGER.fullmatch(bare):
             return _flawed(plain, Flaw.LOCALE, "its numbers have decimal commas or grouped digits")
         if column.pattern is None and column.type is not Type.ARCH and self.name != "_tag":
             return plain
         if bare != (written.strip(" \t") if numeric else written):
-            message = f"its cells have spaces around them ({self._is(written)})"
+            message = f"its cells have spaces around them ({self._describe(written)})"
             return _flawed(plain, Flaw.SPACES, message)
         if not self.pandas and column.pattern is not None and plain != bare:
             return _flawed(plain, Flaw.MISREAD, f"{said}; aiter needs it spelt {plain}")

@@ -247,6 +247,7 @@ GROUPED_FMOE = Family(
         **_each(_SETTING, "tile_m tile_n tile_k m_warp n_warp num_buffers"),
         **_each(_SETTING, "tile_m2 tile_n2 tile_k2 m_warp2 n_warp2 num_buffer_stage2"),
         **_each(_SETTING, "cluster_n waves_per_tensor_tdm next_stage_prefetch"),
+        "max_m": INTEGER,
         **_each(NAME, "kernelName1 kernelName2"),
         **_TIMES,
         "us": replace(_SETTING, type=Type.REAL, pattern="[-+.0-9eE]*", wanted="a number"),
@@ -270,7 +271,7 @@ GDN = Family(
     loader="csv",
 )
 
-GEMM_SHAPE, FMOE_SHAPE = GEMM.shape, FMOE.shape
+FMOE_SHAPE = FMOE.shape
 FAMILIES = {family.name: family for family in (GEMM, BPRESHUFFLE, FMOE)}  # those serving reads
 ALL_FAMILIES = FAMILIES | {
     family.name: family

@@ -15,8 +15,10 @@ from ...files import InputError
 from .columns import TEXT, UNDECODED, CellReader, Column, Flaw, FlawedCell, as_text, is_formula
 from .families import ALL_FAMILIES, FALLBACK_TAG, GFX_BY_CUS, Family
 from .numerals import has_decimal_commas, real
-from .source import Source, open_source, spellings, squeezed
+from .source import MAX_BYTES, Source, open_source, spellings, squeezed
 from .table import Finding, FindingKind, Row, Table
+
+__all__ = ["MAX_BYTES", "parse", "read_table"]
 
 _MAY_SLIP = {"xbf16", "flat", "tflops", "bw"}  # a row is of use whatever these hold
 _MAY_LACK = {"bw", "errRatio", "_tag"}  # cut any shorter, it may have half a kernel's name
@@ -31,6 +33,7 @@ def read_table(path: Path, family: Family) -> Table:
 
 
 def parse(source: Source, family: Family) -> Table:
+    """The rows of an opened file, and the findings that concern that file alone."""
     parser = _Parser(source, family)
     reader = csv.reader(source.body, delimiter=source.delimiter, strict=True)
     line = source.header_line + 1
@@ -179,7 +182,7 @@ class _Parser:
     def _add_unparsed_row(
         self, written: list[str], cells: list[str], line: int, fault: str
     ) -> None:
-        """Name what a line that is no sound row is instead. Most are rows from before `gfx`."""
+        """Report a line as a comment, a header, a row that lacks its gfx, or an unreadable row."""
         table, width = self.table, len(self._readers)
         if _COMMENT.match(written[0]):
             return self._note_format_error(line, "it has comments")
