@@ -22,9 +22,10 @@ from unittest.mock import patch
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
+from emulator.driver import AbsentDriver
 from rocm_moe_plugin import BlockScaleWeight, device, prepare_fp4_weight, prepare_weight
+from rocm_moe_plugin.barrier_lint import unwaited_barriers
 from rocm_moe_plugin.device import Device
 from rocm_moe_plugin.experts.dispatch import run_experts
 from rocm_moe_plugin.formats.unquantized import UnquantizedWeight
@@ -32,6 +33,7 @@ from rocm_moe_plugin.gemm import triton_backend as gemm
 from rocm_moe_plugin.gemm.grouped import triton_backend as grouped
 from rocm_moe_plugin.topk import triton_backend as topk
 from rocm_moe_plugin.topk.routing import Routing
+from rocm_moe_plugin.triton_jit import amd_builds
 
 from . import markdown
 
@@ -47,22 +49,10 @@ WEIGHTS = [(2112, 7168, None), (7168, 2048, None), (512, 7168, None), (4096, 512
 RAGGED = (5120, 192, None)
 TOKENS = (1, 32, 64, 256, 4096)
 ROUTINGS = [Routing(256, 8, 8, 4), Routing(256, 8), Routing(384, 8), Routing(1024, 32, 32, 5)]
+# Cache write-backs and invalidations, atomics, and full waits for memory.
+FENCE = r"(?:buffer|global)_(?:wb|inv|gl\d_inv)\w*(?: sc1)?|atomic_add|vmcnt\(0\)"
 BF16, new = torch.bfloat16, partial(torch.empty, device="meta")
 Call = tuple[dict[str, Any], Callable[[], object]]  # what it stands for, and the call
-
-
-class _Driver:
-    def __init__(self, gpu: Device) -> None:
-        self._gpu = gpu
-
-    def get_current_target(self) -> GPUTarget:
-        return GPUTarget("hip", self._gpu.arch, self._gpu.wave_size)
-
-    def get_current_device(self) -> str:
-        return self._gpu.arch
-
-    def get_current_stream(self, device: object = None) -> int:
-        return 0
 
 
 def _fp8(gpu: Device, *shape: int, layout: str | None = None) -> BlockScaleWeight:
@@ -89,7 +79,7 @@ def _calls(gpu: Device) -> Iterator[Call]:
 
 
 def _expert_calls(gpu: Device) -> Iterator[Call]:
-    """A DeepSeek-V3 TP8 shard: plain as in serving, and as `prepare_weight` lays it out."""
+    """Calls on a DeepSeek-V3 TP8 shard, in the plain layout and in `prepare_weight`'s."""
     for layout, batches in ("plain", (1, 16, 512, 4096)), (None, (1,)):
         weights = _fp8(gpu, 256, 512, 7168, layout=layout), _fp8(gpu, 256, 7168, 256, layout=layout)
         for m in batches:
@@ -138,6 +128,9 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
                 code.partition("v_mfma")[0].partition("v_wmma")[0],
             )
         ),
+        "unwaited_barriers": unwaited_barriers(code),
+        "linted_by_check": any(build is kernel for build in amd_builds()),
+        "fences": re.findall(FENCE, code),
         "waits_for_stores": bool(
             re.search(r"vmcnt\(0\)|vscnt null, 0x0|storecnt\w* 0x0", last_stores)
         ),
@@ -145,7 +138,7 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _compile_here(gpu: Device) -> list[dict[str, Any]]:
-    triton.runtime.driver.set_active(_Driver(gpu))
+    triton.runtime.driver.set_active(AbsentDriver(gpu))
     run, compiled, case = triton.JITFunction.run, {}, {}
 
     def compile_only(function: Any, *args: Any, warmup: bool, **settings: Any) -> None:
@@ -167,7 +160,7 @@ def _compile_here(gpu: Device) -> list[dict[str, Any]]:
 
 
 def compile_for(arch: str) -> list[dict[str, Any]]:
-    """In a process of its own: Triton 3.6 carries state over from one target to the next."""
+    """The facts of each build. It takes a process, as Triton 3.6 keeps state between targets."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "benchmarks.amd_compile", arch]
     root = Path(__file__).parents[1]

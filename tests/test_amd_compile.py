@@ -2,12 +2,11 @@
 
 import functools
 import re
-from pathlib import Path
 
 import pytest
 
-import rocm_moe_plugin
 from benchmarks.amd_compile import TARGETS, compile_for
+from harness.emulated import package_kernels
 
 MATRIX_INSTRUCTIONS = {  # for FP8 weights, and for bf16 and FP4 ones
     "gfx942": ("v_mfma_f32_16x16x32_fp8_fp8", "v_mfma_f32_16x16x16_bf16"),
@@ -18,6 +17,14 @@ MATRIX_INSTRUCTIONS = {  # for FP8 weights, and for bf16 and FP4 ones
 }
 FP8 = ("blockscale_linear", "gate_up", "down", "grouped_gemm_blockscale")
 BF16 = ("grouped_gemm", "weight_grad", "grouped_gemm_fp4")
+ACQUIRE_RELEASE = "buffer_wbl2 sc1, vmcnt(0), atomic_add, vmcnt(0), buffer_inv sc1"
+SPLIT_K_FENCES = {  # only gfx942 and gfx950 have several L2s, and so one to write back
+    "gfx942": ACQUIRE_RELEASE,
+    "gfx950": ACQUIRE_RELEASE,
+    "gfx90a": "atomic_add, vmcnt(0), buffer_wbinvl1_vol",
+    "gfx1100": "atomic_add, vmcnt(0), buffer_gl1_inv, buffer_gl0_inv",
+    "gfx1201": "atomic_add, global_inv",
+}
 kernels = functools.cache(compile_for)
 pytestmark = pytest.mark.parametrize(
     "arch", [pytest.param(arch, marks=pytest.mark.xdist_group(arch)) for arch in TARGETS]
@@ -32,9 +39,7 @@ def variants(arch, names, **settings):
 
 
 def test_every_kernel_fits_its_registers_and_lds(arch):
-    sources = Path(rocm_moe_plugin.__file__).parent.rglob("triton_*kernel.py")
-    names = {name for path in sources for name in re.findall(r"def (\w+)_kernel", path.read_text())}
-    assert {k["kernel"] for k in kernels(arch)} == names
+    assert {k["kernel"] for k in kernels(arch)} == package_kernels()
     assert [k for k in kernels(arch) if k["spills"]] == []
     assert max(k["lds"] for k in kernels(arch)) <= (160 if arch == "gfx950" else 64) * 1024
 
@@ -45,7 +50,7 @@ def test_the_matrix_instruction_is_the_native_one(arch):
 
 
 def tile_bytes(kernel):
-    """Of the weight and of the input, in one step."""
+    """The bytes of the weight, and of the input, that one K step loads."""
     settings = kernel["settings"]
     m, n, k = settings["BLOCK_M"], settings["BLOCK_N"], settings.get("BLOCK_K", 128)
     if kernel["kernel"] in FP8:
@@ -76,7 +81,14 @@ def test_shuffled_decode_tiles_bypass_the_lds(arch):
         assert kernel["lds"] < 128 * (settings["BLOCK_M"] + settings["BLOCK_N"]), kernel
 
 
-def test_every_wave_waits_for_its_partial_sums_before_the_tile_is_signalled(arch):
+def test_split_k_stores_are_waited_for_then_released_and_acquired(arch):
     for name, unsplit in ("blockscale_linear", 1), ("gate_up", 0):
         split = [k for k in variants(arch, [name]) if k["settings"]["SPLITS"] > unsplit]
         assert split and all(k["waits_for_stores"] for k in split)
+        for kernel in split:
+            assert SPLIT_K_FENCES[arch] in ", ".join(kernel["fences"]), kernel
+
+
+def test_every_barrier_follows_a_wait_for_lds(arch):
+    assert [k for k in kernels(arch) if k["unwaited_barriers"]] == []
+    assert [k for k in kernels(arch) if not k["linted_by_check"]] == [], "use @jit_kernel"

@@ -175,7 +175,7 @@ def _moves_and_logic() -> dict[str, Decoder]:
 
 def _integers() -> dict[str, Decoder]:
     carry_out, carry_through = "u32 mask <- u32 u32", "u32 mask <- u32 u32 mask"
-    table = {
+    table: dict[str, Decoder] = {
         "v_add_co_u32": lanewise(carry_out, _add),
         "v_addc_co_u32": lanewise(carry_through, _add),
         "v_sub_co_u32": lanewise(carry_out, _subtract),
@@ -213,7 +213,7 @@ def _floats() -> dict[str, Decoder]:
         "log": lambda a: np.log2(a, dtype=np.float64),
         "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "rndne": np.rint,
     }  # fmt: skip
-    table = {
+    table: dict[str, Decoder] = {
         "v_rcp_iflag_f32": _same("f32", 1, np.reciprocal),
         "v_fma_f32": _same("f32", 3, _fma),
         "v_fmaak_f32": _same("f32", 3, _fma),
@@ -252,7 +252,7 @@ def _of_every_type() -> dict[str, Decoder]:
         "max3": lambda a, b, c: np.fmax(np.fmax(a, b), c),
         "med3": _median,
     }
-    table = {}
+    table: dict[str, Decoder] = {}
     for kind in "u16", "i16", "f16", "u32", "i32", "f32":
         is_half = TYPES[kind].bits == 16
         table |= {f"v_{name}_{kind}": _same(kind, 2, f) for name, f in binary.items()}

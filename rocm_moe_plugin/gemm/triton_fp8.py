@@ -15,14 +15,14 @@ INTERPRETED = tl.constexpr(triton_interprets())
 
 @triton.jit
 def widen(byte: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    """e4m3 bytes to fp16, exactly: line the fields up, then mend the exponent's bias."""
+    """Convert e4m3 bytes to fp16, exactly: align the fields, then correct the exponent bias."""
     bits = (byte.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
     return bits.to(tl.float16, bitcast=True) * (256.0 if FP8 == "float8_e4m3fn" else 128.0)
 
 
 @triton.jit
 def _encode(value: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    """fp32 within the type's range to e4m3 bytes, rounding to nearest even."""
+    """Convert fp32 within the type's range to e4m3 bytes, rounding to nearest even."""
     BIAS: tl.constexpr = 7 if FP8 == "float8_e4m3fn" else 8
     size = tl.abs(value)
     exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 128 - BIAS)
@@ -71,7 +71,7 @@ def _divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """fp32 to an output type, rounding to nearest even."""
+    """Convert fp32 to an output type, rounding to nearest even."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = value.to(tl.uint32, bitcast=True)
         bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
@@ -82,7 +82,8 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dot_16_bit(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # it would multiply bf16's bits as integers
+    """Return acc + a @ b, for bf16 or fp16 operands."""
+    if INTERPRETED:  # the interpreter would multiply bf16's bits as integers
         return tl.dot(a.to(tl.float32), b.to(tl.float32), acc)
     else:
         return tl.dot(a, b, acc)

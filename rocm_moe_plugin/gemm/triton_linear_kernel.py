@@ -17,7 +17,7 @@ def _place_tile(
     if GROUP_M == 1:
         return tile // tiles_n, tile % tiles_n
     else:
-        if DIES > 1:  # programs are dealt round the dies; give each die consecutive tiles
+        if DIES > 1:  # workgroups go to the XCDs round-robin; give each XCD consecutive tiles
             tiles, die = tiles_m * tiles_n, tile % DIES
             tile = die * (tiles // DIES) + tl.minimum(die, tiles % DIES) + tile // DIES
         first_m = tile // (GROUP_M * tiles_n) * GROUP_M

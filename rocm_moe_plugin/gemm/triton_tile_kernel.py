@@ -15,7 +15,7 @@ from .triton_fp8 import INTERPRETED, quantize_rows, widen
 def _widen_operands(
     x: tl.tensor, w: tl.tensor, FP8: tl.constexpr, W_SKIPS_LDS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """FP8 bytes to fp16, for GPUs whose matrix unit has no FP8."""
+    """Convert FP8 bytes to fp16, for GPUs whose matrix unit has no FP8."""
     if W_SKIPS_LDS:
         return _widen_once(_regroup_k(x), FP8), widen(_regroup_k(w), FP8)
     else:
@@ -24,22 +24,26 @@ def _widen_operands(
 
 @triton.jit
 def _widen_once(tile: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    """Left alone, Triton moves the bytes through LDS, and each wave widens all that it reads.
-    It cannot move the widening past a join, which costs nothing."""
+    """Convert to fp16 before the tile goes through LDS, so that each value is converted once.
+
+    Triton would sink the conversion into every wave that reads the tile, but not past a join.
+    """
     tile = widen(tile, FP8)
     return tl.join(tile, tile).split()[0]
 
 
 @triton.jit
 def _regroup_k(tile: tl.tensor) -> tl.tensor:
-    """Reorder K, as a product allows if both sides do. A lane feeds the fp16 MFMA 8 values at a
-    time, and in this order its next 8 are the other half of the 16 bytes that it loaded."""
+    """Permute K so that a lane's 16 loaded bytes feed two consecutive fp16 MFMAs, 8 to each.
+
+    The product is unchanged as long as both operands are permuted.
+    """
     return tile.reshape(tile.shape[0], 2, 4, 2, 8).permute(0, 1, 3, 2, 4).reshape(tile.shape)
 
 
 @triton.jit
 def _head(vector: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
-    """vector[:LENGTH], which Triton cannot spell."""
+    """Return vector[:LENGTH]. Triton has no slices."""
     if vector.shape[0] == LENGTH:
         return vector
     else:
@@ -48,10 +52,10 @@ def _head(vector: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scale_rows(BLOCK_M: tl.constexpr, WEIGHT_LEFT: tl.constexpr) -> tl.tensor:
-    """The tile's rows, as `blockscale_tile` wants their scales addressed.
+    """Row indices for `blockscale_tile`'s load of the activation scales.
 
-    As y.T's columns, each thread needs many scales. Triton has each fetch its own, unless the
-    load is as wide as the program: then they are fetched once, and shared.
+    With WEIGHT_LEFT each thread needs many rows' scales, and would load them all itself. Repeating
+    the indices to the workgroup's width makes Triton load them once and share them.
     """
     return tl.arange(0, 128) % BLOCK_M if WEIGHT_LEFT else tl.arange(0, BLOCK_M)
 
@@ -135,22 +139,24 @@ def release_lds() -> None:
 @triton.jit
 def wait_for_stores(CDNA: tl.constexpr) -> None:
     """Return once every thread's stores have left the compute unit."""
-    if CDNA and not INTERPRETED:  # its barrier does not wait for them: its waves share an L1
+    if CDNA and not INTERPRETED:  # CDNA's barrier does not wait for stores
         tl.inline_asm_elementwise("s_waitcnt vmcnt(0)", "=v", [], tl.int32, is_pure=False, pack=1)
     tl.debug_barrier()
 
 
 @triton.jit
 def arrives_last(counter_ptr: tl.tensor, PARTS: tl.constexpr, CDNA: tl.constexpr) -> tl.tensor:
-    """Whether the other programs of a tile have all stored their parts, as this one just has.
-    Whichever is last adds up the parts and sets the counter back to zero. None waits."""
+    """Count this split-K program's partial sum as stored, and return whether it is the last.
+
+    The last program must add up the partial sums and reset the counter. No program waits.
+    """
     wait_for_stores(CDNA)  # one thread releases for all
     return tl.atomic_add(counter_ptr, 1, sem="acq_rel", scope="gpu") == PARTS - 1
 
 
 @triton.jit
 def sum_parts(parts: tl.tensor, inside: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
-    """Add up tiles that lie one after another, always in one order."""
+    """Add up consecutive split-K partial sums, in a fixed order so that results repeat."""
     total = tl.load(parts, mask=inside, cache_modifier=".cg")
     for i in tl.static_range(1, PARTS):
         total += tl.load(parts + i * parts.numel, mask=inside, cache_modifier=".cg")

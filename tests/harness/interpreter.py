@@ -1,4 +1,4 @@
-"""Sparing Triton's interpreter the third of its time that changes nothing."""
+"""A speed-up for Triton's interpreter, which saves a third of its time."""
 
 import functools
 import os
@@ -6,8 +6,7 @@ import os
 
 @functools.cache
 def quicken():
-    """It redirects `triton.language` afresh on every call of a helper. Once a launch will do for
-    each module."""
+    """Patch `triton.language` once for each module and launch, not on every call of a helper."""
     if not os.environ.get("TRITON_INTERPRET"):
         return
     from triton.runtime import interpreter
