@@ -62,8 +62,9 @@ def _sgl_kernel_refusal(routing: Routing, layout: str, host: Host) -> str | None
 def _size_refusal(routing: Routing) -> str | None:
     if routing.experts > MAX_EXPERTS:
         return f"takes at most {MAX_EXPERTS} experts, not {routing.experts}"
-    if routing.top_k > MAX_TOP_K:
-        return f"takes top_k up to {MAX_TOP_K}, not {routing.top_k}"
+    if routing.columns > MAX_TOP_K:
+        shared = f" and {routing.shared_experts} shared" if routing.shared_experts else ""
+        return f"takes top_k up to {MAX_TOP_K}, not {routing.top_k}{shared}"
     return None
 
 

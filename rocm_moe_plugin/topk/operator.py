@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from ..device import Device
 from ..formats.spec import PLAIN
 from ..operator_base import Context, Operator, Trial, spans_up_to
 from ..selection import Host, Plan
+from ..tuning.measured import Measurement, Tuning
 from .backends import BACKENDS
 from .problem import RouterProblem
 
@@ -33,7 +34,11 @@ class RouterOperator(Operator[RouterProblem]):
 
     def rule(self, backend: str, problem: RouterProblem, context: Context) -> str | None:
         stays = None if backend == "aiter" else context.engine_stays(backend)
-        return stays or self.unable(backend, problem, PLAIN, context)
+        if reason := stays or self.unable(backend, problem, PLAIN, context):
+            return reason
+        if problem.routing.shared_experts and backend not in ("triton", context.prefer):
+            return "the shared experts' columns would take more launches"
+        return None
 
     def trials(self, problem: RouterProblem, plan: Plan, device: Device) -> list[Trial]:
         return [Trial(plan.at(problem.max_tokens), problem.max_tokens)]
@@ -45,7 +50,16 @@ class RouterOperator(Operator[RouterProblem]):
 
     def tuning_key(self, problem: RouterProblem) -> dict[str, Any]:
         names = "experts", "top_k", "num_groups", "topk_groups", "renormalize", "scoring"
-        return {name: getattr(problem.routing, name) for name in (*names, "has_bias")}
+        shared = ["shared_experts"] if problem.routing.shared_experts else []
+        return {name: getattr(problem.routing, name) for name in (*names, "has_bias", *shared)}
+
+    def measurement(
+        self, problem: RouterProblem, tuning: Tuning, device: Device
+    ) -> Measurement | None:
+        """Return the problem's own entry, or else the one for its routed experts alone."""
+        routed = replace(problem, routing=replace(problem.routing, shared_experts=0))
+        find = super().measurement
+        return find(problem, tuning, device) or find(routed, tuning, device)
 
     def spans(self, problem: RouterProblem) -> list[range]:
         limit = problem.max_tokens

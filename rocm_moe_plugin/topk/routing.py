@@ -11,7 +11,12 @@ SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 @dataclass(frozen=True)
 class Routing:
-    """A router's settings, validated. Keeping every group is the same as having one group."""
+    """A router's settings, validated. Keeping every group is the same as having one group.
+
+    An engine may store its shared experts after the routed ones. Each token's `top_k` picks are
+    then followed by `shared_experts` more, with ids from `experts` up. Their weight is
+    `shared_weight`, which is neither renormalised nor scaled.
+    """
 
     experts: int
     top_k: int
@@ -21,22 +26,26 @@ class Routing:
     scale: float = 1.0
     scoring: str = "sigmoid"
     has_bias: bool = True
+    shared_experts: int = 0
+    shared_weight: float = 1.0
 
     def __post_init__(self) -> None:
-        for name in ("experts", "top_k", "num_groups", "topk_groups"):
-            value = getattr(self, name)
+        for name in ("experts", "top_k", "num_groups", "topk_groups", "shared_experts"):
+            value, least = getattr(self, name), 0 if name == "shared_experts" else 1
             if isinstance(value, bool) or not isinstance(value, Integral):
                 raise TypeError(f"{name} must be an int; got {value!r}")
-            if int(value) < 1:
-                raise ValueError(f"{name} must be at least 1; got {value}")
+            if int(value) < least:
+                raise ValueError(f"{name} must be at least {least}; got {value}")
             object.__setattr__(self, name, int(value))
         if self.renormalize not in (True, False):
             raise TypeError(f"renormalize must be True or False; got {self.renormalize!r}")
-        if not isinstance(self.scale, Real):
-            raise TypeError(f"scale must be a float; got {self.scale!r}")
-        if not math.isfinite(self.scale):
-            raise ValueError(f"scale must be finite; got {self.scale}")
-        object.__setattr__(self, "scale", float(self.scale))
+        for name in ("scale", "shared_weight"):
+            value = getattr(self, name)
+            if not isinstance(value, Real):
+                raise TypeError(f"{name} must be a float; got {value!r}")
+            if not math.isfinite(value):
+                raise ValueError(f"{name} must be finite; got {value}")
+            object.__setattr__(self, name, float(value))
         object.__setattr__(self, "renormalize", bool(self.renormalize))
         if self.scoring not in SCORINGS:
             raise ValueError(f"scoring must be one of {', '.join(SCORINGS)}; got {self.scoring!r}")
@@ -63,8 +72,14 @@ class Routing:
     def group_size(self) -> int:
         return self.experts // self.num_groups
 
+    @property
+    def columns(self) -> int:
+        """The width of the router's outputs."""
+        return self.top_k + self.shared_experts
+
     def __str__(self) -> str:
         groups = (
             f" in {self.topk_groups} of {self.num_groups} groups" if self.num_groups > 1 else ""
         )
-        return f"top-{self.top_k} of {self.experts} experts{groups}"
+        shared = f", plus {self.shared_experts} shared" if self.shared_experts else ""
+        return f"top-{self.top_k} of {self.experts} experts{groups}{shared}"

@@ -22,7 +22,7 @@ def select_experts(
     padding: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     logits = dense_rows(logits)
-    weights, ids = empty_outputs(logits, routing.top_k)
+    weights, ids = empty_outputs(logits, routing.columns)
     tokens = logits.shape[0]
     programs = min(tokens, PROGRAMS_PER_CU * device.describe(logits.device).compute_units)
     select_experts_kernel[(programs,)](
@@ -34,6 +34,7 @@ def select_experts(
         tokens,
         logits.stride(0),
         routing.scale,
+        routing.shared_weight,
         **_constants(routing),
     )
     return weights, ids
@@ -46,12 +47,13 @@ def _constants(routing: Routing) -> dict[str, object]:
         "GROUP_SIZE": routing.group_size,
         "KEEP_GROUPS": routing.topk_groups,
         "TOP_K": routing.top_k,
+        "SHARED": routing.shared_experts,
         "SCORING": routing.scoring,
         "RENORMALIZE": routing.renormalize,
         "ID_BITS": max(_bits(routing.experts), 1),
         "BLOCK_GROUPS": 1 << _bits(routing.num_groups),
         "BLOCK_MEMBERS": 1 << _bits(routing.group_size),
-        "BLOCK_K": 1 << _bits(routing.top_k),
+        "BLOCK_K": 1 << _bits(routing.columns),
         "num_warps": 1,
     }
 

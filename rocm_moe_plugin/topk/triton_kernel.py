@@ -122,10 +122,12 @@ def select_experts_kernel(
     num_tokens: tl.tensor,
     token_stride: tl.tensor,
     scale: tl.tensor,
+    shared_weight: tl.tensor,
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     KEEP_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr,
+    SHARED: tl.constexpr,  # columns after the picks, for the experts that follow the routed ones
     SCORING: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     ID_BITS: tl.constexpr,
@@ -178,10 +180,14 @@ def select_experts_kernel(
         if RENORMALIZE:
             weight /= tl.sum(weight) + 1e-20
         weight *= scale
+        if SHARED:
+            weight = tl.where(slot < TOP_K, weight, shared_weight)
+            ids = tl.where(slot < TOP_K, ids, GROUPS * GROUP_SIZE - TOP_K + slot)
         if padding_ptr is not None:
             weight = tl.where(is_padding, 0.0, weight)
             ids = tl.where(is_padding, -1, ids)
 
-        tl.store(weights_ptr + token * TOP_K + slot, weight, mask=slot < TOP_K)
-        tl.store(ids_ptr + token * TOP_K + slot, ids, mask=slot < TOP_K)
+        picks = token * (TOP_K + SHARED) + slot
+        tl.store(weights_ptr + picks, weight, mask=slot < TOP_K + SHARED)
+        tl.store(ids_ptr + picks, ids, mask=slot < TOP_K + SHARED)
         token += tl.num_programs(0)

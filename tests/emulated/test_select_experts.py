@@ -6,6 +6,8 @@ import torch
 from harness.emulated import emulated
 from harness.oracles import assert_routes
 from rocm_moe_plugin import select_experts
+from rocm_moe_plugin.topk.dispatch import run_router
+from rocm_moe_plugin.topk.routing import Routing
 
 
 @emulated("select_experts")
@@ -32,3 +34,11 @@ def test_routing(gpu, experts, top_k, has_bias, options):
     )
     assert torch.equal(ids.sort().values, right_ids.sort().values), (ids, right_ids)
     torch.testing.assert_close(weights.sort().values, right_weights.sort().values)
+
+
+@emulated("select_experts")
+def test_shared_columns(gpu):
+    routing = Routing(256, 8, 8, 4, scale=2.5, shared_experts=1, shared_weight=0.4)
+    logits, bias, padding = torch.randn(3, 256), torch.randn(256) / 10, torch.arange(3) == 1
+    ours, right = (run_router(name, logits, bias, routing, padding) for name in ("triton", "torch"))
+    torch.testing.assert_close(ours, right)
