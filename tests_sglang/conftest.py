@@ -3,12 +3,13 @@
 import functools
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 
-from sglang_harness.server import OFFLINE_ON_THE_CPU, write_site
+from sglang_harness.server import OFFLINE, ON_THE_CPU, write_site
 
-os.environ.update(OFFLINE_ON_THE_CPU)
+os.environ.update(OFFLINE | ON_THE_CPU)
 
 from harness.checkpoints import COMPRESSED_TENSORS, FP8, TINY, write_checkpoint
 from rocm_moe_plugin.settings import Settings
@@ -50,7 +51,8 @@ def engine(tmp_path_factory, checkpoint):
     engine = Engine(None, install(Settings.read(os.environ)))
     engine.restart({f"ROCM_MOE_{operator}": "off" for operator in OPERATORS})
     engine.runner = start_runner(checkpoint("minimax"))
-    return engine
+    with getattr(engine.runner, "model_context", nullcontext)():  # as around a forward pass
+        yield engine
 
 
 @pytest.fixture
@@ -64,6 +66,9 @@ def start(engine, pretend, tables, monkeypatch):  # noqa: F811
             engine.aiter = pretend(gpu, **double or {})
         if switches.get("SGLANG_USE_AITER"):
             switch_aiter_on(monkeypatch, gpu, engine.aiter)
+        for name, value in switches.items():
+            if name.startswith("SGLANG_") and name != "SGLANG_USE_AITER":
+                monkeypatch.setenv(name, value)
         if options:
             _set_options(monkeypatch, options)
         engine.restart(off | switches)
@@ -74,8 +79,8 @@ def start(engine, pretend, tables, monkeypatch):  # noqa: F811
 
 def _set_options(monkeypatch, options):
     """For the plugin's eyes only: SGLang itself could not run most of them on a CPU."""
-    from rocm_moe_plugin.engines.sglang import server_facts, stand_aside
+    from rocm_moe_plugin.engines.sglang import loading, server_facts
 
     real = server_facts.option
-    for module in (server_facts, stand_aside):
+    for module in (server_facts, loading):
         monkeypatch.setattr(module, "option", lambda r, name: options.get(name, real(r, name)))

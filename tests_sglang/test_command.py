@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from harness.machines import MI355X
-from rocm_moe_plugin.cli.check import hooks
-from rocm_moe_plugin.engines.expected import SGLANG
+from rocm_moe_plugin.engines.sglang.policy import AITER_LINEAR, POLICY, TRITON_LINEAR
 from rocm_moe_plugin.experts.problem import ExpertsProblem
 from rocm_moe_plugin.experts.self_check import OWN_ROUNDING, ExpertsCheck
 from rocm_moe_plugin.gemm.problem import LinearProblem
@@ -25,10 +24,10 @@ def standalone(engine, monkeypatch):
     return sglang
 
 
-@pytest.mark.parametrize(("gpu", "name"), [(MI355X, SGLANG.linears[0]), (None, SGLANG.linears[1])])
+@pytest.mark.parametrize(("gpu", "name"), [(MI355X, AITER_LINEAR), (None, TRITON_LINEAR)])
 def test_sglangs_own_linear_runs_outside_a_model(gpu, name, start, standalone):
     start(gpu=gpu)
-    problem = LinearProblem(192, 256, MI355X.fp8)
+    problem = LinearProblem(n=192, k=256, fp8=MI355X.fp8)
     check = LinearCheck(problem, "plain", CPU)
     built = standalone.linear(problem, check.weight)
     assert built.kernel.name == name and check.judge(built.run, 3, (False,)) is None
@@ -48,19 +47,30 @@ def test_sglangs_own_experts_run_outside_a_model(start, standalone, monkeypatch)
     start()
     monkeypatch.setattr(fused_moe, "moe_align_block_size", aligned)
     # The op is registered for GPUs alone, but its body is Python and Triton.
-    op, as_if_on_a_gpu = torch.ops.sglang.inplace_fused_experts.default, torch._C.DispatchKey.CUDA
-    in_place = functools.partial(op.redispatch, torch._C.DispatchKeySet(as_if_on_a_gpu))
-    monkeypatch.setattr(fused_moe, "inplace_fused_experts", in_place)
-    problem = ExpertsProblem(2, 128, 128, 2, MI355X.fp8)
+    op, as_if_on_a_gpu = torch.ops.sglang.outplace_fused_experts.default, torch._C.DispatchKey.CUDA
+    on_the_cpu = functools.partial(op.redispatch, torch._C.DispatchKeySet(as_if_on_a_gpu))
+    monkeypatch.setattr(fused_moe, "outplace_fused_experts", on_the_cpu)
+    problem = ExpertsProblem(experts=2, hidden=128, width=128, top_k=2, fp8=MI355X.fp8)
     check = ExpertsCheck(problem, CPU, like_a_model=True)
     built = standalone.experts(problem, *check.weights)
     assert check.judge(built.run, 2, OWN_ROUNDING) is None
+    x = torch.randn(2, 128).bfloat16()
+    before = x.clone()
+    built.run(x, torch.rand(2, 2), torch.tensor([[0, 1], [1, 0]]).int())
+    assert torch.equal(x, before)  # `tune` times the same input again and again
 
 
-def test_check_tells_which_hook_sglang_could_not_apply(engine, monkeypatch):
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+def test_check_tells_which_hook_sglang_could_not_apply(start, monkeypatch):
+    from rocm_moe_plugin.engines.sglang import install
+    from rocm_moe_plugin.engines.sglang.hooks import Hook, HookRegistry, HookType
 
-    assert HookRegistry._hooks and hooks._unapplied_in_sglang() == []
+    planner = start().planner
+    monkeypatch.setattr(install, "install", lambda _: planner)
+    assert POLICY.hook_faults(planner.settings) == []
+    hook = Hook("sglang.srt.utils.renamed", print)
     monkeypatch.setattr(HookRegistry, "_hooks", HookRegistry._hooks.copy())
-    HookRegistry.register("sglang.srt.utils.renamed", print, HookType.AROUND)
-    assert hooks._unapplied_in_sglang() == ["it did not apply the hook on sglang.srt.utils.renamed"]
+    monkeypatch.setitem(install.hooks, "router", [hook])
+    HookRegistry.register(hook.target, hook, HookType.AROUND)
+    assert POLICY.hook_faults(planner.settings) == [
+        "SGLang did not apply the hook on sglang.srt.utils.renamed"
+    ]

@@ -1,6 +1,9 @@
 """SGLang's own MoE blocks, with our experts in them."""
 
 import dataclasses
+import re
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from safetensors.torch import load_file
 
 from harness import oracles
 from harness.machines import MI300X, MI355X
+from sglang_harness.runner import RELEASE, why
 
 BLOCKS = {"minimax": "model.layers.1.block_sparse_moe", "deepseek": "model.layers.1.mlp"}
 PARTS = {"minimax": ("w1", "w3", "w2"), "deepseek": ("gate_proj", "up_proj", "down_proj")}
@@ -66,7 +70,7 @@ def direct_call(layer, x, picks, **config):
 def test_a_layer_gives_the_routed_sum(compressed, backend, start, checkpoint):
     engine, folder = start("experts", ROCM_MOE_EXPERTS=backend), checkpoint("minimax", compressed)
     layer = engine.load(folder).get_submodule(BLOCKS["minimax"]).experts
-    assert engine.entry(".experts").choice.backend == backend
+    assert engine.entry(".experts").backend == backend
     x, picks = oracles.random_input(3, 256), random_picks()
     expected = routed_sum(folder, "minimax", x, *picks[:2])
     assert oracles.worst_row(layer(x, picks), expected) < ROW_ERROR
@@ -76,13 +80,11 @@ def test_a_layer_gives_the_routed_sum(compressed, backend, start, checkpoint):
 def test_a_deepseek_block_applies_its_scale_once(aiter, start, checkpoint, monkeypatch):
     from sglang.srt.models import deepseek_v2
 
-    from rocm_moe_plugin.engines.sglang.server_facts import release
-
     switches = {"ROCM_MOE_ROUTER": "torch", "ROCM_MOE_LINEAR": "torch", "ROCM_MOE_EXPERTS": "torch"}
     engine = start("router", "linear", "experts", gpu=MI355X if aiter else None, **switches)
     folder = checkpoint("deepseek")
     block = engine.load(folder).get_submodule(BLOCKS["deepseek"])
-    if aiter and release() < (1, 0):
+    if aiter and RELEASE < (1, 0):
         assert "may shuffle their weights" in engine.why(".experts")
         return
     monkeypatch.setattr(deepseek_v2, "_use_aiter", aiter)
@@ -141,13 +143,13 @@ def test_a_call_for_anything_else_is_handed_back_aloud(
 def test_aiters_experts_are_left_to_sglang_even_when_ours_are_named(start, checkpoint, monkeypatch):
     from sglang.srt.layers.moe.utils import MoeRunnerBackend
 
-    from rocm_moe_plugin.engines.sglang.experts import backends, plan_experts
+    from rocm_moe_plugin.engines.sglang.experts import plan_experts, served
 
     block = start().load(checkpoint("minimax")).get_submodule(BLOCKS["minimax"])
     monkeypatch.setattr(block.experts.quant_method.runner, "runner_backend", MoeRunnerBackend.AITER)
     engine = start("experts", gpu=MI355X, ROCM_MOE_EXPERTS="triton")
-    entry = plan_experts(engine.planner, engine.runner, block.experts, block)
-    assert "SGLang runs them on aiter" in str(entry.choice) and not backends
+    entry = plan_experts(engine.planner, engine.runner, block.experts)
+    assert "SGLang runs them on aiter" in why(entry) and not served
 
 
 def test_experts_that_sglang_has_tuned_are_left_to_it(start, checkpoint, monkeypatch):
@@ -159,5 +161,82 @@ def test_experts_that_sglang_has_tuned_are_left_to_it(start, checkpoint, monkeyp
     layer = engine.load(checkpoint("deepseek")).get_submodule(BLOCKS["deepseek"]).experts
     assert asked == [(32, 256, "fp8_w8a8", 128, 128)]
     assert engine.why(".experts").startswith("engine; not triton: the engine's kernel is tuned")
-    assert "only the model applies the routed scale" in engine.why(".experts")
+    assert "; repaired: SGLang would apply the routed scale twice" in engine.why(".experts")
     assert layer.quant_method.runner.config.routed_scaling_factor is None
+
+
+@pytest.mark.parametrize("block", ["Glm4MoeLiteSparseMoeBlock", "Glm4MoeSparseMoeBlock", "Other"])
+@pytest.mark.parametrize("refused", ["no", "layer", "option"])
+def test_the_double_scale_is_repaired_whoever_runs_the_experts(
+    block, refused, start, checkpoint, monkeypatch, request
+):
+    from sglang.srt.models import deepseek_v2
+
+    from rocm_moe_plugin.engines.sglang import experts
+
+    request.addfinalizer(lambda: setattr(deepseek_v2.DeepseekV2MoE, "__name__", "DeepseekV2MoE"))
+    deepseek_v2.DeepseekV2MoE.__name__ = block
+    if refused == "layer":
+        monkeypatch.setattr(experts, "_is_block_fp8", lambda *_: False)
+    engine = start("experts", options={"enable_lora": refused == "option"})
+    layer = engine.load(checkpoint("deepseek")).get_submodule(BLOCKS["deepseek"]).experts
+    assert (engine.entry(".experts").backend == "engine") == (refused != "no")
+    factor = layer.quant_method.runner.config.routed_scaling_factor
+    assert factor == (2.5 if block == "Other" else None)
+
+
+def test_each_block_that_we_name_scales_in_sglangs_source(engine):
+    from sglang.srt import models
+
+    from rocm_moe_plugin.engines.sglang.experts import _SCALING_BLOCKS
+
+    if RELEASE < (1, 0):
+        pytest.skip("older releases lack some")
+    sources = [path.read_text() for path in Path(models.__path__[0]).glob("*.py")]
+    for name in _SCALING_BLOCKS:
+        (source,) = [
+            text.split(f"\nclass {name}(")[1] for text in sources if f"\nclass {name}(" in text
+        ]
+        body = source.partition("\nclass ")[0]
+        assert re.search(
+            r"not _is_cuda[^:]*:\s+\w+( \*= |\.mul_\()self.routed_scaling_factor", body
+        )
+
+
+def test_with_the_experts_off_the_double_scale_is_only_reported(start, checkpoint, caplog):
+    engine = start()
+    layer = engine.load(checkpoint("deepseek")).get_submodule(BLOCKS["deepseek"]).experts
+    assert layer.quant_method.runner.config.routed_scaling_factor == 2.5
+    assert "not repaired" in engine.why(".experts")
+    assert "wrong results ahead, as ROCM_MOE_EXPERTS=off" in caplog.text
+
+
+def test_a_positional_call_is_ours_too(start, checkpoint):
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+
+    folder = checkpoint("minimax")
+    model = start("experts", ROCM_MOE_EXPERTS="torch").load(folder)
+    x, picks = oracles.random_input(3, 256), random_picks()
+    expected = routed_sum(folder, "minimax", x, *picks[:2])
+    call = direct_call(model.get_submodule(BLOCKS["minimax"]).experts, x, picks)
+    args = [call.pop(name) for name in list(call)[:5]]
+    with mock.patch.object(fused_moe, "inplace_fused_experts", side_effect=AssertionError):
+        assert oracles.worst_row(fused_moe.fused_experts(*args, **call), expected) < ROW_ERROR
+
+
+def test_under_expert_parallelism_launches_are_sized_for_all_the_experts(start, checkpoint):
+    from rocm_moe_plugin.engines.sglang import experts
+    from rocm_moe_plugin.experts import triton_backend
+
+    folder = checkpoint("minimax")
+    layer = start().load(folder).get_submodule(BLOCKS["minimax"]).experts
+    layer.moe_runner_config.num_experts = 256
+    engine = start("experts")
+    assert experts.plan_experts(engine.planner, engine.runner, layer).shape.startswith("32 of 256")
+    x, picks = oracles.random_input(3, 256), random_picks()
+    expected = routed_sum(folder, "minimax", x, *picks[:2])
+    with mock.patch.object(
+        triton_backend, "fused_experts", wraps=triton_backend.fused_experts
+    ) as run:
+        assert oracles.worst_row(layer(x, picks), expected) < ROW_ERROR
+    assert len(run.call_args.args[6]) == 256  # the expert map

@@ -7,12 +7,15 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from harness.engine import TESTS
+from harness.machines import MI355X
 from rocm_moe_plugin.engines import sglang as plugin
 from rocm_moe_plugin.engines.planner import StrictModeError
+from sglang_harness.runner import RELEASE, why
 from sglang_harness.server import environment
 
 
@@ -22,6 +25,7 @@ def registry(engine, monkeypatch):
     from rocm_moe_plugin.engines.sglang import hooks, install
 
     targets = []
+    monkeypatch.setattr(install, "hooks", {})
     monkeypatch.setattr(install, "install", install.install.__wrapped__)
     monkeypatch.setattr(hooks.HookRegistry, "register", lambda target, *_: targets.append(target))
 
@@ -77,13 +81,19 @@ def test_a_misspelt_value_stops_the_process(registry):
         registry(ROCM_MOE_PLUGIN="1", ROCM_MOE_LINEAR="tirton")
 
 
-@pytest.mark.parametrize("version", ["0.5.10.post1", "1.1.0"])
+@pytest.mark.parametrize("version", ["0.5.10.post1", "1.1.0", "0.0.0.dev0"])
 def test_an_unknown_sglang_is_a_warning_or_a_stop(version, registry, monkeypatch, caplog):
     monkeypatch.setattr("sglang.__version__", version)
     assert registry(ROCM_MOE_PLUGIN="1") == []
     assert f"0.5.11 to 1.0, not {version}" in caplog.text
     with pytest.raises(SystemExit, match="stands aside"):
         registry(ROCM_MOE_STRICT="1")
+
+
+def test_an_untagged_build_is_taken_for_the_stated_release(registry, monkeypatch, caplog):
+    monkeypatch.setattr("sglang.__version__", "0.0.0.dev0")
+    assert registry(ROCM_MOE_PLUGIN="1") == [] and "set ROCM_MOE_ENGINE_VERSION" in caplog.text
+    assert "fused_experts" in registry(ROCM_MOE_ENGINE_VERSION="1.0.1", ROCM_MOE_STRICT="1")
 
 
 def test_a_missing_seam_costs_only_its_operator(registry, monkeypatch, caplog):
@@ -93,6 +103,58 @@ def test_a_missing_seam_costs_only_its_operator(registry, monkeypatch, caplog):
     assert "router hook stands aside" in caplog.text
     with pytest.raises(SystemExit, match="router hook stands aside"):
         registry(ROCM_MOE_STRICT="1")
+
+
+def test_a_missing_module_is_a_missing_seam(registry, monkeypatch, caplog):
+    monkeypatch.delitem(sys.modules, "rocm_moe_plugin.engines.sglang.linear")
+    schemes = "sglang.srt.layers.quantization.compressed_tensors.schemes"
+    monkeypatch.setitem(sys.modules, schemes, None)
+    assert "process_weights_after_loading" not in registry(ROCM_MOE_PLUGIN="1")
+    assert "linear hook stands aside: this SGLang lacks a seam" in caplog.text
+
+
+@pytest.mark.parametrize("bug", [AttributeError("a typo"), ImportError("a typo", name="ours")])
+def test_a_bug_of_ours_stops_the_process_with_its_traceback(bug, registry, monkeypatch, capsys):
+    monkeypatch.setattr("rocm_moe_plugin.engines.sglang.router.wrappers", Mock(side_effect=bug))
+    with pytest.raises(SystemExit, match="rocm-moe-plugin: a typo"):
+        registry(ROCM_MOE_PLUGIN="1")
+    assert "in _attach" in capsys.readouterr().err
+
+
+def test_hooks_are_listed_and_can_be_undone(start, checkpoint, monkeypatch):
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    from rocm_moe_plugin.engines.sglang import install
+
+    hooks = [hook for listed in install.hooks.values() for hook in listed]
+    assert {hook.target for hook in hooks} == HookRegistry._patched
+    monkeypatch.setattr(install, "hooks", dict(install.hooks))
+    for hook in hooks:
+        monkeypatch.setattr(hook, "active", True)  # so that it is restored
+    install.uninstall()
+    engine = start("router", "linear", "experts")
+    model = engine.load(checkpoint("minimax"))
+    assert not engine.planner.report.layers
+    assert not any(hasattr(layer, "rocm_moe_entry") for layer in model.modules())
+
+
+@pytest.mark.parametrize("stamp", ["0.5.11", "0.5.12", "0.5.14", "0.5.15", "0.5.20", "1.0.1"])
+def test_a_nightly_with_the_wrong_number_is_served_alike(
+    stamp, registry, start, checkpoint, monkeypatch
+):
+    from rocm_moe_plugin.engines.sglang import server_facts, stock
+
+    def observe():
+        engine = start("router", "linear", "experts", gpu=MI355X, SGLANG_USE_AITER="")
+        engine.load(checkpoint("minimax"))
+        monkeypatch.setattr(stock.fp8_utils, "_use_aiter_bpreshuffle_gfx95", True)
+        chunk = server_facts.option(engine.runner, "mem_fraction_static")
+        return dict(engine.planner.report.layers), chunk, stock.producers_transpose_scales()
+
+    hooked, right = registry(ROCM_MOE_PLUGIN="1", ROCM_MOE_STRICT="1"), observe()
+    monkeypatch.setattr("sglang.__version__", f"{stamp}.dev20260101+g1234abc")
+    assert registry() == hooked * 2
+    assert observe() == right
 
 
 def test_a_hook_that_did_not_take_is_found_before_loading(start, checkpoint, monkeypatch, caplog):
@@ -115,17 +177,17 @@ def test_deterministic_inference_is_left_to_sglang(start, checkpoint, caplog):
     engine.load(checkpoint("minimax"))
     for operator in ("router", "linear", "experts"):
         assert f"  {operator}: engine: " in caplog.text
-    assert {str(entry.choice) for entry in engine.planner.report.layers.values()} == {
+    assert {why(entry) for entry in engine.planner.report.layers.values()} == {
         "engine; not the plugin: it stands aside under --enable-deterministic-inference"
     }
 
 
 def test_each_option_that_we_watch_is_sglangs_and_harmless_by_default(engine):
-    from rocm_moe_plugin.engines.sglang import server_facts, stand_aside
+    from rocm_moe_plugin.engines.sglang import policy
 
-    if server_facts.release() < (1, 0):
+    if RELEASE < (1, 0):
         pytest.skip("older releases lack some")
-    for options in (stand_aside._EVERY_OPERATOR, *stand_aside._OWN_HANDLING.values()):
+    for options in policy.HARMLESS_OPTIONS.values():
         for name, harmless in options.items():
             assert getattr(engine.runner.server_args, name) in (None, *harmless), name
 

@@ -1,14 +1,16 @@
 """SGLang's own FP8 layers, as its model runner loads them from a checkpoint."""
 
+import functools
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from harness import oracles
 from harness.machines import MI300X, MI355X, write_table
-from rocm_moe_plugin.engines import allow_list
 from rocm_moe_plugin.engines.planner import StrictModeError
 from rocm_moe_plugin.gemm.problem import LinearProblem
+from sglang_harness.runner import RELEASE
 from tests.tuning.examples import measured, write
 
 O_PROJ = "model.layers.1.self_attn.o_proj"
@@ -38,7 +40,7 @@ def is_right(*arguments):
 
 def runs(engine, suffix="o_proj"):
     entry = engine.entry(suffix)
-    return entry.choice.backend, entry.layout
+    return entry.backend, entry.layout
 
 
 @FORMATS
@@ -72,7 +74,8 @@ def test_a_layer_that_sglang_runs_on_aiter_is_left_to_it(tuned, start, checkpoin
     engine, folder = start("linear", gpu=MI355X), checkpoint("minimax")
     model = engine.load(folder)
     assert runs(engine)[0] == "engine" and is_right(model, folder)
-    assert "runs aiter_w8a8_block_fp8_linear" in engine.why("o_proj")
+    reason = "already runs it on aiter" if tuned else "runs aiter_w8a8_block_fp8_linear"
+    assert reason in engine.why("o_proj")
 
 
 @pytest.mark.parametrize("gpu", [MI300X, MI355X], ids=lambda gpu: gpu.name)
@@ -86,9 +89,9 @@ def test_a_named_backend_takes_it_over_and_shuffles_once(gpu, backend, start, ch
 
 
 @pytest.mark.parametrize("backend", ["aiter", "triton"])
-def test_so_does_a_tuning_file(backend, start, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("rocm_moe_plugin.gemm.dispatch.schedules", {})
-    problem, rival = LinearProblem(*SHAPES[0], MI355X.fp8), "aiter_w8a8_block_fp8_linear"
+def test_so_does_a_tuning_file(backend, start, checkpoint, tmp_path):
+    problem = LinearProblem(n=256, k=256, fp8=MI355X.fp8)
+    rival = "aiter_w8a8_block_fp8_linear"
     won = measured(problem, {8: backend}, MI355X, "bpreshuffle", "engine", engine_kernel=rival)
     engine = start("linear", gpu=MI355X, ROCM_MOE_TUNING=str(write(tmp_path / "tuned.json", won)))
     folder = checkpoint("minimax")
@@ -110,7 +113,11 @@ def test_on_gfx950_compressed_tensors_never_reach_sglangs_shuffled_kernel(
     start, checkpoint, tables, monkeypatch
 ):
     folder = checkpoint("minimax", True)
-    assert error(start(gpu=MI355X).load(folder), folder) > 1  # SGLang alone
+    engine = start(gpu=MI355X)
+    assert error(engine.load(folder), folder) > 1  # SGLang alone
+    assert "not repaired: SGLang's aiter kernel would read" in engine.why("o_proj")
+    with pytest.raises(StrictModeError, match="wrong results ahead, as ROCM_MOE_LINEAR=off"):
+        start(gpu=MI355X, ROCM_MOE_STRICT="1").load(folder)
 
     write_table(tables["bpreshuffle"], MI355X, SHAPES[:1])
     engine = start("linear", gpu=MI355X)
@@ -120,26 +127,49 @@ def test_on_gfx950_compressed_tensors_never_reach_sglangs_shuffled_kernel(
     tables["bpreshuffle"].write_text("")
     engine = start("linear", gpu=MI355X)
     monkeypatch.setattr("rocm_moe_plugin.selection.Host.triton_refusal", lambda _: "broken")
-    calls = []
-    monkeypatch.setattr(
-        "rocm_moe_plugin.engines.sglang.stock.plain_linear",
-        lambda x, weight, _, scale, *rest: calls.append(x) or oracles.linear(x, weight, scale),
-    )
-    assert is_right(engine.load(folder), folder) and len(calls) == 1
+    assert is_right(engine.load(folder), folder) and runs(engine)[0] == "engine"
     assert "would read this plain weight as a shuffled one" in engine.why("o_proj")
+
+
+@pytest.mark.parametrize(
+    ("options", "backend"),
+    [({}, "triton"), ({"cpu_offload_gb": 4}, "engine"), ({"load_format": "remote"}, "engine")],
+)
+def test_nor_do_they_off_the_allow_list_or_where_we_stand_aside(
+    options, backend, start, checkpoint
+):
+    engine, folder = start("linear", gpu=MI355X, options=options), checkpoint("qwen", True)
+    model = engine.load(folder)
+    assert runs(engine)[0] == backend and is_right(model, folder)
+    assert "; repaired: SGLang's aiter kernel would read" in engine.why("o_proj")
+    weight = model.get_submodule(O_PROJ).weight
+    assert torch.equal(weight.view(torch.uint8), stored(folder)[0].view(torch.uint8))
+
+
+@pytest.mark.parametrize("gpu", [MI300X, MI355X], ids=lambda gpu: gpu.name)
+def test_a_shape_that_sglang_runs_on_aiters_triton_gemm_is_not_checked_on_ck(
+    gpu, start, checkpoint, tables, monkeypatch
+):
+    from sglang.srt.layers.quantization import fp8_utils
+
+    write_table(tables["bpreshuffle"], gpu, SHAPES)
+    switches = {"ROCM_MOE_STRICT": "1", "SGLANG_AITER_GFX942_BLOCKSCALE_USE_CK": "0"}
+    engine = start("linear", gpu=gpu, double={"wrong_from_m": 2}, **switches)
+    monkeypatch.setattr(fp8_utils, "use_aiter_triton_gemm_w8a8_tuned_gfx950", lambda n, k: True)
+    engine.load(checkpoint("minimax"))
+    assert runs(engine)[0] == "engine" and "on aiter's Triton GEMM" in engine.why("o_proj")
+    assert engine.planner.report.checked_kernels == 0
 
 
 @pytest.mark.parametrize("backend", ["aiter", "torch"])
 @pytest.mark.parametrize("gpu", [MI300X, MI355X], ids=lambda gpu: gpu.name)
 def test_a_quantised_input_in_each_layout_that_sglang_makes(gpu, backend, start, checkpoint):
-    from rocm_moe_plugin.engines.sglang.server_facts import release
-
     folder = checkpoint("minimax")
     layer = start("linear", gpu=gpu, ROCM_MOE_LINEAR=backend).load(folder).get_submodule(O_PROJ)
     q, scale = oracles.quantized(oracles.random_input(3, 256), layer.weight.dtype)
     expected = oracles.linear(q, *stored(folder), x_scale=scale)
     by_column = scale.T.contiguous()
-    mislabelled = gpu is MI355X and release() >= (0, 5, 13)
+    mislabelled = gpu is MI355X and RELEASE >= (0, 5, 13)
     for given in (by_column.T, by_column.view(3, 2) if mislabelled else scale):
         y = layer.quant_method.apply(layer, (q, given))
         assert y.dtype == torch.bfloat16
@@ -157,9 +187,8 @@ def test_it_compiles_into_one_graph_and_adds_a_bias(start, checkpoint):
     assert torch.equal(apply(layer, x, bias), expected)
 
 
-def test_an_unlisted_model_stays_plain_or_stays_sglangs(start, checkpoint, monkeypatch):
-    monkeypatch.delitem(allow_list.SHUFFLEABLE, "MiniMaxM2ForCausalLM")
-    engine, folder = start("linear"), checkpoint("minimax")
+def test_an_unlisted_model_stays_plain_or_stays_sglangs(start, checkpoint):
+    engine, folder = start("linear"), checkpoint("qwen")
     assert is_right(engine.load(folder), folder) and runs(engine) == ("triton", "plain")
     engine = start("linear", gpu=MI355X, ROCM_MOE_LINEAR="triton")
     assert is_right(engine.load(folder), folder)
@@ -181,9 +210,13 @@ def test_options_that_leave_the_linears_to_sglang(options, reason, start, checkp
     assert torch.equal(weight.view(torch.uint8), stored(folder)[0].view(torch.uint8))
 
 
-def test_a_loader_of_processed_weights_is_left_to_sglang(start, monkeypatch):
-    from rocm_moe_plugin.engines.sglang.stand_aside import switched_off
+def test_a_loader_of_processed_weights_is_left_to_sglang(start, checkpoint, monkeypatch):
+    from sglang.srt.configs.load_config import LoadFormat
+
+    from rocm_moe_plugin.engines.sglang import policy, server_facts
 
     engine = start("linear")
-    monkeypatch.setattr(engine.runner.load_config, "load_format", "sharded_state")
-    assert "--load-format sharded_state" in switched_off("linear", engine.planner, engine.runner)
+    monkeypatch.setattr(engine.runner.load_config, "load_format", LoadFormat.SHARDED_STATE)
+    option = functools.partial(server_facts.option, engine.runner)
+    reason = policy.option_refusal("linear", engine.planner.settings, option)
+    assert "--load-format sharded_state" in reason

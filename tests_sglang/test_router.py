@@ -8,6 +8,7 @@ import torch
 from harness import oracles
 from harness.machines import MI300X, MI355X
 from rocm_moe_plugin.engines.planner import StrictModeError, alone
+from sglang_harness.runner import RELEASE, why
 
 DEEPSEEK = {"use_grouped_topk": True, "num_expert_group": 8, "topk_group": 4}
 KIMI = {"use_grouped_topk": True, "num_expert_group": 1, "topk_group": 1}
@@ -54,7 +55,8 @@ def select(topk, config, logits, **options):
 
 def assert_routes(result, logits, config, scale=1.0):
     groups = {"num_groups": config.num_expert_group or 1, "topk_groups": config.topk_group or 1}
-    oracles.assert_routes(result, logits, config.correction_bias, 4, scale=scale, **groups)
+    how = {"scoring": config.scoring_func, "renormalize": config.renormalize, "scale": scale}
+    oracles.assert_routes(result, logits, config.correction_bias, 4, **how, **groups)
 
 
 @STYLES
@@ -64,7 +66,7 @@ def test_every_style_goes_to_aiter_in_one_launch(style, native, start, topk):
 
     engine, logits = start("router", gpu=MI355X), torch.randn(9, 32)
     config = configure(topk, torch_native=native, **style)
-    assert plan(engine, config).choice.backend == "aiter"
+    assert plan(engine, config).backend == "aiter"
     hidden = torch.zeros(9, 8)
     with launches() as seen:
         result = topk.select_experts(hidden, logits, config, layer_id=0)[:2]
@@ -75,7 +77,7 @@ def test_every_style_goes_to_aiter_in_one_launch(style, native, start, topk):
 def test_a_shape_that_aiter_gets_wrong_goes_to_triton(start, topk, launched):
     engine, logits = start("router", gpu=MI300X), torch.randn(9, 64)
     config = configure(topk, experts=64, use_grouped_topk=True, num_expert_group=4, topk_group=1)
-    assert str(plan(engine, config).choice).startswith("triton; not aiter: scores 1 or 8 groups")
+    assert why(plan(engine, config)).startswith("triton; not aiter: scores 1 or 8 groups")
     assert_routes(select(topk, config, logits), logits, config)
     assert launched == ["triton"]
 
@@ -128,7 +130,7 @@ def test_without_aiter_a_fused_shared_expert_is_left_to_sglang(start, topk, laun
     engine = start("router", ROCM_MOE_ROUTER="torch")
     plan(engine, configure(topk, top_k=5, **DEEPSEEK))  # another layer's plan, of the same width
     config = configure(topk, shared=1, routed_scaling_factor=2.5, **DEEPSEEK)
-    assert "shared experts are fused" in str(plan(engine, config).choice)
+    assert "--disable-shared-experts-fusion lets the plugin route" in why(plan(engine, config))
     with torch.compiler.set_stance("force_eager"):
         _, ids = select(topk, config, torch.randn(5, 32))
     assert (launched, ids[:, -1].tolist()) == ([], [32] * 5)
@@ -137,20 +139,131 @@ def test_without_aiter_a_fused_shared_expert_is_left_to_sglang(start, topk, laun
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"scoring_func": "softmax"}, "scores by softmax"),
-        ({"correction_bias": None}, "no correction bias"),
+        ({"scoring_func": "softmax"}, "disagree on whether a correction bias counts"),
+        ({"scoring_func": "tanh"}, "scoring must be one of"),
         ({"custom_routing_function": max}, "routing function of its own"),
     ],
 )
 def test_other_routers_are_left_to_sglang(fields, reason, start, topk):
-    choice = plan(start("router"), configure(topk, **fields)).choice
-    assert choice.backend == "engine" and reason in str(choice)
+    entry = plan(start("router"), configure(topk, **fields))
+    assert entry.backend == "engine" and reason in why(entry)
 
 
-def test_a_softmax_router_of_a_planned_shape_stays_sglangs(start, topk, launched):
+SOFTMAX = {"scoring_func": "softmax", "correction_bias": None}
+OTHER_SCORINGS = {
+    "qwen": SOFTMAX,
+    "unnormalised": SOFTMAX | {"renormalize": False},
+    "deepseek-v2": SOFTMAX | DEEPSEEK,
+    "unbiased-sigmoid": {"correction_bias": None},
+    "deepseek-v4": {"scoring_func": "sqrtsoftplus"},
+}
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("name", OTHER_SCORINGS)
+def test_every_scoring_is_served(name, native, start, topk, launched):
+    if name == "deepseek-v4" and RELEASE < (0, 5, 12):
+        pytest.skip("this SGLang has no sqrtsoftplus")
+    config = configure(topk, torch_native=native, **OTHER_SCORINGS[name])
+    assert plan(start("router"), config).backend == "triton"
+    logits = torch.randn(9, 32)
+    assert_routes(select(topk, config, logits), logits, config)
+    assert launched == ["triton"]
+
+
+@pytest.mark.parametrize("name", ["qwen", "deepseek-v2", "deepseek-v4"])
+@pytest.mark.parametrize("asked", [False, True])
+@pytest.mark.parametrize("gpu", [None, MI355X], ids=["no aiter", "aiter"])
+def test_their_scale_is_applied_once(gpu, asked, name, start, topk, launched):
+    if not hasattr(topk, "is_routed_scaling_factor_fused_in_topk"):
+        pytest.skip("this SGLang does not say who scales")
+    scale = {"routed_scaling_factor": 2.5, "apply_routed_scaling_factor_on_output": asked}
+    config, logits = configure(topk, **scale, **OTHER_SCORINGS[name]), torch.randn(5, 32)
+    plan(start("router", gpu=gpu, ROCM_MOE_ROUTER="torch"), config)
+    in_gate = topk.is_routed_scaling_factor_fused_in_topk(config)
+    assert_routes(select(topk, config, logits), logits, config, 2.5 if in_gate else 1.0)
+    assert launched == ["torch"]
+
+
+@pytest.mark.parametrize("name", ["qwen", "deepseek-v4"])
+def test_with_aiter_on_they_go_to_topk_gating(name, start, topk):
+    if name == "deepseek-v4" and RELEASE < (0, 5, 12):
+        pytest.skip("this SGLang has no sqrtsoftplus")
+    engine, logits = start("router", gpu=MI355X), torch.randn(9, 32)
+    config = configure(topk, **OTHER_SCORINGS[name])
+    assert plan(engine, config).backend == "aiter"
+    engine.aiter.calls.clear()
+    assert_routes(select(topk, config, logits), logits, config)
+    assert engine.aiter.calls == ["topk_gating_fwd"]
+
+
+def test_a_softmax_model_is_planned_from_its_config(start, checkpoint):
+    engine = start("router")
+    engine.load(checkpoint("qwen"))
+    entry = engine.entry("topk")
+    assert entry.backend == "triton" and "top-4 of 32 experts" in entry.shape
+
+
+def test_a_hash_layer_is_reported_as_sglangs(start, checkpoint, monkeypatch):
+    hash_topk = pytest.importorskip("sglang.srt.layers.moe.hash_topk")
+    from sglang.srt.models import minimax_m2
+
+    block = minimax_m2.MiniMaxM2MoE
+    build = block.__init__
+
+    def build_with_a_hash_router(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        self.hashed = hash_topk.HashTopK.__new__(hash_topk.HashTopK)
+        torch.nn.Module.__init__(self.hashed)
+        self.hashed.topk, self.hashed.tid2eid = 4, torch.zeros(8, 4)
+
+    monkeypatch.setattr(block, "__init__", build_with_a_hash_router)
+    engine = start("router")
+    engine.load(checkpoint("minimax"))
+    assert engine.why("hashed").startswith("engine; not the plugin: a hash layer")
+
+
+K3 = {"experts": 896, "top_k": 16, **KIMI}
+
+
+@pytest.mark.parametrize(
+    ("fields", "flag", "reason"),
+    [
+        (K3, "SGLANG_K3_RADIX4_TOPK", "radix router"),
+        (DEEPSEEK, "SGLANG_OPT_USE_JIT_KERNEL_GROUPED_TOPK", "Triton router"),
+        (SOFTMAX | {"top_k": 10}, "SGLANG_UNRELATED", "by batch size"),
+    ],
+)
+def test_a_specialised_router_stays_unless_a_backend_is_named(
+    fields, flag, reason, start, topk, monkeypatch
+):
+    from rocm_moe_plugin.engines.sglang import router
+
+    monkeypatch.setattr(router, "_count_experts", lambda _: 512)
+    config = configure(topk, **fields)
+    entry = plan(start("router", gpu=MI355X, **{flag: "1"}), config)
+    assert entry.backend == "engine" and reason in why(entry) and not router.plans
+    named = start("router", gpu=MI355X, ROCM_MOE_ROUTER="triton")
+    assert plan(named, config).backend == "triton"
+
+
+def test_the_radix_flag_leaves_other_shapes_on_aiter(start, topk):
+    engine = start("router", gpu=MI355X, SGLANG_K3_RADIX4_TOPK="1")
+    assert plan(engine, configure(topk, **KIMI)).backend == "aiter"
+
+
+def test_a_call_of_an_unplanned_shape_is_handed_back_aloud(start, topk, launched, caplog):
     plan(start("router", ROCM_MOE_ROUTER="torch"), configure(topk))
-    select(topk, configure(topk, scoring_func="softmax", torch_native=True), torch.randn(2, 32))
-    assert launched == []
+    select(topk, configure(topk, torch_native=True, **SOFTMAX), torch.randn(2, 32))
+    assert launched == [] and "no router of its shape is ours" in caplog.text
+
+
+def test_a_positional_call_is_ours_too(start, topk, launched):
+    config, logits = configure(topk, **DEEPSEEK), torch.randn(5, 32)
+    plan(start("router", ROCM_MOE_ROUTER="torch"), config)
+    routed = topk.biased_grouped_topk(logits, logits, config.correction_bias, 4, True, 8, 4)
+    assert_routes(routed, logits, config)
+    assert launched == ["torch"]
 
 
 @pytest.mark.parametrize("name", ["packed_out", "dp_real_rows", "an_argument_of_the_future"])
@@ -161,7 +274,7 @@ def test_a_call_that_asks_for_more_is_handed_back_aloud(name, start, topk, caplo
     plan(start("router", ROCM_MOE_ROUTER="torch"), config)
     call = {"gating_output": torch.randn(2, 32), "correction_bias": config.correction_bias}
     call |= {"topk": 4, "renormalize": True, "scoring_func": "sigmoid", name: torch.zeros(2)}
-    assert _gate(lambda **call: "SGLang's", **call) == "SGLang's"
+    assert _gate("sigmoid", lambda **call: "SGLang's", **call) == "SGLang's"
     assert f"leaves a call of the router to SGLang: it passes {name}" in caplog.text
 
 
@@ -203,6 +316,6 @@ def test_it_compiles_into_one_graph(start, topk, launched):
 def test_a_backend_that_fails_its_check_is_passed_over_or_stops_the_start(start, topk, monkeypatch):
     engine = start("router", gpu=MI355X)
     monkeypatch.setattr(engine.aiter, "biased_grouped_topk", lambda *args: args[3].fill_(-5))
-    assert "triton; not aiter: failed the self-check" in str(plan(engine, configure(topk)).choice)
+    assert "triton; not aiter: failed the self-check" in why(plan(engine, configure(topk)))
     with pytest.raises(StrictModeError, match="passing over aiter for router"):
         plan(start("router", gpu=MI355X, ROCM_MOE_STRICT="1"), configure(topk))

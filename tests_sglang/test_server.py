@@ -1,77 +1,61 @@
 """A real `sglang serve`, with the plugin installed from its wheel."""
 
-import json
-import shutil
 from dataclasses import replace
 
 import pytest
-from safetensors.torch import load_file, save_file
+import torch
 
 from harness.checkpoints import Size
 from harness.engine import ON, gap
-from rocm_moe_plugin.gemm.layout import shuffle, unshuffle
-from sglang_harness.reference import STEPS, greedy_answer
+from sglang_harness.reference import FP8_NOISE, GARBAGE, STEPS, in_a_wrong_layout, logprobs_along
 from sglang_harness.server import serve
 
-# Mean differences of log-probabilities. Rounding to FP8 magnifies small ones: noise the size of
-# bf16's rounding in its layers moves the reference itself by 0.06 to 0.13.
-FP8_NOISE, GARBAGE = 0.2, 1.0
+pytestmark = pytest.mark.engine
 SMALL = Size(layers=2, hidden=128, heads=2, q_rank=128, width=128, experts=32, top_k=2)
-# What a kernel would make of a weight that missed its shuffle, and MLA of one that had it.
-MISREADINGS = {"minimax": ("o_proj", unshuffle), "deepseek": ("kv_b_proj", shuffle)}
+PROMPT = [11, 300, 47, 152, 509]
+STRICT = ON | {"ROCM_MOE_STRICT": "1"}
 
 
-def assert_matches(server, right):
-    answer = server.answer(right.prompt)
-    print(f"off by {gap(answer.logprobs, right.logprobs):.3f}")  # ARGS=-rP shows it
-    assert answer.tokens == right.tokens
-    assert gap(answer.logprobs, right.logprobs) < FP8_NOISE
+def assert_matches(server, model):
+    """Holds on any CPU: a token may differ from the reference's only where two nearly tie."""
+    answer = server.answer(PROMPT)
+    right = logprobs_along(model, answer)
+    regret = right.amax(1) - right.gather(1, torch.tensor(answer.tokens)[:, None])[:, 0]
+    distance = gap(answer.logprobs, right.tolist())
+    print(f"off by {distance:.3f}; {(regret == 0).sum()} of {STEPS} tokens match")  # ARGS=-rP
+    assert distance < FP8_NOISE and regret.max() < 3 * FP8_NOISE
     return answer
 
 
-def backends(server, operator, rank=0):
-    entries = server.entries(operator, rank)
-    return {name: (entry["backend"], entry["layout"]) for name, entry in entries.items()}
-
-
-def misread(checkpoint, folder, layer, permute):
-    shutil.copytree(checkpoint, folder)
-    tensors = load_file(folder / "model.safetensors")
-    wrong = {name: permute(t) for name, t in tensors.items() if name.endswith(f"{layer}.weight")}
-    save_file(tensors | wrong, folder / "model.safetensors")
-    return folder
-
-
-def update(server, checkpoint):
-    assert server.post("update_weights_from_disk", model_path=str(checkpoint))["success"]
-
-
-@pytest.mark.parametrize("family", MISREADINGS)
-def test_it_generates_the_references_tokens_with_our_kernels(family, checkpoint, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "moe_layers", "linears"), [("minimax", 2, 4), ("deepseek", 1, 10)]
+)
+def test_it_generates_the_references_tokens_with_our_kernels(
+    family, moe_layers, linears, checkpoint, tmp_path
+):
     """One test, since a server takes longer to start than to do all this."""
-    model, switches = checkpoint(family, size=SMALL), {"ROCM_MOE_STRICT": "1", "SHOW_CALLS": "1"}
-    with serve(tmp_path / "server", model, ON | switches) as server:
-        right = greedy_answer(model)
-        answer = assert_matches(server, right)
+    model = checkpoint(family, size=SMALL)
+    with serve(tmp_path / "server", model, STRICT, show_calls=True) as server:
+        answer = assert_matches(server, model)
 
         assert "is on in SGLang" in server.log and "  router: triton: top-2 of 32" in server.log
-        assert backends(server, "router") == {"topk": ("triton", None)}
-        assert backends(server, "experts")["experts"][0] == "triton"
-        linears = backends(server, "linear")
+        assert server.backends("router") == {"topk": ("triton", None)}
+        assert server.backends("experts")["experts"][0] == "triton"
+        served = server.backends("linear")
         if family == "deepseek":
-            assert linears.pop("kv_b_proj") == ("triton", "plain")
-        assert set(linears.values()) == {("triton", "bpreshuffle")}
-        moe_layers, linear_layers = (2, 4) if family == "minimax" else (1, 10)
-        calls = [server.log.count(f"run_{op} on triton") for op in ("router", "experts", "linear")]
-        assert calls == [STEPS * layers for layers in (moe_layers, moe_layers, linear_layers)]
+            assert served.pop("kv_b_proj") == ("triton", "plain")
+        assert set(served.values()) == {("triton", "bpreshuffle")}
+        layers = {"router": moe_layers, "experts": moe_layers, "linear": linears}
+        assert server.calls("triton") == {name: STEPS * count for name, count in layers.items()}
 
-        update(server, misread(model, tmp_path / "misread", *MISREADINGS[family]))
-        wrong = server.answer(right.prompt)
-        print(f"with a wrong layout, off by {gap(wrong.logprobs, right.logprobs):.3f}")
-        assert wrong.tokens != right.tokens and gap(wrong.logprobs, right.logprobs) > GARBAGE
+        server.update(in_a_wrong_layout(model, tmp_path / "wrong"))
+        wrong = server.answer(PROMPT)
+        distance = gap(wrong.logprobs, logprobs_along(model, wrong).tolist())
+        print(f"with a wrong layout, off by {distance:.3f}")
+        assert wrong.tokens != answer.tokens and distance > GARBAGE
 
-        update(server, model)
-        assert server.answer(right.prompt) == answer
+        server.update(model)
+        assert server.answer(PROMPT) == answer
 
 
 def test_a_switch_that_cannot_be_honoured_stops_the_launcher(checkpoint, tmp_path):
@@ -82,8 +66,8 @@ def test_a_switch_that_cannot_be_honoured_stops_the_launcher(checkpoint, tmp_pat
 
 @pytest.mark.slow
 def test_strict_a_failed_self_check_stops_the_server(checkpoint, tmp_path):
-    switches = ON | {"ROCM_MOE_STRICT": "1", "BREAK_TRITON": json.dumps({"linear": [0]})}
-    with serve(tmp_path / "server", checkpoint("minimax"), switches) as server:
+    model = checkpoint("minimax", size=SMALL)
+    with serve(tmp_path / "server", model, STRICT, break_triton={"linear": [0]}) as server:
         assert not server.started() and server.process.returncode
         assert "StrictModeError: passing over triton for linear" in server.log
 
@@ -91,23 +75,26 @@ def test_strict_a_failed_self_check_stops_the_server(checkpoint, tmp_path):
 @pytest.mark.slow
 def test_ranks_agree_on_the_router_when_one_fails_its_check(checkpoint, tmp_path):
     model = checkpoint("minimax", size=replace(SMALL, width=256))  # a scale block for each rank
-    switches = ON | {"BREAK_TRITON": json.dumps({"router": [1]})}
-    switches["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"  # or it wants a NUMA node for each rank
-    switches["SGLANG_NCCL_SO_PATH"] = str(tmp_path / "absent.so")  # so that it falls back on Gloo
-    with serve(tmp_path / "server", model, switches, ["--tp-size=2"]) as server:
-        assert_matches(server, greedy_answer(model))
+    switches = ON | {
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # or it wants a NUMA node for each rank
+        "SGLANG_NCCL_SO_PATH": str(tmp_path / "absent.so"),  # so that it falls back on Gloo
+    }
+    broken = {"router": [1]}
+    with serve(
+        tmp_path / "server", model, switches, ["--tp-size=2"], break_triton=broken
+    ) as server:
+        assert_matches(server, model)
         for rank in (0, 1):
-            assert backends(server, "router", rank) == {"topk": ("engine", None)}
+            assert server.backends("router", rank) == {"topk": ("engine", None)}
         assert "on another rank" in server.entries("router")["topk"]["passed_over"]["triton"]
 
 
 @pytest.mark.slow
 def test_off_a_server_is_the_same_as_one_without_the_plugin(checkpoint, tmp_path):
     model, answers = checkpoint("minimax", size=SMALL), []
-    right = greedy_answer(model)
     for name, switches in {"off": {}, "absent": {"SGLANG_PLUGINS": "harness"}}.items():
         with serve(tmp_path / name, model, switches) as server:
-            answers.append(assert_matches(server, right))
+            answers.append(assert_matches(server, model))
             assert "rocm-moe-plugin" not in server.log
             assert not (server.folder / "report.json").exists()
     assert answers[0] == answers[1]

@@ -52,11 +52,18 @@ def test_an_update_session(shuffled, checkpoint):
     assert is_right(model, new)
 
 
-def test_post_processing_again_without_fresh_bytes_changes_nothing(shuffled, checkpoint):
-    model = shuffled.load(checkpoint("minimax"))
+@FORMATS
+@pytest.mark.parametrize("backend", ["aiter", "triton"])
+def test_post_processing_again_never_shuffles_twice(backend, compressed, start, checkpoint):
+    from rocm_moe_plugin.engines.sglang.weights import lay_out
+
+    folder = checkpoint("minimax", compressed)
+    model = start("linear", gpu=MI355X, ROCM_MOE_LINEAR=backend).load(folder)
     layer = model.get_submodule(O_PROJ)
+    before = layer.weight.view(torch.uint8).clone()
     layer.quant_method.process_weights_after_loading(layer)
-    assert is_right(model, checkpoint("minimax"))
+    lay_out(model)
+    assert torch.equal(layer.weight.view(torch.uint8), before) and is_right(model, folder)
 
 
 def test_an_update_that_raises_leaves_the_weights_usable(shuffled, checkpoint):

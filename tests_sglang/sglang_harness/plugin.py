@@ -1,43 +1,38 @@
 """The harness's own SGLang plugin: what SGLang needs to run its GPU code on CPU tensors."""
 
-import json
-import os
 import sys
 from importlib import import_module
 
 import torch
 
-from harness.interpreter import quicken
+from harness.plugins import apply_scenario, scenario
 
 ENTRY_POINTS = "[sglang.srt.plugins]\nharness = sglang_harness.plugin:register\n"
 
 
 def register():
-    quicken()
-    _run_without_a_gpu()
-    _run_mla_without_a_gpu()
-    _run_qk_norm_without_a_gpu()
-    _run_experts_without_a_gpu()
-    for operator, ranks in json.loads(os.environ.get("BREAK_TRITON", "{}")).items():
-        from harness.plugins import _break_triton
-
-        _break_triton(operator, ranks)
-    if os.environ.get("SHOW_CALLS"):
-        _show_calls("router", "run_router")
-        _show_calls("linear_op", "run_linear")
-        _show_calls("experts", "run_experts")
+    apply_scenario()
+    if scenario().get("cpu", True):
+        _run_without_a_gpu()
+        _run_mla_without_a_gpu()
+        _run_qk_norm_without_a_gpu()
+        _run_experts_without_a_gpu()
+    if scenario().get("show_calls"):
+        _show_calls("router", "router")
+        _show_calls("linear_op", "linear")
+        _show_calls("experts", "experts")
 
 
-def _show_calls(module, name):
-    """Log each call that a layer makes. The self-check's go another way."""
+def _show_calls(module, operator):
+    """Log each call that a layer makes. The self-check does not go through the adapter."""
     adapter = import_module(f"rocm_moe_plugin.engines.sglang.{module}")
-    run = getattr(adapter, name)
+    run = getattr(adapter, f"run_{operator}")
 
-    def show(backend, *args):
-        print(f"{name} on {backend}", flush=True)
-        return run(backend, *args)
+    def show(backend, *args, **kwargs):
+        print(f"harness: {operator} on {backend}", flush=True)
+        return run(backend, *args, **kwargs)
 
-    setattr(adapter, name, show)
+    setattr(adapter, f"run_{operator}", show)
 
 
 def _run_without_a_gpu():

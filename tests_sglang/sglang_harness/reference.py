@@ -1,6 +1,7 @@
 """The right answer for a checkpoint, from transformers' own models, in fp32."""
 
 import json
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 
-from harness.checkpoints import VOCABULARY, write_config
+from harness.checkpoints import write_config
 from harness.oracles import FN, dequantized, quantized
+from rocm_moe_plugin.gemm.layout import shuffle, unshuffle
 
 STEPS = 6
+# Mean differences of log-probabilities. Rounding to FP8 magnifies small ones: noise the size of
+# bf16's rounding in its layers moves the reference itself by 0.06 to 0.13.
+FP8_NOISE, GARBAGE = 0.2, 1.0
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,21 @@ class Answer:
     prompt: list
     tokens: list
     logprobs: list  # [step][token]
+
+
+def in_a_wrong_layout(checkpoint, folder):
+    """A copy of the checkpoint with one projection permuted, as a layout bug would leave it.
+
+    With MLA, `kv_b_proj` is shuffled though the model reads it directly. Otherwise `o_proj` is
+    what a kernel would see in a weight that had missed its shuffle.
+    """
+    shutil.copytree(checkpoint, folder)
+    tensors = load_file(folder / "model.safetensors")
+    has_mla = any("kv_b_proj" in name for name in tensors)
+    layer, permute = ("kv_b_proj", shuffle) if has_mla else ("o_proj", unshuffle)
+    wrong = {name: permute(t) for name, t in tensors.items() if name.endswith(f"{layer}.weight")}
+    save_file(tensors | wrong, folder / "model.safetensors")
+    return folder
 
 
 def _unquantized_model(checkpoint):
@@ -59,17 +79,13 @@ class _Fp8Inputs(TorchFunctionMode):
 
 
 @torch.no_grad()
-def greedy_answer(checkpoint):
-    """For the prompt, among many, whose closest call is the clearest: FP8 may tip a near-tie."""
+def logprobs_along(checkpoint, answer):
+    """The reference's log-probabilities at each step of `answer`, given the same earlier tokens.
+
+    Generating on its own, the reference would take another path after a near-tie, and which way
+    a near-tie falls depends on the CPU's summation order.
+    """
     model = _unquantized_model(checkpoint)
-    ids = torch.randint(2, VOCABULARY, (128, 5), generator=torch.Generator().manual_seed(0))
-    steps = []
-    for _ in range(STEPS):
-        with _Fp8Inputs(model):
-            steps.append(model(ids, logits_to_keep=1).logits[:, -1].log_softmax(-1))
-        ids = torch.cat([ids, steps[-1].argmax(-1, keepdim=True)], 1)
-    logprobs = torch.stack(steps, 1)
-    best = logprobs.topk(2).values
-    varied = torch.tensor([len(set(row)) == STEPS for row in ids[:, -STEPS:].tolist()])
-    row = ((best[..., 0] - best[..., 1]).amin(1) * varied).argmax()
-    return Answer(ids[row, :-STEPS].tolist(), ids[row, -STEPS:].tolist(), logprobs[row].tolist())
+    ids = torch.tensor([answer.prompt + answer.tokens[:-1]])
+    with _Fp8Inputs(model):
+        return model(ids).logits[0, -len(answer.tokens) :].log_softmax(-1)

@@ -7,12 +7,17 @@ from inspect import signature
 from unittest import mock
 
 import pytest
+import sglang
 import torch
 import zmq
+from packaging.version import Version
 
+from rocm_moe_plugin.selection import Plan
 from rocm_moe_plugin.settings import Settings
 
-from .server import OPTIONS
+from .server import CPU_OPTIONS
+
+RELEASE = Version(sglang.__version__).release
 
 
 class _Loaded(BaseException):
@@ -26,7 +31,7 @@ def start_runner(model):
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.server_args import PortArgs, prepare_server_args
 
-    args = prepare_server_args([f"--model-path={model}", *OPTIONS])
+    args = prepare_server_args([f"--model-path={model}", *CPU_OPTIONS])
     if hasattr(args, "resolve_once"):
         args.resolve_once()
     run, load = scheduler.run_scheduler_process, ModelRunner.load_model
@@ -63,13 +68,13 @@ class Engine:
 
         aiter_off = None if switches.get("SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
         self.planner.__init__(Settings.read(os.environ | switches), "SGLang", aiter_off)
-        router.backends.clear()
+        router.plans.clear()
         # Checking our own kernels takes seconds when they are interpreted; the servers do it.
-        check = type(self.planner).check
-        self.planner.check = lambda backend, *rest: (
+        check = type(self.planner).run_check
+        self.planner.run_check = lambda backend, *rest: (
             check(self.planner, backend, *rest) if backend == "aiter" else None
         )
-        experts.backends.clear()
+        experts.served.clear()
 
     def load(self, model):
         from sglang.srt.configs.model_config import ModelConfig
@@ -101,8 +106,11 @@ class Engine:
         return [entry for name, entry in layers.items() if name.endswith(suffix)][-1]
 
     def why(self, suffix):
-        entry = self.entry(suffix)
-        return "; ".join([str(entry.choice), *entry.notes])
+        return why(self.entry(suffix))
+
+
+def why(entry):
+    return "; ".join([str(Plan(entry.backend, entry.passed_over)), *entry.notes])
 
 
 def switch_aiter_on(monkeypatch, gpu, aiter):

@@ -2,29 +2,35 @@
 
 import os
 import sys
+import traceback
+from collections.abc import Mapping
 
 from ...settings import Settings, plugin_switch
+
+TRUE_VALUES = ("true", "1", "yes", "y", "on")
 
 
 def register() -> None:
     """The `sglang.srt.plugins` entry point. Off, it imports and changes nothing."""
     switch = plugin_switch(os.environ)
-    if switch or (switch is None and engine_flag("SGLANG_USE_AITER") and _on_rocm()):
+    if switch or (switch is None and is_on(os.environ, "SGLANG_USE_AITER") and _on_rocm()):
         try:
             settings = Settings.read(os.environ)
             from .install import install
 
             install(settings)
         except Exception as error:  # SGLang would log it, and serve as if nothing were asked for
+            if not isinstance(error, ValueError | RuntimeError):  # no bad switch, so a bug
+                traceback.print_exc()
             raise SystemExit(f"rocm-moe-plugin: {error}") from error
 
 
-def engine_flag(name: str) -> bool:
-    """One of SGLang's switches, read as SGLang reads it."""
-    return os.environ.get(name, "").lower() in ("true", "1", "yes", "y", "on")
+def is_on(environ: Mapping[str, str], flag: str) -> bool:
+    """Whether one of SGLang's flags is set, by SGLang's own spellings of true."""
+    return environ.get(flag, "").lower() in TRUE_VALUES
 
 
 def _on_rocm() -> bool:
-    """Asks the torch that SGLang has imported."""
+    """Whether the torch that SGLang has imported is a ROCm build."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.version.hip is not None

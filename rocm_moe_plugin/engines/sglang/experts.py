@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,18 +10,18 @@ from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe, fused_moe_t
 
 from ... import device
 from ...experts.dispatch import run_experts
+from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
-from ...gemm.choose import EngineKernel
 from ...gemm.formats import FP8_LIMITS
 from ...gemm.problem import BLOCK, PLAIN, blocks
 from ...gemm.weight import BlockScaleWeight
-from ...report import Entry
+from ...report import Entry, left_to_engine
+from ...selection import ENGINE, EngineKernel, Plan
 from ...tensors import dtype_name
-from ..entries import experts_entry, left_to_engine
 from ..planner import Planner
-from .hooks import Hooks
+from . import policy
+from .hooks import Wrappers, by_name, hand_back
 from .server_facts import compute_device, max_tokens, release
-from .stand_aside import hand_back
 
 Shape = tuple[int, int, int, int]  # experts, hidden, width, top_k
 
@@ -51,33 +50,55 @@ _UNDERSTOOD = {
     "w2_scale",
 }
 # Except on NVIDIA or with aiter on, these multiply the experts' sum by the routed scale themselves.
-_SCALING_BLOCKS = {"DeepseekV2MoE", "Glm4MoeSparseMoeBlock"}
+_SCALING_BLOCKS = {
+    "DeepseekV2MoE",
+    "Glm4MoeLiteSparseMoeBlock",
+    "Glm4MoeSparseMoeBlock",
+    "MiniCPM5Moe",
+}
 
-backends: dict[Shape, str] = {}
+served: dict[Shape, tuple[Plan, torch.Tensor | None]] = {}  # with the expert map
 
 
-def hooks(planner: Planner) -> Hooks:
+def wrappers(planner: Planner) -> Wrappers:
     return {f"{fused_moe.__name__}.fused_experts": _fused_experts}
 
 
-def plan_experts(planner: Planner, runner: Any, layer: Any, block: torch.nn.Module) -> Entry:
-    """`layer` is a FusedMoE, and `block` the model's own module that holds it."""
+def plan_experts(planner: Planner, runner: Any, layer: Any) -> Entry:
+    """Choose a backend for a `FusedMoE` layer."""
     config = layer.moe_runner_config
-    if reason := _layer_refusal(layer) or _config_refusal(config):
+    if reason := _layer_refusal(planner, layer) or _config_refusal(config):
         return left_to_engine("experts", f"{config.num_local_experts} experts", reason)
-    shape = _shape(layer.w2_weight, config.top_k)
-    dtypes = dtype_name(layer.w2_weight.dtype), dtype_name(runner.model_config.dtype)
-    problem, where = ExpertsProblem(*shape, *dtypes, max_tokens(runner)), compute_device(runner)
-    engine = EngineKernel("SGLang's Triton experts", is_tuned=_is_tuned(problem, where))
-    choice = planner.plan_experts(problem, engine, where)
-    if choice.backend != "engine":
-        backends[shape] = choice.backend
-    entry = experts_entry(problem, choice, engine.name)
-    if _scales_twice(config, block):  # mended for SGLang's kernel too, which one rank may run
-        config.routed_scaling_factor = None
-        note = "only the model applies the routed scale; SGLang alone would apply it here too"
-        entry = replace(entry, notes=(*entry.notes, note))
-    return entry
+    experts, hidden, width, top_k = shape = _shape(layer.w2_weight, config.top_k)
+    problem = ExpertsProblem(
+        experts=experts,
+        hidden=hidden,
+        width=width,
+        top_k=top_k,
+        fp8=dtype_name(layer.w2_weight.dtype),
+        dtype=dtype_name(runner.model_config.dtype),
+        max_tokens=max_tokens(runner),
+        global_experts=config.num_experts if config.num_experts > experts else None,
+    )
+    where = compute_device(runner)
+    decision = planner.plan(EXPERTS, problem, describe_experts(problem, where), where)
+    if decision.plan.backend != ENGINE:
+        served[shape] = decision.plan, _expert_map(problem, where)
+    return decision.entry
+
+
+def describe_experts(problem: ExpertsProblem, where: torch.device) -> EngineKernel:
+    """SGLang's Triton experts, and whether it has tuned them for this AMD GPU and shape."""
+    lookup = (problem.experts, problem.width, "fp8_w8a8", BLOCK, BLOCK)
+    tuned = device.describe(where).is_amd and fused_moe_triton_config.get_moe_configs(*lookup)
+    return EngineKernel(policy.TRITON_EXPERTS, is_tuned=bool(tuned))
+
+
+def scales_twice(layer: Any, block: torch.nn.Module) -> bool:
+    """Whether both SGLang's Triton experts and the `block` that holds them apply the scale."""
+    block_scales = any(cls.__name__ in _SCALING_BLOCKS for cls in type(block).__mro__)
+    experts_scale = not _runner_refusal(layer) and _scale(layer.moe_runner_config) != 1
+    return block_scales and experts_scale and not fused_moe._is_cuda
 
 
 def _shape(w2: torch.Tensor, top_k: int) -> Shape:
@@ -85,26 +106,35 @@ def _shape(w2: torch.Tensor, top_k: int) -> Shape:
     return experts, hidden, width, top_k
 
 
-def _scales_twice(config: Any, block: torch.nn.Module) -> bool:
-    block_scales = any(cls.__name__ in _SCALING_BLOCKS for cls in type(block).__mro__)
-    return block_scales and not fused_moe._is_cuda and _scale(config) != 1
+def _expert_map(problem: ExpertsProblem, where: torch.device) -> torch.Tensor | None:
+    """An identity map, since SGLang's ids are local already. Its length sizes the launches."""
+    if problem.global_experts is None:
+        return None
+    ids = torch.arange(problem.global_experts, dtype=torch.int32, device=where)
+    return ids.masked_fill(ids >= problem.experts, -1)
 
 
 def _scale(config: Any) -> float:
-    """What SGLang's kernel multiplies the sum by. With aiter on, that is left to others."""
+    """The factor by which SGLang's kernel multiplies the sum. With aiter on, it does not."""
     factor = config.routed_scaling_factor
     return 1.0 if fused_moe._use_aiter or factor is None else factor
 
 
-def _layer_refusal(layer: Any) -> str | None:
+def _runner_refusal(layer: Any) -> str | None:
+    """Why this layer never calls the `fused_experts` that we hook."""
     method = getattr(layer, "scheme", None) or layer.quant_method
-    runner = getattr(method, "runner", None)
-    backend = runner.runner_backend.value if runner else type(method).__name__
-    if runner is None or backend != "triton":
-        return f"SGLang runs them on {backend}; ours take the place of --moe-runner-backend triton"
-    if runner.fused_func is None:
-        return "an all-to-all backend arranges their tokens"
-    if fused_moe._use_aiter and release() < (1, 0):
+    runner: Any = getattr(method, "runner", None)
+    name = runner.runner_backend.value if runner else type(method).__name__
+    if reason := policy.runner_refusal(name):
+        return reason
+    return "an all-to-all backend arranges their tokens" if runner.fused_func is None else None
+
+
+def _layer_refusal(planner: Planner, layer: Any) -> str | None:
+    if reason := _runner_refusal(layer):
+        return reason
+    # No name tells this. A nightly's number is too low, which errs on the safe side.
+    if fused_moe._use_aiter and release(planner.settings) < (1, 0):
         return "with aiter on, SGLang before 1.0 may shuffle their weights for any runner"
     for name in ("w13_weight", "w2_weight"):
         weight = getattr(layer, name, None)
@@ -130,21 +160,19 @@ def _config_refusal(config: Any) -> str | None:
     return None
 
 
-def _is_tuned(problem: ExpertsProblem, where: torch.device) -> bool:
-    lookup = (problem.experts, problem.width, "fp8_w8a8", BLOCK, BLOCK)
-    return device.describe(where).is_amd and bool(fused_moe_triton_config.get_moe_configs(*lookup))
-
-
-def _fused_experts(stock: Callable[..., torch.Tensor], *args: Any, **call: Any) -> torch.Tensor:
-    if args or not call.get("use_fp8_w8a8"):
-        return stock(*args, **call)
-    x, config, routed = call["hidden_states"], call["moe_runner_config"], call["topk_output"]
-    weights, ids = routed.topk_weights, routed.topk_ids
-    if _shape(call["w2"], ids.shape[1]) not in backends:
-        return stock(**call)
+def _fused_experts(
+    stock: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    call = by_name(stock, args, kwargs) if served else {}
+    if not call.get("use_fp8_w8a8"):
+        return stock(*args, **kwargs)
+    x, config = call["hidden_states"], call["moe_runner_config"]
+    weights, ids = call["topk_output"][:2]
+    if _shape(call["w2"], ids.shape[1]) not in served:
+        return stock(*args, **kwargs)
     if reason := _config_refusal(config) or _call_refusal(call):
         hand_back("experts", reason)
-        return stock(**call)
+        return stock(*args, **kwargs)
     if (scale := _scale(config)) != 1:
         weights = weights * scale
     out = x if config.inplace else torch.empty_like(x)
@@ -173,9 +201,11 @@ def _experts(
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,  # this rank's own, and -1 for another's
 ) -> None:
-    backend = backends[_shape(w2, topk_ids.shape[1])]
+    plan, expert_map = served[_shape(w2, topk_ids.shape[1])]
     weights = BlockScaleWeight(w13, w13_scale, PLAIN), BlockScaleWeight(w2, w2_scale, PLAIN)
-    run_experts(backend, out if x is None else x, None, *weights, topk_weights, topk_ids, None, out)
+    source = out if x is None else x
+    _, backend, launch, _ = plan.at(len(out))
+    run_experts(backend, source, None, *weights, topk_weights, topk_ids, expert_map, out, launch)
 
 
 _experts_op = torch.library.custom_op("rocm_moe::sglang_experts", _experts, mutates_args=("out",))

@@ -1,31 +1,81 @@
-"""SGLang's hook registry, which logs a hook that fails and carries on, made accountable."""
+"""Our hooks in SGLang's registry, as records that can be listed, verified and undone."""
 
 from __future__ import annotations
 
+import functools
+import inspect
+import logging
 import pkgutil
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-Hooks = Mapping[str, Callable[..., Any]]  # dotted target: hook(original, *args, **kwargs)
+from ..planner import Planner, warn_or_raise
+
+logger = logging.getLogger(__name__)
+
+Wrappers = Mapping[str, Callable[..., Any]]  # dotted target: wrapper(original, *args, **kwargs)
 
 
-def exists(target: str) -> bool:
+def find(target: str) -> Any:
+    """What a dotted name in SGLang refers to, or None if this SGLang lacks it."""
     try:
-        pkgutil.resolve_name(target)
+        return pkgutil.resolve_name(target)
     except (ImportError, AttributeError):
-        return False
-    return True
+        return None
 
 
-def register(hooks: Hooks) -> None:
-    """Register all of them or, raising, none. SGLang applies them once every plugin has run."""
-    for target in hooks:
-        pkgutil.resolve_name(target)
-    for target, hook in hooks.items():
-        HookRegistry.register(target, hook, HookType.AROUND)
+@dataclass(eq=False)
+class Hook:
+    target: str
+    wrapper: Callable[..., Any]
+    active: bool = True
+
+    def __call__(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapper(original, *args, **kwargs) if self.active else original(*args, **kwargs)
+
+    def undo(self) -> None:
+        """Pass every call through. Other plugins may have wrapped the same target since."""
+        self.active = False
 
 
-def unapplied(hooks: Hooks) -> list[str]:
-    return [target for target in hooks if target not in HookRegistry._patched]
+def register(wrappers: Wrappers) -> list[Hook]:
+    """Register all the wrappers, or raise ImportError and register none if a target is missing."""
+    if missing := [target for target in wrappers if find(target) is None]:
+        raise ImportError(f"no {missing[0]}", name=missing[0])
+    hooks = [Hook(target, wrapper) for target, wrapper in wrappers.items()]
+    for hook in hooks:
+        HookRegistry.register(hook.target, hook, HookType.AROUND)
+    return hooks
+
+
+def stand_down(planner: Planner, operator: str, reason: str) -> None:
+    """Leave an operator to SGLang because it cannot be hooked."""
+    planner.missing_hooks[operator] = reason
+    warn_or_raise(planner.settings, f"rocm-moe-plugin's {operator} hook stands aside: {reason}")
+
+
+def stand_down_if_unapplied(planner: Planner, hooks: Mapping[str, list[Hook]]) -> None:
+    """Verify the hooks. SGLang applies them once every plugin has run, and only logs failures."""
+    for operator, wanted in hooks.items():
+        if failed := [hook.target for hook in wanted if hook.target not in HookRegistry._patched]:
+            stand_down(planner, operator, f"SGLang did not apply the hook on {failed[0]}")
+
+
+def by_name(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by parameter name, however they were passed."""
+    return inspect.signature(function).bind(*args, **kwargs).arguments if args else kwargs
+
+
+def hand_back(operator: str, reason: str) -> None:
+    """Warn, once, that SGLang runs a call which the report gives to us."""
+    if not torch.compiler.is_compiling():
+        _warn_once(f"rocm-moe-plugin leaves a call of the {operator} to SGLang: {reason}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

@@ -1,4 +1,4 @@
-"""Attaching to SGLang, seam by seam.
+"""Attaching to SGLang, operator by operator.
 
 Every hook but the one on loading passes its calls through until a layer has been planned for it.
 """
@@ -6,47 +6,68 @@ Every hook but the one on loading passes its calls through until a layer has bee
 from __future__ import annotations
 
 import functools
+import os
 from importlib import import_module
 
 import sglang
 
+from ...operators import OPERATORS
 from ...settings import Settings
-from ..planner import Planner, complain
-from . import engine_flag, hooks
+from ..planner import Planner, warn_or_raise
+from . import is_on
+from .hooks import Hook, HookRegistry, register, stand_down, stand_down_if_unapplied
 from .server_facts import release
 
 OLDEST, FIRST_UNKNOWN = (0, 5, 11), (1, 1)
-OPERATORS = ("router", "linear", "experts")
+
+# Everything that is hooked, by module. A module is absent if SGLang lacks one of its seams.
+hooks: dict[str, list[Hook]] = {}
 
 
 @functools.cache
 def install(settings: Settings) -> Planner | None:
-    if not OLDEST <= release() < FIRST_UNKNOWN:
-        reason = f"it knows SGLang 0.5.11 to 1.0, not {sglang.__version__}"
-        complain(settings, f"rocm-moe-plugin stands aside: {reason}")
+    if not OLDEST <= release(settings) < FIRST_UNKNOWN:
+        warn_or_raise(
+            settings,
+            f"rocm-moe-plugin stands aside: it knows SGLang 0.5.11 to 1.0, not {sglang.__version__}"
+            " (for an untagged build, set ROCM_MOE_ENGINE_VERSION=X.Y.Z)",
+        )
         return None
 
-    aiter_off = None if engine_flag("SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
+    uninstall()
+    aiter_off = None if is_on(os.environ, "SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
     planner = Planner(settings, f"SGLang {sglang.__version__}", aiter_off)
-    registered: dict[str, hooks.Hooks] = {}  # by operator, for the hook on loading to verify
-    if not _attach("loading", planner, registered):
+    if not _attach("loading", planner, hooks):
         return None
     for operator in OPERATORS:
-        if settings.mode(operator) != "off":
-            registered[operator] = _attach(operator, planner)
+        _attach(operator, planner, off=settings.mode(operator) == "off")
     return planner
 
 
-def _attach(seam: str, planner: Planner, *arguments: object) -> hooks.Hooks:
+def faults(settings: Settings) -> list[str]:
+    """Install the plugin as a server would, and return why any hook did not take."""
+    if (planner := install(settings)) is None:
+        return [f"the plugin stands aside in SGLang {sglang.__version__}"]
+    HookRegistry.apply_hooks()
+    stand_down_if_unapplied(planner, hooks)
+    return list(planner.missing_hooks.values())
+
+
+def uninstall() -> None:
+    """Undo every hook. Layers that are loaded already keep their kernels and layouts."""
+    while hooks:
+        for hook in hooks.popitem()[1]:
+            hook.undo()
+
+
+def _attach(module: str, planner: Planner, *arguments: object, off: bool = False) -> bool:
+    """Register a module's hooks, or say what SGLang lacks. Any other error is ours, and raises."""
     try:
-        wanted = import_module(f".{seam}", __package__).hooks(planner, *arguments)
-        hooks.register(wanted)
-    except Exception as error:
-        stand_down(planner, seam, f"this SGLang lacks a seam that it needs ({error!r})")
-        return {}
-    return wanted
-
-
-def stand_down(planner: Planner, seam: str, reason: str) -> None:
-    planner.missing_hooks[seam] = reason
-    complain(planner.settings, f"rocm-moe-plugin's {seam} hook stands aside: {reason}")
+        wrappers = import_module(f".{module}", __package__).wrappers(planner, *arguments)
+        hooks[module] = [] if off else register(wrappers)
+    except ImportError as error:
+        if not (error.name or "").startswith("sglang."):
+            raise
+        if not off:
+            stand_down(planner, module, f"this SGLang lacks a seam that it needs ({error})")
+    return module in hooks

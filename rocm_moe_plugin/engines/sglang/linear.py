@@ -12,30 +12,29 @@ from sglang.srt.layers.quantization import fp8
 from sglang.srt.layers.quantization.compressed_tensors.schemes import CompressedTensorsW8A8Fp8
 
 from ...device import E4M3FN, E4M3FNUZ
-from ...gemm.choose import EngineKernel, LinearChoice
-from ...gemm.problem import BLOCK, PLAIN, LinearProblem
-from ...report import Entry
+from ...gemm.operator import LINEAR
+from ...gemm.problem import BLOCK, LinearProblem
+from ...report import Entry, left_to_engine
+from ...selection import ENGINE
 from ...tensors import dtype_name
 from .. import allow_list
-from ..entries import left_to_engine, linear_entry
 from ..planner import Planner
-from . import linear_op, stock, weights
-from .hooks import Hooks
+from . import linear_op, policy, stock, weights
+from .hooks import Wrappers
 from .server_facts import architecture, loading, max_tokens
-from .stand_aside import switched_off
 
 METHODS = (fp8.Fp8LinearMethod, CompressedTensorsW8A8Fp8)
 
 
-def hooks(planner: Planner) -> Hooks:
+def wrappers(planner: Planner) -> Wrappers:
     process = functools.partial(_process_weights, planner)
     targets = (f"{cls.__module__}.{cls.__name__}.process_weights_after_loading" for cls in METHODS)
     naming = {"sglang.srt.model_loader.loader._initialize_model": _name_layers}
-    return {**dict.fromkeys(targets, process), **naming, **weights.hooks()}
+    return {**dict.fromkeys(targets, process), **naming, **weights.wrappers()}
 
 
 def _name_layers(initialize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The allow-list goes by name, and most of SGLang's layers forget theirs."""
+    """Record each linear's name, which the allow-list needs and most of SGLang's layers drop."""
     model = initialize(*args, **kwargs)
     for name, layer in model.named_modules():
         if weights.block_fp8_method(layer):
@@ -46,57 +45,58 @@ def _name_layers(initialize: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 def _process_weights(
     planner: Planner, process: Callable[[Any, Any], None], method: Any, layer: Any
 ) -> None:
-    """SGLang repeats this after updates, with fresh bytes or without. It never shuffles any."""
+    """Plan a layer on its first post-load call. This never shuffles, so repeating it is safe."""
     runner = loading.get()
     unplanned = weights.block_fp8_method(layer) is method and not hasattr(layer, "rocm_moe_entry")
-    if runner and unplanned and not switched_off("linear", planner, runner):
+    if runner and unplanned:
         layer.rocm_moe_entry = _plan(planner, runner, method, layer)
     process(method, layer)
     if weights.is_served(layer):
-        layer.small_m_w8a16 = False  # a path that goes round the method's kernel
+        layer.small_m_w8a16 = False  # a path that bypasses the method's kernel
+
+
+def is_misread(method: Any, layer: Any) -> bool:
+    """Whether SGLang's kernel assumes a shuffle that its compressed-tensors scheme never does."""
+    kernel = method.w8a8_block_fp8_linear
+    return type(method) is CompressedTensorsW8A8Fp8 and stock.reads_as_shuffled(
+        kernel, layer.weight
+    )
+
+
+def repair(method: Any) -> None:
+    """Give a misread layer SGLang's own Triton GEMM. Its weight stays as SGLang loaded it."""
+    method.w8a8_block_fp8_linear = linear_op.REPAIRED
 
 
 def _plan(planner: Planner, runner: Any, method: Any, layer: Any) -> Entry:
-    kernel, weight = method.w8a8_block_fp8_linear, layer.weight
+    weight = layer.weight
     n, k = weight.shape
-    if reason := _refusal(runner, method, layer):
-        return left_to_engine("linear", f"{n}x{k}", reason)
-    # SGLang never shuffles a compressed-tensors weight, even for a kernel that needs it to.
-    misread = type(method) is CompressedTensorsW8A8Fp8 and stock.reads_as_shuffled(kernel, weight)
-    engine = stock.describe_linear(stock.plain_linear if misread else kernel, weight)
-    problem = LinearProblem(
-        n,
-        k,
-        E4M3FNUZ if fp8._is_fp8_fnuz else E4M3FN,
-        dtype_name(runner.model_config.dtype),
-        max_tokens(runner),
-        _keep_plain_reason(runner, layer),
+    layer.rocm_moe_misread = is_misread(method, layer)
+    kernel = stock.plain_linear if layer.rocm_moe_misread else method.w8a8_block_fp8_linear
+    engine = _refusal(method, layer) or policy.linear_kernel(
+        stock.describe_linear(kernel, weight), architecture(runner)
     )
-    choice = planner.plan_linear(problem, engine, weight.device).choice
-    if type(method) is fp8.Fp8LinearMethod and _only_doubles_aiter(planner, choice, engine):
-        passed_over = (("the plugin", "SGLang already runs it on aiter"),)
-        choice = replace(
-            choice, backend="engine", passed_over=passed_over, layout=PLAIN, coverage=None
-        )
-    entry = linear_entry(problem, choice, engine.name)
-    if choice.backend != "engine" or misread:
-        plan = repr((problem, engine))
-        linear_op.choices[plan] = choice
-        method.w8a8_block_fp8_linear = linear_op.ServedLinear(plan)
-        layer.rocm_moe_layout = choice.layout
-    if misread:
-        note = "SGLang's aiter kernel would read this plain weight as a shuffled one"
-        entry = replace(entry, notes=(*entry.notes, note))
-    return entry
+    if isinstance(engine, str):
+        return left_to_engine("linear", f"{n}x{k}", engine)
+    if engine.is_aiter and type(method) is fp8.Fp8LinearMethod:  # which shuffles for itself
+        engine = replace(engine, same_as="aiter")
+    problem = LinearProblem(
+        n=n,
+        k=k,
+        fp8=E4M3FNUZ if fp8._is_fp8_fnuz else E4M3FN,
+        out_dtype=dtype_name(runner.model_config.dtype),
+        max_tokens=max_tokens(runner),
+        keep_plain=_keep_plain_reason(runner, layer),
+        has_bias=layer.bias is not None and not layer.skip_bias_add,
+    )
+    decision = planner.plan(LINEAR, problem, engine, weight.device)
+    if decision.plan.backend != ENGINE:
+        method.w8a8_block_fp8_linear = linear_op.ServedLinear(decision.key)
+        layer.rocm_moe_layout = decision.plan.layout
+    return decision.entry
 
 
-def _only_doubles_aiter(planner: Planner, choice: LinearChoice, engine: EngineKernel) -> bool:
-    """SGLang shuffles for aiter where it finds that faster, and fuses more into the call."""
-    asked_for = planner.settings.preferred("linear") or choice.schedule
-    return choice.backend == "aiter" and engine.is_aiter and not asked_for
-
-
-def _refusal(runner: Any, method: Any, layer: Any) -> str | None:
+def _refusal(method: Any, layer: Any) -> str | None:
     if type(method) not in METHODS:
         return f"the model has a method of its own, {type(method).__name__}"
     for scheme in ("use_mxfp8", "block_fp8_as_mxfp8", "use_marlin"):
@@ -108,10 +108,6 @@ def _refusal(runner: Any, method: Any, layer: Any) -> str | None:
     scale = layer.weight_scale_inv if hasattr(layer, "weight_scale_inv") else layer.weight_scale
     if scale.dtype != torch.float32:
         return f"SGLang has packed its scales as {dtype_name(scale.dtype)}"
-    known = architecture(runner) in allow_list.SHUFFLEABLE
-    if not (known or stock.is_triton(method.w8a8_block_fp8_linear)):
-        kernel = stock.name_of(method.w8a8_block_fp8_linear)
-        return f"{architecture(runner)} is not on the allow-list, and may count on {kernel}"
     return None
 
 

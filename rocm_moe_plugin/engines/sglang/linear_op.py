@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from ...gemm.choose import LinearChoice
 from ...gemm.dispatch import run_linear
 from ...gemm.problem import BLOCK, blocks
 from ...gemm.weight import BlockScaleWeight
+from ...selection import ENGINE, Plan
+from ..planner import PLANS
 from . import stock
 
-# A compiled graph holds only the key, so that a cached one is right for any self-check's outcome.
-choices: dict[str, LinearChoice] = {}
+_ON_SGLANGS_TRITON = Plan(ENGINE)
 
 
 @dataclass(frozen=True)
 class ServedLinear:
-    """SGLang tells its own kernels by identity, so beside this one it relays no weight out."""
+    """A layer's kernel. SGLang rearranges weights only for its own, so this one's stay plain."""
 
-    plan: str
+    key: str | None  # of its plan in PLANS; None runs SGLang's Triton GEMM
 
     def __call__(
         self,
@@ -34,8 +34,11 @@ class ServedLinear:
     ) -> torch.Tensor:
         run = _linear_op if torch.compiler.is_compiling() else _linear
         x = input.reshape(-1, input.shape[-1])
-        y = run(x, input_scale, weight.data, weight_scale.data, bias, self.plan)
+        y = run(x, input_scale, weight.data, weight_scale.data, bias, self.key)
         return y.view(*input.shape[:-1], weight.shape[0])
+
+
+REPAIRED = ServedLinear(None)
 
 
 def _linear(
@@ -44,17 +47,17 @@ def _linear(
     weight: torch.Tensor,
     weight_scale: torch.Tensor,
     bias: torch.Tensor | None,
-    plan: str,
+    key: str | None,
 ) -> torch.Tensor:
-    choice, m = choices[plan], x.shape[0]
+    plan, m = PLANS[key] if key else _ON_SGLANGS_TRITON, x.shape[0]
     if x_scale is not None:
         x_scale = _logical_scale(x, x_scale, weight.dtype)
-    backend = choice.backend_for(m)
-    if m and backend == "engine":
+    _, backend, launch, _ = plan.at(m)
+    if m and backend == ENGINE:
         x_scale = None if x_scale is None else x_scale.contiguous()
         return stock.plain_linear(x, weight, [BLOCK, BLOCK], weight_scale, x_scale, bias)
-    prepared = BlockScaleWeight(weight, weight_scale, choice.layout)
-    return run_linear(backend, x, x_scale, prepared, bias, _out_dtype(x, x_scale))
+    prepared = BlockScaleWeight(weight, weight_scale, plan.layout)
+    return run_linear(backend, x, x_scale, prepared, bias, _out_dtype(x, x_scale), launch)
 
 
 def _logical_scale(x: torch.Tensor, scale: torch.Tensor, fp8: torch.dtype) -> torch.Tensor:

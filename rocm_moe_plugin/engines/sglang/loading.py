@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
 from typing import Any
 
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.topk import TopK
 from torch import distributed
 
-from ..planner import Failures, Planner, alone
-from .hooks import Hooks, unapplied
-from .install import stand_down
-from .server_facts import loading, option, replica, tp_group
-from .survey import survey
-from .weights import lay_out
+from ...report import Entry, left_to_engine
+from ..planner import Planner, Vote, alone, warn_or_raise
+from . import policy
+from .hooks import Hook, Wrappers, stand_down_if_unapplied
+from .server_facts import compute_device, loading, option, replica, tp_group
+from .weights import block_fp8_method, is_served, lay_out
+
+MISREAD = "SGLang's aiter kernel would read this plain weight as a shuffled one"
+SCALED_TWICE = "SGLang would apply the routed scale twice, here and in the model"
 
 
-def hooks(planner: Planner, registered: Mapping[str, Hooks]) -> Hooks:
+def wrappers(planner: Planner, hooks: Mapping[str, list[Hook]]) -> Wrappers:
     target = "sglang.srt.model_executor.model_runner.ModelRunner.load_model"
-    return {target: functools.partial(_load_model, planner, registered)}
+    return {target: functools.partial(_load_model, planner, hooks)}
 
 
 def _load_model(
-    planner: Planner, registered: Mapping[str, Hooks], load: Callable[[Any], None], runner: Any
+    planner: Planner, hooks: Mapping[str, list[Hook]], load: Callable[[Any], None], runner: Any
 ) -> None:
-    for operator, wanted in registered.items():
-        if failed := unapplied(wanted):
-            stand_down(planner, operator, f"SGLang did not apply the hook on {failed[0]}")
-
-    token = loading.set(runner)
+    stand_down_if_unapplied(planner, hooks)
+    survey = _Survey(planner, runner, importable=hooks)
+    token = loading.set(None if survey.off["linear"] else runner)
     try:
         load(runner)
     finally:
@@ -36,13 +41,99 @@ def _load_model(
     # Last, so that whatever a loader derives from the weights, it derives from plain ones.
     lay_out(runner.model)
 
-    # A rank that joins an elastic deployment loads alone, and would wait for the others for ever.
-    survey(planner, runner, alone if option(runner, "elastic_ep_backend") else _gather)
+    survey.run()
     planner.report.rank = replica(runner) * distributed.get_world_size() + distributed.get_rank()
     planner.publish(log=tp_group().rank_in_group == 0)
 
 
-def _gather(own: Failures) -> list[Failures]:
+class _Survey:
+    """One pass over a loaded model: plans its routers and experts, and reports every layer.
+
+    An operator's module is imported only if SGLang has the seams that it imports.
+    """
+
+    def __init__(self, planner: Planner, runner: Any, importable: Container[str]) -> None:
+        self._planner, self._runner, self._importable = planner, runner, importable
+        self._unrepaired: dict[str, str] = {}  # operator: the fault of SGLang's that remains
+        self.off = {
+            name: policy.POLICY.switched_off(name, planner.settings, os.environ)
+            or policy.option_refusal(name, planner.settings, functools.partial(option, runner))
+            or planner.missing_hooks.get(name)
+            for name in policy.HARMLESS_OPTIONS
+        }
+
+    def run(self) -> None:
+        """Ranks that share tokens hold the same routers in the same order, as gathering needs."""
+        planner, runner = self._planner, self._runner
+        planner.host(compute_device(runner))
+        for name, layer in runner.model.named_modules():
+            if isinstance(layer, TopK):
+                entry = self._router(layer.topk_config)
+            elif hasattr(layer, "tid2eid"):
+                entry = left_to_engine("router", f"top-{layer.topk}", policy.HASH_ROUTER)
+            elif isinstance(layer, FusedMoE):
+                entry = self._experts(layer, runner.model.get_submodule(name.rpartition(".")[0]))
+            elif method := block_fp8_method(layer):
+                entry = self._linear(method, layer)
+            else:
+                continue
+            planner.report.layers[f"draft.{name}" if runner.is_draft_worker else name] = entry
+        for operator, fault in self._unrepaired.items():
+            warn_or_raise(
+                planner.settings, f"wrong results ahead, as {self.off[operator]}: {fault}"
+            )
+
+    def _router(self, config: Any) -> Entry:
+        if reason := self.off["router"]:
+            return left_to_engine("router", f"top-{config.top_k}", reason)
+        from .router import plan_router
+
+        # A rank that joins an elastic deployment loads alone, and would wait for ever to gather.
+        gather = alone if option(self._runner, "elastic_ep_backend") else _gather
+        return plan_router(self._planner, self._runner, config, gather)
+
+    def _experts(self, layer: Any, block: Any) -> Entry:
+        entry = left_to_engine(
+            "experts", f"{layer.num_local_experts} experts", self.off["experts"] or ""
+        )
+        if "experts" not in self._importable:
+            return entry
+        from . import experts
+
+        if not self.off["experts"]:
+            entry = experts.plan_experts(self._planner, self._runner, layer)
+        if not experts.scales_twice(layer, block):
+            return entry
+        if self._may_repair("experts", SCALED_TWICE):
+            layer.moe_runner_config.routed_scaling_factor = None
+        return self._noted(entry, SCALED_TWICE)
+
+    def _linear(self, method: Any, layer: Any) -> Entry:
+        reason = self.off["linear"] or "the model has a method of its own"
+        unplanned = left_to_engine("linear", "x".join(map(str, layer.weight.shape)), reason)
+        entry = getattr(layer, "rocm_moe_entry", unplanned)
+        if "linear" not in self._importable:
+            return entry
+        from . import linear
+
+        if not (getattr(layer, "rocm_moe_misread", False) or linear.is_misread(method, layer)):
+            return entry
+        if not is_served(layer) and self._may_repair("linear", MISREAD):
+            linear.repair(method)
+        return self._noted(entry, MISREAD)
+
+    def _may_repair(self, operator: str, fault: str) -> bool:
+        """A fault of SGLang's is repaired even where we stand aside, unless the user said off."""
+        if self._planner.settings.mode(operator) == "off":
+            self._unrepaired[operator] = fault
+        return operator not in self._unrepaired
+
+    def _noted(self, entry: Entry, fault: str) -> Entry:
+        outcome = "not repaired" if entry.operator in self._unrepaired else "repaired"
+        return replace(entry, notes=(*entry.notes, f"{outcome}: {fault}"))
+
+
+def _gather(own: Vote) -> list[Vote]:
     group = tp_group()
     heard = [own] * group.world_size
     if group.world_size > 1:

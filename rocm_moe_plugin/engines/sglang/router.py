@@ -1,35 +1,48 @@
-"""Routing by sigmoid and a correction bias: grouped (DeepSeek, Kimi, GLM) and not (MiniMax).
+"""Our router, in place of the gate functions that SGLang's `select_experts` calls.
 
-The hooks are on the gates that `select_experts` calls, since around them it remaps experts,
-appends shared ones and masks padding. A gate is not told its layer, so plans are kept by shape.
+`select_experts` itself stays, since around the gate it remaps experts, appends shared ones and
+masks padding. A gate is not told its layer, so plans are kept by shape.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
+import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from sglang.srt.layers.moe import topk
 
-from ...report import Entry
+from ...report import Entry, left_to_engine
+from ...selection import ENGINE, Plan
 from ...tensors import dtype_name
 from ...topk.dispatch import run_router
+from ...topk.operator import ROUTER
 from ...topk.outputs import empty_outputs
+from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
-from ..entries import left_to_engine
-from ..planner import Gather, Planner, RouterProblem
-from . import engine_flag
-from .hooks import Hooks
-from .server_facts import compute_device, max_tokens, release
-from .stand_aside import hand_back
+from ..planner import Gather, Planner
+from . import policy
+from .hooks import Wrappers, by_name, hand_back
+from .server_facts import architecture, compute_device, max_tokens
 
 Routed = tuple[torch.Tensor, torch.Tensor]
-Shape = tuple[int, int, int, int, bool]  # experts, top_k, groups, groups kept, renormalize
+# experts, top_k, groups, groups kept, renormalize, scoring, has a bias
+Shape = tuple[int, int, int, int, bool, str, bool]
 
-# Any other argument that is set asks for something that only SGLang's own gates do. Padding rows
-# named by `num_token_non_padded` or `dp_pad_rows` are masked by the caller unless the gate has.
+# Each gate, and its scoring when the call names none. Not every release has the last two.
+_GATES = {
+    "biased_grouped_topk": "sigmoid",
+    "fused_topk": "softmax",
+    "fused_topk_native": "softmax",
+    "grouped_topk": "softmax",
+}
+_LATER_GATES = {"biased_topk_impl": "sigmoid", "biased_topk_jit_kernel_impl": "sigmoid"}
+# Any other argument that is set asks for something that only SGLang's own gates do. The caller
+# masks the rows named by `dp_pad_rows` unless the gate marks them as done.
 _UNDERSTOOD = {
     "apply_routed_scaling_factor_on_output",
     "correction_bias",
@@ -43,120 +56,163 @@ _UNDERSTOOD = {
     "renormalize",
     "routed_scaling_factor",
     "scoring_func",
+    "sqrtsoftplus_log1p",
     "topk",
     "topk_group",
 }
+_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 
-backends: dict[Shape, str] = {}
+plans: dict[Shape, Plan] = {}
 
 
-def hooks(planner: Planner) -> Hooks:
-    gates = ["biased_grouped_topk", "fused_topk", "fused_topk_native"]
-    if release() >= (0, 5, 12):
-        gates.append("biased_topk_jit_kernel_impl")
-    return {f"{topk.__name__}.{gate}": _gate for gate in gates}
+def wrappers(planner: Planner) -> Wrappers:
+    gates = _GATES | {gate: score for gate, score in _LATER_GATES.items() if hasattr(topk, gate)}
+    return {f"{topk.__name__}.{gate}": functools.partial(_gate, gates[gate]) for gate in gates}
 
 
 def plan_router(planner: Planner, runner: Any, config: Any, gather: Gather) -> Entry:
-    try:
-        routing = _routing(config)
-    except (TypeError, ValueError) as reason:
-        return left_to_engine("router", f"top-{config.top_k}", str(reason))
-    bias = config.correction_bias
-    dtypes = tuple(dict.fromkeys((torch.float32, runner.model_config.dtype)))
-    problem = RouterProblem(routing, max_tokens(runner), dtypes, bias.dtype)
-    choice = planner.plan_router(problem, compute_device(runner), gather)
-    if choice.backend != "engine":
-        groups = _groups(config.use_grouped_topk, config.num_expert_group, config.topk_group)
-        backends[(routing.experts, routing.top_k, *groups, routing.renormalize)] = choice.backend
-        if bias.dtype == torch.float32:  # before 1.0, this rounds it on the way to the gate
-            config.correction_bias_for_dtype = lambda _: config.correction_bias
-    rounded = f"SGLang stores the correction bias as {dtype_name(bias.dtype)}, which rounds it"
-    notes = () if bias.dtype == torch.float32 else (rounded,)
-    return Entry("router", str(routing), choice, notes=notes)
-
-
-def _routing(config: Any) -> Routing:
-    """What the gate computes. Raises, saying why, for anything that we leave to SGLang."""
-    if config.custom_routing_function is not None:
-        raise ValueError("the model has a routing function of its own")
-    if config.correction_bias is None:
-        raise ValueError("the model has no correction bias")
-    if not config.use_grouped_topk and config.scoring_func != "sigmoid":  # groups imply sigmoid
-        raise ValueError(f"the model scores by {config.scoring_func}")
-    if getattr(config.output_format, "name", "STANDARD") != "STANDARD":
-        raise ValueError("the experts' kernel does its own routing")
+    """Choose a backend for the router that a `TopKConfig` describes."""
     shared = getattr(config, "num_shared_topk_slots", None)
     shared = config.num_fused_shared_experts if shared is None else shared
-    if shared and _gate_writes_shared_experts():
-        raise ValueError("shared experts are fused into the routing")
-    grouped = config.use_grouped_topk
+    try:
+        routing = _routing(runner, config, config.top_k - shared)
+    except (TypeError, ValueError) as reason:
+        return left_to_engine("router", f"top-{config.top_k}", str(reason))
+    where, bias = compute_device(runner), config.correction_bias
+    # SGLang renames DeepSeek-V4.1's architecture to V4's.
+    is_v41 = getattr(config, "sqrtsoftplus_log1p", False)
+    model = "DeepseekV41ForCausalLM" if is_v41 else architecture(runner)
+    engine = policy.router_kernel(routing, shared, model, planner.host(where), os.environ)
+    if isinstance(engine, str):
+        return left_to_engine("router", str(routing), engine)
+
+    problem = RouterProblem(
+        routing=routing,
+        max_tokens=max_tokens(runner),
+        logits_dtypes=tuple(dict.fromkeys(("float32", dtype_name(runner.model_config.dtype)))),
+        bias_dtype=None if bias is None else dtype_name(bias.dtype),
+        grouped=config.use_grouped_topk,
+    )
+    decision = planner.plan(ROUTER, problem, engine, where, gather)
+    if decision.plan.backend != ENGINE:
+        plans[_shape(routing)] = decision.plan
+        if problem.bias_dtype == "float32":  # before 1.0, this rounds it on the way to the gate
+            config.correction_bias_for_dtype = lambda _: config.correction_bias
+    if problem.bias_dtype in (None, "float32"):
+        return decision.entry
+    note = f"SGLang stores the correction bias as {problem.bias_dtype}, which rounds it"
+    return replace(decision.entry, notes=(*decision.entry.notes, note))
+
+
+def _routing(runner: Any, config: Any, top_k: int) -> Routing:
+    """What the gate computes. Raises ValueError, saying why, for what only SGLang can compute."""
+    if config.custom_routing_function is not None:
+        raise ValueError("the model has a routing function of its own")
+    if getattr(config.output_format, "name", "STANDARD") != "STANDARD":
+        raise ValueError("the experts' kernel does its own routing")
+    bias, grouped, scoring = config.correction_bias, config.use_grouped_topk, config.scoring_func
+    if grouped and bias is not None:
+        scoring = "sigmoid"
+    elif grouped and "scoring_func" not in inspect.signature(topk.grouped_topk).parameters:
+        scoring = "softmax"
+    asked, factor = config.apply_routed_scaling_factor_on_output, config.routed_scaling_factor
+    scale = _scale(grouped and bias is not None, scoring, asked, factor)
+    says_who_scales = hasattr(topk, "is_routed_scaling_factor_fused_in_topk")
+    if scoring == "sqrtsoftplus" and scale != 1 and not (asked or says_who_scales):
+        raise ValueError("this SGLang does not say whether its gate applies the routed scale")
     return Routing(
-        len(config.correction_bias),
-        config.top_k - shared,
-        *_groups(grouped, config.num_expert_group, config.topk_group),
-        config.renormalize,
-        _scale(grouped, config.apply_routed_scaling_factor_on_output, config.routed_scaling_factor),
+        experts=_count_experts(runner) if bias is None else len(bias),
+        top_k=top_k,
+        num_groups=config.num_expert_group if grouped else 1,
+        topk_groups=config.topk_group if grouped else 1,
+        renormalize=config.renormalize,
+        scale=scale,
+        scoring=scoring,
+        has_bias=bias is not None,
     )
 
 
-def _gate_writes_shared_experts() -> bool:
-    """With aiter on, `select_experts` appends them itself, but for one opt-in of two releases."""
-    opted_in = (0, 5, 20) <= release() < (0, 5, 22) and engine_flag(
-        "SGLANG_OPT_USE_JIT_KERNEL_GROUPED_TOPK"
-    )
-    return opted_in or not topk._use_aiter
+def _count_experts(runner: Any) -> int:
+    for name in _EXPERT_COUNTS:
+        if count := getattr(runner.model_config.hf_text_config, name, None):
+            return count
+    raise ValueError(f"the model's config has none of {', '.join(_EXPERT_COUNTS)}")
 
 
-def _groups(grouped: bool, groups: int, kept: int) -> tuple[int, int]:
-    return (groups, kept) if grouped else (1, 1)
+def _shape(r: Routing) -> Shape:
+    return r.experts, r.top_k, r.num_groups, r.topk_groups, r.renormalize, r.scoring, r.has_bias
 
 
-def _scale(grouped: bool, asked: bool | None, factor: float | None) -> float:
-    """With aiter on, models count on a grouped gate to scale, asked or not, whatever it runs."""
-    scales = asked or (grouped and topk._use_aiter)
+def _scale(biased_groups: bool, scoring: str, asked: bool | None, factor: float | None) -> float:
+    """The factor that the gate applies. With aiter on, two kinds of gate scale, asked or not."""
+    scales = asked or (topk._use_aiter and (biased_groups or scoring == "sqrtsoftplus"))
     return float(factor) if scales and factor is not None else 1.0
 
 
-def _gate(stock: Callable[..., Routed], *args: Any, **call: Any) -> Routed:
-    bias, grouped = call.get("correction_bias"), "num_expert_group" in call
-    if args or bias is None or not (grouped or call.get("scoring_func") == "sigmoid"):
-        return stock(*args, **call)
-    logits = call["gating_output"]
-    groups = (call["num_expert_group"], call["topk_group"]) if grouped else (1, 1)
-    shape = (bias.shape[-1], call["topk"], *groups, bool(call["renormalize"]))
-    if shape not in backends or (call.get("num_fused_shared_experts") and not topk._use_aiter):
-        return stock(**call)
-    if reason := _call_refusal(call):
+def _gate(
+    default_scoring: str, stock: Callable[..., Routed], /, *args: Any, **kwargs: Any
+) -> Routed:
+    if not plans:
+        return stock(*args, **kwargs)
+    call = by_name(stock, args, kwargs)
+    scoring = call.get("scoring_func", default_scoring)
+    if reason := _call_refusal(call, scoring):
         hand_back("router", reason)
-        return stock(**call)
-    asked = call.get("apply_routed_scaling_factor_on_output")
-    scale = _scale(grouped, asked, call.get("routed_scaling_factor"))
-    return (_route_op if torch.compiler.is_compiling() else _route)(logits, bias, *shape[1:], scale)
+        return stock(*args, **kwargs)
+    bias, asked = call.get("correction_bias"), call.get("apply_routed_scaling_factor_on_output")
+    biased_groups = "num_expert_group" in call and bias is not None
+    scale = _scale(biased_groups, scoring, asked, call.get("routed_scaling_factor"))
+    run = _route_op if torch.compiler.is_compiling() else _route
+    return run(call["gating_output"], bias, *_call_shape(call, scoring)[1:-1], scale)
 
 
-def _call_refusal(call: dict[str, Any]) -> str | None:
+def _call_shape(call: dict[str, Any], scoring: str) -> Shape:
+    groups, kept = call.get("num_expert_group"), call.get("topk_group")
+    if groups == kept:  # as in `Routing`, groups that are all kept count as one
+        groups = kept = 1
+    experts, has_bias = call["gating_output"].shape[1], call.get("correction_bias") is not None
+    return int(experts), call["topk"], groups, kept, bool(call["renormalize"]), scoring, has_bias
+
+
+def _call_refusal(call: dict[str, Any], scoring: str) -> str | None:
     for name, value in call.items():
         if name not in _UNDERSTOOD and value is not None:
             return f"it passes {name}"
-    if call["correction_bias"].shape != call["gating_output"].shape[1:]:
+    if call.get("num_fused_shared_experts") and not topk._use_aiter:
+        return "it fuses shared experts into the routing"
+    gate_masks = getattr(topk, "_fused_gate_masks_padded_rows", None)
+    if call.get("num_token_non_padded") is not None and gate_masks and gate_masks(scoring):
+        return "it counts on the gate to mask padding rows"
+    bias = call.get("correction_bias")
+    if bias is not None and bias.shape != call["gating_output"].shape[1:]:
         return "its bias is not one value for each logit of a token"
-    return None
+    return None if _call_shape(call, scoring) in plans else "no router of its shape is ours"
 
 
 def _route(
     logits: torch.Tensor,
-    bias: torch.Tensor,
+    bias: torch.Tensor | None,
     top_k: int,
     groups: int,
     kept: int,
     renormalize: bool,
+    scoring: str,
     scale: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    shape = (len(bias), top_k, groups, kept, renormalize)
-    return run_router(backends[shape], logits, bias.data, _checked_routing(*shape, scale))
+    routing = _cached_routing(
+        experts=logits.shape[1],
+        top_k=top_k,
+        num_groups=groups,
+        topk_groups=kept,
+        renormalize=renormalize,
+        scale=scale,
+        scoring=scoring,
+        has_bias=bias is not None,
+    )
+    backend = plans[_shape(routing)].at(len(logits)).backend
+    return run_router(backend, logits, None if bias is None else bias.data, routing)
 
 
-_checked_routing = functools.cache(Routing)
+_cached_routing = functools.cache(Routing)
 _route_op = torch.library.custom_op("rocm_moe::sglang_route", _route, mutates_args=())
 _route_op.register_fake(lambda logits, bias, top_k, *rest: empty_outputs(logits, top_k))

@@ -1,29 +1,39 @@
-"""What SGLang's release and a model runner's configuration mean for us."""
+"""Facts about a model runner, wherever this SGLang keeps them.
+
+Nightly images carry the previous release's number, so each fact is found by probing for a name.
+"""
 
 from __future__ import annotations
 
-import re
 from contextvars import ContextVar
 from typing import Any
 
 import sglang
 import torch
+from packaging.version import InvalidVersion, Version
 
-loading: ContextVar[Any] = ContextVar("loading", default=None)  # the runner, while it loads
+from ...settings import Settings
+from .hooks import find
+
+# The runner whose linears are being loaded, unless they are switched off.
+loading: ContextVar[Any] = ContextVar("loading", default=None)
+_GET_PARALLEL = "sglang.srt.runtime_context.get_parallel"
 
 
-def release() -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", sglang.__version__)[:3])
+def release(settings: Settings) -> tuple[int, ...]:
+    """SGLang's release number, or the one that ROCM_MOE_ENGINE_VERSION states."""
+    try:
+        return Version(settings.engine_version or sglang.__version__).release
+    except InvalidVersion:
+        return (0,)
 
 
 def option(runner: Any, name: str) -> Any:
     """A server option as SGLang has resolved it, or None in a release that lacks it."""
-    options = runner.server_args
-    if release() >= (0, 5, 15):  # from here on, server_args holds only what the user typed
-        from sglang.srt.arg_groups.overrides import resolved_view
-
-        options = resolved_view(options)
-    return getattr(options, name, None)
+    if name == "load_format":  # a draft model has its own
+        return getattr(runner.load_config.load_format, "value", runner.load_config.load_format)
+    resolve = find("sglang.srt.arg_groups.overrides.resolved_view")
+    return getattr(resolve(runner.server_args) if resolve else runner.server_args, name, None)
 
 
 def architecture(runner: Any) -> str:
@@ -44,24 +54,20 @@ def replica(runner: Any) -> int:
     """Which data-parallel copy of the model this is. Each counts its ranks from 0."""
     if option(runner, "dp_size") == 1 or option(runner, "enable_dp_attention"):
         return 0
-    if release() >= (0, 5, 21):
-        from sglang.srt.runtime_context import get_parallel
-
-        return get_parallel().dp_rank or 0
-    return getattr(getattr(runner, "ps", runner), "dp_rank", None) or 0
+    holder = getattr(runner, "ps", runner)
+    if not hasattr(holder, "dp_rank") and (get_parallel := find(_GET_PARALLEL)):
+        holder = get_parallel()
+    return getattr(holder, "dp_rank", None) or 0
 
 
 def compute_device(runner: Any) -> torch.device:
-    """Where layers run, even those whose weights are offloaded."""
+    """The device on which layers run, even those whose weights are offloaded."""
     return torch.device("cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}")
 
 
 def tp_group() -> Any:
     """The ranks that may route the same tokens: it holds the EP, CP and attention-DP groups."""
-    if release() >= (0, 5, 23):
-        from sglang.srt.runtime_context import get_parallel
-
-        return get_parallel().tp_group
-    from sglang.srt.distributed import get_tp_group
-
-    return get_tp_group()
+    get_parallel = find(_GET_PARALLEL)
+    return (
+        get_parallel().tp_group if get_parallel else find("sglang.srt.distributed.get_tp_group")()
+    )

@@ -2,53 +2,64 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import torch
 from sglang.srt.layers.quantization import fp8_utils
 
 from ... import device
-from ...gemm.choose import EngineKernel
 from ...gemm.problem import BLOCK
-from .server_facts import release
+from ...selection import EngineKernel
+from . import policy
+from .hooks import find
 
 Linear = Callable[..., torch.Tensor]
 
 plain_linear: Linear = fp8_utils.triton_w8a8_block_fp8_linear  # right for any plain weight
-_GEMM_HOMES = (
-    ((0, 5, 21), "sglang.kernels.ops.gemm.fp8_kernel"),
-    ((0, 5, 16), "sglang.kernels.ops.quantization.fp8_kernel"),
-    ((0, 5, 11), "sglang.srt.layers.quantization.fp8_kernel"),
+
+# Either name shows that the fused quantisers write scales by column, as they do from 0.5.13 on.
+_PRODUCERS_TRANSPOSE = hasattr(fp8_utils, "materialize_bpreshuffle_fp8_scale") or (
+    find("sglang.srt.layers.communicator._use_aiter_bpreshuffle_gfx95") is not None
 )
 
 
 def name_of(kernel: Any) -> str:
-    return getattr(kernel, "func", kernel).__name__  # it may be a partial
+    function = kernel.func if isinstance(kernel, functools.partial) else kernel
+    return getattr(function, "__name__", type(kernel).__name__)
 
 
 def describe_linear(kernel: Linear, weight: torch.Tensor) -> EngineKernel:
     name, tuned = name_of(kernel), False
-    if is_triton(kernel) and device.describe(weight.device).is_amd:
-        kernels = import_module(next(home for first, home in _GEMM_HOMES if release() >= first))
+    if name == policy.TRITON_LINEAR and device.describe(weight.device).is_amd:
+        kernels = sys.modules[fp8_utils.w8a8_block_fp8_matmul_triton.__module__]
         tuned = kernels.get_w8a8_block_fp8_configs(*weight.shape, BLOCK, BLOCK) is not None
-    return EngineKernel(name, is_aiter=name.startswith("aiter"), is_tuned=tuned)
+    return EngineKernel(
+        name,
+        is_aiter=name.startswith("aiter"),
+        is_tuned=tuned,
+        is_aiter_triton=runs_aiter_triton(kernel, weight),
+    )
 
 
-def is_triton(kernel: Linear) -> bool:
-    return getattr(kernel, "func", kernel) is plain_linear
+def runs_aiter_triton(kernel: Linear, weight: torch.Tensor) -> bool:
+    """Whether SGLang's aiter linear sends this weight to aiter's Triton GEMM, and not to CK."""
+    if name_of(kernel) != policy.AITER_LINEAR:
+        return False
+    if device.describe(weight.device).arch == "gfx950":
+        return fp8_utils.use_aiter_triton_gemm_w8a8_tuned_gfx950(*weight.shape)
+    use_ck = find(f"sglang.srt.environ.envs.{policy.GFX942_CK}")
+    return use_ck is None or not use_ck.get()
 
 
 def reads_as_shuffled(kernel: Linear, weight: torch.Tensor) -> bool:
-    """On gfx950, SGLang's aiter linear takes it for granted that the weight has been shuffled."""
-    return (
-        name_of(kernel) == "aiter_w8a8_block_fp8_linear"
-        and fp8_utils._use_aiter_bpreshuffle_gfx95
-        and not fp8_utils.use_aiter_triton_gemm_w8a8_tuned_gfx950(*weight.shape)
-    )
+    """Whether `kernel` assumes a shuffled weight, as SGLang's aiter linear does on gfx950."""
+    shuffles = name_of(kernel) == policy.AITER_LINEAR and fp8_utils._use_aiter_bpreshuffle_gfx95
+    return shuffles and not runs_aiter_triton(kernel, weight)
 
 
 def producers_transpose_scales() -> bool:
     """Whether fused quantisers write scales column by column, whatever their strides claim."""
-    return fp8_utils._use_aiter_bpreshuffle_gfx95 and release() >= (0, 5, 13)
+    return fp8_utils._use_aiter_bpreshuffle_gfx95 and _PRODUCERS_TRANSPOSE

@@ -14,8 +14,7 @@ import torch
 
 from ...gemm.layout import shuffle, unshuffle
 from ...gemm.problem import BPRESHUFFLE, PLAIN
-from .hooks import Hooks, exists
-from .server_facts import release
+from .hooks import Wrappers, find
 
 _REMEDY = "Start the server with ROCM_MOE_LINEAR=off to allow it."
 NO_UPDATE = (
@@ -28,18 +27,19 @@ NO_EXPORT = (
 )
 
 
-def hooks() -> Hooks:
-    updater = exporter = "sglang.srt.model_executor.model_runner.ModelRunner"
-    if release() >= (0, 5, 16):
-        components = "sglang.srt.model_executor.model_runner_components"
-        updater = f"{components}.weight_updater.WeightUpdater"
-        exporter = f"{components}.weight_exporter.WeightExporter"
+def wrappers() -> Wrappers:
+    runner = "sglang.srt.model_executor.model_runner"
+    updater = f"{runner}_components.weight_updater.WeightUpdater"
+    exporter = f"{runner}_components.weight_exporter.WeightExporter"
+    updater, exporter = (
+        name if find(name) else f"{runner}.ModelRunner" for name in (updater, exporter)
+    )
     distributed = f"{updater}.load_weights_from_distributed"
     return {
         f"{updater}.update_weights_from_disk": _update,
         f"{updater}.update_weights_from_ipc": _update,
         f"{updater}.update_weights_from_tensor": _update,
-        distributed if exists(distributed) else distributed.replace("load_", "update_"): _update,
+        distributed if find(distributed) else distributed.replace("load_", "update_"): _update,
         f"{exporter}.save_remote_model": _save,
         f"{exporter}.save_sharded_model": _save,
         f"{exporter}.send_weights_to_remote_instance": _send,
@@ -47,7 +47,7 @@ def hooks() -> Hooks:
 
 
 def block_fp8_method(layer: Any) -> Any:
-    """What holds a block-FP8 layer's kernel: its scheme or its quantisation method. Or None."""
+    """The scheme or quantisation method that holds a layer's block-FP8 kernel, if it has one."""
     method = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
     has_kernel = getattr(method, "w8a8_block_fp8_linear", None) is not None
     return method if has_kernel and getattr(method, "block_quant", True) else None
@@ -58,7 +58,7 @@ def is_served(layer: Any) -> bool:
 
 
 def lay_out(model: torch.nn.Module, *, plain: bool = False) -> None:
-    """Bring each served weight to its planned layout, or to the plain one, where it lies."""
+    """Rearrange each served weight in place, to its planned layout or to the plain one."""
     for layer in _served(model):
         shuffled = (PLAIN if plain else layer.rocm_moe_layout) == BPRESHUFFLE
         if shuffled != getattr(layer, "aiter_bpreshuffled", False):

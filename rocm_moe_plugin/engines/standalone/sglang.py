@@ -10,10 +10,8 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod
 
 from ...experts.problem import ExpertsProblem
-from ...gemm.choose import EngineKernel
 from ...gemm.problem import BLOCK, LinearProblem
 from ...gemm.weight import BlockScaleWeight
-from ..expected import SGLANG
 from ..sglang import stock
 from .kernel import Standalone, as_in_a_checkpoint
 
@@ -43,18 +41,17 @@ def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight
     from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
     from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import fused_experts
 
-    from ..sglang.experts import _is_tuned
+    from ..sglang.experts import describe_experts
 
     if problem.global_experts:
         raise NotImplementedError("under expert parallelism it needs a server's dispatcher")
     _take_default_options()
     counts = {"num_experts": problem.experts, "num_local_experts": problem.experts}
-    config = MoeRunnerConfig(**counts, top_k=problem.top_k, inplace=True)
+    config = MoeRunnerConfig(**counts, top_k=problem.top_k, inplace=False)  # x is timed again
     scales = {"w1_scale": w13.scale, "w2_scale": w2.scale, "block_shape": [BLOCK, BLOCK]}
 
     def run(x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor) -> torch.Tensor:
         routed = topk_weights, topk_ids, None
         return fused_experts(x, w13.data, w2.data, routed, config, use_fp8_w8a8=True, **scales)
 
-    kernel = EngineKernel(SGLANG.experts[1], is_tuned=_is_tuned(problem, w13.data.device))
-    return Standalone(kernel, run)
+    return Standalone(describe_experts(problem, w13.data.device), run)
