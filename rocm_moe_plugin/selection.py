@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 from . import libraries
-from .device import Device
+from .device import AITER_ARCHS, Device
 from .formats.spec import PLAIN
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,6 @@ Refusal = Callable[[str], "str | None"]  # from a backend's name, why it is pass
 ENGINE: Final = "engine"  # as a backend: the kernel that the engine runs without the plugin
 REFERENCE: Final = "torch"
 LIBRARIES = ("aiter", "primus_turbo", "triton", "sgl_kernel", REFERENCE)
-AITER_ARCHS = ("gfx942", "gfx950")  # its compiled kernels crash the process on any other
 ANY_SIZE = sys.maxsize
 
 

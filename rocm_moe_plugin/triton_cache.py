@@ -1,4 +1,4 @@
-"""Having every process file our Triton kernels under the same keys in Triton's disk cache."""
+"""Giving our kernels the same keys in Triton's disk cache in every process."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from . import libraries
 
 @functools.cache
 def prime_triton_hashes() -> None:
-    """In Triton 3.6, a kernel's key depends on which of its helpers were hashed before it was.
+    """Hash all our kernels in one fixed order, so that a server finds what `rocm-moe` compiled.
 
-    Hashing them all in one order lets a server use what `rocm-moe` has compiled.
+    In Triton 3.6, a kernel's key depends on which of its helpers were hashed before it.
     """
     if libraries.triton_interprets() or libraries.missing("triton"):
         return

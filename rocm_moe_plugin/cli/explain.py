@@ -11,15 +11,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ..device import Device
+from ..device import KNOWN_DEVICES, ROCM, Device
 from ..engines.policies import ENGINES, VLLM
 from ..files import InputError, check_output, real_path, shell_command, write_atomically
-from ..known_devices import KNOWN_DEVICES, ROCM
 from ..libraries import triton_interprets
 from ..operator_base import TableRows
 from ..operators import OPERATORS
 from ..report import Entry, batch_sizes, joined
-from ..selection import AITER_ARCHS, Host
+from ..selection import Host
 from ..settings import plugin_switch
 from ..tuning.aiter_tables import AiterTables, installed_tables
 from ..tuning.tables.families import FAMILIES
@@ -177,7 +176,7 @@ def _assumptions(deployment: Deployment, host: Host, tables: AiterTables) -> lis
     notes, engine = deployment.tuning_notes(host), deployment.policy
     if plugin_switch(os.environ) is False:
         notes.append("ROCM_MOE_PLUGIN=0 is set here, which would keep the plugin off")
-    with_aiter = host.device.arch in AITER_ARCHS and not host.aiter_off
+    with_aiter = host.device.facts.has_aiter and not host.aiter_off
     if with_aiter and not any(map(tables.family_files, FAMILIES.values())):
         notes.append("no aiter tables were found, so nothing counts as tuned; see --aiter-tables")
     if host.device.is_amd and not with_aiter and not engine.folder:
@@ -193,7 +192,7 @@ def _sizes(work: Work) -> range:
 
 
 def _table_rows(work: Work, device: Device, tables: AiterTables) -> dict[str, TableRows]:
-    if device.arch not in AITER_ARCHS:
+    if not device.facts.has_aiter:
         return {}
     return work.operator.table_rows(work.problem, device, tables)
 

@@ -17,7 +17,7 @@ from .. import device
 from ..operator_base import Context, Operator, P, Trial
 from ..operators import OPERATORS
 from ..report import Entry, Report
-from ..selection import AITER_ARCHS, ENGINE, REFERENCE, EngineKernel, Host, Plan
+from ..selection import ENGINE, REFERENCE, EngineKernel, Host, Plan
 from ..settings import Settings
 from ..triton_cache import prime_triton_hashes
 from ..tuning.aiter_tables import installed_tables
@@ -86,7 +86,7 @@ class Planner:
             for warning in self.tuning.warnings(host.device, installed_versions(), OPERATORS):
                 logger.warning("ROCM_MOE_TUNING=%s: %s", self.settings.tuning, warning)
         # On other GPUs the flag only turns on the engine's own use of aiter's Triton kernels.
-        asked_for = host.device.arch in AITER_ARCHS and not aiter_off
+        asked_for = host.device.facts.has_aiter and not aiter_off
         if asked_for and self.settings.strict and (reason := host.aiter_refusal()):
             warn_or_raise(self.settings, f"aiter is switched on but unusable: {reason}")
         return host

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ..selection import AITER_ARCHS, EngineKernel, Host
+from ..selection import EngineKernel, Host
 from ..settings import Settings
 
 
@@ -32,7 +32,7 @@ class Situation:
     @property
     def runs_aiter(self) -> bool:
         """Whether the engine would run aiter's compiled kernels."""
-        return self.host.device.arch in AITER_ARCHS and not self.host.aiter_refusal()
+        return self.host.device.facts.has_aiter and not self.host.aiter_refusal()
 
 
 class Policy(ABC):

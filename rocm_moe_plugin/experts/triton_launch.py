@@ -77,7 +77,7 @@ def _nvidia(device: Device, rows: float, search: bool, programs: int) -> tuple[L
         return replace(tile, quantizes=True), tile
     block_m = 16 if rows <= 8 else 32 if rows <= 16 else 64
     tile = Launch(block_m, BLOCK, stages=3, weight_left=block_m < 64)
-    if not device.is_roomy:
+    if not device.facts.has_large_shared_memory:
         return tile, tile
     # Two deep pipelines to an SM: a last wave of few programs then still fills the memory bus.
     deep = replace(tile, stages=6 if block_m == 16 else 4)
@@ -86,7 +86,7 @@ def _nvidia(device: Device, rows: float, search: bool, programs: int) -> tuple[L
 
 def _amd(device: Device, rows: float) -> Launch:
     block_m = 16 if rows <= 8 else 32 if rows <= 24 else 64
-    native = device.multiplies(device.fp8)
+    native = device.has_fp8_matmul(device.fp8)
     if device.is_cdna and native:
         return Launch(block_m, BLOCK, warps=8 if block_m == 64 else 4)
     if device.is_cdna or native or block_m == 16:  # each wave on its own 16 rows of the weight

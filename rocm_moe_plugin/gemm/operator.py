@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..device import Device
 from ..operator_base import Context, Operator, TableRows, doubling_spans
 from ..report import batch_sizes
-from ..selection import AITER_ARCHS, ANY_SIZE, ENGINE, Host, Plan, Step
+from ..selection import ANY_SIZE, ENGINE, Host, Plan, Step
 from ..tuning.aiter_tables import AiterKernel, AiterTables, coarse_m, installed_tables, lookup
 from ..tuning.following import UnfitError
 from . import trials, tuned
@@ -53,7 +53,7 @@ class LinearOperator(Operator[LinearProblem]):
         engine = context.engine
         if not engine or not engine.is_aiter or engine.is_aiter_triton:
             return False
-        on_instinct = context.host.device.arch in AITER_ARCHS
+        on_instinct = context.host.device.facts.has_aiter
         return on_instinct and bool(self.unable("aiter", problem, PLAIN, context))
 
     def _gaps(

@@ -11,7 +11,7 @@ from ..formats.block_fp8 import BlockScaleWeight
 from ..tensors import dense_rows, dtype_name
 from . import arrivals
 from .problem import BLOCK, BPRESHUFFLE, blocks
-from .triton_launch import Launch, bucket, compiler_options, dies, launch_settings
+from .triton_launch import Launch, bucket, compiler_options, launch_settings
 from .triton_linear_kernel import blockscale_linear_kernel
 from .triton_quantize_kernel import quantize_kernel
 
@@ -43,7 +43,7 @@ def conversion(gpu: device.Device, dtype: torch.dtype) -> dict[str, object]:
     """The arguments of a kernel that makes FP8 and does not multiply it."""
     fp8 = dtype_name(dtype)
     # Triton converts in software for Radeons, at several times the cost of our conversion.
-    return {"FP8": fp8, "NATIVE": gpu.multiplies(fp8) and (gpu.is_cdna or not gpu.is_amd)}
+    return {"FP8": fp8, "NATIVE": gpu.has_fp8_matmul(fp8) and (gpu.is_cdna or not gpu.is_amd)}
 
 
 def blockscale_linear(
@@ -108,7 +108,7 @@ def _linear_constants(
         "RAGGED_K": k % BLOCK != 0,
         "SPLITS": launch.splits,
         "GROUP_M": launch.group_m,
-        "DIES": dies(gpu),
+        "NUM_XCDS": gpu.num_xcds,
     }
 
 
@@ -118,7 +118,7 @@ def tile_constants(
     """The arguments of every kernel that is built on `blockscale_tile`."""
     return {
         "FP8": dtype_name(dtype),
-        "NATIVE": gpu.multiplies(dtype_name(dtype)),
+        "NATIVE": gpu.has_fp8_matmul(dtype_name(dtype)),
         "SHUFFLED": layout == BPRESHUFFLE,
         "BLOCK_M": launch.block_m,
         "BLOCK_N": launch.block_n,

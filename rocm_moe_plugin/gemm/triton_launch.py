@@ -80,7 +80,7 @@ def _nvidia(device: Device, m: int, n: int, k: int, shuffled: bool, quantized: b
     else:
         tile = replace(square, block_n=128)
 
-    tiles, roomy = tile.tiles(m, n), device.is_roomy
+    tiles, roomy = tile.tiles(m, n), device.facts.has_large_shared_memory
     if roomy and not shuffled and k >= 8192 and tiles >= 16 * cus:
         return Launch(128, 128, warps=8, stages=5)  # least L2 traffic, once tails do not matter
     min_blocks = 4 if tile.block_m <= 32 else 7
@@ -99,7 +99,7 @@ def _nvidia(device: Device, m: int, n: int, k: int, shuffled: bool, quantized: b
 
 
 def _amd(device: Device, m: int, n: int, k: int, quantized: bool) -> Launch:
-    cus, native = device.compute_units, device.multiplies(device.fp8)
+    cus, native = device.compute_units, device.has_fp8_matmul(device.fp8)
     wide = Launch(64, 128, warps=256 // device.wave_size)
     if m <= 16:  # four waves side by side, each on its own 16 rows of the weight
         tile = Launch(16, 64, quantizes=device.is_cdna and not quantized)
@@ -117,15 +117,6 @@ def _amd(device: Device, m: int, n: int, k: int, quantized: bool) -> Launch:
     return replace(tile, splits=min(_splits(per_cu * cus, tile.tiles(m, n), k, 4), most))
 
 
-def dies(device: Device) -> int:
-    """Each has an L2 of its own. An MI308X has 20 CUs to a die, an MI300X 38, an MI355X 32."""
-    if not device.is_cdna or device.arch < "gfx940":
-        return 1
-    per_die = 32 if device.arch == "gfx950" else 20 if device.compute_units == 80 else 38
-    return max(1, device.compute_units // per_die)
-
-
 def compiler_options(device: Device) -> dict[str, int]:
     """16 x 16 MFMAs, fed 16 bytes a lane, are what the shuffled layout is made for."""
-    kpack = 1 if device.arch == "gfx950" else 2
-    return {"matrix_instr_nonkdim": 16, "kpack": kpack} if device.is_cdna else {}
+    return {"matrix_instr_nonkdim": 16, "kpack": device.facts.kpack} if device.is_cdna else {}

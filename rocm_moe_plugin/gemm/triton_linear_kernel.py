@@ -10,16 +10,16 @@ from .triton_tile_kernel import arrives_last, blockscale_tile, scale_rows, sum_p
 
 @triton.jit
 def _place_tile(
-    tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP_M: tl.constexpr, DIES: tl.constexpr
+    tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP_M: tl.constexpr, NUM_XCDS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """This program's (m, n) tile, ordered so that programs sharing an L2 share operands."""
     tile = tl.program_id(0)
     if GROUP_M == 1:
         return tile // tiles_n, tile % tiles_n
     else:
-        if DIES > 1:  # workgroups go to the XCDs round-robin; give each XCD consecutive tiles
-            tiles, die = tiles_m * tiles_n, tile % DIES
-            tile = die * (tiles // DIES) + tl.minimum(die, tiles % DIES) + tile // DIES
+        if NUM_XCDS > 1:  # workgroups go to the XCDs round-robin; give each XCD consecutive tiles
+            tiles, xcd = tiles_m * tiles_n, tile % NUM_XCDS
+            tile = xcd * (tiles // NUM_XCDS) + tl.minimum(xcd, tiles % NUM_XCDS) + tile // NUM_XCDS
         first_m = tile // (GROUP_M * tiles_n) * GROUP_M
         height = tl.minimum(tiles_m - first_m, GROUP_M)
         tile %= GROUP_M * tiles_n
@@ -60,10 +60,10 @@ def blockscale_linear_kernel(
     STAGES: tl.constexpr,
     WEIGHT_LEFT: tl.constexpr,
     GROUP_M: tl.constexpr,
-    DIES: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
     CDNA: tl.constexpr,
 ) -> None:
-    tile_m, tile_n = _place_tile(tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), GROUP_M, DIES)
+    tile_m, tile_n = _place_tile(tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), GROUP_M, NUM_XCDS)
     rows_left, columns_left = M - tile_m * BLOCK_M, N - tile_n * BLOCK_N
     blocks, split = tl.cdiv(K, 128), tl.program_id(1)
 

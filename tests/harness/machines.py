@@ -1,13 +1,16 @@
 """AMD GPUs, as descriptions."""
 
-from rocm_moe_plugin.device import Device
+from dataclasses import replace
 
-MI300X = Device("MI300X", "gfx942", 304, (7, 2))
-MI308X = Device("MI308X", "gfx942", 80, (7, 2))
-MI355X = Device("MI355X", "gfx950", 256, (7, 2))
-MI250X = Device("MI250X", "gfx90a", 110, (7, 2))
-RX7900 = Device("Radeon RX 7900 XTX", "gfx1100", 48, (7, 2))  # Radeons count pairs of CUs
-R9700 = Device("Radeon AI PRO R9700", "gfx1201", 32, (7, 2))
+from rocm_moe_plugin.device import KNOWN_DEVICES
+
+
+def _known(key, name=None):
+    return replace(KNOWN_DEVICES[key], name=name or key.upper())
+
+
+MI300X, MI308X, MI355X, MI250X = map(_known, ("mi300x", "mi308x", "mi355x", "mi250x"))
+RX7900, R9700 = _known("rx7900xtx", "Radeon RX 7900 XTX"), _known("r9700", "Radeon AI PRO R9700")
 AMD = {gpu.name: gpu for gpu in (MI300X, MI308X, MI355X, MI250X, RX7900, R9700)}
 
 TABLE_HEADER = "gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio"

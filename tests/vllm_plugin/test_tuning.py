@@ -72,8 +72,8 @@ def test_the_files_content_is_in_the_compile_cache_key_and_its_path_is_not(tuned
 )
 def test_explain_expects_the_kernels_that_vllm_builds(gpu, env, shape, rocm, monkeypatch):
     vllm = rocm(gpu, env, plug_in=False)
+    from rocm_moe_plugin.device import KNOWN_DEVICES
     from rocm_moe_plugin.engines.standalone import vllm as standalone
-    from rocm_moe_plugin.known_devices import KNOWN_DEVICES
 
     monkeypatch.setattr(standalone, "_start_one_rank", lambda where: None)
     monkeypatch.setattr("vllm._aiter_ops.rocm_aiter_ops.shuffle_weights", lambda *w, **_: w)

@@ -29,8 +29,14 @@ def _height(rows: int, tallest: int) -> int:
 def dense_tile(device: Device, rows: int) -> Tile:
     if device.is_nvidia:
         if rows <= 64:
-            return Tile(_height(rows, 64), 64, 128, stages=4 if device.is_roomy else 3)
-        return Tile(128, 256, 64, 8, 4) if device.is_roomy else Tile(128, 128, 32, 4, 3)
+            return Tile(
+                _height(rows, 64), 64, 128, stages=4 if device.facts.has_large_shared_memory else 3
+            )
+        return (
+            Tile(128, 256, 64, 8, 4)
+            if device.facts.has_large_shared_memory
+            else Tile(128, 128, 32, 4, 3)
+        )
     if not device.is_amd:  # the interpreter's time goes by steps, not by their size
         return Tile(_height(rows, 64), 128, 128)
     return (
@@ -44,7 +50,14 @@ def weight_grad_tile(device: Device, groups: int, n: int, k: int) -> Tile:
     """Here `block_m` is the step."""
     if device.is_nvidia:
         plenty = k >= 1024 and groups * n * k >= 32 * device.compute_units * 128 * 128
-        return Tile(64 if device.is_roomy else 32, 128, 128, 4, 3, run=8 if plenty else 1)
+        return Tile(
+            64 if device.facts.has_large_shared_memory else 32,
+            128,
+            128,
+            4,
+            3,
+            run=8 if plenty else 1,
+        )
     return Tile(32, 128, 128, 8) if device.is_amd else Tile(64, 128, 128)
 
 
@@ -54,7 +67,7 @@ def blockscale_launch(device: Device, rows: int) -> Launch:
         return Launch(block_m, 128, stages=3, weight_left=block_m < 64)
     if not device.is_amd:
         return Launch(block_m, 128)
-    if device.is_cdna or device.multiplies(device.fp8):
+    if device.is_cdna or device.has_fp8_matmul(device.fp8):
         return (
             Launch(64, 128, warps=256 // device.wave_size) if block_m == 64 else Launch(block_m, 64)
         )
