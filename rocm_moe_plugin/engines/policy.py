@@ -7,7 +7,6 @@ and `explain`, `check` and `tune` take them from a model's configuration.
 from __future__ import annotations
 
 import importlib.util
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +34,7 @@ class Situation:
         return self.host.device.facts.has_aiter and not self.host.aiter_refusal()
 
 
-class Policy(ABC):
+class Policy:
     """A subclass has a method for each operator, under the operator's name. It takes a problem
     and a `Situation`, and returns the engine's kernel, or why the layer is left to the engine."""
 
@@ -77,10 +76,6 @@ class Policy(ABC):
     def kernel(self, operator: str, problem: Any, situation: Situation) -> EngineKernel | str:
         """Return what the engine would run for a problem, or why it is left to the engine."""
         return getattr(self, operator)(problem, situation)
-
-    @abstractmethod
-    def hook_faults(self, settings: Settings) -> list[str]:
-        """Import the engine, install the plugin in it, and return each hook that did not take."""
 
     def _by_device(
         self, aiter: str, triton: str, config: str, situation: Situation

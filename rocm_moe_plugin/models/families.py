@@ -23,6 +23,7 @@ class Family:
     shuffleable: frozenset[str] = frozenset()
     # In vLLM the model shuffles weights, reads them, or calls kernels with scales of its own.
     vllm_manages_layout: bool = False
+    vllm_compiles: bool = True  # on ROCm, the model supports torch.compile
     grouped_router: bool = False  # the engines use their grouped router, even for one group
     vllm_fusion: Fusion = "never"  # under VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=1
     sglang_fusion: Fusion = "never"  # unless --disable-shared-experts-fusion
@@ -75,6 +76,7 @@ FAMILIES = (
     Family(
         architectures=("DeepseekV32ForCausalLM",),
         model_types=("deepseek_v32",),
+        vllm_compiles=False,
         shuffleable=_MLA | _MLP,
         grouped_router=True,
         vllm_fusion="always",
@@ -113,6 +115,7 @@ FAMILIES = (
     Family(
         architectures=("GlmMoeDsaForCausalLM",),
         model_types=("glm_moe_dsa",),
+        vllm_compiles=False,
         shuffleable=_MLA | _MLP,
         grouped_router=True,
         vllm_fusion="always",

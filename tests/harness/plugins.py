@@ -31,9 +31,12 @@ def apply_scenario():
 
         device.describe = lambda where: AMD[name]
     if wanted.get("shuffle"):  # on a GPU where `auto` would not
-        from rocm_moe_plugin.gemm import choose
+        from rocm_moe_plugin.gemm.operator import LINEAR
 
-        choose.triton_prefers_shuffled = lambda device: True
+        rule = LINEAR.layout
+        LINEAR.layout = lambda backend, problem, context: (
+            LINEAR.layouts(problem)[-1] if backend == "triton" else rule(backend, problem, context)
+        )
     if wanted.get("shuffle_kv_b_proj"):
         from rocm_moe_plugin.engines import allow_list
 

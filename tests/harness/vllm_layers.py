@@ -27,7 +27,7 @@ def assert_answers(layer, m=5):
 
 def decision(vllm, layer):
     entry = vllm.entry(layer)
-    return entry.choice.backend, entry.layout
+    return entry.backend, entry.layout
 
 
 def is_ours(layer):
@@ -57,7 +57,7 @@ def route(router, x, *index_type):
 
 
 def backend(router):
-    return router.rocm_moe_plan.entry.choice.backend
+    return router.rocm_moe_plan.entry.backend
 
 
 def warnings(caplog):
@@ -66,3 +66,8 @@ def warnings(caplog):
         for r in caplog.records
         if r.levelname == "WARNING" and r.name.startswith("rocm_moe")
     ]
+
+
+def said(entry):
+    """A report entry's reasons and notes, as one text."""
+    return "; ".join([entry.backend, *entry.remarks()])

@@ -78,6 +78,7 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
         model=None,
         quantization=FP8,
         online=None,
+        tp=1,
         double=None,
         plug_in=True,
         **options,
@@ -85,6 +86,7 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
         aiter = pretend(gpu, **double or {})
         rocm_platform.start()
         from vllm.config import set_current_vllm_config
+        from vllm.distributed import get_tp_group
         from vllm.engine.arg_utils import EngineArgs
         from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -104,6 +106,9 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
         folder = write_config(
             tmp_path / "model", model or model_config("deepseek", quantization=quantization)
         )
+        if tp > 1:  # as its rank 0, which must not communicate
+            monkeypatch.setattr(get_tp_group(), "world_size", tp)
+            options |= {"tensor_parallel_size": tp, "distributed_executor_backend": "uni"}
         defaults = {
             "max_model_len": 32,
             "max_num_batched_tokens": 32,

@@ -11,7 +11,7 @@ from harness import oracles
 from harness.checkpoints import COMPRESSED_TENSORS, FP8, QUARK, model_config
 from harness.machines import MI250X, MI300X, MI355X
 from harness.oracles import random_input, random_picks, random_weights, worst_row
-from harness.vllm_layers import AITER, NO_AITER, warnings
+from harness.vllm_layers import AITER, NO_AITER, said, warnings
 from rocm_moe_plugin.engines.planner import StrictModeError
 
 FEW_TOKENS = {"max_num_batched_tokens": 4, "max_model_len": 4}
@@ -49,7 +49,7 @@ def load(layer):
 def entry(layer):
     from rocm_moe_plugin.engines.vllm.experts import report_entry
 
-    return report_entry(layer)
+    return report_entry(layer.routed_experts)
 
 
 @pytest.mark.parametrize(
@@ -70,9 +70,9 @@ def test_our_kernels_serve_a_layer(gpu, env, quantization, rocm, workspace):
         pytest.skip("this vLLM may not load Quark's block-FP8 experts")
     layer = make_layer(vllm)
     if env is not NO_AITER and vllm.release < (0, 28):  # every backend gets aiter's expert mask
-        assert "arranged this layer's experts for aiter" in str(entry(layer).choice)
+        assert "arranged this layer's experts for aiter" in said(entry(layer))
         return
-    assert entry(layer).choice.backend == "triton"
+    assert entry(layer).backend == "triton"
     workspace()
     routed, x, (weights, ids) = layer.routed_experts, random_input(3, 256), random_picks(3, 4, 2)
     ids[1, 0] = -1
@@ -99,19 +99,19 @@ def test_experts_that_vllm_quantises_as_it_loads_are_ours(rocm):
     config = model_config("deepseek", quantization=None)
     del config["quantization_config"]
     vllm = rocm(MI355X, NO_AITER, model=config, online="fp8_per_block", **FEW_TOKENS)
-    assert entry(make_layer(vllm)).choice.backend == "triton"
+    assert entry(make_layer(vllm)).backend == "triton"
 
 
 def test_the_engines_aiter_experts_are_left_alone(rocm):
     found = entry(make_layer(rocm(**FEW_TOKENS)))
-    assert found.choice.backend == "engine" and "aiter" in str(found.choice)
+    assert found.backend == "engine" and "aiter" in said(found)
 
 
 def test_a_tuned_engine_kernel_is_left_alone(rocm, monkeypatch):
     vllm = rocm(MI300X, NO_AITER, **FEW_TOKENS)
     monkeypatch.setattr("rocm_moe_plugin.engines.vllm.experts.get_moe_configs", lambda *_: {1: {}})
     found = entry(make_layer(vllm))
-    assert "tuned for this GPU" in str(found.choice) and found.notes == ("runs TritonExperts",)
+    assert "tuned for this GPU" in said(found) and found.notes == ("runs TritonExperts",)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_tuned_engine_kernel_is_left_alone(rocm, monkeypatch):
 def test_what_we_do_not_cover_stays_with_the_engine(engine, layer, reason, rocm):
     built = make_layer(rocm(MI355X, NO_AITER, **engine, **FEW_TOKENS), **layer)
     assert built.routed_experts.quant_method.experts_cls.__name__ == "TritonExperts"
-    assert entry(built).choice.backend == "engine" and reason in str(entry(built).choice)
+    assert entry(built).backend == "engine" and reason in said(entry(built))
 
 
 @pytest.mark.parametrize("quantization", [FP8, COMPRESSED_TENSORS])
@@ -135,23 +135,19 @@ def test_other_block_sizes_stay_with_the_engine(quantization, rocm):
     smaller = json.loads(json.dumps(quantization).replace("128", "64"))
     layer = make_layer(rocm(MI355X, NO_AITER, quantization=smaller, **FEW_TOKENS))
     layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
-    assert entry(layer).choice.backend == "engine" and "128x128" in str(entry(layer).choice)
+    assert entry(layer).backend == "engine" and "128x128" in said(entry(layer))
 
 
 def test_a_batched_format_or_a_width_that_cuts_a_block_stays_with_the_engine(rocm):
     vllm = rocm(MI355X, NO_AITER, **FEW_TOKENS)
     from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
-    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-    from vllm.model_executor.layers.quantization.utils import quant_utils
 
-    from rocm_moe_plugin.engines.vllm.stand_aside import experts_refusal
+    from rocm_moe_plugin.engines.vllm.experts import config_refusal
 
-    keys = quant_utils.kFp8Static128BlockSym, quant_utils.kFp8Dynamic128Sym
     layer = make_layer(vllm)
-    config, triton = layer.moe_config, layer.routed_experts.quant_method.fp8_backend
-    assert "batched" in experts_refusal(config, *keys, triton, BatchedTritonExperts, None)
-    narrow = dataclasses.replace(config, intermediate_size=192)
-    assert "192 cuts a scale block" in experts_refusal(narrow, *keys, triton, TritonExperts, None)
+    triton = layer.routed_experts.quant_method.fp8_backend
+    assert "batched" in config_refusal(layer.moe_config, triton, BatchedTritonExperts, None)
+    assert "192 cuts a scale block" in said(entry(make_layer(vllm, width=192)))
 
 
 @pytest.fixture
@@ -170,7 +166,7 @@ def test_a_failed_self_check_gives_the_layer_back(rocm, lose_a_pick, caplog):
     vllm = rocm(MI355X, NO_AITER, **FEW_TOKENS)
     for layer in make_layer(vllm), make_layer(vllm):
         assert layer.routed_experts.quant_method.experts_cls.__name__ == "TritonExperts"
-        assert "failed the self-check" in str(entry(layer).choice)
+        assert "failed the self-check" in said(entry(layer))
     (warning,) = warnings(caplog)
     assert "passing over triton for 4 experts of 256x128" in warning
 

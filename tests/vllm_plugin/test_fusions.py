@@ -161,9 +161,9 @@ def test_after_a_fused_all_reduce_shuffling_must_pay_for_a_copy(vllm, tables):
     write_table(tables["plain"], MI355X, [(512, 256)], ms=(16, 32), us=13.0)
     vllm.plug_in()
     entries = {name: vllm.entry(vllm.linear(name, *shape)) for name, shape in SHAPES.items()}
-    assert entries["self_attn.fused_qkv_a_proj"].choice.backend == "engine"
-    assert entries["self_attn.o_proj"].choice.backend == "aiter"
-    assert entries["mlp.gate_up_proj"].choice.backend == "aiter"
+    assert entries["self_attn.fused_qkv_a_proj"].backend == "engine"
+    assert entries["self_attn.o_proj"].backend == "aiter"
+    assert entries["mlp.gate_up_proj"].backend == "aiter"
     assert "one more launch" in entries["mlp.gate_up_proj"].notes[0]
 
 
@@ -173,7 +173,7 @@ def test_a_model_that_is_never_traced_pays_for_no_copy(vllm, tables, monkeypatch
     vllm.config.compilation_config.pass_config.fuse_allreduce_rms = True
     write_table(tables["plain"], MI355X, [(704, 256)], ms=(16, 32), us=10.5)
     entry = vllm.plug_in().entry(vllm.linear("self_attn.fused_qkv_a_proj", 704, 256))
-    assert (entry.choice.backend, entry.notes) == ("aiter", ())
+    assert (entry.backend, entry.notes) == ("aiter", ())
     assert "fused_rms_fp8_group_quant" not in vllm.aiter.calls  # no producer is checked
 
 

@@ -101,7 +101,7 @@ def test_a_missing_seam_is_one_warning_and_the_rest_works(rocm, monkeypatch, cap
     assert "linear hook stands aside" in warning
     router = make_router()
     route(router, logits())
-    assert router.rocm_moe_plan.entry.choice.backend == "aiter" and not is_ours(vllm.linear())
+    assert router.rocm_moe_plan.entry.backend == "aiter" and not is_ours(vllm.linear())
 
 
 def test_a_seam_with_other_parameters_counts_as_missing(rocm, monkeypatch, caplog):

@@ -46,7 +46,7 @@ def test_what_runs_on_each_gpu(gpu, env, tuned, expected, quantization, rocm, ta
 def test_a_shape_that_vllm_has_tuned_for_this_gpu_stays_with_it(rocm):
     vllm = rocm(MI300X, NO_AITER)
     layer = vllm.linear(n=7168, k=256)
-    assert "tuned for this GPU" in dict(vllm.entry(layer).choice.passed_over)["triton"]
+    assert "tuned for this GPU" in dict(vllm.entry(layer).passed_over)["triton"]
     assert decision(vllm, layer) == ("engine", "plain")
 
 

@@ -1,16 +1,22 @@
 """vLLM's real router classes on the ROCm platform, with aiter's double."""
 
 import functools
+import sys
 from contextlib import contextmanager
 
 import pytest
 import torch
 
 from harness.launches import launches
-from harness.machines import AMD, MI250X, MI355X
+from harness.machines import AMD, MI250X, MI300X, MI355X
 from harness.oracles import assert_routes
-from harness.vllm_layers import AITER, DEEPSEEK, NO_AITER, backend, logits, make_router, route
+from harness.vllm_layers import AITER, DEEPSEEK, NO_AITER, backend, logits, make_router, route, said
+from rocm_moe_plugin.device import Device
+from rocm_moe_plugin.engines.planner import alone
+from rocm_moe_plugin.engines.policy import Situation
 
+MI455X = Device("MI455X", "gfx1250", 256, (7, 2))
+UNBIASED_SOFTMAX = {"scoring_func": "softmax", "e_score_correction_bias": None}
 both_classes = pytest.mark.parametrize("groups", [DEEPSEEK, {}], ids=["grouped", "ungrouped"])
 
 
@@ -112,6 +118,47 @@ def test_vllms_one_token_kernel_is_kept_where_vllm_would_use_it(rocm):
         assert vllm.aiter.calls == calls
 
 
+def test_long_softmax_batches_go_to_the_kernel_that_vllm_prefers(rocm, monkeypatch):
+    vllm = rocm()
+    router, x = make_router(**UNBIASED_SOFTMAX), logits(3, experts=32)
+    assert_routes(route(router, x), x, None, 8, scoring="softmax")
+    assert backend(router) == "aiter"
+    if not vllm.is_older:  # which have no such limit
+        module, answer = sys.modules[type(router).__module__], (object(), object())
+        monkeypatch.setattr(module, "_AITER_TOPK_GATING_MAX_TOKENS", 2)
+        monkeypatch.setattr(module, "fused_topk", lambda **_: (*answer, None))
+        assert router._compute_routing(x, x, None) == answer
+        assert router._compute_routing(x, x[:2], None)[1].shape == (2, 8)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "named", "options", "expected"),
+    [
+        (MI355X, "", {"scoring_func": "sqrtsoftplus"}, "engine"),  # vLLM's Triton kernel
+        (MI355X, "triton", {"scoring_func": "sqrtsoftplus"}, "triton"),
+        (MI300X, "", {"scoring_func": "sqrtsoftplus"}, "aiter"),
+        (MI455X, "", DEEPSEEK, "engine"),  # aiter's, which we do not call on that GPU
+        (MI300X, "", DEEPSEEK | UNBIASED_SOFTMAX, "engine"),  # aiter's grouped_topk
+        (MI300X, "triton", DEEPSEEK | UNBIASED_SOFTMAX, "triton"),
+    ],
+)
+def test_a_specialised_router_stays_unless_a_backend_is_named(gpu, named, options, expected, rocm):
+    vllm = rocm(gpu, AITER | {"ROCM_MOE_ROUTER": named}, max_num_batched_tokens=8, max_model_len=8)
+    if vllm.is_older and gpu is not MI300X:
+        pytest.skip("this vLLM may not run that kernel on this GPU")
+    from rocm_moe_plugin.engines.vllm.policy import POLICY
+    from rocm_moe_plugin.engines.vllm.router import plan_router
+
+    router, where, engines = make_router(**options), torch.device("cpu"), []
+    router.top_k, plan = 6, vllm.planner.plan
+    vllm.planner.plan = lambda *arguments: engines.append(arguments[1:3]) or plan(*arguments)
+    assert plan_router(vllm.planner, router, 256, where, vllm.config, alone).backend == expected
+    ((problem, kernel),) = engines
+    host, settings = vllm.planner.host(where), vllm.planner.settings
+    situation = Situation(host=host, settings=settings, environ=AITER, architecture="")
+    assert POLICY.router(problem, situation) == kernel
+
+
 def test_redundant_experts_int64_ids_and_an_idle_rank(rocm):
     rocm()
     router, x = make_router(**DEEPSEEK, global_num_experts=288), logits()
@@ -174,7 +221,7 @@ def test_what_is_left_to_the_engine(options, attributes, reason, rocm, monkeypat
     monkeypatch.setattr(type(router), "_compute_routing", stock)
     vllm.plug_in()
     assert router._compute_routing(None, logits(), None) is stock_answer
-    assert backend(router) == "engine" and reason in str(router.rocm_moe_plan.entry.choice)
+    assert backend(router) == "engine" and reason in said(router.rocm_moe_plan.entry)
 
 
 @pytest.mark.parametrize("top_k", [8, 6])

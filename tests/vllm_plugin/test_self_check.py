@@ -17,6 +17,7 @@ from harness.vllm_layers import (
     logits,
     make_router,
     route,
+    said,
     tune,
     warnings,
 )
@@ -53,7 +54,7 @@ def test_the_check_leaves_the_global_generator_alone(rocm, tables):
     state = torch.get_rng_state()
     vllm.linear(weights=weights)
     route(router, x)
-    assert vllm.planner.report.checked_kernels == 6
+    assert vllm.planner.report.checked_kernels == 5  # four sizes of the linear, and the router
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -75,7 +76,7 @@ def test_with_every_backend_failing_the_engines_kernel_gets_plain_weights(
     break_triton(monkeypatch, "gemm")
     layer = vllm.linear()
     assert decision(vllm, layer) == ("engine", "plain")
-    reasons = dict(vllm.entry(layer).choice.passed_over)
+    reasons = dict(vllm.entry(layer).passed_over)
     assert "out of resources" in reasons["triton"] and "no GEMM" in reasons["sgl_kernel"]
     assert_answers(layer)
 
@@ -120,14 +121,14 @@ def break_aiter(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("source", "said"),
+    ("source", "reason"),
     [
         ("raise RuntimeError('ROCm version file not found')", "ROCm version file"),
         ("", "unrelated package"),
     ],
 )
 def test_a_broken_aiter_is_one_warning_and_the_next_backend(
-    source, said, rocm, tables, break_aiter, caplog
+    source, reason, rocm, tables, break_aiter, caplog
 ):
     tune(tables)
     vllm = rocm(max_num_batched_tokens=8, max_model_len=8)
@@ -136,7 +137,7 @@ def test_a_broken_aiter_is_one_warning_and_the_next_backend(
     route(router, logits())
     assert [decision(vllm, layer)[0] for layer in layers] + [backend(router)] == ["triton"] * 3
     (warning,) = warnings(caplog)
-    assert said in warning
+    assert reason in warning
     assert_answers(layers[0])
 
 
@@ -155,7 +156,7 @@ def test_strict_stops_on_a_failed_check(rocm, tables):
 
 def test_a_named_backend_falls_back_with_a_reason(rocm):
     vllm = rocm(MI250X, AITER | {"ROCM_MOE_LINEAR": "aiter"})
-    assert "triton; not aiter: needs gfx942 or gfx950" in str(vllm.entry(vllm.linear()).choice)
+    assert "triton; not aiter: needs gfx942 or gfx950" in said(vllm.entry(vllm.linear()))
 
 
 def test_strict_insists_on_a_named_backend(rocm):

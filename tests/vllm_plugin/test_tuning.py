@@ -1,5 +1,7 @@
 """ROCM_MOE_TUNING in real vLLM layers, and what `rocm-moe` knows of vLLM, against vLLM itself."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,27 +10,27 @@ from harness.machines import MI250X, MI300X, MI355X
 from harness.oracles import random_input
 from harness.vllm_layers import AITER, NO_AITER, assert_answers
 from rocm_moe_plugin.cli.check import hooks
-from rocm_moe_plugin.engines.expected import VLLM
+from rocm_moe_plugin.engines.policy import Situation
+from rocm_moe_plugin.engines.vllm.policy import POLICY
 from rocm_moe_plugin.experts.problem import ExpertsProblem
 from rocm_moe_plugin.experts.self_check import OWN_ROUNDING, ExpertsCheck
 from rocm_moe_plugin.gemm.problem import LinearProblem
 from rocm_moe_plugin.gemm.self_check import LinearCheck
 from rocm_moe_plugin.selection import Host
 from rocm_moe_plugin.settings import Settings
+from rocm_moe_plugin.topk.problem import RouterProblem
 from rocm_moe_plugin.topk.routing import Routing
 from rocm_moe_plugin.topk.self_check import RouterCheck
 
 from ..tuning.examples import measured, write
 
 CPU = torch.device("cpu")
-LINEAR = LinearProblem(256, 384, MI355X.fp8)
+LINEAR = LinearProblem(n=256, k=384, fp8=MI355X.fp8)
 AGAINST_AITER = {"default": "engine", "engine_kernel": "AiterFp8BlockScaledMMKernel"}
 
 
 @pytest.fixture
-def tuned(rocm, tmp_path, monkeypatch):
-    monkeypatch.setattr("rocm_moe_plugin.gemm.dispatch.schedules", {})
-
+def tuned(rocm, tmp_path):
     def start(winners, layout, name="tuning.json"):
         path = write(tmp_path / name, measured(LINEAR, winners, MI355X, layout, **AGAINST_AITER))
         return rocm(env=AITER | {"ROCM_MOE_TUNING": str(path)})
@@ -78,19 +80,15 @@ def test_explain_expects_the_kernels_that_vllm_builds(gpu, env, shape, rocm, mon
     monkeypatch.setattr(standalone, "_start_one_rank", lambda where: None)
     monkeypatch.setattr("vllm._aiter_ops.rocm_aiter_ops.shuffle_weights", lambda *w, **_: w)
     host = Host.local(KNOWN_DEVICES[gpu.name.lower()], None if env is AITER else "off")
-    problem = LinearProblem(*shape, gpu.fp8)
+    problem = LinearProblem(n=shape[0], k=shape[1], fp8=gpu.fp8)
     built = standalone.linear(problem, LinearCheck(problem, "plain", CPU).weight).kernel
-    expected = VLLM.linear_kernel(problem, host)
-    assert (built.name, built.is_aiter, built.is_tuned) == (
-        expected.name,
-        expected.is_aiter,
-        expected.is_tuned,
-    )
+    situation = Situation(host=host, settings=Settings(), environ=env, architecture="")
+    assert replace(built, accepts_plain_weight=True) == POLICY.linear(problem, situation)
     if env is AITER and vllm.is_older:
         pytest.skip("this vLLM may name its aiter experts otherwise, and refuses them an MI250")
-    problem = ExpertsProblem(4, 256, 128, 2, gpu.fp8)
+    problem = ExpertsProblem(experts=4, hidden=256, width=128, top_k=2, fp8=gpu.fp8)
     built = standalone.experts(problem, *ExpertsCheck(problem, CPU).weights).kernel
-    assert built == VLLM.experts_kernel(problem, host)
+    assert built == POLICY.experts(problem, situation)
 
 
 def test_vllms_own_linear_and_router_run_outside_a_model(rocm, monkeypatch):
@@ -100,9 +98,9 @@ def test_vllms_own_linear_and_router_run_outside_a_model(rocm, monkeypatch):
 
     linear = LinearCheck(LINEAR, "plain", CPU)
     assert linear.judge(standalone.linear(LINEAR, linear.weight).run, 9) is None
-    routing = Routing(256, 8, 8, 4, scale=2.5)
-    router = RouterCheck(routing, torch.float32, CPU)
-    run = standalone.router(routing, router.bias, grouped=True).run
+    problem = RouterProblem(routing=Routing(256, 8, 8, 4, scale=2.5))
+    router = RouterCheck(problem, CPU)
+    run = standalone.router(problem, router.bias).run
     assert router.judge(run, 9, torch.float32) is None
 
 
@@ -119,7 +117,9 @@ def test_vllms_own_experts_run_outside_a_model(global_experts, rocm, workspace, 
         fp8, "select_fp8_moe_backend", lambda *a, **k: (select(*a, **k)[0], TorchExperts)
     )
     monkeypatch.setattr(standalone, "_start_one_rank", lambda where: workspace())
-    problem = ExpertsProblem(4, 256, 128, 2, MI355X.fp8, global_experts=global_experts)
+    problem = ExpertsProblem(
+        experts=4, hidden=256, width=128, top_k=2, fp8=MI355X.fp8, global_experts=global_experts
+    )
     check = ExpertsCheck(problem, CPU, like_a_model=True)
     assert check.judge(standalone.experts(problem, *check.weights).run, 13, OWN_ROUNDING) is None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from importlib import metadata
+from importlib import import_module, metadata
 
 from ...engines.policies import ENGINES
 from ...engines.policy import Policy
@@ -15,7 +15,8 @@ from ..child import announce
 def faults(package: str, settings: Settings) -> list[str]:
     engine = ENGINES[package]
     announce(f"importing and hooking {engine.name}")
-    return loading_faults(engine) + engine.hook_faults(replace(settings, strict=False, tuning=None))
+    install = import_module(f"...engines.{package}.install", __package__)
+    return loading_faults(engine) + install.faults(replace(settings, strict=False, tuning=None))
 
 
 def loading_faults(engine: Policy) -> list[str]:

@@ -223,10 +223,5 @@ class SglangPolicy(Policy):
             or self._by_device("aiter", TRITON_EXPERTS, config, situation)
         )
 
-    def hook_faults(self, settings: Settings) -> list[str]:
-        from .install import faults
-
-        return faults(settings)
-
 
 POLICY = SglangPolicy()

@@ -5,25 +5,25 @@ from __future__ import annotations
 import functools
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
 
 from ...experts.problem import ExpertsProblem
-from ...gemm.choose import EngineKernel
 from ...gemm.problem import BLOCK, LinearProblem
 from ...gemm.weight import BlockScaleWeight
-from ...topk.routing import Routing
+from ...selection import EngineKernel
+from ...topk.problem import RouterProblem
+from ..patches import wrap
 from .kernel import Standalone, as_in_a_checkpoint
 
 
 @functools.cache
 def _config() -> Any:
-    """With its hand-written ops on, as a block-FP8 model has its quantiser."""
+    """Return a config with vLLM's custom ops on, as its quantiser is for block-FP8 models."""
     return VllmConfig(compilation_config=CompilationConfig(mode=0, custom_ops=["all"]))
 
 
@@ -33,10 +33,11 @@ def _building(where: torch.device) -> Iterator[None]:
         yield
 
 
-def router(routing: Routing, bias: torch.Tensor, *, grouped: bool) -> Standalone:
+def router(problem: RouterProblem, bias: torch.Tensor | None) -> Standalone:
     from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
 
-    with _building(bias.device):
+    routing, grouped = problem.routing, problem.grouped
+    with _building(torch.device("cpu")):  # a router has no tensors of its own
         built = create_fused_moe_router(
             top_k=routing.top_k,
             global_num_experts=routing.experts,
@@ -48,7 +49,7 @@ def router(routing: Routing, bias: torch.Tensor, *, grouped: bool) -> Standalone
             routed_scaling_factor=routing.scale,
             e_score_correction_bias=bias,
         )
-    return Standalone(EngineKernel("vLLM"), lambda x: built._compute_routing(x, x, None))
+    return Standalone(EngineKernel("vLLM"), lambda x: built._compute_routing(x, x, None), True)
 
 
 def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:
@@ -56,7 +57,6 @@ def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:
     from vllm.model_executor.layers.quantization.utils import quant_utils
 
     from ..vllm import stock
-    from ..vllm.linear import RocmMoeLinearKernel
 
     dtype = getattr(torch, problem.out_dtype)
     layer: Any = torch.nn.Module()
@@ -71,9 +71,9 @@ def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:
         weight_shape=(problem.n, problem.k),
     )
     with _building(weight.data.device):
-        kernel = stock.stock_kernel(config, RocmMoeLinearKernel)
+        kernel = stock.stock_kernel(config)
         kernel.process_weights_after_loading(layer)
-        takes_plain = stock.last_resort(kernel) is kernel
+        described = stock.describe(kernel)
 
     def run(x: torch.Tensor, x_scale: torch.Tensor | None) -> torch.Tensor:
         if x_scale is None:
@@ -82,13 +82,14 @@ def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:
             x_scale = x_scale.T.contiguous().T
         return kernel.apply_block_scaled_mm(x, layer.weight, x_scale, layer.weight_scale_inv)
 
-    # Standing in for ours, it would lose the padding that ROCm gives its rows, and their speed.
-    stands_in = takes_plain and layer.weight.is_contiguous()
-    return Standalone(replace(stock.describe(kernel), stands_in=stands_in), run, takes_plain)
+    # On a weight of ours it would lose the padding that ROCm gives its rows, and so some speed.
+    takes_plain = described.accepts_plain_weight
+    as_fast = takes_plain and layer.weight.is_contiguous()
+    return Standalone(replace(described, accepts_plain_weight=as_fast), run, takes_plain)
 
 
 def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight) -> Standalone:
-    """With an expert map, the layer is the last rank's."""
+    """Build vLLM's experts: under expert parallelism, those of the last rank."""
     from vllm.model_executor.layers.fused_moe import layer as factory
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
@@ -104,7 +105,10 @@ def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight
         use_ep=ranks > 1,
     )
     build = getattr(factory, "FusedMoEFactory", None) or factory.FusedMoE
-    with _building(where), patch.object(factory, "make_parallel_config", return_value=parallel):
+    patch = wrap(factory, "make_parallel_config", lambda *_, **__: parallel)
+    with _building(where), ExitStack() as stack:
+        patch.apply()
+        stack.callback(patch.undo)
         _config().compilation_config.static_forward_context.clear()
         _config().scheduler_config.max_num_batched_tokens = problem.max_tokens
         layer = build(

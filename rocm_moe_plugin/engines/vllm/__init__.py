@@ -9,20 +9,16 @@ from ...settings import Settings, plugin_switch
 def register() -> None:
     """The `vllm.general_plugins` entry point. Off, it imports and changes nothing."""
     switch = plugin_switch(os.environ)
-    if switch or (switch is None and aiter_flag("VLLM_ROCM_USE_AITER") and _on_rocm()):
+    aiter = os.environ.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true")  # as vLLM reads it
+    if switch or (switch is None and aiter and _on_rocm()):
         settings = Settings.read(os.environ)
         from .install import install
 
         install(settings)
 
 
-def aiter_flag(name: str, default: str = "0") -> bool:
-    """One of vLLM's aiter switches, read as vLLM reads it."""
-    return os.environ.get(name, default).lower() in ("true", "1")
-
-
 def _on_rocm() -> bool:
-    """Asks the torch that vLLM has imported: resolving vLLM's platform can start the GPU."""
+    """Return whether this is ROCm, without resolving vLLM's platform, which can start the GPU."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.version.hip is not None:
         return True

@@ -8,28 +8,29 @@ weights then stay in vLLM's plain layout, and its own kernel can stand in for an
 from __future__ import annotations
 
 import functools
+import os
 from importlib import import_module
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.platforms import current_platform
 
 from ...experts.dispatch import run_experts
+from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
-from ...gemm.choose import EngineKernel
 from ...gemm.problem import BLOCK, PLAIN
 from ...gemm.weight import BlockScaleWeight
 from ...libraries import missing
-from ...report import Entry
-from ...selection import Choice
-from ...tensors import dtype_name
-from ..entries import experts_entry, left_to_engine
+from ...report import Entry, left_to_engine
+from ...selection import ENGINE, EngineKernel, Plan
 from ..patches import Patch, wrap
 from ..planner import Planner
-from .stand_aside import experts_refusal
+from . import policy
+from .layer_facts import compute_device, experts_problem, scales_refusal, sends_tokens
 
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
 _SELECTOR = "select_fp8_moe_backend"
@@ -41,7 +42,7 @@ _IMPORTERS = (  # of the selector, each under its own name for it
 )
 
 # By `_shape`, since elastic expert parallelism gives a layer a new config and new experts.
-_choices: dict[tuple[Any, ...], Choice] = {}
+_plans: dict[tuple[Any, ...], Plan] = {}
 
 
 def patches(planner: Planner) -> list[Patch]:
@@ -54,41 +55,51 @@ def _select(
     planner: Planner, stock: Any, config: Any, weight_key: Any, activation_key: Any, **options: Any
 ) -> tuple[Fp8MoeBackend, type | None]:
     backend, cls = stock(config, weight_key, activation_key, **options)
-    problem, named = _problem(config), planner.settings.preferred("experts")
-    if reason := experts_refusal(config, weight_key, activation_key, backend, cls, named):
+    problem, named = experts_problem(config), planner.settings.preferred("experts")
+    if reason := (
+        policy.experts_refusal(problem)
+        or scales_refusal(weight_key, activation_key)
+        or config_refusal(config, backend, cls, named)
+    ):
         config.rocm_moe_entry = left_to_engine("experts", str(problem), reason)
         return backend, cls
-    engine = engine_kernel(backend, cls, problem)
-    choice = planner.plan_experts(problem, engine, _device(config))
-    config.rocm_moe_entry = experts_entry(problem, choice, engine.name)
-    if choice.backend == "engine":
+    engine, where = engine_kernel(backend, cls, problem), torch.device(config.device)
+    decision = planner.plan(EXPERTS, problem, engine, compute_device(where))
+    config.rocm_moe_entry = decision.entry
+    if decision.plan.backend == ENGINE:
         return backend, cls
-    _choices[_shape(config)] = choice
+    _plans[_shape(config)] = decision.plan
     return Fp8MoeBackend.TRITON, RocmMoeExperts
+
+
+def config_refusal(config: Any, backend: Any, stock: Any, named: str | None) -> str | None:
+    """Return why experts with this configuration must stay with `stock`, vLLM's class."""
+    parallel = config.moe_parallel_config
+    if backend == Fp8MoeBackend.NONE:
+        return "vLLM runs no FP8 kernel on these weights"
+    if config.activation.value != "silu" or config.has_bias or config.swiglu_limit is not None:
+        return policy.NOT_PLAIN_SILU
+    if config.is_lora_enabled:
+        return "LoRA is enabled"
+    if stock.activation_format() == FusedMoEActivationFormat.BatchedExperts:
+        return "tokens arrive in a batched format"
+    if config.moe_backend != "auto" and not named:
+        return f"--moe-backend {config.moe_backend}"
+    if stock is TritonExperts:  # whatever surrounds it suits our subclass of it
+        return None
+    if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
+        return f"the {parallel.all2all_backend} all-to-all is set up for {stock.__name__}"
+    fuses_shared = policy.POLICY.flag(os.environ, "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS")
+    if config.rocm_aiter_fmoe_enabled and (
+        fuses_shared or not hasattr(stock, "consumes_expert_mask")
+    ):
+        return "vLLM has arranged this layer's experts for aiter"
+    return None
 
 
 def _shape(config: Any) -> tuple[Any, ...]:
     width, top_k = config.intermediate_size_per_partition, config.experts_per_token
     return config.num_local_experts, config.hidden_dim, width, top_k, config.in_dtype
-
-
-def _problem(config: Any) -> ExpertsProblem:
-    return ExpertsProblem(
-        experts=config.num_local_experts,
-        hidden=config.hidden_dim,
-        width=config.intermediate_size_per_partition,
-        top_k=config.experts_per_token,
-        fp8=dtype_name(current_platform.fp8_dtype()),
-        dtype=dtype_name(config.in_dtype),
-        max_tokens=config.max_num_tokens * config.dp_size,
-        global_experts=config.num_experts if config.ep_size > 1 else None,
-        quantized_input=_sends_tokens(config),
-    )
-
-
-def _sends_tokens(config: Any) -> bool:
-    """Whether inputs cross to other ranks first. vLLM then quantises them, to send half as much."""
-    return config.dp_size > 1 or config.moe_parallel_config.use_all2all_kernels
 
 
 def engine_kernel(backend: Fp8MoeBackend, cls: type, problem: ExpertsProblem) -> EngineKernel:
@@ -101,14 +112,8 @@ def engine_kernel(backend: Fp8MoeBackend, cls: type, problem: ExpertsProblem) ->
     return EngineKernel(cls.__name__, is_aiter=is_aiter, is_tuned=tuned)
 
 
-def _device(config: Any) -> torch.device:
-    on_gpu = torch.device(config.device).type == "cuda"
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-
-
-def report_entry(layer: Any) -> Entry | None:
-    """What was decided for a loaded MoE layer, or None if its checkpoint is not FP8."""
-    routed = getattr(layer, "routed_experts", layer)
+def report_entry(routed: Any) -> Entry | None:
+    """Return what was decided for a layer's loaded experts, or None if they are not FP8."""
     entry = getattr(routed.moe_config, "rocm_moe_entry", None)
     experts = getattr(getattr(routed.quant_method, "moe_kernel", None), "fused_experts", None)
     if entry and isinstance(experts, RocmMoeExperts) and (reason := experts.refusal()):
@@ -139,7 +144,7 @@ class RocmMoeExperts(TritonExperts):
 
     @property
     def expects_unquantized_inputs(self) -> bool:
-        return not _sends_tokens(self.moe_config) or super().expects_unquantized_inputs
+        return not sends_tokens(self.moe_config) or super().expects_unquantized_inputs
 
     def workspace_shapes(self, M: int, N: int, K: int, *args: Any, **kwargs: Any) -> Any:
         if self.refusal():
@@ -152,8 +157,9 @@ class RocmMoeExperts(TritonExperts):
         weights = call["topk_weights"].float()  # and int32 ids: the self-check compiled for those
         if call["apply_router_weight_on_input"]:  # vLLM has applied them
             weights = torch.ones_like(weights)
+        step = _plans[_shape(self.moe_config)].at(len(hidden_states))
         run_experts(
-            _choices[_shape(self.moe_config)].backend,
+            step.backend,
             hidden_states,
             call["a1q_scale"],
             BlockScaleWeight(call["w1"], self.w1_scale, PLAIN),
@@ -162,5 +168,6 @@ class RocmMoeExperts(TritonExperts):
             call["topk_ids"].int(),
             call["expert_map"],
             output,
+            step.launch,
         )
         return None

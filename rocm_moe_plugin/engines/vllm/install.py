@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import logging
+import os
 from importlib import import_module
 
 import vllm
 
 from ...settings import Settings
 from ..patches import MissingSeamError, Patch
-from ..planner import Planner, complain
-from . import aiter_flag
+from ..planner import Planner, warn_or_raise
+from .policy import POLICY
 from .release import release_refusal
-from .stand_aside import switched_off
 
 logger = logging.getLogger(__name__)
 
@@ -20,26 +20,37 @@ applied: list[Patch] = []  # every change to vLLM that is in force
 planner: Planner | None = None
 
 
-def install(settings: Settings) -> Planner | None:
-    """Hook vLLM, once in a process, and return the planner. None: the plugin stands aside."""
+def install(settings: Settings) -> list[str]:
+    """Hook vLLM, once in a process. Return a message for each hook that stands aside."""
     global planner
     if planner is not None:
-        return planner
+        return _faults(planner)
     logging.getLogger("rocm_moe_plugin").parent = logging.getLogger("vllm")  # its level and format
     if reason := release_refusal(settings):
-        complain(settings, f"rocm-moe-plugin stands aside: {reason}")
-        return None
+        warn_or_raise(settings, f"rocm-moe-plugin stands aside: {reason}")
+        return [reason]
 
-    aiter_off = None if aiter_flag("VLLM_ROCM_USE_AITER") else "VLLM_ROCM_USE_AITER is not 1"
-    planner = Planner(settings, f"vLLM {vllm.__version__}", aiter_off)
+    aiter_off = (
+        None if POLICY.flag(os.environ, POLICY.aiter_flag) else f"{POLICY.aiter_flag} is not 1"
+    )
+    own = planner = Planner(settings, f"vLLM {vllm.__version__}", aiter_off)
     # Without the first two, stale graphs could load and ranks could disagree.
     if _apply("cache_key", planner) and _apply("worker", planner):
         for operator in ("router", "linear", "experts"):
-            if not switched_off(operator, settings):
+            if not POLICY.switched_off(operator, settings, os.environ):
                 _apply(operator, planner)
-    else:
-        uninstall()
-    return planner
+        return _faults(planner)
+    uninstall()
+    return _faults(own)
+
+
+def faults(settings: Settings) -> list[str]:
+    """Return each hook that does not take, for `rocm-moe check`."""
+    return install(settings)
+
+
+def _faults(planner: Planner) -> list[str]:
+    return [f"the {hook} hook stands aside: {why}" for hook, why in planner.missing_hooks.items()]
 
 
 def uninstall() -> None:
@@ -62,7 +73,7 @@ def _apply(hook: str, planner: Planner) -> bool:
             logger.error("rocm-moe-plugin's %s hook raised", hook, exc_info=True)
             reason = f"it raised {error!r}, which is a bug in the plugin"
         planner.missing_hooks[hook] = reason
-        complain(planner.settings, f"rocm-moe-plugin's {hook} hook stands aside: {reason}")
+        warn_or_raise(planner.settings, f"rocm-moe-plugin's {hook} hook stands aside: {reason}")
         return False
     for patch in patches:
         logger.debug("patching %s", patch.target)

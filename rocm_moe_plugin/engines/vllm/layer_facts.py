@@ -1,32 +1,72 @@
-"""What vLLM's configuration means for one linear layer."""
+"""Reading vLLM's configuration and layers as the plugin's problems and refusals."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
+import torch
 from vllm.compilation.counter import compilation_counter
 from vllm.config import CompilationMode
+from vllm.platforms import current_platform
 
+from ...experts.problem import ExpertsProblem
+from ...gemm.problem import BLOCK, LinearProblem
 from ...gemm.triton_launch import LARGEST_BUCKET
+from ...settings import Settings
+from ...tensors import dtype_name
+from ...topk.routing import Routing
 from .. import allow_list
-from .stand_aside import architecture
+from . import policy
+from .release import shuffle_refusal
 
 # Loaders that hand over a checkpoint's own bytes. Others (sharded_state, tensorizer) store
 # processed weights and process them again.
 _CHECKPOINT_LOADERS = (
-    "auto",
-    "dummy",
-    "fastsafetensors",
-    "hf",
-    "instanttensor",
-    "mistral",
-    "npcache",
-    "pt",
-    "runai_streamer",
-    "safetensors",
+    *("auto", "dummy", "fastsafetensors", "hf", "instanttensor"),
+    *("mistral", "npcache", "pt", "runai_streamer", "safetensors"),
 )
 _WHOLE_WEIGHT_TRANSFERS = ("nccl", "ipc")  # the sparse ones patch the live bytes in place
-_AFTER_ALL_REDUCE = ("self_attn.fused_qkv_a_proj", "self_attn.qkv_proj", "mlp.gate_up_proj")
+_WEIGHT_CACHE_DAEMON = "vllm.model_executor.model_loader.weight_cache.daemon"
+
+
+def linear_problem(config: Any, layer: Any, vllm_config: Any, settings: Settings) -> LinearProblem:
+    name, compilation = getattr(layer, "prefix", ""), vllm_config.compilation_config
+    tokens = vllm_config.scheduler_config.max_num_batched_tokens
+    if name.endswith("kv_b_proj"):  # it also expands cached context, in chunks of its own
+        context = vllm_config.model_config.max_model_len * vllm_config.scheduler_config.max_num_seqs
+        tokens = max(tokens, min(context, LARGEST_BUCKET))
+    copies_scales = is_compiled(vllm_config) and policy.copies_scales(
+        name,
+        fused_all_reduce=bool(compilation.pass_config.fuse_allreduce_rms),
+        inductor_quantizes=not compilation.is_custom_op_enabled("quant_fp8"),
+    )
+    return LinearProblem(
+        n=config.weight_shape[0],
+        k=config.weight_shape[1],
+        fp8=dtype_name(current_platform.fp8_dtype()),
+        out_dtype=dtype_name(config.out_dtype),
+        max_tokens=tokens,
+        keep_plain=keep_plain_reason(vllm_config, layer) or shuffle_refusal(settings),
+        copies_scales=copies_scales,
+    )
+
+
+def linear_refusal(config: Any, vllm_config: Any) -> str | None:
+    """Return why a linear with this kernel configuration is left to vLLM, or None."""
+    # The cache's clients skip the hook that plans a layer, and take the daemon's bytes as vLLM's.
+    if vllm_config.load_config.load_format == "ipc_cache" or _WEIGHT_CACHE_DAEMON in sys.modules:
+        return "the weight cache shares weights in vLLM's own layout"
+    keys = getattr(config, "weight_quant_key", None), getattr(config, "activation_quant_key", None)
+    return scales_refusal(*keys) or policy.linear_refusal(_architecture(vllm_config))
+
+
+def scales_refusal(weight_key: Any, activation_key: Any) -> str | None:
+    if weight_key and activation_key and not activation_key.scale.static:
+        groups = tuple(activation_key.scale.group_shape), tuple(weight_key.scale.group_shape)
+        if groups == ((1, BLOCK), (BLOCK, BLOCK)):
+            return None
+    return "its scales are not dynamic 1x128 for inputs and 128x128 for weights"
 
 
 def keep_plain_reason(vllm_config: Any, layer: Any) -> str | None:
@@ -41,15 +81,7 @@ def keep_plain_reason(vllm_config: Any, layer: Any) -> str | None:
     hf_config = getattr(vllm_config.model_config, "hf_text_config", None)
     num_layers = getattr(hf_config, "num_hidden_layers", 0)
     name = getattr(layer, "prefix", "")
-    return allow_list.keep_plain_reason(architecture(vllm_config), name, num_layers)
-
-
-def max_tokens(vllm_config: Any, layer_name: str = "") -> int:
-    scheduler = vllm_config.scheduler_config
-    if layer_name.endswith("kv_b_proj"):  # it also expands cached context, in chunks of its own
-        context = vllm_config.model_config.max_model_len * scheduler.max_num_seqs
-        return max(scheduler.max_num_batched_tokens, min(context, LARGEST_BUCKET))
-    return scheduler.max_num_batched_tokens
+    return allow_list.keep_plain_reason(_architecture(vllm_config), name, num_layers)
 
 
 def is_compiled(vllm_config: Any) -> bool:
@@ -60,12 +92,45 @@ def is_compiled(vllm_config: Any) -> bool:
     return bool(mode and compilation_counter.num_models_seen)
 
 
-def copies_scales(vllm_config: Any, layer_name: str) -> bool:
-    """Whether a kernel that we have no transposed variant of quantises this layer's input."""
-    compilation = vllm_config.compilation_config
-    if not is_compiled(vllm_config) or ".shared_experts." in layer_name:  # not traced: we quantise
-        return False
-    if not compilation.is_custom_op_enabled("quant_fp8"):  # Inductor generates the quantiser
-        return True
-    all_reduce_fused = compilation.pass_config.fuse_allreduce_rms
-    return bool(all_reduce_fused) and layer_name.endswith(_AFTER_ALL_REDUCE)
+def _architecture(vllm_config: Any) -> str:
+    return getattr(vllm_config.model_config, "architecture", None) or "an unnamed model"
+
+
+def experts_problem(config: Any) -> ExpertsProblem:
+    return ExpertsProblem(
+        experts=config.num_local_experts,
+        hidden=config.hidden_dim,
+        width=config.intermediate_size_per_partition,
+        top_k=config.experts_per_token,
+        fp8=dtype_name(current_platform.fp8_dtype()),
+        dtype=dtype_name(config.in_dtype),
+        max_tokens=config.max_num_tokens * config.dp_size,
+        global_experts=config.num_experts if config.ep_size > 1 else None,
+        quantized_input=sends_tokens(config),
+    )
+
+
+def sends_tokens(config: Any) -> bool:
+    """Return whether the experts' inputs come from other ranks. vLLM then sends them as FP8."""
+    return config.dp_size > 1 or config.moe_parallel_config.use_all2all_kernels
+
+
+def routing_of(router: Any, experts: int) -> Routing:
+    """Return what a router computes. Raises `ValueError` if its groups do not fit."""
+    return Routing(
+        experts=experts,
+        top_k=router.top_k,
+        num_groups=getattr(router, "num_expert_group", 1),
+        topk_groups=getattr(router, "topk_group", 1),
+        renormalize=router.renormalize,
+        scale=getattr(router, "routed_scaling_factor", 1.0),
+        scoring=router.scoring_func,
+        has_bias=getattr(router, "e_score_correction_bias", None) is not None,
+    )
+
+
+def compute_device(where: torch.device) -> torch.device:
+    """Return the device that runs a layer: offloaded weights wait on the CPU, for the GPU."""
+    if where.type == "cuda" or torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")

@@ -13,16 +13,14 @@ from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel impo
 )
 from vllm.platforms import current_platform
 
+from ...gemm.operator import LINEAR
 from ...gemm.problem import BPRESHUFFLE, LinearProblem
 from ...libraries import missing
-from ...tensors import dtype_name
-from ..entries import linear_entry
+from ...selection import ENGINE
 from ..patches import Patch, require, set_item
 from ..planner import Planner
 from . import cache_key, linear_op, quantize_pass, stock, transposed_producers, weights
-from .layer_facts import copies_scales, keep_plain_reason, max_tokens
-from .release import shuffle_refusal
-from .stand_aside import linear_refusal
+from .layer_facts import linear_problem, linear_refusal
 
 
 def patches(planner: Planner) -> list[Patch]:
@@ -42,7 +40,7 @@ def patches(planner: Planner) -> list[Patch]:
 
 
 class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
-    """vLLM makes one for each layer. It is the stock kernel until it has planned otherwise."""
+    """vLLM makes one for each layer. It calls the stock kernel unless it has a plan."""
 
     planner: ClassVar[Planner]
 
@@ -67,46 +65,28 @@ class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Plan the layer and lay its weight out. A reload keeps the first load's plan."""
-        name: str = getattr(layer, "prefix", "")
-        n, k = self.config.weight_shape
-        problem = self.problem = self.problem or LinearProblem(
-            n=n,
-            k=k,
-            fp8=dtype_name(current_platform.fp8_dtype()),
-            out_dtype=dtype_name(self.config.out_dtype),
-            max_tokens=max_tokens(self.vllm_config, name),
-            keep_plain=keep_plain_reason(self.vllm_config, layer)
-            or shuffle_refusal(self.planner.settings),
-            copies_scales=copies_scales(self.vllm_config, name),
-        )
-        stands_in = stock.last_resort(self.stock) is self.stock
-        engine = replace(stock.describe(self.stock), stands_in=stands_in)
-        plan = self.planner.plan_linear(problem, engine, layer.weight.device)
-
-        if plan.intended.backend == "engine":
-            runs = self.stock
+        name, planner, config = getattr(layer, "prefix", ""), self.planner, self.vllm_config
+        self.problem = self.problem or linear_problem(self.config, layer, config, planner.settings)
+        engine = stock.describe(self.stock)
+        decision = planner.plan(LINEAR, self.problem, engine, layer.weight.device)
+        intended, plan = decision.intended, decision.plan
+        planner.report.layers[name] = decision.entry
+        cache_key.traced[name] = f"{decision.key} {intended.backend}"
+        if intended.backend == ENGINE:
             self.stock.process_weights_after_loading(layer)
-        else:
-            runs = stock.last_resort(self.stock)
-            self.plan = repr((problem, engine))
-            self.wants_transposed_scale = (
-                plan.intended.backend == "aiter" and plan.intended.layout == BPRESHUFFLE
-            )
-            linear_op.served[self.plan] = linear_op.Served(plan.choice, runs)
-            schedule = plan.intended.schedule
-            backends = set(schedule.backends) if schedule else {plan.intended.backend}
-            weights.prepare(
-                layer,
-                super().process_weights_after_loading,
-                plan.choice.layout,
-                keep_padding=bool(problem.keep_plain) and backends == {"triton"},
-            )
-            if self.wants_transposed_scale and plan.choice.backend == "aiter":
-                transposed_producers.check_producers(
-                    self.planner, self.vllm_config, name, layer.weight
-                )
-        cache_key.traced[name] = repr((self.plan, plan.intended.backend))
-        self.planner.report.layers[name] = linear_entry(problem, plan.choice, type(runs).__name__)
+            return
+
+        self.plan = decision.key
+        fallback = linear_op.last_resorts[self.plan] = stock.last_resort(self.stock)
+        if plan.backend == ENGINE:  # every backend failed its check
+            notes = (f"runs {type(fallback).__name__}",)
+            planner.report.layers[name] = replace(decision.entry, notes=notes)
+        self.wants_transposed_scale = (intended.backend, intended.layout) == ("aiter", BPRESHUFFLE)
+        keep_padding = bool(self.problem.keep_plain) and intended.backends == {"triton"}
+        convert = super().process_weights_after_loading
+        weights.prepare(layer, convert, plan.layout, keep_padding=keep_padding)
+        if self.wants_transposed_scale and plan.backend == "aiter":
+            transposed_producers.check_producers(planner, config, name, layer.weight)
 
     def apply_weights(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None, **kwargs: Any

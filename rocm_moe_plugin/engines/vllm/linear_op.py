@@ -6,23 +6,16 @@ self-check, is looked up on every call, so a cached graph is right for any outco
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ...gemm.choose import LinearChoice
 from ...gemm.dispatch import run_linear
 from ...gemm.weight import BlockScaleWeight
+from ...selection import ENGINE
+from ..planner import PLANS
 
-
-@dataclass(frozen=True)
-class Served:
-    choice: LinearChoice
-    last_resort: Any  # one of vLLM's kernels
-
-
-served: dict[str, Served] = {}
+last_resorts: dict[str, Any] = {}  # by plan, vLLM's kernel for the steps that are the engine's
 
 
 def linear(
@@ -34,23 +27,16 @@ def linear(
     plan: str,
     wants_transposed_scale: bool,  # a hint to the compiler pass; any layout gives the same answer
 ) -> torch.Tensor:
-    entry, m = served[plan], x.shape[0]
-    backend = entry.choice.backend_for(m)
-    if m and backend == "engine":
-        kernel = entry.last_resort
-        if x_scale is None:
-            x, x_scale = _engine_quantize(kernel, x)
+    m, kernel = x.shape[0], last_resorts[plan]
+    step = PLANS[plan].at(m)
+    if m and x_scale is None and step.backend in (ENGINE, "sgl_kernel"):
+        x, x_scale = kernel.quant_fp8(x.contiguous(), None, None, use_triton=kernel.use_triton)
+    if m and x_scale is not None and step.backend == ENGINE:
         by_column = kernel.quant_fp8.column_major_scales
         x_scale = x_scale.T.contiguous().T if by_column else x_scale.contiguous()
         return kernel.apply_block_scaled_mm(x, weight, x_scale, weight_scale).to(out_dtype)
-    if m and backend == "sgl_kernel" and x_scale is None:
-        x, x_scale = _engine_quantize(entry.last_resort, x)
-    prepared = BlockScaleWeight(weight, weight_scale, entry.choice.layout)
-    return run_linear(backend, x, x_scale, prepared, None, out_dtype)
-
-
-def _engine_quantize(kernel: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return kernel.quant_fp8(x.contiguous(), None, None, use_triton=kernel.use_triton)
+    prepared = BlockScaleWeight(weight, weight_scale, PLANS[plan].layout)
+    return run_linear(step.backend, x, x_scale, prepared, None, out_dtype, step.launch)
 
 
 def _fake(x: torch.Tensor, x_scale: object, weight: torch.Tensor, *rest: Any) -> torch.Tensor:

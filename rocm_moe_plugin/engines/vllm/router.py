@@ -7,36 +7,41 @@ op, so no compiled graph depends on it; CUDA graphs capture it, so it never wait
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from vllm import _aiter_ops, envs
 from vllm.config import get_current_vllm_config_or_none
 from vllm.forward_context import get_forward_context, is_forward_context_available
-from vllm.model_executor.layers.fused_moe.router import fused_topk_bias_router as ungrouped
-from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router import fused_topk_bias_router as biased
+from vllm.model_executor.layers.fused_moe.router import fused_topk_router as unbiased
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
-from ...report import Entry
-from ...selection import backend_module
+from ...report import Entry, left_to_engine
+from ...selection import ENGINE, backend_module
 from ...tensors import dtype_name
 from ...topk.dispatch import run_router
+from ...topk.operator import ROUTER
 from ...topk.outputs import empty_outputs
+from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
-from ..entries import left_to_engine
-from ..patches import Patch, wrap
-from ..planner import Gather, Planner, RouterProblem, alone
-from .layer_facts import max_tokens
+from ..patches import Patch, require, wrap
+from ..planner import Gather, Planner, alone
+from . import policy
+from .layer_facts import compute_device, routing_of
 
-ROUTERS = (GroupedTopKRouter, ungrouped.FusedTopKBiasRouter, FusedTopKRouter)
-Routed = tuple[torch.Tensor, torch.Tensor]
+ROUTERS = (
+    GroupedTopKRouter,
+    require(biased, "FusedTopKBiasRouter"),
+    require(unbiased, "FusedTopKRouter"),
+)
+_aiter_is_on = _aiter_ops.rocm_aiter_ops.is_fused_moe_enabled
 
 
-@dataclass(frozen=True)
-class RouterPlan:
+class RouterPlan(NamedTuple):
     entry: Entry
-    routing: Routing | None = None  # None where the engine routes
+    routing: Routing | None = None  # None where vLLM routes
 
 
 def patches(planner: Planner) -> list[Patch]:
@@ -53,23 +58,22 @@ def _compute_routing(
     router_logits: torch.Tensor,
     indices_type: torch.dtype | None,
     **kwargs: Any,
-) -> Routed:
+) -> tuple[torch.Tensor, torch.Tensor]:
     logits, bias = router_logits, _bias(router)
-    plan = getattr(router, "rocm_moe_plan", None)
-    if plan is None:  # a layer used on its own, outside any worker
+    if not hasattr(router, "rocm_moe_plan"):  # a layer used on its own, outside any worker
         config = get_current_vllm_config_or_none()
-        plan = plan_router(planner, router, logits.shape[1], logits.device, config, alone)
-    routing = plan.routing
+        plan_router(planner, router, logits.shape[1], logits.device, config, alone)
+    entry, routing = router.rocm_moe_plan
     if routing is None or logits.shape[1] != routing.experts:
         return stock(router, hidden_states, logits, indices_type, **kwargs)
-    if _scale(router) != routing.scale or router.top_k != routing.top_k:
-        routing = _routing(router, routing.experts)  # changed after the model was loaded
-
-    backend = plan.entry.choice.backend
-    if backend == "aiter" and _has_one_token_kernel(logits, bias, routing):
-        logits, _ = backend_module("rocm_moe_plugin.topk", "aiter").same_dtype(logits, bias)
+    if entry.backend == "aiter" and _vllm_has_a_faster_kernel(logits, bias, routing):
+        if bias is not None:  # or vLLM would round it to the logits' type
+            logits, _ = backend_module("rocm_moe_plugin.topk", "aiter").same_dtype(logits, bias)
         return stock(router, hidden_states, logits, indices_type, **kwargs)
-    return run_router(backend, logits, bias, routing, _padding(router, len(logits)))
+    scale = getattr(router, "routed_scaling_factor", 1.0)
+    if (scale, router.top_k) != (routing.scale, routing.top_k):  # changed since loading
+        routing = routing_of(router, routing.experts)
+    return run_router(entry.backend, logits, bias, routing, _padding(router, len(logits)))
 
 
 def plan_router(
@@ -79,51 +83,53 @@ def plan_router(
     where: torch.device,
     vllm_config: Any,
     gather: Gather,
-) -> RouterPlan:
-    """Plan a router whose logits have `experts` columns, and keep the plan on it."""
-    try:
-        routing = _routing(router, experts)
-    except (TypeError, ValueError) as reason:
-        plan = RouterPlan(left_to_engine("router", type(router).__name__, str(reason)))
-    else:
-        bias = _bias(router)
-        model = getattr(vllm_config, "model_config", None)
-        dtypes = tuple(dict.fromkeys((torch.float32, getattr(model, "dtype", torch.bfloat16))))
-        tokens = max_tokens(vllm_config) if vllm_config else 16
-        problem = RouterProblem(routing, tokens, dtypes, None if bias is None else bias.dtype)
-        choice = planner.plan_router(problem, _routing_device(where), gather)
-        notes: tuple[str, ...] = ()
-        if bias is not None and bias.dtype != torch.float32:
-            notes = (f"vLLM rounds the correction bias to {dtype_name(bias.dtype)}",)
-        entry = Entry("router", str(routing), choice, notes=notes)
-        plan = RouterPlan(entry, None if choice.backend == "engine" else routing)
-    router.rocm_moe_plan = plan
-    return plan
-
-
-def _routing(router: Any, experts: int) -> Routing:
-    """What the router computes. Raises, saying why, for anything that we leave to vLLM."""
-    if type(router) not in ROUTERS:
-        raise ValueError(f"it serves {', '.join(cls.__name__ for cls in ROUTERS)} only")
-    if getattr(router, "num_fused_shared_experts", 0):
-        raise ValueError("shared experts are fused into the routing")
-    if getattr(router, "_hash_indices_table", None) is not None:
-        raise ValueError("experts come from a table of token ids")
-    if getattr(router, "bias_vl", None) is not None:
-        raise ValueError("image tokens have a bias of their own")
-    groups = getattr(router, "num_expert_group", 1)
-    if groups >= experts:
-        raise ValueError(f"vLLM ignores {groups} groups of {experts} experts")
-    return Routing(
-        experts=experts,
-        top_k=router.top_k,
-        num_groups=groups,
-        topk_groups=getattr(router, "topk_group", 1),
-        renormalize=router.renormalize,
-        scale=_scale(router),
-        scoring=router.scoring_func,
-        has_bias=_bias(router) is not None,
+) -> Entry:
+    """Plan a router whose logits have `experts` columns, keep the plan on it, and report it."""
+    if reason := _refusal(router, experts):
+        router.rocm_moe_plan = RouterPlan(left_to_engine("router", type(router).__name__, reason))
+        return router.rocm_moe_plan.entry
+    routing, bias = routing_of(router, experts), _bias(router)
+    dtype = getattr(getattr(vllm_config, "model_config", None), "dtype", torch.bfloat16)
+    problem = RouterProblem(
+        routing=routing,
+        max_tokens=vllm_config.scheduler_config.max_num_batched_tokens if vllm_config else 16,
+        logits_dtypes=tuple(dict.fromkeys(("float32", dtype_name(dtype)))),
+        bias_dtype=None if bias is None else dtype_name(bias.dtype),
     )
+    dsv4 = hasattr(biased, "can_use_dsv4_topk") and biased.can_use_dsv4_topk(
+        torch.empty(0, experts, dtype=torch.float32),
+        bias,
+        routing.top_k,
+        routing.renormalize,
+        torch.int32,
+    )
+    where = compute_device(where)
+    arch = planner.host(where).device.arch
+    engine = policy.router_kernel(routing, arch, aiter=bool(_aiter_is_on()), dsv4=dsv4)
+    entry = planner.plan(ROUTER, problem, engine, where, gather).entry
+    if problem.bias_dtype not in (None, "float32"):
+        rounded = f"vLLM rounds the correction bias to {problem.bias_dtype}"
+        entry = replace(entry, notes=(*entry.notes, rounded))
+    router.rocm_moe_plan = RouterPlan(entry, None if entry.backend == ENGINE else routing)
+    return entry
+
+
+def _refusal(router: Any, experts: int) -> str | None:
+    if type(router) not in ROUTERS:
+        return f"it serves {', '.join(cls.__name__ for cls in ROUTERS)} only"
+    if getattr(router, "num_fused_shared_experts", 0):
+        return "shared experts are fused into the routing"
+    if getattr(router, "_hash_indices_table", None) is not None:
+        return "experts come from a table of token ids"
+    if getattr(router, "bias_vl", None) is not None:
+        return "image tokens have a bias of their own"
+    if (groups := getattr(router, "num_expert_group", 1)) >= experts:
+        return f"vLLM ignores {groups} groups of {experts} experts"
+    try:
+        routing_of(router, experts)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
 
 
 def _bias(router: Any) -> torch.Tensor | None:
@@ -131,19 +137,8 @@ def _bias(router: Any) -> torch.Tensor | None:
     return None if bias is None else bias.data
 
 
-def _scale(router: Any) -> float:
-    return getattr(router, "routed_scaling_factor", 1.0)
-
-
-def _routing_device(where: torch.device) -> torch.device:
-    """Return the device that routes: offloaded weights wait on the CPU, and run on the GPU."""
-    if where.type == "cpu" and torch.cuda.is_initialized():
-        return torch.device("cuda", torch.cuda.current_device())
-    return where
-
-
 def _padding(router: Any, tokens: int) -> torch.Tensor | None:
-    """The rows that this router has promised vLLM to give id -1."""
+    """Return the mask of the padding rows that must get id -1, if this router masks them."""
     if not (
         _masks_padding(router) and envs.VLLM_MOE_SKIP_PADDING and is_forward_context_available()
     ):
@@ -159,16 +154,18 @@ def _masks_padding(router: Any) -> bool:
     # Before 0.35, each class had its own rule, or none.
     if isinstance(router, GroupedTopKRouter):
         return getattr(router, "skip_padding", False)
-    masks = hasattr(ungrouped, "_get_padding_mask") or hasattr(ungrouped, "get_moe_padding_mask")
-    return masks and not _aiter_ops.rocm_aiter_ops.is_fused_moe_enabled()
+    module = unbiased if _bias(router) is None else biased
+    masks = hasattr(module, "_get_padding_mask") or hasattr(module, "get_moe_padding_mask")
+    return masks and not _aiter_is_on()
 
 
-def _has_one_token_kernel(logits: torch.Tensor, bias: Any, routing: Routing) -> bool:
-    """Whether vLLM would capture its own Triton kernel here, which beats aiter's on one token."""
-    profitable = getattr(_aiter_ops, "_flat_sigmoid_bias_topk_is_profitable", None)
-    if routing.scoring != "sigmoid" or bias is None:
-        return False
-    if len(logits) != 1 or not profitable or not _aiter_ops.rocm_aiter_ops.is_fused_moe_enabled():
+def _vllm_has_a_faster_kernel(logits: torch.Tensor, bias: Any, routing: Routing) -> bool:
+    """Return whether vLLM, on its own measurements, would not call our aiter kernel here."""
+    if bias is None:
+        limit = getattr(unbiased, "_AITER_TOPK_GATING_MAX_TOKENS", len(logits))
+        return routing.scoring == "softmax" and len(logits) > limit and _aiter_is_on()
+    one_token = getattr(_aiter_ops, "_flat_sigmoid_bias_topk_is_profitable", None)
+    if len(logits) != 1 or routing.scoring != "sigmoid" or not (one_token and _aiter_is_on()):
         return False
     outputs = empty_outputs(logits, routing.top_k)
-    return profitable(logits, bias, *outputs, routing.num_groups, routing.topk_groups)
+    return one_token(logits, bias, *outputs, routing.num_groups, routing.topk_groups)

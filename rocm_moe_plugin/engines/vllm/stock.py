@@ -14,8 +14,8 @@ from vllm.model_executor.kernels.linear import (
 from vllm.model_executor.layers.quantization.utils.fp8_utils import get_w8a8_block_fp8_configs
 from vllm.platforms import current_platform
 
-from ...gemm.choose import EngineKernel
 from ...libraries import missing
+from ...selection import EngineKernel
 
 # These multiply the checkpoint's own bytes by fp32 scales, so they can stand in at run time.
 _TAKE_PLAIN_WEIGHTS = (
@@ -56,7 +56,14 @@ def describe(stock: Any) -> EngineKernel:
         and type(stock) is TritonFp8BlockScaledMMKernel
         and get_w8a8_block_fp8_configs(*stock.config.weight_shape, 128, 128) is not None
     )
-    return EngineKernel(type(stock).__name__, is_aiter=_is_aiter(type(stock)), is_tuned=tuned)
+    is_aiter = _is_aiter(type(stock))
+    return EngineKernel(
+        type(stock).__name__,
+        is_aiter=is_aiter,
+        is_tuned=tuned,
+        accepts_plain_weight=last_resort(stock) is stock,
+        is_aiter_triton=is_aiter and bool(stock.use_triton),
+    )
 
 
 def _is_aiter(cls: type) -> bool:

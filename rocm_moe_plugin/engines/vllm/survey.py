@@ -1,63 +1,69 @@
-"""Going through a loaded model: plan its routers, and complete the report."""
+"""Going through a loaded model to plan its routers and complete the report."""
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from ...report import Entry
-from ..entries import left_to_engine
+from ...report import Entry, left_to_engine
 from ..planner import Gather, Planner
-from .stand_aside import linear_refusal, switched_off
+from .layer_facts import compute_device, experts_problem, linear_refusal, routing_of
+from .policy import NOT_BLOCK_FP8, POLICY
 
 
 def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: Gather) -> None:
-    layers = planner.report.layers
-    where = next(model.parameters()).device
+    entries, where = planner.report.layers, compute_device(next(model.parameters()).device)
     planner.host(where)
 
     def unhooked(operator: str) -> str | None:
-        return switched_off(operator, planner.settings) or planner.missing_hooks.get(operator)
+        switched_off = POLICY.switched_off(operator, planner.settings, os.environ)
+        return switched_off or planner.missing_hooks.get(operator)
 
     # Every MoE layer is listed here, a draft model's too, in the same order on every rank.
     for name, layer in vllm_config.compilation_config.static_forward_context.items():
-        router = getattr(layer, "router", None)
+        router, routed = getattr(layer, "router", None), getattr(layer, "routed_experts", layer)
         if not hasattr(router, "select_experts"):
             continue
-        if reason := unhooked("router") or _monolithic(layer):
-            layers[name] = left_to_engine("router", type(router).__name__, reason)
-        if not unhooked("router"):
+        experts = layer.moe_config.num_logical_experts  # without EPLB's redundant ones
+        if not (reason := unhooked("router")):
             from .router import plan_router
 
-            experts = layer.moe_config.num_logical_experts  # without EPLB's redundant ones
-            plan = plan_router(planner, router, experts, where, vllm_config, gather)
-            layers[name] = layers[name] if reason else plan.entry
-        layers[f"{name}.routed_experts"] = _experts_entry(layer, unhooked("experts"))
+            entries[name] = plan_router(planner, router, experts, where, vllm_config, gather)
+            if getattr(routed.quant_method, "is_monolithic", False):
+                reason = "the experts' kernel does its own routing"
+        if reason:
+            entries[name] = left_to_engine("router", _router_shape(router, experts), reason)
+        entries[f"{name}.routed_experts"] = _experts_entry(routed, unhooked("experts"))
 
     for layer in model.modules():
         kernel, name = linear_kernel(layer), getattr(layer, "prefix", None)
-        if kernel is not None and name and name not in layers:
+        if kernel is not None and name and name not in entries:
             reason = (
                 unhooked("linear")
                 or linear_refusal(kernel.config, vllm_config)
                 or f"vLLM chose {type(kernel).__name__} (--linear-backend, VLLM_DISABLED_KERNELS)"
             )
-            layers[name] = left_to_engine(
-                "linear", "{}x{}".format(*kernel.config.weight_shape), reason
-            )
+            shape = "{}x{}".format(*kernel.config.weight_shape)
+            entries[name] = left_to_engine("linear", shape, reason)
 
 
-def _experts_entry(layer: Any, unhooked: str | None) -> Entry:
+def _router_shape(router: Any, experts: int) -> str:
+    with suppress(AttributeError, TypeError, ValueError):  # a class that we do not know
+        return str(routing_of(router, experts))
+    return type(router).__name__
+
+
+def _experts_entry(routed: Any, unhooked: str | None) -> Entry:
     if not unhooked:
         from .experts import report_entry
 
-        if entry := report_entry(layer):
+        if entry := report_entry(routed):
             return entry
-    config = layer.moe_config
-    width = config.intermediate_size_per_partition
-    shape = f"{config.num_local_experts} experts of {config.hidden_dim}x{width}"
-    return left_to_engine("experts", shape, unhooked or "they are not from a block-FP8 checkpoint")
+    reason = unhooked or NOT_BLOCK_FP8
+    return left_to_engine("experts", str(experts_problem(routed.moe_config)), reason)
 
 
 def linear_kernel(layer: torch.nn.Module) -> Any:
@@ -68,12 +74,3 @@ def linear_kernel(layer: torch.nn.Module) -> Any:
             if hasattr(getattr(kernel, "config", None), "weight_shape"):
                 return kernel
     return None
-
-
-def _monolithic(layer: Any) -> str | None:
-    method = getattr(getattr(layer, "routed_experts", layer), "quant_method", None)
-    return (
-        "the experts' kernel does its own routing"
-        if getattr(method, "is_monolithic", False)
-        else None
-    )

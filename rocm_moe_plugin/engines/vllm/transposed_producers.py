@@ -156,8 +156,8 @@ def _check(
     planner: Planner, variant: Variant, k: int, dtype: torch.dtype, where: torch.device
 ) -> None:
     what = f"{variant.original} with transposed scales at K={k}"
-    if fault := planner.check("aiter", what, lambda: _fault(variant, k, dtype, where)):
-        planner.announce("aiter", what, f"{fault}; a copy transposes them instead")
+    if fault := planner.run_check("aiter", what, lambda: _fault(variant, k, dtype, where)):
+        planner.warn_passed_over("aiter", what, f"{fault}; a copy transposes them instead")
     else:
         _trusted.add((variant, k))
 

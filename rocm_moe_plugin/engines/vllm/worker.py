@@ -11,7 +11,7 @@ from vllm import distributed
 from vllm.v1.worker.worker_base import WorkerBase
 
 from ..patches import Patch, wrap
-from ..planner import Failures, Planner
+from ..planner import Planner, Vote
 from . import weights
 from .survey import survey
 
@@ -45,8 +45,8 @@ def _hook(worker: Any, planner: Planner) -> None:
             setattr(worker, name, _on_plain_weights(worker, getattr(worker, name)))
 
 
-def _gather(parallel: Any, own: Failures) -> list[Failures]:
-    """Return the failures of every rank that may route the same tokens as this one."""
+def _gather(parallel: Any, own: Vote) -> list[Vote]:
+    """Return the vote of every rank that may route the same tokens as this one."""
     groups = [distributed.get_tp_group()]
     if getattr(parallel, "prefill_context_parallel_size", 1) > 1:
         groups.append(distributed.get_pcp_group())
@@ -58,7 +58,7 @@ def _gather(parallel: Any, own: Failures) -> list[Failures]:
         if group.world_size > 1:
             replies: list[Any] = [None] * group.world_size
             torch.distributed.all_gather_object(replies, heard, group=group.cpu_group)
-            heard = [failures for reply in replies for failures in reply]
+            heard = [vote for reply in replies for vote in reply]
     return heard
 
 

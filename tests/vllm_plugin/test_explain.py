@@ -1,0 +1,162 @@
+"""`rocm-moe explain` against the start-up report of vLLM's own models, built in this process.
+
+The self-check is left out, as it is from `explain`, so no kernel runs.
+"""
+
+import json
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+
+from harness.checkpoints import COMPRESSED_TENSORS, FP8, QUARK, TINY, model_config
+from harness.machines import MI250X, MI300X, MI355X, R9700, write_table
+from harness.vllm_layers import AITER, NO_AITER
+from rocm_moe_plugin.cli import main
+
+SPARSE = {"index_topk": 2048, "index_n_heads": 32, "index_head_dim": 128}
+ONE_GROUP = {"n_group": 1, "topk_group": 1}
+GATES = [f"model.layers.{index}.mlp.gate" for index in range(TINY.layers)]
+PLAIN_GATES = {"quantization_config": FP8 | {"modules_to_not_convert": GATES}}  # as Qwen's are
+FAMILIES = {
+    "deepseek-v3": ("deepseek", {}),
+    "kimi-k2": ("deepseek", ONE_GROUP),
+    "deepseek-v2": (
+        "deepseek",
+        {
+            "architectures": ["DeepseekV2ForCausalLM"],
+            "model_type": "deepseek_v2",
+            "scoring_func": "softmax",
+            "topk_method": "group_limited_greedy",
+        },
+    ),
+    "glm-5": (
+        "deepseek",
+        SPARSE
+        | ONE_GROUP
+        | {"architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa"},
+    ),
+    "minimax-m2": ("minimax", {}),
+    "qwen3": ("qwen", PLAIN_GATES),
+    "qwen3, 128 experts": ("qwen", PLAIN_GATES | {"num_experts": 128}),
+}
+MACHINES = {
+    "MI355X": (MI355X, AITER),
+    "MI300X": (MI300X, AITER),
+    "MI300X without aiter": (MI300X, NO_AITER),
+    "MI250X": (MI250X, NO_AITER),
+    "R9700": (R9700, AITER),
+}
+# Some of the tiny models' shapes, whole and at TP2. The shuffled GEMM is half a microsecond ahead.
+TUNED = [(704, 256), (256, 256), (512, 256), (768, 256), (384, 256), (256, 128)]
+
+
+@pytest.fixture
+def compare(rocm, tables, monkeypatch, capsys):
+    def run(family, gpu=MI355X, env=AITER, quantization=FP8, tp=1, before=lambda: None):
+        base, changes = FAMILIES[family]
+        write_table(tables["bpreshuffle"], MI355X, TUNED, ms=(16, 32), us=10.0)
+        write_table(tables["plain"], MI355X, TUNED, ms=(16, 32), us=10.5)
+        config = (
+            model_config(base, size=replace(TINY, heads=2 * tp), quantization=quantization)
+            | changes
+        )
+        vllm = rocm(gpu, env, model=config, tp=tp, enforce_eager=False)
+        if vllm.is_older and (quantization is QUARK or family == "glm-5" or gpu is R9700):
+            pytest.skip("`explain` follows the newest vLLM here")
+        before()
+        served = by_layer(start_up_report(vllm, monkeypatch))
+
+        capsys.readouterr()
+        monkeypatch.setenv("VLLM_ROCM_USE_AITER", env.get("VLLM_ROCM_USE_AITER", "0"))
+        device = gpu.name.split()[-1]
+        command = [vllm.config.model_config.model, f"--device={device}", f"--tp={tp}"]
+        command += ["--engine=vllm", "--max-tokens=32", "--json"]
+        assert main(["explain", *command]) == 0
+        explained = by_layer(json.loads(capsys.readouterr().out))
+        assert explained == served
+        assert {operator for operator, _ in served} == {"router", "linear", "experts"}
+        return served
+
+    return run
+
+
+def start_up_report(vllm, monkeypatch):
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    from rocm_moe_plugin.engines.planner import alone
+    from rocm_moe_plugin.engines.vllm.survey import linear_kernel, survey
+
+    monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 0)
+    monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)  # never called
+    monkeypatch.setattr(vllm.planner, "run_check", lambda *_: None)
+    model = initialize_model(vllm.config)
+    for layer in filter(linear_kernel, model.modules()):
+        layer.quant_method.process_weights_after_loading(layer)
+    survey(vllm.planner, model, vllm.config, alone)
+    return vllm.planner.report.as_json()
+
+
+def by_layer(report):
+    """Each layer's entry, but for a remark on vLLM itself. MoE layers go by their number."""
+    return {
+        (entry["operator"], name if entry["operator"] == "linear" else name.split(".")[2]): {
+            **{key: entry[key] for key in ("shape", "backend", "layout", "passed_over")},
+            "notes": [note for note in entry["notes"] if "rounds the correction bias" not in note],
+        }
+        for entry in report["entries"]
+        for name in entry["layers"]
+    }
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families(family, machine, compare):
+    compare(family, *MACHINES[machine])
+
+
+@pytest.mark.parametrize("machine", ["MI355X", "MI250X"])
+@pytest.mark.parametrize("quantization", [COMPRESSED_TENSORS], ids=["ct"])
+def test_formats(quantization, machine, compare):
+    compare("deepseek-v3", *MACHINES[machine], quantization)
+
+
+@pytest.mark.parametrize(
+    "switches",
+    [
+        {"ROCM_MOE_ROUTER": "off", "ROCM_MOE_LINEAR": "off", "ROCM_MOE_EXPERTS": "off"},
+        {"ROCM_MOE_ROUTER": "triton", "ROCM_MOE_LINEAR": "triton", "ROCM_MOE_EXPERTS": "triton"},
+        {"ROCM_MOE_ROUTER": "aiter", "ROCM_MOE_LINEAR": "aiter", "ROCM_MOE_EXPERTS": "aiter"},
+        {"VLLM_ROCM_USE_AITER_LINEAR": "0", "VLLM_ROCM_USE_AITER_MOE": "false"},
+        {"VLLM_ROCM_USE_AITER_LINEAR": "0", "ROCM_MOE_LINEAR": "aiter"},
+        {"VLLM_ROCM_USE_AITER_MOE": "0", "ROCM_MOE_EXPERTS": "triton"},
+        {"VLLM_BATCH_INVARIANT": "1"},
+    ],
+    ids=lambda switches: " ".join(map("=".join, switches.items())),
+)
+def test_switches(switches, compare):
+    compare("minimax-m2", env=AITER | switches)
+
+
+@pytest.mark.parametrize(("family", "backend"), [("deepseek-v3", "engine"), ("glm-5", "aiter")])
+def test_tensor_parallel_ranks_pay_for_a_copy_only_when_compiled(family, backend, compare):
+    served = compare(family, tp=2)
+    assert served["linear", "model.layers.0.self_attn.fused_qkv_a_proj"]["backend"] == backend
+
+
+def test_on_radeon_vllm_keeps_aiters_triton_gemm_for_tuned_shapes(compare, monkeypatch, tmp_path):
+    def with_a_tuned_shape():
+        configs = tmp_path / "aiter/ops/triton/configs/gemm"
+        configs.mkdir(parents=True)
+        (configs / "gfx1201-GEMM-A8W8_BLOCKSCALE-N=768-K=256.json").write_text("{}")
+        monkeypatch.setattr(find_spec("aiter"), "origin", str(tmp_path / "aiter/__init__.py"))
+        monkeypatch.setattr(
+            "vllm._aiter_ops.rocm_aiter_ops.is_triton_gemm_w8a8_tuned",
+            lambda n, k: (n, k) == (768, 256),
+        )
+
+    served = compare(
+        "minimax-m2", R9700, AITER | {"ROCM_MOE_STRICT": "1"}, before=with_a_tuned_shape
+    )
+    qkv, out = (served["linear", f"model.layers.0.self_attn.{n}_proj"] for n in ("qkv", "o"))
+    assert (qkv["backend"], out["backend"]) == ("engine", "triton")
