@@ -24,11 +24,21 @@ import torch
 import triton
 
 from emulator.driver import AbsentDriver
-from rocm_moe_plugin import BlockScaleWeight, device, prepare_fp4_weight, prepare_weight
+from rocm_moe_plugin import (
+    Activation,
+    BlockScaleWeight,
+    device,
+    prepare_channel_weight,
+    prepare_fp4_weight,
+    prepare_int4_weight,
+    prepare_weight,
+)
 from rocm_moe_plugin.barrier_lint import unwaited_barriers
 from rocm_moe_plugin.device import Device
+from rocm_moe_plugin.experts import triton_backend as experts
 from rocm_moe_plugin.experts.dispatch import run_experts
 from rocm_moe_plugin.formats.unquantized import UnquantizedWeight
+from rocm_moe_plugin.formats.weight import Weight
 from rocm_moe_plugin.gemm import triton_backend as gemm
 from rocm_moe_plugin.gemm.grouped import triton_backend as grouped
 from rocm_moe_plugin.topk import triton_backend as topk
@@ -90,6 +100,34 @@ def _expert_calls(gpu: Device) -> Iterator[Call]:
             )
 
 
+def _other_format_calls(gpu: Device) -> Iterator[Call]:
+    """Shards of Kimi-K2.5 in INT4, gpt-oss-120b in MXFP4 and GLM-4.6 in per-channel FP8."""
+
+    def int4(e: int, n: int, k: int) -> Weight:
+        return prepare_int4_weight(
+            new(e, n, k // 8, dtype=torch.int32), new(e, n, k // 32, dtype=BF16)
+        )
+
+    def mxfp4(e: int, n: int, k: int) -> Weight:
+        parts = (new(e, n, k // share, dtype=torch.uint8) for share in (2, 32))
+        return prepare_fp4_weight(*parts, format="mxfp4")
+
+    def channel(e: int, n: int, k: int) -> Weight:
+        return prepare_channel_weight(new(e, n, k, dtype=getattr(torch, gpu.fp8)), new(e, n))
+
+    gpt_oss = {"w13_bias": new(128, 2880, dtype=BF16), "w2_bias": new(128, 2880, dtype=BF16)}
+    gpt_oss["activation"] = Activation("swigluoai", limit=7, interleaved=True)
+    for make, (e, hidden, width), m, options in [
+        (int4, (384, 7168, 256), 1, {}),
+        (mxfp4, (128, 2880, 1440), 4096, gpt_oss),
+        (channel, (160, 5120, 192), 1, {}),
+    ]:
+        x, routed = new(m, hidden, dtype=BF16), (new(m, 8), new(m, 8, dtype=torch.int32), None)
+        weights = make(e, 2 * width, hidden), make(e, hidden, width)
+        call = partial(experts.fused_experts, x, None, *weights, *routed, x, **options)
+        yield {"case": "experts", "m": m}, call
+
+
 def _grouped_calls(gpu: Device) -> Iterator[Call]:
     (g, n, k), sizes = (32, 2048, 7168), new(32, dtype=torch.int32)
     dense = new(g, n, k, dtype=BF16), new(g, k, n, dtype=BF16).mT
@@ -113,8 +151,9 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
     # Wherever a wave stores its part of a split sum, it must wait for that before the barrier.
     before_atomic = code.partition("_atomic_add")[0]
     last_stores = re.split(r"(?:buffer|global)_store", before_atomic)[-1].partition("s_barrier")[0]
+    four_bit = settings.get("FORMAT") in ("int4", "mxfp4", "nvfp4")
     return {
-        "kernel": kernel.name.removesuffix("_kernel"),
+        "kernel": kernel.name.removesuffix("_kernel") + ("_four_bit" if four_bit else ""),
         "settings": settings,
         "vgprs": number(r"\.vgpr_count"),
         "spills": number(r"\.vgpr_spill_count") + number("ScratchSize"),
@@ -153,7 +192,9 @@ def _compile_here(gpu: Device) -> list[dict[str, Any]]:
         patch.object(triton.JITFunction, "run", compile_only),
         patch.object(device, "describe", lambda _: gpu),
     ):
-        calls = chain(_calls(gpu), _expert_calls(gpu), _grouped_calls(gpu))
+        calls = chain(
+            _calls(gpu), _expert_calls(gpu), _other_format_calls(gpu), _grouped_calls(gpu)
+        )
         for case, call in calls:  # noqa: B007 - compile_only reads it
             call()
     return list(compiled.values())

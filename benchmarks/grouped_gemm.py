@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from rocm_moe_plugin import grouped_gemm, prepare_fp4_weight, prepare_weight
+from rocm_moe_plugin import grouped_gemm, prepare_weight
 from rocm_moe_plugin.accuracy import worst_row_error
 from rocm_moe_plugin.formats.spec import FORMATS
 
 from .cells import OURS, Calls, Cell, random_fp8
+from .expert_formats import random_weight
 from .timing import copies_past_the_cache
 
 SHAPES = ((2048, 7168), (7168, 2048))
@@ -20,7 +21,7 @@ TRAINING = "bf16, forward and backward"
 PROBLEMS = [
     *(
         {"weights": weights, "groups": 32, "rows": 512, "n": n, "k": k}
-        for weights in ("bf16", "fp8", "nvfp4", "mxfp4")
+        for weights in ("bf16", "fp8", "nvfp4", "mxfp4", "int4_g32", "fp8_channel")
         for n, k in SHAPES
     ),
     *(
@@ -34,11 +35,9 @@ PROBLEMS = [
 def _weight(kind: str, groups: int, n: int, k: int) -> Any:
     if kind == "fp8":
         return prepare_weight(*random_fp8(groups, n, k))
-    if kind not in FORMATS:
-        return torch.empty(groups, n, k, device="cuda", dtype=torch.bfloat16).normal_(0, k**-0.5)
-    new = partial(torch.randint, device="cuda", dtype=torch.uint8)
-    scale = new(112, 124, (groups, n, k // FORMATS[kind].group))
-    return prepare_fp4_weight(new(256, (groups, n, k // 2)), scale, format=kind)
+    if kind in FORMATS:
+        return random_weight(kind, groups, n, k)
+    return torch.empty(groups, n, k, device="cuda", dtype=torch.bfloat16).normal_(0, k**-0.5)
 
 
 def cell(weights: str, groups: int, rows: int, n: int, k: int) -> Cell:

@@ -15,8 +15,9 @@ MATRIX_INSTRUCTIONS = {  # for FP8 weights, and for bf16 and FP4 ones
     "gfx1100": ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16"),
     "gfx1201": ("v_wmma_f32_16x16x16_fp8_fp8", "v_wmma_f32_16x16x16_bf16"),
 }
-FP8 = ("blockscale_linear", "gate_up", "down", "grouped_gemm_blockscale")
-BF16 = ("grouped_gemm", "weight_grad", "grouped_gemm_fp4")
+FP8 = ("blockscale_linear", "gate_up", "down", "grouped_gemm_quantized")
+FOUR_BIT = ("gate_up_four_bit", "down_four_bit", "grouped_gemm_quantized_four_bit")
+BF16 = ("grouped_gemm", "weight_grad", *FOUR_BIT)
 ACQUIRE_RELEASE = "buffer_wbl2 sc1, vmcnt(0), atomic_add, vmcnt(0), buffer_inv sc1"
 SPLIT_K_FENCES = {  # only gfx942 and gfx950 have several L2s, and so one to write back
     "gfx942": ACQUIRE_RELEASE,
@@ -39,7 +40,7 @@ def variants(arch, names, **settings):
 
 
 def test_every_kernel_fits_its_registers_and_lds(arch):
-    assert {k["kernel"] for k in kernels(arch)} == package_kernels()
+    assert {k["kernel"].removesuffix("_four_bit") for k in kernels(arch)} == package_kernels()
     assert [k for k in kernels(arch) if k["spills"]] == []
     assert max(k["lds"] for k in kernels(arch)) <= (160 if arch == "gfx950" else 64) * 1024
 
@@ -55,8 +56,8 @@ def tile_bytes(kernel):
     m, n, k = settings["BLOCK_M"], settings["BLOCK_N"], settings.get("BLOCK_K", 128)
     if kernel["kernel"] in FP8:
         return n * k, m * k * (2 if settings["QUANTIZES"] else 1)
-    weight = {"grouped_gemm": 2 * n * k, "weight_grad": 2 * m * n, "grouped_gemm_fp4": n * k // 2}
-    return weight[kernel["kernel"]], 2 * m * k
+    weight = {"grouped_gemm": 2 * n * k, "weight_grad": 2 * m * n}
+    return weight.get(kernel["kernel"], n * k // 2), 2 * m * k
 
 
 def test_weights_are_loaded_128_bits_at_a_time(arch):
@@ -68,7 +69,7 @@ def test_weights_are_loaded_128_bits_at_a_time(arch):
         x = 0 if arch == "gfx950" else x  # its go straight to LDS
         assert kernel["loads_of_128_bits"] >= max(weight, 1) + x, kernel
         bytewise = [load for load in kernel["loads"] if re.search(r"byte|(?<!12)8$", load)]
-        assert not bytewise or kernel["kernel"] == "grouped_gemm_fp4", kernel
+        assert not bytewise or kernel["kernel"] in FOUR_BIT, kernel
 
 
 def test_shuffled_decode_tiles_bypass_the_lds(arch):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import torch
 import triton.language as tl
 
 from .. import device
+from ..formats.spec import BLOCK, SILU, Activation
+from ..formats.weight import Weight
 from ..gemm import arrivals
-from ..gemm.problem import BLOCK
-from ..gemm.triton_backend import as_operand, conversion, quantize, tile_constants
-from ..gemm.weight import BlockScaleWeight
+from ..gemm.problem import blocks
+from ..gemm.triton_backend import as_operand, conversion, quantize
+from ..gemm.triton_product import Constants, WeightKind, product_constants, weight_arguments
 from ..tensors import dense, dtype_name
 from .triton_kernel import down_kernel, gate_up_kernel, prepare_kernel, sum_picks_kernel
 from .triton_launch import ExpertsLaunch, bucket, chunk_tokens, launch_settings
@@ -21,35 +23,40 @@ from .triton_launch import ExpertsLaunch, bucket, chunk_tokens, launch_settings
 SUM_COLUMNS = 1024
 SORT_LANES = 2048
 QUANTIZE_ROWS = 64
-Constants = dict[str, object]
 
 
 def fused_experts(
     x: torch.Tensor,
     x_scale: torch.Tensor | None,
-    w13: BlockScaleWeight,
-    w2: BlockScaleWeight,
+    w13: Weight,
+    w2: Weight,
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
     expert_map: torch.Tensor | None,
     out: torch.Tensor,
     launch: ExpertsLaunch | None = None,
+    *,
+    activation: Activation = SILU,
+    w13_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
 ) -> None:
-    (tokens, top_k), (experts, hidden, width) = topk_ids.shape, w2.data.shape
+    (tokens, top_k), (experts, hidden, width) = topk_ids.shape, w2.shape
     if tokens > (step := chunk_tokens(hidden, width, top_k)):
         for rows in (slice(start, start + step) for start in range(0, tokens, step)):
-            scale = None if x_scale is None else x_scale[rows]
-            picked = topk_weights[rows], topk_ids[rows], expert_map
-            fused_experts(x[rows], scale, w13, w2, *picked, out[rows], launch)
+            fused_experts(
+                x[rows], None if x_scale is None else x_scale[rows], w13, w2,
+                topk_weights[rows], topk_ids[rows], expert_map, out[rows], launch,
+                activation=activation, w13_bias=w13_bias, w2_bias=w2_bias,
+            )  # fmt: skip
         return
 
-    where, fp8, picks = x.device, w13.data.dtype, tokens * top_k
+    where, picks, is_fp8 = x.device, tokens * top_k, w13.spec.is_fp8
     map_length = 0 if expert_map is None else expert_map.shape[0]
     sizes = bucket(tokens), experts, map_length or experts, hidden, width, top_k
-    kinds = fp8, w13.layout, w2.layout, out.dtype
+    kinds = WeightKind.of(w13), WeightKind.of(w2), out.dtype, activation
     launch, prepare, gate_up, down = _constants(where, sizes, *kinds, launch)
     ids = dense(topk_ids)
-    routed = ids, None if expert_map is None else dense(expert_map)
+    routed = ids, _dense_or_none(expert_map)
     counts = picks, experts, map_length
 
     tiles, block_m = launch.tiles(picks, experts), launch.down.block_m
@@ -58,62 +65,70 @@ def fused_experts(
         ids.new_empty(tiles * block_m, dtype=torch.int32),
     )
     x = dense(x)
-    quantizing = x_scale is None and not launch.gate_up.quantizes
+    quantizing = is_fp8 and x_scale is None and not launch.gate_up.quantizes
     if not launch.search:
         source, programs = None, experts
         if quantizing:
-            source, x = x, x.new_empty(x.shape, dtype=fp8)
-            x_scale = x.new_empty((tokens, hidden // BLOCK), dtype=torch.float32)
-            programs += -(-tokens // QUANTIZE_ROWS) * (hidden // BLOCK)
+            source, x = x, x.new_empty(x.shape, dtype=w13.data.dtype)
+            x_scale = x.new_empty((tokens, blocks(hidden)), dtype=torch.float32)
+            programs += math.ceil(tokens / QUANTIZE_ROWS) * blocks(hidden)
         prepare_kernel[(programs,)](
             source, as_operand(x, prepare), x_scale, *routed, *table, *counts, tiles, tokens,
             **prepare,
         )  # fmt: skip
     elif quantizing:
-        x, x_scale = quantize(x, fp8)
+        x, x_scale = quantize(x, w13.data.dtype)
 
-    programs, splits = tiles * (width // BLOCK), launch.gate_up.splits
-    h = as_operand(x.new_empty((tiles * block_m, width), dtype=fp8), down)
-    h_scale = x.new_empty(programs * block_m, dtype=torch.float32)
+    programs, splits = tiles * launch.column_blocks(width), launch.gate_up.splits
+    h = x.new_empty((tiles * block_m, width), dtype=w2.data.dtype if is_fp8 else out.dtype)
+    h_scale = x.new_empty(programs * block_m, dtype=torch.float32) if is_fp8 else None
+    h = as_operand(h, down)
     partials = counters = None
     if splits:
-        partials = h_scale.new_empty(programs * 2 * splits * block_m * BLOCK)
+        size = programs * 2 * splits * block_m * launch.gate_up.block_n
+        partials = x.new_empty(size, dtype=torch.float32)
         counters = arrivals.counters(programs, where)
     gate_up_kernel[(programs, 2 * splits or 1)](
-        as_operand(x, gate_up), x_scale, as_operand(w13.data, gate_up), w13.scale, h, h_scale,
-        *routed, *table, partials, counters, *counts,
-        hidden, *((0, 0) if x_scale is None else x_scale.stride()), *w13.data.stride()[:2],
-        **gate_up,
+        as_operand(x, gate_up), x_scale, *weight_arguments(w13, gate_up), _dense_or_none(w13_bias),
+        h, h_scale, *routed, *table, partials, counters, *counts,
+        hidden, *((0, 0) if x_scale is None else x_scale.stride()), **gate_up,
     )  # fmt: skip
 
     y = out.new_empty((picks, hidden))
-    down_kernel[(tiles * (hidden // launch.down.block_n // launch.run),)](
-        h, h_scale, as_operand(w2.data, down), w2.scale, dense(topk_weights), y, *table,
-        *w2.data.stride()[:2], **down,
+    down_kernel[(tiles * math.ceil(hidden / (launch.down.block_n * launch.run)),)](
+        h, h_scale, *weight_arguments(w2, down), _dense_or_none(w2_bias),
+        dense(topk_weights), y, *table, **down,
     )  # fmt: skip
-    sum_picks_kernel[(tokens, -(-hidden // SUM_COLUMNS))](
+    sum_picks_kernel[(tokens, math.ceil(hidden / SUM_COLUMNS))](
         y, out, *routed, *counts, HIDDEN=hidden, TOP_K=top_k, BLOCK=SUM_COLUMNS
     )
+
+
+def _dense_or_none(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else dense(tensor)
 
 
 @functools.cache
 def _constants(
     where: torch.device,
-    sizes: tuple[int, ...],
-    fp8: torch.dtype,
-    w13_layout: str,
-    w2_layout: str,
+    sizes: tuple[int, int, int, int, int, int],
+    w13: WeightKind,
+    w2: WeightKind,
     dtype: torch.dtype,
+    activation: Activation,
     launch: ExpertsLaunch | None,
 ) -> tuple[ExpertsLaunch, Constants, Constants, Constants]:
+    """Return the launch, and the constants of `prepare`, `gate_up` and `down`."""
     gpu, (*_, hidden, width, top_k) = device.describe(where), sizes
-    launch = launch or launch_settings(gpu, *sizes)
+    launch = launch or launch_settings(gpu, *sizes, w13.spec)
     shape = {"HIDDEN": hidden, "WIDTH": width}
-    gate_up = tile_constants(gpu, launch.gate_up, fp8, w13_layout) | shape
+    gate_up = product_constants(gpu, launch.gate_up, w13, aligned=width % BLOCK == 0) | shape
     gate_up |= {"TOP_K": top_k, "DTYPE": getattr(tl, dtype_name(dtype))}
     gate_up |= {"SEARCH": launch.search, "SPLITS": launch.gate_up.splits}
-    launch = replace(launch, run=math.gcd(launch.run, hidden // launch.down.block_n))
-    down = tile_constants(gpu, launch.down, fp8, w2_layout) | shape | {"RUN": launch.run}
-    prepare = conversion(gpu, fp8) | {"HIDDEN": hidden, "BLOCK_M": launch.down.block_m}
+    gate_up |= {name.upper(): value for name, value in asdict(activation).items()}
+    down = product_constants(gpu, launch.down, w2) | shape
+    if down["FORMAT"] == "block":  # its loop masks no rows, so no tile may lie past the edge
+        launch = replace(launch, run=math.gcd(launch.run, math.ceil(hidden / launch.down.block_n)))
+    prepare = conversion(gpu, w13.dtype) | {"HIDDEN": hidden, "BLOCK_M": launch.down.block_m}
     prepare |= {"SORT_LANES": SORT_LANES, "QUANTIZE_ROWS": QUANTIZE_ROWS, "num_warps": 8}
-    return launch, prepare, gate_up, down
+    return launch, prepare, gate_up, down | {"RUN": launch.run}

@@ -1,27 +1,24 @@
-"""The expert MLP over the tiles of `triton_tiling_kernel`. A few tokens need no `prepare`.
+"""The expert MLP over the tiles of `triton_tiling_kernel`. Decode needs no `prepare`.
 
-    prepare   the tile table, and x quantised to FP8                     [tokens, hidden]
-    gate_up   x -> silu(x W_gate.T) * (x W_up.T), quantised to FP8     [tiles * BLOCK_M, width]
+    prepare   the tile table, and x quantised if the weights are FP8     [tokens, hidden]
+    gate_up   x -> activation(x W_gate.T, x W_up.T)                      [tiles * BLOCK_M, width]
     down      that -> its product with W_down, times the pick's weight   [picks, hidden]
     sum       those -> each token's total, slot by slot                  [tokens, hidden]
 
-A gate_up program makes 128 columns, one scale block, so it can quantise them for `down` itself.
+With FP8 weights a gate_up program makes 128 columns, one scale block, and quantises them itself.
 """
 
 import triton
 import triton.language as tl
 
 from ..gemm.triton_fp8 import narrow, quantize_rows
+from ..gemm.triton_operands_kernel import Matrix, Rows
+from ..gemm.triton_product_kernel import product_tile
 from ..gemm.triton_quantize_kernel import quantize_tile
-from ..gemm.triton_tile_kernel import (
-    arrives_last,
-    blockscale_tile,
-    release_lds,
-    scale_rows,
-    sum_parts,
-)
+from ..gemm.triton_tile_kernel import arrives_last, release_lds, scale_rows, sum_parts
 from ..triton_jit import jit_kernel
-from .triton_tiling_kernel import local_experts, sort_picks, tile_led_by
+from .triton_activation_kernel import activate
+from .triton_tiling_kernel import local_experts, picks_from, sort_picks, starts_a_tile
 
 
 @jit_kernel(do_not_specialize=["num_picks", "num_tiles", "num_tokens"])
@@ -45,7 +42,7 @@ def prepare_kernel(
     SORT_LANES: tl.constexpr,
     QUANTIZE_ROWS: tl.constexpr,
 ) -> None:
-    """Sorting is bound by arithmetic and quantising by memory, so one hides behind the other."""
+    """Sort picks and quantise x in one launch: one is bound by arithmetic, the other by memory."""
     program = tl.program_id(0)
     if program < num_experts:
         sort_picks(
@@ -55,41 +52,95 @@ def prepare_kernel(
     elif x_ptr is not None:
         quantize_tile(
             program - num_experts, x_ptr, q_ptr, q_scale_ptr, num_tokens, HIDDEN,
-            HIDDEN, HIDDEN // 128, 1, FP8, NATIVE, False, QUANTIZE_ROWS,
+            HIDDEN, (HIDDEN + 127) // 128, 1, FP8, NATIVE, False, QUANTIZE_ROWS,
         )  # fmt: skip
 
 
 @triton.jit
-def _activate(
-    gate: tl.tensor,
-    up: tl.tensor,
+def _half_rows(
+    half: tl.tensor,
+    block: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the first row of w13 for one of a block's two products, and the rows from there on.
+
+    The two are the block's gate rows and its up rows. If those are interleaved, they are the first
+    and the second BLOCK_N of them, so that a product always reads consecutive rows.
+    """
+    if INTERLEAVED:
+        n0 = (2 * block + half) * BLOCK_N
+        rows = 2 * WIDTH - n0
+    else:
+        n0 = half * WIDTH + block * BLOCK_N
+        rows = WIDTH - block * BLOCK_N
+    return n0, rows if WIDTH % BLOCK_N else BLOCK_N
+
+
+@triton.jit
+def _add_bias(tile: tl.tensor, bias_ptr: tl.tensor, n0: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    if bias_ptr is not None:
+        column = tl.arange(0, tile.shape[1])
+        tile += tl.load(bias_ptr + n0 + column, column < columns, 0.0).to(tl.float32)[None, :]
+    return tile
+
+
+@triton.jit
+def _finish_gate_up(
+    first: tl.tensor,
+    second: tl.tensor,
     h_ptr: tl.tensor,
     h_scale_ptr: tl.tensor,
     live: tl.tensor,
+    columns: tl.tensor,
     WIDTH: tl.constexpr,
+    KIND: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    BETA: tl.constexpr,
+    LINEAR_BETA: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     FP8: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> None:
-    gate, up = gate.to(tl.float32), up.to(tl.float32)
-    h, scale = quantize_rows(gate * tl.sigmoid(gate) * up, FP8, NATIVE)
-    row = tl.arange(0, h.shape[0])
-    tl.store(h_ptr + (row[:, None] * WIDTH + tl.arange(0, 128)[None, :]), h, mask=live[:, None])
-    tl.store(h_scale_ptr + row, scale)  # `down` reads every row's
+    """Store the activation of a block's two products, as the input of `down`."""
+    BLOCK_M: tl.constexpr = first.shape[0]
+    BLOCK_N: tl.constexpr = first.shape[1]
+    if INTERLEAVED:
+        first, second = tl.join(first, second).permute(0, 2, 1).reshape(BLOCK_M, BLOCK_N, 2).split()
+    h = activate(first, second, KIND, LIMIT, ALPHA, BETA, LINEAR_BETA)
+    row, column = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)[None, :]
+    inside = live[:, None] & (column < columns)
+    if h_scale_ptr is None:
+        tl.store(h_ptr + (row[:, None] * WIDTH + column), narrow(h, first.dtype), mask=inside)
+    else:
+        tl.static_assert(BLOCK_N == 128)
+        h, scale = quantize_rows(h, FP8, NATIVE)
+        tl.store(h_ptr + (row[:, None] * WIDTH + column), h, mask=inside)
+        tl.store(h_scale_ptr + row, scale)  # `down` reads every row's
 
 
 @jit_kernel(do_not_specialize=["num_picks", "x_scale_stride_m", "x_scale_stride_k"])
 def gate_up_kernel(
     x_ptr: tl.tensor,
-    x_scale_ptr: tl.tensor,  # None: x is not yet quantised, and each program does that itself
+    x_scale_ptr: tl.tensor,  # None: x is not quantised; for FP8 weights each program does that
     w_ptr: tl.tensor,
     w_scale_ptr: tl.tensor,
+    global_scale_ptr: tl.tensor,  # or None
+    w_stride_expert: tl.tensor,
+    w_stride: tl.tensor,
+    scale_stride_expert: tl.constexpr,
+    scale_stride_n: tl.constexpr,
+    scale_stride_k: tl.constexpr,
+    bias_ptr: tl.tensor,  # or None
     h_ptr: tl.tensor,
-    h_scale_ptr: tl.tensor,  # [tiles, width / 128, BLOCK_M]
+    h_scale_ptr: tl.tensor,  # [tiles, width / 128, BLOCK_M], or None if h is not quantised
     ids_ptr: tl.tensor,
     map_ptr: tl.tensor,
     tile_experts_ptr: tl.tensor,
     tile_picks_ptr: tl.tensor,
-    partials_ptr: tl.tensor,  # fp32 [programs, 2 * SPLITS, BLOCK_M, 128], if SPLITS
+    partials_ptr: tl.tensor,  # fp32 [programs, 2 * SPLITS, BLOCK_M, BLOCK_N], if SPLITS
     arrivals_ptr: tl.tensor,  # int32 [programs], zero before and after the launch, if SPLITS
     num_picks: tl.tensor,
     num_experts: tl.tensor,
@@ -97,82 +148,111 @@ def gate_up_kernel(
     x_stride: tl.tensor,
     x_scale_stride_m: tl.tensor,
     x_scale_stride_k: tl.tensor,
-    w_stride_expert: tl.tensor,
-    w_stride: tl.tensor,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     DTYPE: tl.constexpr,  # what products are rounded to
     SEARCH: tl.constexpr,  # 0, or a bound on num_picks: the tile table is then made here
-    SPLITS: tl.constexpr,  # programs along K for each of gate and up; 0: one does both
+    SPLITS: tl.constexpr,  # split-K programs for each of the two products; 0: one does both
+    BLOCK_M: tl.constexpr,
+    KIND: tl.constexpr,  # the fields of `Activation`
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    BETA: tl.constexpr,
+    LINEAR_BETA: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    FORMAT: tl.constexpr,  # from here on, `product_tile`'s
+    GROUP: tl.constexpr,
+    SMALL_SCALES: tl.constexpr,
+    DECODE: tl.constexpr,
+    LANE: tl.constexpr,
     FP8: tl.constexpr,
     NATIVE: tl.constexpr,
     SHUFFLED: tl.constexpr,
-    BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
     WEIGHT_LEFT: tl.constexpr,
     CDNA: tl.constexpr,
 ) -> None:
-    tl.static_assert(BLOCK_N == 128)
-    BLOCKS_K: tl.constexpr = HIDDEN // 128
-    BLOCKS_N: tl.constexpr = WIDTH // 128
+    STEPS: tl.constexpr = (HIDDEN + BLOCK_K - 1) // BLOCK_K
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     program, part = tl.program_id(0), tl.program_id(1)
-    tile, block_n = program // BLOCKS_N, program % BLOCKS_N
+    tile, block = program // BLOCKS, program % BLOCKS
     row = tl.arange(0, BLOCK_M)
     tile_picks_ptr += tile * BLOCK_M
     if SEARCH:
-        everyone = tl.arange(0, SEARCH)
+        everyone, writes_table = tl.arange(0, SEARCH), (block == 0) & (part == 0)
         experts = local_experts(ids_ptr, map_ptr, everyone, num_picks, num_experts, map_length)
-        expert, picks = tile_led_by(tile, experts, BLOCK_M)
-        if (block_n == 0) & (part == 0):
-            tl.store(tile_experts_ptr + tile, expert)
-            tl.store(tile_picks_ptr + row, picks)
+        expert = local_experts(ids_ptr, map_ptr, tile, num_picks, num_experts, map_length)
+        shares = experts == expert
+        expert = tl.where(starts_a_tile(tile, shares, BLOCK_M), expert, -1)
+        tl.store(tile_experts_ptr + tile, expert, mask=writes_table)
+        if expert < 0:
+            return
+        picks = picks_from(tile, shares, BLOCK_M)
+        tl.store(tile_picks_ptr + row, picks, mask=writes_table)
         scale_picks = tl.gather(picks, scale_rows(BLOCK_M, WEIGHT_LEFT), 0)
     else:
         expert, picks = tl.load(tile_experts_ptr + tile), tl.load(tile_picks_ptr + row)
         scale_picks = tl.load(tile_picks_ptr + scale_rows(BLOCK_M, WEIGHT_LEFT))
-    if expert < 0:
-        return
+        if expert < 0:
+            return
 
-    live, x_offsets = picks >= 0, picks // TOP_K * x_stride
-    x_scale_offsets = tl.maximum(scale_picks, 0) // TOP_K * x_scale_stride_m
-    w_ptr += expert.to(tl.int64) * w_stride_expert + block_n.to(tl.int64) * 128 * w_stride
-    w_scale_ptr += (expert * 2 * BLOCKS_N + block_n) * BLOCKS_K
-    h_ptr += tile.to(tl.int64) * BLOCK_M * WIDTH + block_n * 128
-    h_scale_ptr += program * BLOCK_M
-    to_up, to_up_scale = w_stride.to(tl.int64) * WIDTH, BLOCKS_N * BLOCKS_K
+    live, expert = picks >= 0, expert.to(tl.int64)
+    x = Rows(
+        x_ptr, picks // TOP_K * x_stride, live,
+        x_scale_ptr, tl.maximum(scale_picks, 0) // TOP_K * x_scale_stride_m, x_scale_stride_k,
+    )  # fmt: skip
+    w = Matrix(
+        w_ptr + expert * w_stride_expert, w_stride,
+        w_scale_ptr + expert * scale_stride_expert, scale_stride_n, scale_stride_k,
+        None if global_scale_ptr is None else tl.load(global_scale_ptr + expert),
+    )  # fmt: skip
+    h_ptr += tile.to(tl.int64) * BLOCK_M * WIDTH + block * BLOCK_N
+    h_columns = WIDTH - block * BLOCK_N if WIDTH % BLOCK_N else BLOCK_N
+    if h_scale_ptr is not None:
+        h_scale_ptr += program * BLOCK_M
+    if bias_ptr is not None:
+        bias_ptr += expert * 2 * WIDTH
 
     if SPLITS:
         half, split = part // SPLITS, part % SPLITS
-        product = blockscale_tile(
-            x_ptr, x_offsets, live, x_scale_ptr, x_scale_offsets, x_scale_stride_k,
-            w_ptr + half * to_up, w_scale_ptr + half * to_up_scale, w_stride, 128,
-            HIDDEN, split * BLOCKS_K // SPLITS, (split + 1) * BLOCKS_K // SPLITS,
-            FP8, NATIVE, SHUFFLED, False, 128, STAGES, WEIGHT_LEFT, CDNA,
+        n0, columns = _half_rows(half, block, WIDTH, BLOCK_N, INTERLEAVED)
+        product = product_tile(
+            x, w, n0, columns, split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS,
+            HIDDEN, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
+            BLOCK_N, BLOCK_K, STAGES, WEIGHT_LEFT, CDNA,
         )  # fmt: skip
-        TILE: tl.constexpr = BLOCK_M * 128
+        product = _add_bias(product, bias_ptr, n0, tl.where(split == 0, columns, 0))
+        TILE: tl.constexpr = BLOCK_M * BLOCK_N
         parts = partials_ptr + program * 2 * SPLITS * TILE
-        parts += row[:, None] * 128 + tl.arange(0, 128)[None, :]
+        parts += row[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
         tl.store(parts + part * TILE, product, mask=live[:, None])
         if arrives_last(arrivals_ptr + program, 2 * SPLITS, CDNA):
-            gate = narrow(sum_parts(parts, live[:, None], SPLITS), DTYPE)
-            up = narrow(sum_parts(parts + SPLITS * TILE, live[:, None], SPLITS), DTYPE)
-            _activate(gate, up, h_ptr, h_scale_ptr, live, WIDTH, FP8, NATIVE)
+            first = narrow(sum_parts(parts, live[:, None], SPLITS), DTYPE)
+            second = narrow(sum_parts(parts + SPLITS * TILE, live[:, None], SPLITS), DTYPE)
+            _finish_gate_up(
+                first, second, h_ptr, h_scale_ptr, live, h_columns,
+                WIDTH, KIND, LIMIT, ALPHA, BETA, LINEAR_BETA, INTERLEAVED, FP8, NATIVE,
+            )  # fmt: skip
             tl.store(arrivals_ptr + program, 0)
     else:
-        # Two values: of two names for one, Triton would not see `gate` change in the loop.
-        gate, up = tl.zeros((BLOCK_M, 128), DTYPE), tl.zeros((BLOCK_M, 128), DTYPE)
+        # Allocate these separately: if they alias, Triton does not treat `first` as loop-carried.
+        first, second = tl.zeros((BLOCK_M, BLOCK_N), DTYPE), tl.zeros((BLOCK_M, BLOCK_N), DTYPE)
         for half in range(2):  # one after the other, which takes half the registers
-            product = blockscale_tile(
-                x_ptr, x_offsets, live, x_scale_ptr, x_scale_offsets, x_scale_stride_k,
-                w_ptr + half * to_up, w_scale_ptr + half * to_up_scale, w_stride, 128,
-                HIDDEN, 0, BLOCKS_K,
-                FP8, NATIVE, SHUFFLED, False, 128, STAGES, WEIGHT_LEFT, CDNA,
+            n0, columns = _half_rows(half, block, WIDTH, BLOCK_N, INTERLEAVED)
+            product = product_tile(
+                x, w, n0, columns, 0, STEPS,
+                HIDDEN, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
+                BLOCK_N, BLOCK_K, STAGES, WEIGHT_LEFT, CDNA,
             )  # fmt: skip
-            gate, up = up, narrow(product, DTYPE)
+            first, second = second, narrow(_add_bias(product, bias_ptr, n0, columns), DTYPE)
             release_lds()
-        _activate(gate, up, h_ptr, h_scale_ptr, live, WIDTH, FP8, NATIVE)
+        _finish_gate_up(
+            first, second, h_ptr, h_scale_ptr, live, h_columns,
+            WIDTH, KIND, LIMIT, ALPHA, BETA, LINEAR_BETA, INTERLEAVED, FP8, NATIVE,
+        )  # fmt: skip
 
 
 @jit_kernel()
@@ -181,49 +261,69 @@ def down_kernel(
     h_scale_ptr: tl.tensor,
     w_ptr: tl.tensor,
     w_scale_ptr: tl.tensor,
+    global_scale_ptr: tl.tensor,
+    w_stride_expert: tl.tensor,
+    w_stride: tl.tensor,
+    scale_stride_expert: tl.constexpr,
+    scale_stride_n: tl.constexpr,
+    scale_stride_k: tl.constexpr,
+    bias_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     y_ptr: tl.tensor,
     tile_experts_ptr: tl.tensor,
     tile_picks_ptr: tl.tensor,
-    w_stride_expert: tl.tensor,
-    w_stride: tl.tensor,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
+    RUN: tl.constexpr,  # column tiles that share one pipeline: a narrow expert is only a few steps
+    BLOCK_M: tl.constexpr,
+    FORMAT: tl.constexpr,  # from here on, `product_tile`'s
+    GROUP: tl.constexpr,
+    SMALL_SCALES: tl.constexpr,
+    DECODE: tl.constexpr,
+    LANE: tl.constexpr,
     FP8: tl.constexpr,
     NATIVE: tl.constexpr,
     SHUFFLED: tl.constexpr,
-    BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
     WEIGHT_LEFT: tl.constexpr,
     CDNA: tl.constexpr,
-    RUN: tl.constexpr,  # column tiles that share one pipeline: a narrow expert is only a few steps
 ) -> None:
-    BLOCKS_K: tl.constexpr = WIDTH // 128
-    RUNS: tl.constexpr = HIDDEN // (RUN * BLOCK_N)
+    STEPS: tl.constexpr = (WIDTH + BLOCK_K - 1) // BLOCK_K
+    RUNS: tl.constexpr = (HIDDEN + RUN * BLOCK_N - 1) // (RUN * BLOCK_N)
+    RAGGED: tl.constexpr = HIDDEN % (RUN * BLOCK_N) != 0
     tile, run = tl.program_id(0) // RUNS, tl.program_id(0) % RUNS
-    row = tl.arange(0, BLOCK_M)
+    row, column = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)[None, :]
     expert, picks = tl.load(tile_experts_ptr + tile), tl.load(tile_picks_ptr + tile * BLOCK_M + row)
     if expert < 0:
         return
 
-    live = picks >= 0
+    live, expert = picks >= 0, expert.to(tl.int64)
     weights = tl.load(weights_ptr + picks, mask=live).to(tl.float32)
-    h_ptr += tile.to(tl.int64) * BLOCK_M * WIDTH
-    w_ptr += expert.to(tl.int64) * w_stride_expert
-    y_offsets = picks[:, None] * HIDDEN + tl.arange(0, BLOCK_N)[None, :]
+    h = Rows(
+        h_ptr + tile.to(tl.int64) * BLOCK_M * WIDTH, row * WIDTH, live,
+        None if h_scale_ptr is None else h_scale_ptr + tile * STEPS * BLOCK_M,
+        scale_rows(BLOCK_M, WEIGHT_LEFT), BLOCK_M,
+    )  # fmt: skip
+    w = Matrix(
+        w_ptr + expert * w_stride_expert, w_stride,
+        w_scale_ptr + expert * scale_stride_expert, scale_stride_n, scale_stride_k,
+        None if global_scale_ptr is None else tl.load(global_scale_ptr + expert),
+    )  # fmt: skip
+    if bias_ptr is not None:
+        bias_ptr += expert * HIDDEN
+    y_offsets = picks[:, None] * HIDDEN + column
     for step in tl.range(RUN, flatten=True):
         n0 = (run * RUN + step) * BLOCK_N
-        y = blockscale_tile(
-            h_ptr, row * WIDTH, live,
-            h_scale_ptr + tile * BLOCKS_K * BLOCK_M, scale_rows(BLOCK_M, WEIGHT_LEFT), BLOCK_M,
-            w_ptr + n0.to(tl.int64) * w_stride,
-            w_scale_ptr + (expert * (HIDDEN // 128) + n0 // 128) * BLOCKS_K, w_stride, BLOCK_N,
-            WIDTH, 0, BLOCKS_K,
-            FP8, NATIVE, SHUFFLED, False, BLOCK_N, STAGES, WEIGHT_LEFT, CDNA,
+        columns = HIDDEN - n0 if RAGGED else BLOCK_N
+        y = product_tile(
+            h, w, n0, columns, 0, STEPS,
+            WIDTH, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
+            BLOCK_N, BLOCK_K, STAGES, WEIGHT_LEFT, CDNA,
         )  # fmt: skip
-        y = narrow(y * weights[:, None], y_ptr.dtype.element_ty)
-        tl.store(y_ptr + n0 + y_offsets, y, mask=live[:, None])
+        y = narrow(_add_bias(y, bias_ptr, n0, columns) * weights[:, None], y_ptr.dtype.element_ty)
+        tl.store(y_ptr + n0 + y_offsets, y, live[:, None] & (column < columns))
         release_lds()
 
 
@@ -244,8 +344,8 @@ def sum_picks_kernel(
     total = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(TOP_K):
         pick = token * TOP_K + slot
-        served = local_experts(ids_ptr, map_ptr, pick, num_picks, num_experts, map_length) >= 0
-        y = tl.load(y_ptr + pick * HIDDEN + column, mask=served & (column < HIDDEN), other=0.0)
+        expert = local_experts(ids_ptr, map_ptr, pick, num_picks, num_experts, map_length)
+        y = tl.load(y_ptr + pick * HIDDEN + column, column < tl.where(expert >= 0, HIDDEN, 0), 0.0)
         total += y.to(tl.float32)
     out_ptr += token * HIDDEN
     tl.store(out_ptr + column, narrow(total, out_ptr.dtype.element_ty), mask=column < HIDDEN)

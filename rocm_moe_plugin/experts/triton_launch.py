@@ -10,11 +10,14 @@ import math
 from dataclasses import dataclass, replace
 
 from ..device import Device
-from ..gemm.problem import BLOCK
+from ..formats.spec import BLOCK, BLOCK_FP8, WeightFormat
+from ..gemm.problem import blocks
+from ..gemm.triton_four_bit_launch import four_bit_launch
 from ..gemm.triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch
 
 CHUNK_ELEMENTS = 1 << 29  # of the largest intermediate, which is 1 GiB of bf16
 LARGEST_BUCKET = 8192
+DECODE_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -24,31 +27,46 @@ class ExpertsLaunch:
     gate_up: Launch
     down: Launch
     search: int = 0  # up to this many picks, each program finds its own tile, with no sort
-    run: int = 1  # column tiles that a program of `down` makes, if that divides their number
+    run: int = 1  # column tiles that a program of `down` makes
 
     def tiles(self, picks: int, experts: int) -> int:
         return picks if self.search else picks // self.down.block_m + experts
 
+    def column_blocks(self, width: int) -> int:
+        """Return the `gate_up` programs that a tile takes, split-K apart."""
+        return math.ceil(width / self.gate_up.block_n)
+
 
 def bucket(tokens: int) -> int:
-    """Settings change only from one bucket to the next, so a few launches compile them all."""
+    """Round up to a power of two. Settings depend only on that, so few kernels are compiled."""
     return min(1 << (tokens - 1).bit_length(), LARGEST_BUCKET)
 
 
 def chunk_tokens(hidden: int, width: int, top_k: int) -> int:
-    """How many tokens are done at a time, which bounds the workspace."""
+    """Return how many tokens are done at a time, which bounds the workspace."""
     return max(1, CHUNK_ELEMENTS // (top_k * max(hidden, width)))
 
 
 def launch_settings(
-    device: Device, tokens: int, experts: int, all_experts: int, hidden: int, width: int, top_k: int
+    device: Device,
+    tokens: int,
+    experts: int,
+    all_experts: int,
+    hidden: int,
+    width: int,
+    top_k: int,
+    spec: WeightFormat = BLOCK_FP8,
 ) -> ExpertsLaunch:
-    """`tokens` is a bucket. This rank has `experts` of the `all_experts` that tokens pick from."""
+    """Return the launch for a bucket of `tokens`, on a rank with `experts` of `all_experts`."""
     picks = tokens * top_k
     rows = picks / all_experts  # to an expert, on average
-    search = max(16, 1 << (picks - 1).bit_length()) if picks <= 256 and rows <= 4 else 0
     busy = math.ceil(experts * (1 - (1 - 1 / all_experts) ** picks))
-    columns = width // BLOCK
+    if spec.is_four_bit:
+        search = search_length(picks) if tokens <= DECODE_TOKENS and picks <= 512 else 0
+        return _four_bit(device, picks, experts, busy, rows, hidden, width, search)
+
+    search = search_length(picks) if picks <= 256 and rows <= 4 else 0
+    columns = blocks(width)
     if device.is_nvidia:
         gate_up, down = _nvidia(device, rows, bool(search), busy * columns)
     elif device.is_amd:  # Radeons lack the registers to quantise
@@ -58,17 +76,70 @@ def launch_settings(
         down = Launch(16 if search else 64, BLOCK)
         gate_up = replace(down, quantizes=bool(search))
 
-    # Only NVIDIA's compiler joins a run's loops. It pays on tall tiles of few steps, if many.
+    if not can_quantize_in_loop(spec):
+        gate_up = replace(gate_up, quantizes=False)
+
+    # Only NVIDIA's compiler flattens a run's loops. It pays on tall tiles of few steps, if many.
     spare = busy * math.ceil(rows / down.block_m) * (hidden // BLOCK) // (8 * device.compute_units)
     run = max(1, min(down.block_m // 8, 32 // columns, spare)) if device.is_nvidia else 1
-    launch = ExpertsLaunch(replace(gate_up, splits=0), down, search, 1 << run.bit_length() - 1)
+    launch = ExpertsLaunch(replace(gate_up, splits=0), down, search, _round_down(run))
     if gate_up.block_m > 16 or launch.tiles(picks, experts) * columns > MAX_COUNTERS:
         return launch
 
-    # A few busy tiles leave most of the GPU idle, unless each is shared out along K.
+    # A few busy tiles leave most of the GPU idle, unless K is split.
     most = min(hidden // BLOCK // 3, MAX_SPLITS // 2)  # the last to arrive holds both halves' parts
     splits = min(2 * device.compute_units // (busy * columns), most)
     return replace(launch, gate_up=replace(launch.gate_up, splits=splits))
+
+
+def search_length(picks: int) -> int:
+    """Return the shortest `search` that covers so many picks."""
+    return max(16, 1 << (picks - 1).bit_length())
+
+
+def can_quantize_in_loop(spec: WeightFormat) -> bool:
+    """Return whether a step of the format's K loop holds the 128 values of x that share a scale."""
+    return spec.is_fp8 and spec.group in (None, BLOCK)
+
+
+def _round_down(count: int) -> int:
+    return 1 << (count.bit_length() - 1)
+
+
+def _four_bit(
+    device: Device,
+    picks: int,
+    experts: int,
+    busy: int,
+    rows: float,
+    hidden: int,
+    width: int,
+    search: int,
+) -> ExpertsLaunch:
+    block_m = 16 if rows <= 10 or search else 32 if rows <= 32 else 64
+    gate_up, down = (four_bit_launch(device, block_m, k) for k in (hidden, width))
+    waves = 16 * device.compute_units  # that keep the GPU busy
+    if device.is_nvidia and rows <= 4:  # 8 tokens select mma.sync, which overlaps with decoding
+        few = busy * width * 16 < waves * 128
+        gate_up = Launch(8, 32, warps=1, stages=3, weight_left=True, block_k=256)
+        down = Launch(8, 64, warps=2, stages=3, weight_left=True)
+        wide = replace(gate_up, block_n=128, warps=4)
+        if not few and width % 128 == 0:
+            gate_up = wide
+    steps = math.ceil(width / down.block_k)
+    tiles = busy * math.ceil(rows / down.block_m) * math.ceil(hidden / down.block_n)
+    run = min(
+        max(down.block_m // 4, 2), 8 // steps * down.block_m // 8, tiles * down.warps // (2 * waves)
+    )
+    run = _round_down(max(run, 1)) if device.is_nvidia else 1
+    launch = ExpertsLaunch(replace(gate_up, splits=0), down, search, run)
+
+    columns = launch.column_blocks(width)
+    if gate_up.block_m > 16 or launch.tiles(picks, experts) * columns > MAX_COUNTERS:
+        return launch
+    most = min(hidden // gate_up.block_k // 2, MAX_SPLITS // 2)
+    splits = min(round(waves / (busy * columns * gate_up.warps)), most)
+    return replace(launch, gate_up=replace(gate_up, splits=splits))
 
 
 def _nvidia(device: Device, rows: float, search: bool, programs: int) -> tuple[Launch, Launch]:

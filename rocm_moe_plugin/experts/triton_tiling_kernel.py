@@ -1,4 +1,4 @@
-"""Dealing picks into tiles.
+"""Grouping picks into tiles.
 
 A *pick* is one of a token's experts, numbered token * top_k + slot. A *tile* is up to BLOCK_M
 picks of one expert, which share a read of its weights. The *tile table* has a row for each tile:
@@ -19,7 +19,7 @@ def local_experts(
     num_experts: tl.tensor,
     map_length: tl.tensor,
 ) -> tl.tensor:
-    """Each pick's expert on this rank, or -1. Any id out of range is no pick."""
+    """Return each pick's expert on this rank, or -1 for any id out of range."""
     ids = tl.load(ids_ptr + picks, mask=picks < num_picks, other=-1)
     if map_ptr is not None:
         ids = tl.load(map_ptr + ids, mask=(ids >= 0) & (ids < map_length), other=-1)
@@ -27,20 +27,21 @@ def local_experts(
 
 
 @triton.jit
-def tile_led_by(
-    leader: tl.tensor, experts: tl.tensor, BLOCK_M: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """With no sort: the expert and picks of the tile that pick `leader` starts, if it starts one.
+def starts_a_tile(pick: tl.tensor, shares: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """Return whether a pick starts a tile when there is no sort: each BLOCK_M-th of an expert's.
 
-    `experts` has every pick's expert. Of those that share one, each BLOCK_M-th starts a tile.
+    `shares` says of every pick whether it has this one's expert.
     """
-    pick = tl.arange(0, experts.shape[0])
-    expert = tl.max(tl.where(pick == leader, experts, -1))
-    shares = (experts == expert).to(tl.int32)
-    earlier = tl.sum(tl.where(pick < leader, shares, 0))
-    row = tl.where(experts == expert, tl.cumsum(shares) - 1 - earlier, -1)
-    picks = tl.max(tl.where(row[None, :] == tl.arange(0, BLOCK_M)[:, None], pick[None, :], -1), 1)
-    return tl.where(earlier % BLOCK_M == 0, expert, -1), picks
+    return tl.sum((shares & (tl.arange(0, shares.shape[0]) < pick)).to(tl.int32)) % BLOCK_M == 0
+
+
+@triton.jit
+def picks_from(first: tl.tensor, shares: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """Return the picks of the tile that pick `first` starts, with -1 for none."""
+    pick = tl.arange(0, shares.shape[0])
+    shares &= pick >= first
+    row = tl.where(shares, tl.cumsum(shares.to(tl.int32)) - 1, -1)
+    return tl.max(tl.where(row[None, :] == tl.arange(0, BLOCK_M)[:, None], pick[None, :], -1), 1)
 
 
 @triton.jit
@@ -60,7 +61,7 @@ def sort_picks(
     """Fill the tile table: a counting sort with a program for each expert, and no atomics.
 
     An expert's first tile is (picks of lower experts) // BLOCK_M + expert. That leaves each room
-    for its own tiles and at most one idle one, and needs nobody's count but that sum.
+    for its own tiles and at most one idle one, and needs no other program's result.
     """
     lane = tl.arange(0, BLOCK)
     lower, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)

@@ -25,6 +25,7 @@ class Launch:
     stages: int = 2
     weight_left: bool = False
     quantizes: bool = False  # each program quantises its own input, which saves a launch
+    block_k: int = 128  # the K loop's step; FP8 formats take no other
 
     @property
     def group_m(self) -> int:

@@ -48,7 +48,7 @@ def test_weight_gradient_with_one_to_four_steps_a_group(gpu):
     assert_close(torch.autograd.grad(y, weight, dy)[0], torch.stack(right))
 
 
-@emulated("grouped_gemm_blockscale")
+@emulated("grouped_gemm_quantized")
 @caps
 @pytest.mark.parametrize("layout", ["plain", "bpreshuffle"])
 def test_fp8(gpu, layout, num_cu):
@@ -60,7 +60,7 @@ def test_fp8(gpu, layout, num_cu):
         assert_close(run(x, weight, num_cu), right)
 
 
-@emulated("grouped_gemm_fp4")
+@emulated("grouped_gemm_quantized")
 @pytest.mark.parametrize(
     ("kind", "k", "num_cu", "dtype"),
     [

@@ -47,8 +47,6 @@ def _primus_turbo_refusal(problem: GroupedProblem, layout: str, host: Host) -> s
 
 
 def _triton_refusal(problem: GroupedProblem, layout: str, host: Host) -> str | None:
-    if problem.format not in (UNQUANTIZED, BLOCK_FP8) and problem.format.element != "e2m1":
-        return f"has no {problem.format} kernel"
     if problem.groups >= MAX_GROUPS:
         return f"takes fewer than {MAX_GROUPS} groups, not {problem.groups}"
     if max(problem.n, problem.k) >= MAX_K:

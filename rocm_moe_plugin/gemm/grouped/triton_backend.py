@@ -2,113 +2,104 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
+from triton import cdiv
 
 from ... import device
-from ...formats import block_fp8, fp4
+from ...formats.spec import UNQUANTIZED
 from ...formats.weight import Weight
 from ...tensors import dense, dense_rows
-from ..problem import BLOCK
-from ..triton_backend import as_operand, quantize, tile_constants
+from ..triton_backend import as_operand, quantize
 from ..triton_launch import Launch, compiler_options
-from .triton_blockscale_kernel import grouped_gemm_blockscale_kernel
+from ..triton_product import WeightKind, product_constants, weight_arguments
 from .triton_dense_kernel import grouped_gemm_kernel, weight_grad_kernel
-from .triton_fp4_kernel import grouped_gemm_fp4_kernel
-from .triton_launch import Tile, blockscale_launch, dense_tile, fp4_tile, weight_grad_tile
+from .triton_launch import quantized_launch, unquantized_launch, weight_grad_launch
+from .triton_quantized_kernel import grouped_gemm_quantized_kernel
 
 
-class _Call:
-    """What every kernel here is told of the groups."""
+class _Groups:
+    """The groups of one call, as every kernel here is told of them."""
 
     def __init__(self, x: torch.Tensor, group_sizes: torch.Tensor, num_cu: int | None) -> None:
-        self.gpu, self.sizes, self._num_cu = device.describe(x.device), dense(group_sizes), num_cu
-        self.groups, self.m = group_sizes.shape[0], x.shape[0]
-        self.rows = -(-self.m // self.groups)
-        self.block_g = 1 << self.groups.bit_length()
+        self.gpu = device.describe(x.device)
+        self.count, self.m = group_sizes.shape[0], x.shape[0]
+        self.arguments = dense(group_sizes), self.count, self.m
+        self.mean_rows = cdiv(self.m, self.count)
+        self.block_g = 1 << self.count.bit_length()
+        self._num_cu = num_cu
 
-    def tiles(self, tile: Tile | Launch, n: int) -> int:
-        """At most: each group, and the rows past them all, may end in a part of a tile."""
-        return min(self.m // tile.block_m + self.groups + 1, self.m) * -(-n // tile.block_n)
+    def tiles(self, launch: Launch, n: int) -> int:
+        """Return an upper bound: each group, and the rows past them, may end in a partial tile."""
+        return min(self.m // launch.block_m + self.count + 1, self.m) * cdiv(n, launch.block_n)
 
-    def deal(self, tiles: int) -> tuple[tuple[int], int]:
-        """The grid, and each program's turns.
-
-        A program stays on one compute unit. A cap that leaves none free is no cap.
-        """
+    def grid_for(self, tiles: int) -> tuple[tuple[int], int]:
+        """Return the grid and the tiles per program, which is persistent under a `num_cu` cap."""
         cap = self._num_cu or tiles
         programs = tiles if self.gpu.is_gpu and cap >= self.gpu.compute_units else min(tiles, cap)
-        return (programs,), -(-tiles // programs)
+        return (programs,), cdiv(tiles, programs)
 
-    def constants(self, tile: Tile) -> dict[str, int]:
-        blocks = {"BLOCK_M": tile.block_m, "BLOCK_N": tile.block_n, "BLOCK_K": tile.block_k}
-        options = {"num_warps": tile.warps, "num_stages": tile.stages, **compiler_options(self.gpu)}
-        return blocks | options | {"BLOCK_G": self.block_g}
+    def constants(self, launch: Launch) -> dict[str, int]:
+        blocks = {"BLOCK_M": launch.block_m, "BLOCK_N": launch.block_n, "BLOCK_K": launch.block_k}
+        options = {"num_warps": launch.warps, "num_stages": launch.stages}
+        return blocks | options | compiler_options(self.gpu) | {"BLOCK_G": self.block_g}
 
 
 def grouped_gemm(
-    x: torch.Tensor, weight: Weight, group_sizes: torch.Tensor, num_cu: int | None
+    x: torch.Tensor,
+    weight: Weight,
+    group_sizes: torch.Tensor,
+    num_cu: int | None,
+    launch: Launch | None = None,
 ) -> torch.Tensor:
-    call, x = _Call(x, group_sizes, num_cu), dense_rows(x)
-    y = x.new_empty((call.m, weight.data.shape[1]))
-    _LAUNCHERS[weight.spec.element](call, x, weight, y)
+    groups, x = _Groups(x, group_sizes, num_cu), dense_rows(x)
+    y = x.new_empty((groups.m, weight.shape[1]))
+    if weight.spec == UNQUANTIZED:
+        launch = launch or unquantized_launch(groups.gpu, groups.mean_rows)
+        _unquantized(groups, launch, x, weight.data, y)
+    else:
+        launch = launch or quantized_launch(groups.gpu, weight.spec, groups.mean_rows, x.shape[1])
+        _quantized(groups, launch, x, weight, y)
     return y
 
 
-def _dense(call: _Call, x: torch.Tensor, weight: Weight, y: torch.Tensor) -> None:
-    w = weight.data
+def _unquantized(
+    groups: _Groups, launch: Launch, x: torch.Tensor, w: torch.Tensor, y: torch.Tensor
+) -> None:
     if 1 not in w.stride()[1:] or max(w.stride()[1:]) >= 1 << 22:
         w = w.clone(memory_format=torch.contiguous_format)
-    tile, (_, n, k) = dense_tile(call.gpu, call.rows), w.shape
-    grid, turns = call.deal(call.tiles(tile, n))
+    _, n, k = w.shape
+    grid, each = groups.grid_for(groups.tiles(launch, n))
     grouped_gemm_kernel[grid](
-        x, w, y, call.sizes, call.groups, call.m, n, k, turns, x.stride(0), *w.stride(),
-        RAGGED=bool(n % tile.block_n or k % tile.block_k), **call.constants(tile),
+        x, w, y, *groups.arguments, n, k, each, x.stride(0), *w.stride(),
+        RAGGED=bool(n % launch.block_n or k % launch.block_k), **groups.constants(launch),
     )  # fmt: skip
 
 
-def _blockscale(
-    call: _Call, x: torch.Tensor, w: block_fp8.BlockScaleWeight, y: torch.Tensor
+def _quantized(
+    groups: _Groups, launch: Launch, x: torch.Tensor, w: Weight, y: torch.Tensor
 ) -> None:
-    launch, (_, n, k), x_scale = blockscale_launch(call.gpu, call.rows), w.data.shape, None
-    if not launch.quantizes:
+    (_, n, k), x_scale = w.shape, None
+    if w.spec.is_fp8:
         x, x_scale = quantize(x, w.data.dtype, column_major=True)
-    grid, turns = call.deal(call.tiles(launch, n))
-    constants = tile_constants(call.gpu, launch, w.data.dtype, w.layout)
-    grouped_gemm_blockscale_kernel[grid](
-        as_operand(x, constants), x_scale, as_operand(w.data, constants), w.scale, y,
-        call.sizes, call.groups, call.m, n, k, turns, x.stride(0),
-        RAGGED_K=k % BLOCK != 0, BLOCK_G=call.block_g, **constants,
+    grid, each = groups.grid_for(groups.tiles(launch, n))
+    constants = product_constants(groups.gpu, launch, WeightKind.of(w))
+    grouped_gemm_quantized_kernel[grid](
+        as_operand(x, constants), x_scale, *weight_arguments(w, constants), y,
+        *groups.arguments, n, each, x.stride(0), K=k, BLOCK_G=groups.block_g, **constants,
     )  # fmt: skip
-
-
-def _fp4(call: _Call, x: torch.Tensor, w: fp4.Fp4Weight, y: torch.Tensor) -> None:
-    tile, n = fp4_tile(call.gpu, call.rows, x.shape[1]), y.shape[1]
-    grid, turns = call.deal(call.tiles(tile, n))
-    grouped_gemm_fp4_kernel[grid](
-        x, w.data.view(torch.int32), w.scale, w.global_scale, y,
-        call.sizes, call.groups, call.m, n, turns, x.stride(0),
-        K=x.shape[1], FORMAT=w.format, SMALL_SCALES=w.small_scales,
-        BF16_MULTIPLY=call.gpu.is_nvidia, STAGES=tile.stages, **call.constants(tile),
-    )  # fmt: skip
-
-
-_LAUNCHERS: dict[str, Callable[..., None]] = {"16-bit": _dense, "e4m3": _blockscale, "e2m1": _fp4}
 
 
 def weight_grad(
     dy: torch.Tensor, x: torch.Tensor, group_sizes: torch.Tensor, num_cu: int | None
 ) -> torch.Tensor:
-    call, dy, x = _Call(x, group_sizes, num_cu), dense_rows(dy), dense_rows(x)
+    groups, dy, x = _Groups(x, group_sizes, num_cu), dense_rows(dy), dense_rows(x)
     n, k = dy.shape[1], x.shape[1]
-    tile = weight_grad_tile(call.gpu, call.groups, n, k)
-    grad = x.new_empty((call.groups, n, k))
-    grid, turns = call.deal(
-        call.groups * -(-n // tile.block_n) * -(-k // (tile.run * tile.block_k))
-    )
+    launch, run = weight_grad_launch(groups.gpu, groups.count, n, k)
+    grad = x.new_empty((groups.count, n, k))
+    tiles = groups.count * cdiv(n, launch.block_n) * cdiv(k, run * launch.block_k)
+    grid, each = groups.grid_for(tiles)
     weight_grad_kernel[grid](
-        dy, x, grad, call.sizes, call.groups, call.m, n, k, turns, dy.stride(0), x.stride(0),
-        RUN=tile.run, **call.constants(tile),
+        dy, x, grad, *groups.arguments, n, k, each, dy.stride(0), x.stride(0),
+        RUN=run, **groups.constants(launch),
     )  # fmt: skip
     return grad

@@ -18,7 +18,7 @@ def grouped_gemm_kernel(
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    turns: tl.tensor,
+    tiles_per_program: tl.tensor,
     x_stride: tl.tensor,
     w_stride_group: tl.tensor,
     w_stride_n: tl.tensor,
@@ -30,7 +30,7 @@ def grouped_gemm_kernel(
     BLOCK_G: tl.constexpr,
 ) -> None:
     row, column, k = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
-    for turn in range(turns):
+    for turn in range(tiles_per_program):
         group, m0, n0, rows = find_tile(sizes_ptr, G, M, N, turn, BLOCK_M, BLOCK_N, BLOCK_G)
         if rows > 0:
             columns = (N - n0).to(tl.int32)
@@ -61,7 +61,7 @@ def weight_grad_kernel(
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    turns: tl.tensor,
+    tiles_per_program: tl.tensor,
     dy_stride: tl.tensor,
     x_stride: tl.tensor,
     BLOCK_M: tl.constexpr,  # rows a step
@@ -77,7 +77,7 @@ def weight_grad_kernel(
         row[:, None] * x_stride + k[None, :],
     )
     tiles_n, runs = tl.cdiv(N, BLOCK_N), tl.cdiv(K, RUN * BLOCK_K)
-    for turn in range(turns):
+    for turn in range(tiles_per_program):
         work = work_at(turn)
         group, n0 = work // (tiles_n * runs), work // runs % tiles_n * BLOCK_N
         if group < G:

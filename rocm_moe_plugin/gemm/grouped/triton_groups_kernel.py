@@ -3,8 +3,8 @@
 A negative size counts as 0 and groups are cut off at the last row, so no sizes can lead outside
 a tensor. The rows past their sum make one more group, numbered G, whose tiles are stored as zeros.
 
-A program takes `turns` tiles, so a small grid caps the compute units used. Triton compiles apart
-for an argument that is 1, and the usual launch is thus rid of the loop and the registers it holds.
+A program is persistent: it takes `tiles_per_program` tiles in turn, so a small grid caps the
+compute units used. Triton specialises an argument that is 1, so the usual launch has no such loop.
 """
 
 import triton
@@ -29,7 +29,7 @@ def _sizes(sizes_ptr: tl.tensor, G: tl.tensor, M: tl.tensor, BLOCK_G: tl.constex
 def group_rows(
     sizes_ptr: tl.tensor, G: tl.tensor, M: tl.tensor, group: tl.tensor, BLOCK_G: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A group's first row, and how many it has."""
+    """Return a group's first row and its number of rows."""
     sizes = _sizes(sizes_ptr, G, M, BLOCK_G)
     start = tl.minimum(tl.sum(tl.where(tl.arange(0, BLOCK_G) < group, sizes, 0)), M)
     return start, tl.minimum(tl.maximum(tl.load(sizes_ptr + group), 0), M - start).to(tl.int32)
@@ -46,7 +46,7 @@ def find_tile(
     BLOCK_N: tl.constexpr,
     BLOCK_G: tl.constexpr,  # more than G
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This turn's tile: its group, first row and first column, and its rows, 0 past the end.
+    """Return the group, first row, first column and height of this turn's tile; 0 past the end.
 
     Within a group, up to 8 row tiles run side by side, sharing weights in the L2.
     """

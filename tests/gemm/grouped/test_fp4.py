@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from harness.formats import fp4_values
+from harness.grouped import backends
 from harness.oracles import DEVICE
 from rocm_moe_plugin import grouped_gemm, prepare_fp4_weight
-
-from .test_grouped_gemm import backends, fp4_values
 
 BYTES = torch.arange(256, dtype=torch.uint8)
 
@@ -78,6 +78,13 @@ def test_the_global_scale_multiplies(given, meant):
             r"each of the 2 groups; got shape \(2, 2\)",
         ),
         ({"global_scale": float("inf")}, ValueError, "finite; got inf"),
+        ({"global_scale": torch.tensor([1, torch.inf])}, ValueError, "finite; got inf"),
+        ({"scale": SCALE.view(torch.uint8) | 0xFF}, ValueError, r"NaN .* at \[0, 0, 0\]"),
+        (
+            {"format": "mxfp4", "scale": BYTES[248:].view(2, 4, 1)},
+            ValueError,
+            r"NaN \(byte 0xff\) at \[1, 3, 0\]",
+        ),
         ({"global_scale": "1"}, TypeError, "global_scale"),
     ],
 )

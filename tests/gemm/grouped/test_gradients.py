@@ -4,30 +4,10 @@ import pytest
 import torch
 
 from harness import oracles
-from harness.oracles import DEVICE, ROW_ERROR, random_input, worst_row
+from harness.formats import make_weight
+from harness.grouped import assert_gradients, backends
+from harness.oracles import DEVICE, random_input
 from rocm_moe_plugin import grouped_gemm
-
-from .test_grouped_gemm import backends, make_weight
-
-
-def assert_gradients(
-    sizes, rows, n, k, dtype=torch.bfloat16, transposed=False, run=grouped_gemm, **options
-):
-    x, weight = (
-        random_input(rows, k, dtype=dtype),
-        make_weight("16-bit", len(sizes), n, k, dtype)[0],
-    )
-    weight = weight.mT.contiguous().mT if transposed else weight
-    dy = random_input(rows, n, dtype=dtype)
-    x[sum(sizes) :] = dy[sum(sizes) :] = torch.nan  # rows that belong to no group reach nothing
-    operands = x.requires_grad_(), weight.requires_grad_()
-    exact = [operand.detach().double().requires_grad_() for operand in operands]
-    y = run(*operands, torch.tensor(sizes, dtype=torch.int32, device=DEVICE), **options)
-    right = oracles.grouped(*exact, sizes)
-    ours = y, *torch.autograd.grad(y, operands, dy)
-    for actual, expected in zip(ours, (right, *torch.autograd.grad(right, exact, dy)), strict=True):
-        assert actual.dtype == dtype and worst_row(actual, expected) < ROW_ERROR[dtype]
-    return weight, ours[2]
 
 
 @backends

@@ -6,55 +6,18 @@ import pytest
 import torch
 
 from harness import oracles
+from harness.formats import FOUR_BIT, make_weight
+from harness.grouped import assert_right, backends
 from harness.machines import AMD
-from harness.oracles import DEVICE, ROW_ERROR, random_input, random_weights, worst_row
+from harness.oracles import DEVICE, random_input
 from rocm_moe_plugin import grouped_gemm, prepare_fp4_weight, prepare_weight
 
-KINDS = ("16-bit", "plain", "bpreshuffle", "nvfp4", "mxfp4")
-E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
+KINDS = ("16-bit", "plain", "bpreshuffle", "nvfp4", "mxfp4", "int4_g32", "fp8_channel")
 kinds = pytest.mark.parametrize("kind", KINDS)
-backends = pytest.mark.parametrize("backend", ["triton", "torch"])
-
-
-def fp4_values(packed, scale, kind):
-    table = torch.tensor(E2M1, dtype=torch.float64, device=packed.device)
-    values = torch.stack([table[packed.long() % 16], table[packed.long() // 16]], -1).flatten(-2)
-    if kind == "nvfp4":
-        return values * scale.view(torch.float8_e4m3fn).float().repeat_interleave(16, -1)
-    return values * (scale.double() - 127).exp2().repeat_interleave(32, -1)
-
-
-def make_weight(kind, groups, n, k, dtype=torch.bfloat16):
-    """A weight, and its values in float64."""
-    if kind == "16-bit":
-        weight = torch.randn(groups, n, k, device=DEVICE, dtype=dtype) * k**-0.5
-        return weight, weight.double()
-    if "fp4" not in kind:
-        data, scale = random_weights(groups, n, k)
-        return prepare_weight(data, scale, layout=kind), oracles.dequantized(data, scale, 128)
-    block, low, high = (16, 1, 127) if kind == "nvfp4" else (32, 120, 131)
-    packed = torch.randint(256, (groups, n, k // 2), dtype=torch.uint8, device=DEVICE)
-    scale = torch.randint(low, high, (groups, n, k // block), dtype=torch.uint8, device=DEVICE)
-    each = (torch.rand(groups, device=DEVICE) + 0.5) / 1000
-    weight = prepare_fp4_weight(packed, scale, format=kind, global_scale=each)
-    return weight, fp4_values(packed, scale, kind) * each[:, None, None]
-
-
-def assert_right(
-    kind, sizes, n, k, rows=None, meant=None, dtype=torch.bfloat16, index=torch.int32, **options
-):
-    weight, values = make_weight(kind, len(sizes), n, k, dtype)
-    x = exact = random_input(sum(sizes) if rows is None else rows, k, dtype=dtype)
-    if kind in ("plain", "bpreshuffle"):
-        exact = oracles.dequantized(*oracles.quantized(x, weight.data.dtype))
-    on_device = torch.tensor(sizes, dtype=index, device=DEVICE)
-    y = grouped_gemm(x, weight, on_device, **{"backend": "triton"} | options)
-    assert y.dtype == dtype
-    assert worst_row(y, oracles.grouped(exact, values, meant or sizes)) < ROW_ERROR[dtype]
 
 
 @backends
-@kinds
+@pytest.mark.parametrize("kind", [*KINDS, "fp8_block64"])
 @pytest.mark.parametrize("seed", range(4))
 def test_random_problems(seed, kind, backend):
     rng = random.Random(f"{seed}{kind}")
@@ -62,7 +25,7 @@ def test_random_problems(seed, kind, backend):
     sizes = [rng.choice([0, 1, 5, 16, 17, 70]) for _ in range(rng.randint(0, 4))] + [3]
     n, k = rng.choice([48, 128, 144]), rng.choice([128, 384])
     if kind != "bpreshuffle":
-        n, k = n + rng.choice([0, 3]), k + rng.choice([0, 32 if "fp4" in kind else 37])
+        n, k = n + rng.choice([0, 3]), k + rng.choice([0, 32 if kind in FOUR_BIT else 37])
     options = {
         "dtype": [torch.bfloat16, torch.float16][seed % 2],
         "index": [torch.int32, torch.int64][seed // 2],

@@ -2,11 +2,9 @@
 
 import pytest
 
+from harness.grouped import assert_gradients, assert_right
 from harness.machines import MI250X, MI300X, MI355X
 from rocm_moe_plugin import BackendUnavailableError
-
-from .test_gradients import assert_gradients
-from .test_grouped_gemm import assert_right
 
 
 @pytest.fixture
@@ -44,6 +42,7 @@ def test_it_never_sees_sizes_that_do_not_fit(sizes, meant, kind, gpu, calls):
         (MI355X, "bpreshuffle", [3, 2], {}, "plain weights only"),
         (MI355X, "plain", [3, 2], {"num_cu": 8}, "ignores num_cu"),
         (MI355X, "mxfp4", [3, 2], {}, "no W4A16"),
+        (MI355X, "fp8_channel", [3, 2], {}, "no per-channel FP8"),
         (MI250X, "16-bit", [3, 2], {}, "not gfx90a"),
     ],
 )

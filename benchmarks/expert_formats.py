@@ -1,0 +1,150 @@
+"""The experts of one shard in INT4, MXFP4, NVFP4, per-channel FP8 and FP8 with cut blocks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from rocm_moe_plugin import (
+    Activation,
+    BlockScaleWeight,
+    fused_experts,
+    prepare_channel_weight,
+    prepare_fp4_weight,
+    prepare_int4_weight,
+)
+from rocm_moe_plugin.formats.spec import FORMATS, SILU
+from rocm_moe_plugin.self_check import worst_row_error
+
+from . import vllm_experts
+from .cells import OURS, Calls, Cell
+from .vllm_experts import Layer, Run
+
+
+class Shard(NamedTuple):
+    format: str
+    experts: int  # on the rank
+    hidden: int
+    width: int
+    top_k: int
+    activation: Activation = SILU
+    all_experts: int | None = None
+
+
+CLAMPED = Activation(limit=10)
+GPT_OSS = Activation("swigluoai", limit=7, interleaved=True)  # with both biases
+SHARDS = {
+    "Kimi-K2.5 TP8": Shard("int4_g32", 384, 7168, 256, 8),
+    "DeepSeek-V4-Flash TP8": Shard("mxfp4", 256, 4096, 256, 6, CLAMPED),
+    "gpt-oss-120b TP1": Shard("mxfp4", 128, 2880, 2880, 4, GPT_OSS),
+    "GLM-4.6 TP8": Shard("fp8_channel", 160, 5120, 192, 8),
+}
+HELD_OUT = {  # no launch rule was fitted to these
+    "Kimi-K2.5 EP8": Shard("int4_g32", 48, 7168, 2048, 8, all_experts=384),
+    "Qwen3-30B TP1": Shard("int4_g128", 128, 2048, 768, 8),
+    "DeepSeek-V4-Flash TP4": Shard("mxfp4", 256, 4096, 512, 6, CLAMPED),
+    "gpt-oss-120b TP8": Shard("mxfp4", 128, 2880, 384, 4, GPT_OSS),
+    "DeepSeek-V3 TP8": Shard("nvfp4", 256, 7168, 256, 8),
+    "Qwen3-235B TP4": Shard("fp8_channel", 128, 4096, 384, 8),
+    "MiniMax-M2 TP8": Shard("fp8_block64", 256, 3072, 192, 8),
+}
+PROBLEMS = [
+    *({"shard": shard, "tokens": t} for shard in SHARDS for t in (1, 4, 16, 64, 1024, 8192)),
+    *({"shard": shard, "tokens": t} for shard in HELD_OUT for t in (1, 16, 64, 2048)),
+]
+# (M, N, K, warps) for vLLM's INT4 kernel, for decode and for prefill.
+DECODE_TILES = [(16, n, k, 4) for n in (32, 64, 128) for k in (64, 128, 256)]
+PREFILL_TILES = [(m, n, 64, 4) for m in (32, 64, 128) for n in (64, 128)] + [(128, 256, 64, 8)]
+
+
+def random_weight(name: str, count: int, n: int, k: int) -> Any:
+    """Return a stack of weights that keep an input's size."""
+    spec, new = FORMATS[name], partial(torch.randint, device="cuda", dtype=torch.uint8)
+    grid = count, *spec.scale_shape(n, k)
+    sizes = (torch.rand(grid, device="cuda") + 0.5) * k**-0.5
+    if spec.is_fp8:
+        data = new(256, (count, n, k)).bitwise_and_(0xBF).view(torch.float8_e4m3fn)  # under 2
+        if spec.group is None:
+            return prepare_channel_weight(data, sizes)
+        return BlockScaleWeight(data, sizes, "plain", block=spec.group).to("cuda")
+    packed = new(256, (count, n, k // 2))
+    if spec.element == "int4":
+        return prepare_int4_weight(packed.view(torch.int32), (sizes / 5).bfloat16())
+    if name == "mxfp4":
+        return prepare_fp4_weight(packed, ((sizes / 3).log2() + 127).to(torch.uint8), format=name)
+    scale = (sizes * 64).to(torch.float8_e4m3fn)
+    return prepare_fp4_weight(packed, scale, format=name, global_scale=1 / 192)
+
+
+@functools.lru_cache(maxsize=1)
+def _layer(s: Shard) -> Layer:
+    sizes = (2 * s.width, s.hidden), (s.hidden, s.width)
+    biases = [None, None]
+    if s.activation == GPT_OSS:
+        biases = [torch.randn(s.experts, n, device="cuda").bfloat16() / 4 for n, _ in sizes]
+    expert_map = None
+    if s.all_experts:
+        expert_map = torch.arange(s.all_experts, dtype=torch.int32, device="cuda")
+        expert_map[s.experts :] = -1
+    weights = (random_weight(s.format, s.experts, *size) for size in sizes)
+    return Layer(*weights, s.activation, *biases, expert_map)
+
+
+def _ours(layer: Layer, backend: str | None = None) -> Run:
+    options = {name: value for name, value in vars(layer).items() if name not in ("w13", "w2")}
+    return lambda x, *picks: fused_experts(
+        x, layer.w13, layer.w2, *picks, **options, backend=backend
+    )
+
+
+def _peers(shard: str, s: Shard, tokens: int) -> dict[str, Callable[[Layer], Run]]:
+    if s.format == "nvfp4":  # vLLM has only emulation for it on ROCm
+        return {}
+    if s.format == "mxfp4":
+        peers: dict[str, Any] = {"triton_kernels": vllm_experts.triton_kernels}
+        if tokens <= 64:
+            peers["triton_kernels, sorted already"] = partial(
+                vllm_experts.triton_kernels, sorted_already=True
+            )
+        if s.activation != GPT_OSS:  # with biases it expands every expert, and needs amd-quark
+            peers["vLLM emulation"] = vllm_experts.emulation
+        return peers
+    peers = {"vLLM Triton": vllm_experts.triton_experts}
+    if s.format.startswith("int4") and shard in SHARDS:
+        for tile in DECODE_TILES if tokens <= 64 else PREFILL_TILES:
+            peers[f"vLLM Triton {tile}"] = partial(vllm_experts.triton_experts, tile=tile)
+    return peers
+
+
+def cell(shard: str, tokens: int) -> Cell:
+    s = (SHARDS | HELD_OUT)[shard]
+    layer = _layer(s)
+    torch.manual_seed(0)
+    x = torch.randn(tokens, s.hidden, device="cuda", dtype=torch.bfloat16)
+    # Each call routes afresh, and so reads other weights than the last.
+    picks = []
+    for _ in range(max(32 // tokens, 8) if tokens <= 64 else 2):
+        weights, ids = torch.rand(tokens, s.all_experts or s.experts, device="cuda").topk(s.top_k)
+        picks.append((weights / weights.sum(1, keepdim=True), ids.int()))
+    touched = sum((ids.unique() < s.experts).sum().item() for _, ids in picks) / len(picks)
+    expert_bytes = sum(w.data[0].nbytes + w.scale[0].nbytes for w in (layer.w13, layer.w2))
+
+    def calls(make: Callable[[Layer], Run]) -> Calls:
+        run = make(layer)
+        for pair in picks:  # so that whatever a peer caches is made before the graph is captured
+            run(x, *pair)
+        return [partial(run, x, *pair) for pair in picks]
+
+    rows = slice(None, None, tokens // 4 | 1)
+    expected = _ours(layer, "torch")(x[rows], *(t[rows] for t in picks[0]))
+    makers = {OURS: _ours, **_peers(shard, s, tokens)}
+    contenders = {name: partial(calls, make) for name, make in makers.items()}
+    # vLLM's FP8 kernels quantise activations in other groups than ours, and so round differently.
+    tolerance = 0.1 if layer.w13.spec.is_fp8 else 0.02
+    return Cell(
+        contenders, lambda y: worst_row_error(y[rows], expected), tolerance, touched * expert_bytes
+    )

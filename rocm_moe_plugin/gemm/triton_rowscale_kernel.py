@@ -1,0 +1,68 @@
+"""The K loop for FP8 weights in which a tile's rows do not share a scale.
+
+That is per-channel FP8, block FP8 on a finer grid than 128, and a tile that starts inside a scale
+block. Activations have a scale for each 128 values, as in `blockscale_tile`.
+"""
+
+import triton
+import triton.language as tl
+
+from .triton_fp8 import quantize_rows
+from .triton_operands_kernel import Matrix, Rows
+from .triton_tile_kernel import _head, _widen_operands
+
+
+@triton.jit
+def rowscale_tile(
+    x: Rows,
+    w: Matrix,
+    n0: tl.tensor,
+    columns: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,  # the side of a scale block; None: one scale for each row
+    FP8: tl.constexpr,
+    NATIVE: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr,
+    WEIGHT_LEFT: tl.constexpr,
+) -> tl.tensor:
+    """Return x @ W[n0 : n0 + columns].T over 128-wide blocks `first` to `last`, in fp32."""
+    BLOCK_M: tl.constexpr = x.offsets.shape[0]
+    STEP: tl.constexpr = 128 if GROUP is None else GROUP
+    STEPS: tl.constexpr = 128 // STEP  # to a block of x
+    tl.static_assert(x.scale_ptr is not None or STEP == 128)
+    k, column = tl.arange(0, STEP)[None, :], tl.arange(0, BLOCK_N)
+    live = column < columns
+    if SHUFFLED:
+        n = (n0 % 16 + column)[:, None]
+        w_ptr = w.ptr + (n0 // 16).to(tl.int64) * 16 * w.stride
+        w_offsets = n // 16 * 16 * w.stride + n % 16 * 16 + k // 16 * 256 + k % 16
+    else:
+        w_ptr, w_offsets = w.ptr + n0.to(tl.int64) * w.stride, column[:, None] * w.stride + k
+    scale_row = n0 + column if GROUP is None else (n0 + column) // GROUP
+    w_scale_ptrs = w.scale_ptr + scale_row * w.scale_stride_n
+
+    acc = tl.zeros((BLOCK_N, BLOCK_M) if WEIGHT_LEFT else (BLOCK_M, BLOCK_N), tl.float32)
+    last = tl.minimum(last * STEPS, (K + STEP - 1) // STEP)
+    for step in tl.range(first * STEPS, last, num_stages=STAGES):
+        inside = k < (K - step * STEP if K % STEP else STEP)
+        w_ptrs = w_ptr + step * (16 * STEP if SHUFFLED else STEP) + w_offsets
+        values = tl.load(w_ptrs, live[:, None] & inside, 0.0)
+        q = tl.load(x.ptr + step * STEP + (x.offsets[:, None] + k), x.live[:, None] & inside, 0.0)
+        if x.scale_ptr is None:
+            q, scale = quantize_rows(q, FP8, NATIVE)
+        else:
+            scale = tl.load(x.scale_ptr + step // STEPS * x.scale_stride + x.scale_offsets)
+            scale = _head(scale, BLOCK_M)
+        if not NATIVE:
+            q, values = _widen_operands(q, values, FP8, W_SKIPS_LDS=False)
+        product = tl.dot(values, q.T) if WEIGHT_LEFT else tl.dot(q, values.T)
+        if GROUP is not None:
+            w_scale = tl.load(w_scale_ptrs + step * w.scale_stride_k, live, 0.0)
+            product *= w_scale[:, None] if WEIGHT_LEFT else w_scale[None, :]
+        acc += product * (scale[None, :] if WEIGHT_LEFT else scale[:, None])
+    acc = acc.T if WEIGHT_LEFT else acc
+    return acc * tl.load(w_scale_ptrs, live, 0.0)[None, :] if GROUP is None else acc
