@@ -12,8 +12,8 @@ import torch
 from aiter.fused_moe import fused_moe
 from torch.nn.functional import pad
 
+from ..formats.block_fp8 import BlockScaleWeight
 from ..gemm.torch_backend import dequantize
-from ..gemm.weight import BlockScaleWeight
 from ..tensors import dense
 from .backends import AITER_MIN_TOKENS
 from .torch_backend import local_ids
@@ -28,6 +28,7 @@ def fused_experts(
     topk_ids: torch.Tensor,
     expert_map: torch.Tensor | None,
     out: torch.Tensor,
+    **_: object,  # its guard admits only plain SiLU with no biases
 ) -> None:
     tokens, experts = len(x), len(w13.data)
     if x_scale is not None:

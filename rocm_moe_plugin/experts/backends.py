@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..formats.spec import BLOCK, BPRESHUFFLE, LAYOUTS
+from ..formats.spec import BLOCK, BLOCK_FP8, BPRESHUFFLE, LAYOUTS, SILU, UNQUANTIZED
 from ..selection import Backend, Backends, Host
 from .problem import ExpertsProblem
 
@@ -16,21 +16,49 @@ def _aiter_refusal(problem: ExpertsProblem, layout: str, host: Host) -> str | No
     device = host.device
     if reason := host.aiter_refusal("fused_moe.fused_moe"):
         return reason
+    if problem.format != BLOCK_FP8:
+        return f"is called only for block FP8, not {problem.format}"
+    if problem.activation != SILU or problem.has_bias:
+        found = "biases" if problem.has_bias else problem.activation
+        return f"is called only for plain SiLU with no biases, not {found}"
     if problem.fp8 != device.fp8:
         return f"needs {device.fp8} weights on {device.arch}, not {problem.fp8}"
     if problem.dtype == "float32":
         return "takes bfloat16 or float16, not float32"
+    for name, size in _sizes(problem):
+        if size % BLOCK:
+            return f"a {name} of {size} cuts a scale block"
     return _size_refusal(problem)
 
 
 def _triton_refusal(problem: ExpertsProblem, layout: str, host: Host) -> str | None:
+    spec = problem.format
+    if spec == UNQUANTIZED:
+        return f"has no kernel for {spec} experts"
+    if layout not in spec.layouts:
+        return f"reads {spec} weights only in the plain layout"
+    if spec.is_four_bit and problem.dtype == "float32":
+        return f"takes bfloat16 or float16 with {spec} weights, not float32"
     return _size_refusal(problem) or host.triton_refusal()
 
 
+def format_refusal(problem: ExpertsProblem, layout: str) -> str | None:
+    """Return why no weights of these sizes exist in the problem's format and this layout."""
+    spec = problem.format
+    for name, size in _sizes(problem):
+        if spec.is_four_bit and size % (spec.group or 1):
+            return f"a {name} of {size} cuts a scale group of {spec}"
+        if layout == BPRESHUFFLE and size % spec.shuffle_step:
+            return f"a {name} of {size} cannot be shuffled: {spec.shuffle_step} must divide it"
+    return None
+
+
+def _sizes(problem: ExpertsProblem) -> tuple[tuple[str, int], ...]:
+    return ("width", problem.width), ("hidden size", problem.hidden)
+
+
 def _size_refusal(problem: ExpertsProblem) -> str | None:
-    for name, size in ("width", problem.width), ("hidden size", problem.hidden):
-        if size % BLOCK:
-            return f"a {name} of {size} cuts a scale block"
+    for name, size in _sizes(problem):
         if size > MAX_SIZE:
             return f"takes a {name} up to {MAX_SIZE}, not {size}"
     if problem.top_k > MAX_TOP_K:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
-from ..gemm.weight import BlockScaleWeight
+from ..formats.spec import SILU, Activation
+from ..formats.weight import Weight
 from ..selection import backend_module
 from ..tensors import launching_on
 from .triton_launch import ExpertsLaunch
@@ -16,14 +15,17 @@ def run_experts(
     backend: str,
     x: torch.Tensor,
     x_scale: torch.Tensor | None,
-    w13: BlockScaleWeight,
-    w2: BlockScaleWeight,
+    w13: Weight,
+    w2: Weight,
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
     expert_map: torch.Tensor | None,
     out: torch.Tensor | None = None,
     launch: ExpertsLaunch | None = None,
-    **options: Any,
+    *,
+    activation: Activation = SILU,
+    w13_bias: torch.Tensor | None = None,
+    w2_bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return the experts' weighted sum. x [T, H] is FP8 with `x_scale`, or 16-bit if that is None.
 
@@ -32,6 +34,8 @@ def run_experts(
     if out is None:
         out = x.new_empty(x.shape, dtype=x.dtype if x_scale is None else torch.bfloat16)
     if x.shape[0]:  # an idle data-parallel rank has none: HIP rejects an empty grid
+        options: dict[str, object]
+        options = {"activation": activation, "w13_bias": w13_bias, "w2_bias": w2_bias}
         if launch:
             options["launch"] = launch
         with launching_on(x.device):

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from ..device import Device
 from ..formats.spec import BLOCK_FP8, PLAIN, SILU
 from ..operator_base import Context, Operator, TableRows, Trial, doubling_spans
-from ..selection import Plan
+from ..selection import Host, Plan
 from ..tuning.aiter_tables import AiterTables
 from . import tuned
 from .aiter_coverage import fmoe_rows
-from .backends import AITER_MIN_TOKENS, BACKENDS
+from .backends import AITER_MIN_TOKENS, BACKENDS, format_refusal
 from .problem import ExpertsProblem
 from .triton_launch import ExpertsLaunch
 
@@ -45,6 +45,9 @@ class ExpertsOperator(Operator[ExpertsProblem]):
             return "the engine runs aiter's experts itself"
         return context.host.aiter_refusal() or "the engine keeps these weights plain"
 
+    def refusal(self, backend: str, problem: ExpertsProblem, layout: str, host: Host) -> str | None:
+        return super().refusal(backend, problem, layout, host) or format_refusal(problem, layout)
+
     def trials(self, problem: ExpertsProblem, plan: Plan, device: Device) -> list[Trial]:
         limit = tuned.longest_launch(problem)
         sizes = [span[-1] for span in self.spans(problem)]
@@ -65,6 +68,8 @@ class ExpertsOperator(Operator[ExpertsProblem]):
         # Other ranks' experts are left out: vLLM maps them away in the call, and SGLang before.
         names = "experts", "hidden", "width", "top_k", "fp8", "dtype"
         key = {name: getattr(problem, name) for name in names}
+        if not problem.format.is_fp8:
+            del key["fp8"]
         if problem.format != BLOCK_FP8:
             key["format"] = problem.format.name
         if problem.activation != SILU:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import torch
 
-from ..gemm.layout import shuffle
-from ..gemm.problem import BLOCK, PLAIN, blocks
+from ..formats.spec import BLOCK, PLAIN
+from ..gemm.problem import blocks
 from ..gemm.torch_backend import quantize
-from ..gemm.weight import BlockScaleWeight
 from ..self_check import SelfCheck
 from .dispatch import run_experts
 from .problem import ExpertsProblem
+from .sample_weights import sample_weights
 from .triton_launch import ExpertsLaunch
 
 TOLERANCE = 0.01  # rounding to bf16 gives 0.003
@@ -43,17 +43,15 @@ class ExpertsCheck(SelfCheck):
         p = self._problem = problem
         self._dtype, count = getattr(torch, p.dtype), min(p.experts, p.top_k + 4)
         used = [(p.experts - 1) * i // max(count - 1, 1) for i in range(count)]
-        # Gate and up come out exact in any order of summation: their operands have few bits, and
-        # scales are powers of two. Otherwise the FP8 rounding after them would magnify noise.
-        filled = list(range(p.experts)) if like_a_model else used
-        w13 = self._bytes(filled, 2 * p.width, p.hidden, keep=0x8C, force=0x30)
-        w2 = self._bytes(filled, p.hidden, p.width, keep=0xF7, force=0x01)  # never a NaN
-        self.weights = (
-            self._scaled(w13, 2.0 ** -(p.hidden.bit_length() // 2), layout),
-            self._scaled(w2, p.width**-0.5 / 64, layout),
+        self.weights = sample_weights(
+            p, layout, range(p.experts) if like_a_model else used, self._rng
         )
+        self.biases: dict[str, torch.Tensor] = {}  # by the name of `run_experts`' argument
+        for name, n in (("w13_bias", 2 * p.width), ("w2_bias", p.hidden)) if p.has_bias else ():
+            self.biases[name] = (self._powers_of_two(p.experts, n) * 2 - 1.5).to(self._dtype)
         x = self._powers_of_two(DISTINCT_TOKENS, p.hidden) * 1.75  # as 224 and 448 are
-        x *= self._powers_of_two(DISTINCT_TOKENS, blocks(p.hidden)).repeat_interleave(BLOCK, 1)
+        sizes = self._powers_of_two(DISTINCT_TOKENS, blocks(p.hidden))
+        x *= sizes.repeat_interleave(BLOCK, 1)[:, : p.hidden]
         self._x = torch.where(self._uniform(*x.shape) < 0.5, x, -x).to(self._dtype)
 
         self.expert_map, first = None, 0
@@ -71,17 +69,6 @@ class ExpertsCheck(SelfCheck):
     def _powers_of_two(self, *shape: int) -> torch.Tensor:
         return (self._uniform(*shape) < 0.5).float() / 2 + 0.5
 
-    def _bytes(self, used: list[int], n: int, k: int, keep: int, force: int) -> torch.Tensor:
-        data = torch.zeros(self._problem.experts, n, k, dtype=torch.uint8, device=self._where)
-        for expert in used:
-            data[expert].random_(256, generator=self._rng).bitwise_and_(keep).bitwise_or_(force)
-        return data.view(getattr(torch, self._problem.fp8))
-
-    def _scaled(self, data: torch.Tensor, size: float, layout: str) -> BlockScaleWeight:
-        experts, n, k = data.shape
-        scale = self._powers_of_two(experts, blocks(n), blocks(k)) * size
-        return BlockScaleWeight(data if layout == PLAIN else shuffle(data), scale, layout)
-
     def run(
         self,
         backend: str,
@@ -93,10 +80,13 @@ class ExpertsCheck(SelfCheck):
     ) -> torch.Tensor:
         """Run a backend on these weights, with the input in the form that the engine gives."""
         x_scale = None
-        if self._problem.quantized_input:
+        if self._problem.quantized_input and self._problem.format.is_fp8:
             x, x_scale = quantize(x, self.weights[0].data.dtype)
         (w13, w2), routed = self.weights, (topk_weights, topk_ids, self.expert_map)
-        return run_experts(backend, x, x_scale, w13, w2, *routed, out, launch)
+        return run_experts(
+            backend, x, x_scale, w13, w2, *routed, out, launch,
+            activation=self._problem.activation, **self.biases,
+        )  # fmt: skip
 
     def _run(
         self, backend: str, launch: ExpertsLaunch | None, x: torch.Tensor, *routed: torch.Tensor

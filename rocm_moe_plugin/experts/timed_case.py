@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ..gemm.timed_case import empty_weight
 from ..selection import Step
 from ..timed_case import Calls, Run, TimedCase
 from .dispatch import run_experts
 from .problem import ExpertsProblem
+from .sample_weights import sample_weights
 from .self_check import OWN_ROUNDING, TOLERANCE, ExpertsCheck
 from .triton_launch import ExpertsLaunch
 from .tuned import longest_launch
@@ -26,13 +26,17 @@ class TimedExperts(TimedCase):
     ) -> None:
         super().__init__(problem, layouts, where)
         p = self._problem = problem
-        self._check = ExpertsCheck(p, where, like_a_model=True)
+        # Each layout holds the same values, as the checks are seeded alike.
+        self._checks = {
+            layout: ExpertsCheck(p, where, layout, like_a_model=True) for layout in layouts
+        }
+        self._check = self._checks[layouts[0]]
         self._x = self._normal(longest_launch(p), p.hidden, dtype=getattr(torch, p.dtype))
         self._routed = functools.cache(self._route)
-        self.engine_operands = self._check.weights
+        self.engine_operands = (*self._check.weights, *self._check.biases.values())
 
     def runs(self, step: Step, layout: str) -> list[Run]:
-        return [functools.partial(self._check.run, step.backend, step.launch)]
+        return [functools.partial(self._checks[layout].run, step.backend, step.launch)]
 
     def fault(self, run: Run, tokens: int, forms: int, *, ours: bool) -> str | None:
         return self._check.judge(run, tokens, TOLERANCE if ours else OWN_ROUNDING)
@@ -62,8 +66,11 @@ class TimedExperts(TimedCase):
 
         p = problem
         x = torch.zeros(tokens, p.hidden, dtype=getattr(torch, p.dtype), device=where)
-        w13 = empty_weight(p.fp8, layout, (p.experts, 2 * p.width, p.hidden), where)
-        w2 = empty_weight(p.fp8, layout, (p.experts, p.hidden, p.width), where)
+        w13, w2 = sample_weights(p, layout, (), torch.Generator(where))
+        w13_bias, w2_bias = (x.new_zeros(w.shape[:2]) if p.has_bias else None for w in (w13, w2))
         routed = torch.ones(tokens, p.top_k, device=where), nowhere(tokens, p.top_k)
         expert_map = nowhere(p.global_experts) if p.global_experts else None
-        run_experts("triton", x, None, w13, w2, *routed, expert_map, None, launch)
+        run_experts(
+            "triton", x, None, w13, w2, *routed, expert_map, None, launch,
+            activation=p.activation, w13_bias=w13_bias, w2_bias=w2_bias,
+        )  # fmt: skip

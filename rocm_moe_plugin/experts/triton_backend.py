@@ -50,7 +50,7 @@ def fused_experts(
             )  # fmt: skip
         return
 
-    where, picks, is_fp8 = x.device, tokens * top_k, w13.spec.is_fp8
+    where, picks = x.device, tokens * top_k
     map_length = 0 if expert_map is None else expert_map.shape[0]
     sizes = bucket(tokens), experts, map_length or experts, hidden, width, top_k
     kinds = WeightKind.of(w13), WeightKind.of(w2), out.dtype, activation
@@ -65,7 +65,7 @@ def fused_experts(
         ids.new_empty(tiles * block_m, dtype=torch.int32),
     )
     x = dense(x)
-    quantizing = is_fp8 and x_scale is None and not launch.gate_up.quantizes
+    quantizing = w13.spec.is_fp8 and x_scale is None and not launch.gate_up.quantizes
     if not launch.search:
         source, programs = None, experts
         if quantizing:
@@ -80,6 +80,7 @@ def fused_experts(
         x, x_scale = quantize(x, w13.data.dtype)
 
     programs, splits = tiles * launch.column_blocks(width), launch.gate_up.splits
+    is_fp8 = w2.spec.is_fp8
     h = x.new_empty((tiles * block_m, width), dtype=w2.data.dtype if is_fp8 else out.dtype)
     h_scale = x.new_empty(programs * block_m, dtype=torch.float32) if is_fp8 else None
     h = as_operand(h, down)
@@ -120,13 +121,15 @@ def _constants(
 ) -> tuple[ExpertsLaunch, Constants, Constants, Constants]:
     """Return the launch, and the constants of `prepare`, `gate_up` and `down`."""
     gpu, (*_, hidden, width, top_k) = device.describe(where), sizes
-    launch = launch or launch_settings(gpu, *sizes, w13.spec)
+    launch = launch or launch_settings(gpu, *sizes, w13.spec, w2.spec)
     shape = {"HIDDEN": hidden, "WIDTH": width}
     gate_up = product_constants(gpu, launch.gate_up, w13, aligned=width % BLOCK == 0) | shape
     gate_up |= {"TOP_K": top_k, "DTYPE": getattr(tl, dtype_name(dtype))}
     gate_up |= {"SEARCH": launch.search, "SPLITS": launch.gate_up.splits}
     gate_up |= {name.upper(): value for name, value in asdict(activation).items()}
     down = product_constants(gpu, launch.down, w2) | shape
+    if not w13.spec.is_fp8:  # only the quantising of h reads these
+        gate_up |= {"FP8": down["FP8"], "NATIVE": down["NATIVE"]}
     if down["FORMAT"] == "block":  # its loop masks no rows, so no tile may lie past the edge
         launch = replace(launch, run=math.gcd(launch.run, math.ceil(hidden / launch.down.block_n)))
     prepare = conversion(gpu, w13.dtype) | {"HIDDEN": hidden, "BLOCK_M": launch.down.block_m}

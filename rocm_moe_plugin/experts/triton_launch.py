@@ -56,12 +56,13 @@ def launch_settings(
     width: int,
     top_k: int,
     spec: WeightFormat = BLOCK_FP8,
+    w2_spec: WeightFormat | None = None,
 ) -> ExpertsLaunch:
     """Return the launch for a bucket of `tokens`, on a rank with `experts` of `all_experts`."""
     picks = tokens * top_k
     rows = picks / all_experts  # to an expert, on average
     busy = math.ceil(experts * (1 - (1 - 1 / all_experts) ** picks))
-    if spec.is_four_bit:
+    if spec.is_four_bit and (w2_spec or spec).is_four_bit:
         search = search_length(picks) if tokens <= DECODE_TOKENS and picks <= 512 else 0
         return _four_bit(device, picks, experts, busy, rows, hidden, width, search)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -10,9 +11,17 @@ from ..gemm.problem import BLOCK
 from ..gemm.triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch
 from ..gemm.tuned import is_a_tile, nearby_splits, nearby_tiles
 from .problem import ExpertsProblem
-from .triton_launch import ExpertsLaunch, bucket, chunk_tokens, launch_settings
+from .triton_launch import (
+    ExpertsLaunch,
+    bucket,
+    can_quantize_in_loop,
+    chunk_tokens,
+    launch_settings,
+    search_length,
+)
 
 MAX_SEARCH = 1024
+FOUR_BIT_STEPS = (128, 256, 512)
 
 
 def longest_launch(p: ExpertsProblem) -> int:
@@ -23,21 +32,27 @@ def longest_launch(p: ExpertsProblem) -> int:
 def rule(p: ExpertsProblem, tokens: int, device: Device) -> ExpertsLaunch:
     """Return the launch that is used when none was measured."""
     sizes = p.experts, p.global_experts or p.experts, p.hidden, p.width, p.top_k
-    return launch_settings(device, bucket(tokens), *sizes)
+    return launch_settings(device, bucket(tokens), *sizes, p.format)
 
 
 def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
     """Whether a launch is valid up to this batch size. Too short a search would drop picks."""
-    gate_up, search = launch.gate_up, launch.search
+    gate_up, down, search = launch.gate_up, launch.down, launch.search
     picks = min(tokens, chunk_tokens(p.hidden, p.width, p.top_k)) * p.top_k
+    if not (is_a_tile(gate_up) and is_a_tile(down)):
+        return False
+    steps = FOUR_BIT_STEPS if p.format.is_four_bit else (BLOCK,)
+    programs = launch.tiles(picks, p.experts) * launch.column_blocks(p.width)
     return (
-        is_a_tile(gate_up)
-        and is_a_tile(launch.down)
-        and (gate_up.block_m, gate_up.block_n) == (launch.down.block_m, BLOCK)
+        gate_up.block_m == down.block_m
+        and (gate_up.block_n == BLOCK or p.format.is_four_bit)  # it quantises a whole block
+        and gate_up.block_k in steps
+        and down.block_k in steps
+        and (not gate_up.quantizes or can_quantize_in_loop(p.format))
         and (search == 0 or (picks <= search <= MAX_SEARCH and search.bit_count() == 1))
         and launch.run >= 1
-        and 0 <= gate_up.splits <= min(MAX_SPLITS, p.hidden // BLOCK)
-        and (not gate_up.splits or launch.tiles(picks, p.experts) * p.width <= MAX_COUNTERS * BLOCK)
+        and 0 <= gate_up.splits <= min(MAX_SPLITS, math.ceil(p.hidden / gate_up.block_k))
+        and (not gate_up.splits or programs <= MAX_COUNTERS)
     )
 
 
@@ -47,21 +62,25 @@ def nearby_launches(
     """Return the launches that a search for faster settings tries next."""
     gate_up, down = launch.gate_up, launch.down
     splits = nearby_splits(gate_up.splits) if gate_up.splits else [1, 2]
-    changes = [replace(gate_up, splits=count) for count in splits] + [
-        *nearby_tiles(gate_up, device)
-    ]
+    changes = [replace(gate_up, splits=count) for count in splits]
+    changes += _nearby_tiles(gate_up, device)
     if tokens <= 64:
         changes.append(replace(gate_up, quantizes=not gate_up.quantizes))
     firsts = [
         replace(launch, gate_up=tile, down=_as_tall_as(tile, down, gate_up)) for tile in changes
     ]
     seconds = [replace(launch, run=run) for run in (launch.run * 2, launch.run // 2)]
-    seconds += (replace(launch, down=tile) for tile in nearby_tiles(down, device))
-    search = max(16, 1 << (tokens * problem.top_k - 1).bit_length())
+    seconds += (replace(launch, down=tile) for tile in _nearby_tiles(down, device))
+    search = search_length(tokens * problem.top_k)
     seconds.append(replace(launch, search=0 if launch.search else search))
     # In turns, so that a search which is cut short has tried both GEMMs.
     nearby = [near for pair in zip_longest(firsts, seconds) for near in pair if near]
     return [near for near in nearby if near != launch and fits(near, tokens, problem)]
+
+
+def _nearby_tiles(tile: Launch, device: Device) -> list[Launch]:
+    steps = [replace(tile, block_k=step) for step in (tile.block_k * 2, tile.block_k // 2)]
+    return [*nearby_tiles(tile, device), *steps]
 
 
 def _as_tall_as(tile: Launch, down: Launch, before: Launch) -> Launch:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from .fp8 import to_native_fp8
+from .fp8 import FP8_LIMITS, to_native_fp8
 from .layout import unshuffle
 from .spec import BLOCK, BLOCK_FP8_BY_SIZE, BPRESHUFFLE, LAYOUTS, WeightFormat
-from .weight import Weight
+from .weight import Weight, check_layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +24,10 @@ class BlockScaleWeight(Weight):
     scale: torch.Tensor
     layout: str = field()
     block: int = BLOCK
+    DATA_DTYPES = tuple(FP8_LIMITS)
 
     def __post_init__(self) -> None:
-        if self.layout not in LAYOUTS:
-            raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}; got {self.layout!r}")
+        check_layout(self.layout)
         if self.block not in BLOCK_FP8_BY_SIZE:
             raise ValueError(f"block must be one of {(*BLOCK_FP8_BY_SIZE,)}; got {self.block!r}")
 

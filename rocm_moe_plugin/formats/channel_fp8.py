@@ -7,27 +7,44 @@ from dataclasses import dataclass
 import torch
 
 from ..tensors import check_tensor, dense
-from .fp8 import FP8_LIMITS, SCALE_DTYPES, to_native_fp8
-from .spec import CHANNEL_FP8
-from .weight import Weight, check_matrices
+from .fp8 import FP8_LIMITS, SCALE_DTYPES, check_no_nan, to_native_fp8
+from .layout import unshuffle
+from .spec import BPRESHUFFLE, CHANNEL_FP8, LAYOUTS, PLAIN, WeightFormat
+from .weight import Weight, check_layout, check_matrices
 
 
 @dataclass(frozen=True, eq=False)
 class ChannelScaleWeight(Weight):
-    """FP8 `data` [..., N, K] and an fp32 `scale` [..., N]. See `prepare_channel_weight`."""
+    """FP8 `data` [..., N, K] and an fp32 `scale` [..., N]. See `prepare_channel_weight`.
+
+    That gives the plain layout. An engine's weight is "bpreshuffle" where aiter may read it too.
+    """
 
     data: torch.Tensor
     scale: torch.Tensor
+    layout: str = PLAIN
     spec = CHANNEL_FP8
+    DATA_DTYPES = tuple(FP8_LIMITS)
+
+    def __post_init__(self) -> None:
+        check_layout(self.layout)
 
     def dequantize(self) -> torch.Tensor:
-        return self.data.float().mul_(self.scale[..., None])
+        plain = unshuffle(self.data) if self.layout == BPRESHUFFLE else self.data
+        return plain.float().mul_(self.scale[..., None])
 
     def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
-        return [self.data, self.scale], []
+        return [self.data, self.scale], [LAYOUTS.index(self.layout)]
+
+    @classmethod
+    def unflatten(
+        cls, spec: WeightFormat, tensors: list[torch.Tensor], options: list[int]
+    ) -> ChannelScaleWeight:
+        return cls(tensors[0], tensors[1], LAYOUTS[options[0]])
 
     def to(self, device: torch.device | str | int) -> ChannelScaleWeight:
-        return ChannelScaleWeight(*to_native_fp8(self.data.to(device), self.scale.to(device)))
+        moved = to_native_fp8(self.data.to(device), self.scale.to(device))
+        return ChannelScaleWeight(*moved, self.layout)
 
 
 def prepare_channel_weight(weight: torch.Tensor, scale: torch.Tensor) -> ChannelScaleWeight:
@@ -42,5 +59,6 @@ def prepare_channel_weight(weight: torch.Tensor, scale: torch.Tensor) -> Channel
     rows = tuple(weight.shape[:-1])
     if scale.shape not in (rows, (*rows, 1)):
         raise ValueError(f"scale must have shape {rows} or {(*rows, 1)}; got {tuple(scale.shape)}")
+    check_no_nan("weight", weight)
     data, scale = to_native_fp8(weight, scale.reshape(rows))
     return ChannelScaleWeight(dense(data), dense(scale))

@@ -27,6 +27,7 @@ class Fp4Weight(Weight):
     global_scale: torch.Tensor  # fp32 [G]
     format: str
     small_scales: bool = False  # no MXFP4 scale is over 2, which saves the kernel a multiplication
+    DATA_DTYPES = SCALE_DTYPES = (torch.uint8,)
 
     def __post_init__(self) -> None:
         _check_format(self.format)

@@ -18,6 +18,22 @@ def scale_to_fp32(scale: torch.Tensor) -> torch.Tensor:
     return scale.float()
 
 
+def check_no_nan(name: str, weight: torch.Tensor) -> None:
+    """Raise if an FP8 weight holds a NaN, which a GPU with no FP8 unit would read as a number."""
+    if weight.is_meta:
+        return
+    byte = weight.detach().view(torch.uint8)
+    signed = byte.view(torch.int8)
+    # NaN's bytes are the extremes of uint8 and int8, so finding one takes no temporary tensor.
+    if weight.dtype == torch.float8_e4m3fnuz:
+        nan = 0x80 if signed.min() == -0x80 else None
+    else:
+        nan = 0x7F if signed.max() == 0x7F else 0xFF if byte.max() == 0xFF else None
+    if nan:
+        where = (byte == nan).nonzero()[0].tolist()
+        raise ValueError(f"{name} must be finite; got NaN (byte {nan:#x}) at {where}")
+
+
 def convert_fp8(
     weight: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -17,6 +17,7 @@ class Int4Weight(Weight):
 
     data: torch.Tensor  # int32 [..., N, K / 8]: each value plus 8, the earliest in the low bits
     scale: torch.Tensor  # float [..., N, K / group]
+    DATA_DTYPES, SCALE_DTYPES = (torch.int32,), FLOATS
 
     def __post_init__(self) -> None:
         k, groups = self.data.shape[-1] * 8, self.scale.shape[-1] if self.scale.dim() else 0

@@ -37,6 +37,11 @@ class WeightFormat:
         """Whether it is decoded in the kernel and multiplied with 16-bit activations."""
         return self.element in ("e2m1", "int4")
 
+    @property
+    def shuffle_step(self) -> int:
+        """What must divide K in the shuffled layout: aiter's 32, or a whole scale block."""
+        return self.group or 32
+
     def scale_shape(self, n: int, k: int) -> tuple[int, int]:
         """The shape of the scales of an [n, k] weight."""
         return math.ceil(n / self.scale_rows), math.ceil(k / (self.group or k))
@@ -60,7 +65,9 @@ BLOCK_FP8_BY_SIZE = {
     for size in (BLOCK, 64, 32)
 }
 BLOCK_FP8 = BLOCK_FP8_BY_SIZE[BLOCK]
-CHANNEL_FP8 = WeightFormat(name="fp8_channel", title="per-channel FP8", element="e4m3")
+CHANNEL_FP8 = WeightFormat(
+    name="fp8_channel", title="per-channel FP8", element="e4m3", layouts=LAYOUTS
+)
 MXFP4 = WeightFormat(name="mxfp4", title="MXFP4", element="e2m1", group=32)
 NVFP4 = WeightFormat(name="nvfp4", title="NVFP4", element="e2m1", group=16)
 INT4_BY_GROUP = {

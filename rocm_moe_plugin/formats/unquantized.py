@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..tensors import HALVES
 from .spec import UNQUANTIZED
 from .weight import Weight
 
@@ -14,6 +15,7 @@ from .weight import Weight
 class UnquantizedWeight(Weight):
     data: torch.Tensor
     spec = UNQUANTIZED
+    DATA_DTYPES = HALVES
 
     def dequantize(self) -> torch.Tensor:
         return self.data.float()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..tensors import dense
-from .spec import PLAIN, WeightFormat
+from ..tensors import FLOATS, check_tensor, dense
+from .spec import LAYOUTS, PLAIN, WeightFormat
 
 W = TypeVar("W", bound="Weight")
 
@@ -18,6 +18,9 @@ class Weight(ABC):
 
     Each format is a frozen dataclass whose tensors all have the stack's dimension first.
     """
+
+    DATA_DTYPES: ClassVar[tuple[torch.dtype, ...]]
+    SCALE_DTYPES: ClassVar[tuple[torch.dtype, ...]] = (torch.float32,)
 
     data: torch.Tensor
     layout: str = PLAIN
@@ -37,6 +40,26 @@ class Weight(ABC):
     @abstractmethod
     def dequantize(self) -> torch.Tensor:
         """Return the values in fp32, in the logical shape and order."""
+
+    def check(self, name: str) -> None:
+        """Raise unless the fields fit one another, as those of a hand-built weight may not."""
+        tensors, _ = self.flatten()
+        check_tensor(f"{name}.data", self.data, self.DATA_DTYPES)
+        _check_rank(f"{name}.data", self.data, "K")
+        spec, (*stack, n, k) = self.spec, self.shape
+        if self.layout == PLAIN:
+            check_unshuffled(f"{name}.data", self.data)
+        elif n % 16 or k % spec.shuffle_step:
+            raise ValueError(
+                f"{name} is in layout {self.layout!r}, for which 16 must divide N and "
+                f"{spec.shuffle_step} must divide K; got shape {self.shape}"
+            )
+        if spec.is_four_bit and k % (spec.group or 1):
+            raise ValueError(f"{name}'s K must be a multiple of {spec.group}; got {k}")
+        grid = (*stack, *spec.scale_shape(n, k)[: 2 if spec.group else 1])
+        fields = ("scale", self.SCALE_DTYPES, grid), ("global_scale", FLOATS, tuple(stack))
+        for tensor, (field, dtypes, shape) in zip(tensors[1:], fields, strict=False):
+            check_tensor(f"{name}.{field}", tensor, dtypes, shape=shape, device=self.data.device)
 
     def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
         """Return the tensors, `data` first, and any other fields as integers, for a custom op."""
@@ -64,14 +87,23 @@ class Weight(ABC):
         return dict(vars(self))
 
 
+def check_layout(layout: object) -> None:
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}; got {layout!r}")
+
+
 def check_matrices(name: str, values: torch.Tensor, columns: str) -> None:
     """Raise unless `values` is a matrix or a stack of them, in the checkpoint's plain layout."""
+    _check_rank(name, values, columns)
+    check_unshuffled(name, values)
+
+
+def _check_rank(name: str, values: torch.Tensor, columns: str) -> None:
     if values.dim() not in (2, 3) or 0 in values.shape:
         raise ValueError(
             f"{name} must have shape (N, {columns}) or (E, N, {columns}), none of them 0; "
             f"got {tuple(values.shape)}"
         )
-    check_unshuffled(name, values)
 
 
 def check_unshuffled(name: str, values: torch.Tensor) -> None:

@@ -194,7 +194,7 @@ def test_it_compiles_as_one_graph():
         ({"topk_ids": lambda ids: ids.float()}, TypeError, "torch.float32"),
         ({"topk_weights": lambda w: w[:, :1]}, ValueError, r"\(3, 2\); got \(3, 1\)"),
         ({"expert_map": lambda _: [0, 1]}, TypeError, "expert_map must be a torch.Tensor"),
-        ({"backend": lambda _: "sgl_kernel"}, BackendUnavailableError, "has no fused experts"),
+        ({"backend": lambda _: "sgl_kernel"}, BackendUnavailableError, "has no fused_experts"),
     ],
 )
 def test_bad_arguments(change, error, message):
@@ -203,9 +203,3 @@ def test_bad_arguments(change, error, message):
     arguments = dict(zip(names, [*layer.inputs(3), *layer.weights], strict=True))
     with pytest.raises(error, match=message):
         fused_experts(**arguments | {name: f(arguments.get(name)) for name, f in change.items()})
-
-
-def test_a_width_that_cuts_a_scale_block_is_refused_with_the_remedy():
-    layer = Layer(width=192)
-    with pytest.raises(ValueError, match=r"width of 192 cuts a scale block.*Shard by experts"):
-        layer(*layer.inputs(1), backend=None)

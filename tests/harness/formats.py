@@ -8,6 +8,7 @@ import torch
 from rocm_moe_plugin import (
     Activation,
     BlockScaleWeight,
+    ChannelScaleWeight,
     fused_experts,
     prepare_channel_weight,
     prepare_fp4_weight,
@@ -20,7 +21,8 @@ from .oracles import DEVICE, FN
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 FOUR_BIT = ("int4_g32", "int4_g64", "int4_g128", "mxfp4", "nvfp4")
-FP8 = ("plain", "bpreshuffle", "fp8_block64", "fp8_channel")  # the first two: block FP8's layouts
+# The first two are block FP8 in its layouts.
+FP8 = ("plain", "bpreshuffle", "fp8_block64", "fp8_channel", "fp8_channel_shuffled")
 GPT_OSS = Activation("swigluoai", limit=1.5, interleaved=True)
 
 
@@ -36,6 +38,15 @@ def int4_values(packed, scale):
     codes = torch.stack([(packed.long() >> shift) % 16 for shift in range(0, 32, 4)], -1)
     group = 8 * packed.shape[-1] // scale.shape[-1]
     return (codes.flatten(-2) - 8) * scale.double().repeat_interleave(group, -1)
+
+
+def aiter_shuffle(data):
+    """aiter's (16, 16) layout, by the offset at which it stores each value."""
+    rows, columns = data.shape[-2:]
+    n, k = torch.arange(rows)[:, None], torch.arange(columns)
+    offsets = n // 16 * 16 * columns + k // 16 * 256 + n % 16 * 16 + k % 16
+    flat = data.view(torch.uint8).flatten(-2)
+    return flat[..., offsets.flatten().argsort()].view(data.dtype).view(data.shape)
 
 
 def choose(values, *shape, device=DEVICE):
@@ -63,7 +74,7 @@ def make_weight(kind, count, n, k, dtype=torch.bfloat16, device=DEVICE, few_bits
 
 
 def _fp8_weight(kind, count, n, k, device, few_bits):
-    rows, columns = {"fp8_block64": (64, 64), "fp8_channel": (1, k)}.get(kind, (128, 128))
+    rows, columns = (1, k) if "channel" in kind else (64, 64) if "64" in kind else (128, 128)
     grid = count, -(-n // rows), -(-k // columns)
     if few_bits:
         data = choose([-1.5, -1, -0.5, 0, 0.5, 1, 1.5], count, n, k, device=device).to(FN)
@@ -72,8 +83,10 @@ def _fp8_weight(kind, count, n, k, device, few_bits):
         data = oracles.random_weights(count, n, k, device=device)[0]
         scale = (torch.rand(grid, device=device) + 0.1) / (20 * k**0.5)
     spread = scale.double().repeat_interleave(rows, 1).repeat_interleave(columns, 2)[:, :n, :k]
-    if kind == "fp8_channel":
+    if "channel" in kind:
         weight = prepare_channel_weight(data, scale)
+        if "shuffled" in kind and n % 16 == 0 and k % 32 == 0:
+            weight = ChannelScaleWeight(aiter_shuffle(weight.data), weight.scale, "bpreshuffle")
     elif kind == "fp8_block64":
         weight = BlockScaleWeight(data, scale, "plain", block=64).to(device)
     else:

@@ -22,10 +22,10 @@ def grouped_gemm(
     num_cu: int | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """Each run of `group_sizes[g]` rows of `x` [M, K] times the transpose of `weight[g]`: [M, N].
+    """Return each run of `group_sizes[g]` rows of `x` [M, K] times `weight[g].T`, as [M, N].
 
     `weight` [G, N, K] is a tensor of x's 16-bit type, with gradients for both, or comes from
-    `prepare_weight` or `prepare_fp4_weight`. Rows past the sum of the sizes come out as zero; a
+    a `prepare_*weight` function. Rows past the sum of the sizes come out as zero; a
     negative size counts as 0, and groups are cut off at the last row. `num_cu` caps the compute
     units that the product uses. `backend=None` chooses; a named backend runs or raises.
     """
@@ -65,9 +65,11 @@ def _checked(weight: torch.Tensor | Weight) -> Weight:
         weight = UnquantizedWeight(weight)
     if not isinstance(weight, Weight):
         raise TypeError(
-            "weight must be a bfloat16 or float16 tensor, or come from prepare_weight or "
-            f"prepare_fp4_weight; got {getattr(weight, 'dtype', type(weight).__name__)}"
+            "weight must be a bfloat16 or float16 tensor, or come from prepare_weight, "
+            "prepare_channel_weight, prepare_int4_weight or prepare_fp4_weight; "
+            f"got {getattr(weight, 'dtype', type(weight).__name__)}"
         )
     if len(weight.shape) != 3 or 0 in weight.shape:
         raise ValueError(f"weight must have shape (G, N, K), none of them 0; got {weight.shape}")
+    weight.check("weight")
     return weight

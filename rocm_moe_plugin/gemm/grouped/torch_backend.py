@@ -18,6 +18,8 @@ def group_offsets(group_sizes: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 def _groups(group_sizes: torch.Tensor, rows: int) -> Iterator[tuple[int, slice]]:
+    if not rows:  # every backend leaves this case here, so it must not wait for the GPU
+        return iter(())
     bounds = enumerate(pairwise(group_offsets(group_sizes, rows).tolist()))
     return ((group, slice(start, end)) for group, (start, end) in bounds if end > start)
 

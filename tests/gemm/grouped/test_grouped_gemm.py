@@ -137,7 +137,7 @@ def test_the_tail_of_a_384_wide_expert_is_not_dropped(kind, backend):
         ({"group_sizes": lambda s: s.to("meta")}, ValueError, "group_sizes is on meta"),
         ({"num_cu": lambda _: 0}, ValueError, "at least 1; got 0"),
         ({"num_cu": lambda _: 1.5}, TypeError, "got 1.5"),
-        ({"backend": lambda _: "aiter"}, ValueError, "has no grouped GEMM"),
+        ({"backend": lambda _: "aiter"}, ValueError, "has no grouped_gemm"),
     ],
 )
 def test_bad_arguments(change, error, message):

@@ -1,0 +1,157 @@
+"""`fused_experts` on every weight format, with activations and biases, against float64."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from harness.formats import FOUR_BIT, FP8, GPT_OSS, Layer, make_weight
+from harness.machines import AMD, MI300X
+from harness.oracles import DEVICE
+from rocm_moe_plugin import Activation, BackendUnavailableError, fused_experts
+from rocm_moe_plugin.experts.operator import EXPERTS
+from rocm_moe_plugin.experts.problem import ExpertsProblem
+from rocm_moe_plugin.experts.self_check import ExpertsCheck
+from rocm_moe_plugin.formats.spec import FORMATS, UNQUANTIZED
+from rocm_moe_plugin.selection import Host
+
+SITU = Activation("situ", beta=1.5, linear_beta=2)
+QUANTIZED = [spec for spec in FORMATS.values() if spec != UNQUANTIZED]
+
+
+def problem(spec, **fields):
+    sizes = {"experts": 3, "hidden": 256, "width": 128, "top_k": 2} | fields
+    return ExpertsProblem(**sizes, fp8="float8_e4m3fn", format=spec)
+
+
+@pytest.mark.parametrize(
+    ("kind", "hidden", "width", "activation", "tokens"),
+    [
+        ("int4_g32", 544, 96, None, 2),
+        ("int4_g64", 192, 64, SITU, 70),
+        ("int4_g128", 256, 128, Activation(limit=1), 3),
+        ("mxfp4", 288, 160, GPT_OSS, 2),
+        ("mxfp4", 96, 160, GPT_OSS, 70),
+        ("nvfp4", 144, 48, Activation("situ", beta=1.5), 2),
+        ("plain", 384, 192, None, 2),  # the up rows start inside a scale block
+        ("plain", 192, 128, GPT_OSS, 40),
+        ("bpreshuffle", 256, 128, Activation(limit=1), 2),
+        ("fp8_block64", 256, 192, None, 2),
+        ("fp8_channel", 200, 72, Activation("swigluoai", alpha=1.3), 2),
+        ("fp8_channel_shuffled", 384, 192, None, 2),
+        ("fp8_channel_shuffled", 160, 96, GPT_OSS, 40),
+    ],
+    ids=str,
+)
+def test_formats_sizes_and_activations(kind, hidden, width, activation, tokens):
+    layer = Layer(kind, 3, hidden, width, activation, bias=activation == GPT_OSS)
+    layer.check(tokens)
+    layer.check(tokens, backend="torch")
+
+
+@pytest.mark.parametrize("kind", ["int4_g32", "mxfp4"])
+def test_fp16(kind):
+    Layer(kind, dtype=torch.float16).check(2)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("int4_g128", "mxfp4"), ("plain", "int4_g32"), ("mxfp4", "fp8_channel")]
+)
+def test_the_two_weights_may_differ_in_format(first, second):
+    layer = Layer(first)
+    layer.w2 = make_weight(second, 4, 256, 128)[0]
+    inputs = layer.inputs(2)
+    y, right = layer(*inputs).float(), layer(*inputs, backend="torch").float()
+    assert ((y - right).norm(dim=1) < 0.012 * right.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("kind", ["int4_g32", "mxfp4", "fp8_channel"])
+def test_it_compiles_as_one_graph_with_parameters_as_inputs(kind):
+    layer = Layer(kind, 2, 128, 64, GPT_OSS, bias=True)
+    layer.options["w2_bias"] = torch.nn.Parameter(layer.options["w2_bias"])
+    x, weights, ids = layer.inputs(1)
+    inputs = x.requires_grad_(), weights.requires_grad_(), ids
+    torch.compiler.reset()
+    compiled = torch.compile(layer.__call__, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*inputs), layer(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"x": lambda x: x.float()}, TypeError, "got torch.float32"),
+        ({"activation": lambda _: "silu"}, TypeError, "an Activation; got 'silu'"),
+        ({"w13_bias": lambda b: b[:, :8]}, ValueError, r"\(4, 256\); got \(4, 8\)"),
+        ({"w2_bias": lambda b: b.int()}, TypeError, "w2_bias.*got torch.int32"),
+        ({"w2": lambda w: w.expert(0)}, ValueError, r"\(4, 256, 128\); got \(256, 128\)"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    layer = Layer("mxfp4", bias=True)
+    arguments = dict(zip(("x", "topk_weights", "topk_ids"), layer.inputs(1), strict=True))
+    arguments |= layer.options | {"w13": layer.w13, "w2": layer.w2}
+    with pytest.raises(error, match=message):
+        fused_experts(**arguments | {name: f(arguments[name]) for name, f in change.items()})
+
+
+@pytest.mark.parametrize("kind", [*FOUR_BIT, *FP8])
+def test_a_hand_built_weight_whose_scales_do_not_fit_is_refused(kind):
+    layer = Layer(kind)
+    layer.w2 = dataclasses.replace(layer.w2, scale=layer.w2.scale[:3])
+    with pytest.raises(ValueError, match=r"w2.scale must have shape \(4, .*got \(3, "):
+        layer(*layer.inputs(1))
+
+
+def test_a_weight_that_aiter_shuffled_is_not_read_as_plain():
+    layer = Layer("fp8_channel")
+    layer.w13.data.is_shuffled = True
+    with pytest.raises(ValueError, match=r"w13.data.is_shuffled is True"):
+        layer(*layer.inputs(1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("mxfp4", {}, "not MXFP4"),
+        ("bpreshuffle", {"activation": Activation(limit=7)}, r"not silu \(clamped at 7.0\)"),
+        ("bpreshuffle", {"bias": True}, "not biases"),
+    ],
+)
+def test_aiter_is_not_given_what_its_call_would_ignore(kind, options, reason, pretend):
+    pretend(MI300X)
+    layer = Layer(kind, **options)
+    with pytest.raises(BackendUnavailableError, match=reason):
+        layer(*layer.inputs(80), backend="aiter")
+
+
+@pytest.mark.parametrize("spec", QUANTIZED, ids=str)
+def test_the_self_check_passes_the_kernel_and_fails_one_with_no_clamp_or_bias(spec):
+    p = problem(spec, activation=Activation(limit=10), has_bias=True)
+    check = ExpertsCheck(p, torch.device(DEVICE), spec.layouts[-1])
+    assert check.fault("triton", 2) is None
+    for options in check.biases, {"activation": p.activation}:
+
+        def run(x, *picks, options=options):
+            return fused_experts(x, *check.weights, *picks, **options, backend="torch")
+
+        assert "off by" in check.judge(run, 13)
+
+
+@pytest.mark.parametrize("spec", QUANTIZED, ids=str)
+def test_the_rule_gives_launches_that_tuning_accepts(spec):
+    for gpu in AMD.values():
+        for hidden, width in (7168, 256), (2944, 2944):
+            p = problem(spec, experts=128, hidden=hidden, width=width, top_k=8)
+            for tokens in (span[-1] for span in EXPERTS.spans(p)):
+                (launch,) = EXPERTS.rule_launches(p, "plain", tokens, gpu)
+                assert EXPERTS.fits(launch, tokens, p), (gpu, tokens, launch)
+                assert EXPERTS.nearby_launches(launch, tokens, p, gpu)
+
+
+def test_sizes_that_the_format_cannot_have_are_refused_with_the_value():
+    host = Host.assumed(MI300X)
+    cut = problem(FORMATS["int4_g128"], width=192)
+    assert "192 cuts a scale group" in EXPERTS.refusal("triton", cut, "plain", host)
+    cut = problem(FORMATS["fp8_block"], width=192)
+    assert EXPERTS.refusal("triton", cut, "plain", host) is None
+    assert "192 cannot be shuffled" in EXPERTS.refusal("triton", cut, "bpreshuffle", host)
