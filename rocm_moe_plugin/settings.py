@@ -5,12 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from .operators import OPERATORS
 
 logger = logging.getLogger(__name__)
 
@@ -51,11 +49,13 @@ class Settings:
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> Settings:
         """Read the switches. A misspelt value raises, so call this only if the plugin is on."""
+        from .operators import OPERATORS  # late, so that a plugin that is off imports little
+
         for name in environ:
             if name.startswith("ROCM_MOE_") and name not in SWITCHES:
                 logger.warning("ignoring %s: the switches are %s", name, ", ".join(SWITCHES))
         return cls(
-            **{name: _mode(environ, name) for name in OPERATORS},
+            **{name: _mode(environ, name, op.backends.by_name) for name, op in OPERATORS.items()},
             strict=_FLAGS[_one_of(environ, "ROCM_MOE_STRICT", tuple(_FLAGS), "0")],
             report=_path(environ, "ROCM_MOE_REPORT"),
             tuning=_path(environ, "ROCM_MOE_TUNING"),
@@ -72,8 +72,8 @@ class Settings:
         return None if mode in ("auto", "off") else mode
 
 
-def _mode(environ: Mapping[str, str], operator: str) -> Any:
-    valid = dict.fromkeys((*_MODES, *OPERATORS[operator].backends.by_name))
+def _mode(environ: Mapping[str, str], operator: str, backends: Iterable[str]) -> Any:
+    valid = dict.fromkeys((*_MODES, *backends))
     return _one_of(environ, f"ROCM_MOE_{operator.upper()}", tuple(valid), "auto")
 
 

@@ -79,8 +79,8 @@ def start(engine, pretend, tables, monkeypatch):  # noqa: F811
 
 def _set_options(monkeypatch, options):
     """For the plugin's eyes only: SGLang itself could not run most of them on a CPU."""
-    from rocm_moe_plugin.engines.sglang import loading, server_facts
+    from rocm_moe_plugin.engines.sglang import loading, model_load, server_facts
 
     real = server_facts.option
-    for module in (server_facts, loading):
+    for module in (server_facts, loading, model_load):
         monkeypatch.setattr(module, "option", lambda r, name: options.get(name, real(r, name)))

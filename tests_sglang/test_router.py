@@ -126,14 +126,26 @@ def test_with_aiter_on_sglang_appends_the_shared_expert_to_our_picks(start, topk
     assert_routes((weights[:, :4].contiguous(), ids[:, :4].contiguous()), logits, config, 2.5)
 
 
-def test_without_aiter_a_fused_shared_expert_is_left_to_sglang(start, topk, launched):
-    engine = start("router", ROCM_MOE_ROUTER="torch")
-    plan(engine, configure(topk, top_k=5, **DEEPSEEK))  # another layer's plan, of the same width
-    config = configure(topk, shared=1, routed_scaling_factor=2.5, **DEEPSEEK)
-    assert "--disable-shared-experts-fusion lets the plugin route" in why(plan(engine, config))
+@pytest.mark.parametrize("asked", [False, True])
+def test_without_aiter_our_kernel_writes_the_shared_column(asked, start, topk, launched):
+    scale = {"routed_scaling_factor": 2.5, "apply_routed_scaling_factor_on_output": asked}
+    config, logits = configure(topk, shared=1, **scale, **DEEPSEEK), torch.randn(5, 32)
+    engine = start("router")
     with torch.compiler.set_stance("force_eager"):
-        _, ids = select(topk, config, torch.randn(5, 32))
-    assert (launched, ids[:, -1].tolist()) == ([], [32] * 5)
+        their_weights, their_ids = select(topk, config, logits)
+    assert plan(engine, config).backend == "triton"
+    weights, ids = select(topk, config, logits)
+    assert launched == ["triton"] and ids[:, -1].tolist() == [32] * 5
+    assert torch.equal(ids.sort().values, their_ids.sort().values)
+    torch.testing.assert_close(
+        weights.gather(1, ids.argsort()), their_weights.gather(1, their_ids.argsort())
+    )
+
+
+@pytest.mark.parametrize("fields", [{"shared": 2, **DEEPSEEK}, {"shared": 1, **MINIMAX}])
+def test_other_fused_shared_experts_are_left_to_sglang(fields, start, topk):
+    entry = plan(start("router"), configure(topk, **fields))
+    assert "--disable-shared-experts-fusion lets the plugin route" in why(entry)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,7 @@ class Engine:
 
         runner = self.runner
         runner.model_config = ModelConfig.from_server_args(runner.server_args, str(model))
+        vars(runner).pop("load_config", None)  # as in a new runner
         try:
             runner.load_model()
         finally:

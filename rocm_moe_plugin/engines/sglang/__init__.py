@@ -3,11 +3,9 @@
 import os
 import sys
 import traceback
-from collections.abc import Mapping
 
 from ...settings import Settings, plugin_switch
-
-TRUE_VALUES = ("true", "1", "yes", "y", "on")
+from .flags import is_on
 
 
 def register() -> None:
@@ -23,11 +21,6 @@ def register() -> None:
             if not isinstance(error, ValueError | RuntimeError):  # no bad switch, so a bug
                 traceback.print_exc()
             raise SystemExit(f"rocm-moe-plugin: {error}") from error
-
-
-def is_on(environ: Mapping[str, str], flag: str) -> bool:
-    """Whether one of SGLang's flags is set, by SGLang's own spellings of true."""
-    return environ.get(flag, "").lower() in TRUE_VALUES
 
 
 def _on_rocm() -> bool:

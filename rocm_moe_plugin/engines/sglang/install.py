@@ -14,7 +14,7 @@ import sglang
 from ...operators import OPERATORS
 from ...settings import Settings
 from ..planner import Planner, warn_or_raise
-from . import is_on
+from .flags import is_on
 from .hooks import Hook, HookRegistry, register, stand_down, stand_down_if_unapplied
 from .server_facts import release
 

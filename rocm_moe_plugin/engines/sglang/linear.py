@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,18 +18,17 @@ from ...selection import ENGINE
 from ...tensors import dtype_name
 from .. import allow_list
 from ..planner import Planner
-from . import linear_op, policy, stock, weights
+from . import linear_op, model_load, policy, stock, weights
 from .hooks import Wrappers
-from .server_facts import architecture, loading, max_tokens
+from .server_facts import architecture, max_tokens
 
 METHODS = (fp8.Fp8LinearMethod, CompressedTensorsW8A8Fp8)
 
 
 def wrappers(planner: Planner) -> Wrappers:
-    process = functools.partial(_process_weights, planner)
     targets = (f"{cls.__module__}.{cls.__name__}.process_weights_after_loading" for cls in METHODS)
     naming = {"sglang.srt.model_loader.loader._initialize_model": _name_layers}
-    return {**dict.fromkeys(targets, process), **naming, **weights.wrappers()}
+    return {**dict.fromkeys(targets, _process_weights), **naming, **weights.wrappers()}
 
 
 def _name_layers(initialize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -42,14 +40,12 @@ def _name_layers(initialize: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return model
 
 
-def _process_weights(
-    planner: Planner, process: Callable[[Any, Any], None], method: Any, layer: Any
-) -> None:
+def _process_weights(process: Callable[[Any, Any], None], method: Any, layer: Any) -> None:
     """Plan a layer on its first post-load call. This never shuffles, so repeating it is safe."""
-    runner = loading.get()
+    load = model_load.serving("linear")
     unplanned = weights.block_fp8_method(layer) is method and not hasattr(layer, "rocm_moe_entry")
-    if runner and unplanned:
-        layer.rocm_moe_entry = _plan(planner, runner, method, layer)
+    if load and unplanned:
+        layer.rocm_moe_entry = _plan(load.planner, load.runner, method, layer)
     process(method, layer)
     if weights.is_served(layer):
         layer.small_m_w8a16 = False  # a path that bypasses the method's kernel

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,9 +13,9 @@ from torch import distributed
 
 from ...report import Entry, left_to_engine
 from ..planner import Planner, Vote, alone, warn_or_raise
-from . import policy
+from . import model_load, policy
 from .hooks import Hook, Wrappers, stand_down_if_unapplied
-from .server_facts import compute_device, loading, option, replica, tp_group
+from .server_facts import compute_device, option, replica, tp_group
 from .weights import block_fp8_method, is_served, lay_out
 
 MISREAD = "SGLang's aiter kernel would read this plain weight as a shuffled one"
@@ -32,16 +31,15 @@ def _load_model(
     planner: Planner, hooks: Mapping[str, list[Hook]], load: Callable[[Any], None], runner: Any
 ) -> None:
     stand_down_if_unapplied(planner, hooks)
-    survey = _Survey(planner, runner, importable=hooks)
-    token = loading.set(None if survey.off["linear"] else runner)
+    token = model_load.current.set(this := model_load.ModelLoad(planner, runner))
     try:
         load(runner)
     finally:
-        loading.reset(token)
+        model_load.current.reset(token)
     # Last, so that whatever a loader derives from the weights, it derives from plain ones.
     lay_out(runner.model)
 
-    survey.run()
+    _Survey(this, importable=hooks).run()
     planner.report.rank = replica(runner) * distributed.get_world_size() + distributed.get_rank()
     planner.publish(log=tp_group().rank_in_group == 0)
 
@@ -52,15 +50,10 @@ class _Survey:
     An operator's module is imported only if SGLang has the seams that it imports.
     """
 
-    def __init__(self, planner: Planner, runner: Any, importable: Container[str]) -> None:
-        self._planner, self._runner, self._importable = planner, runner, importable
+    def __init__(self, load: model_load.ModelLoad, importable: Container[str]) -> None:
+        self._planner, self._runner, self.off = load.planner, load.runner, load.off
+        self._importable = importable
         self._unrepaired: dict[str, str] = {}  # operator: the fault of SGLang's that remains
-        self.off = {
-            name: policy.POLICY.switched_off(name, planner.settings, os.environ)
-            or policy.option_refusal(name, planner.settings, functools.partial(option, runner))
-            or planner.missing_hooks.get(name)
-            for name in policy.HARMLESS_OPTIONS
-        }
 
     def run(self) -> None:
         """Ranks that share tokens hold the same routers in the same order, as gathering needs."""

@@ -18,7 +18,7 @@ from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
 from ..allow_list import SHUFFLEABLE
 from ..policy import Policy, Situation, width_refusal
-from . import TRUE_VALUES, is_on
+from .flags import TRUE_VALUES, is_on
 
 AITER_LINEAR, TRITON_LINEAR = "aiter_w8a8_block_fp8_linear", "triton_w8a8_block_fp8_linear"
 TRITON_EXPERTS = "SGLang's Triton experts"
@@ -118,15 +118,24 @@ def runs_aiter(host: Host) -> bool:
 
 
 def router_kernel(
-    routing: Routing, shared_experts: int, architecture: str, host: Host, environ: Mapping[str, str]
+    problem: RouterProblem,
+    fuses_shared: bool,
+    architecture: str,
+    host: Host,
+    environ: Mapping[str, str],
 ) -> EngineKernel | str:
-    """Return SGLang's router, or why it must stay. `shared_experts` counts the fused ones."""
-    aiter = runs_aiter(host)
+    """Return SGLang's router, or why it must stay."""
+    routing, aiter = problem.routing, runs_aiter(host)
+    grouped = problem.grouped and routing.has_bias
     if routing.scoring == "softmax" and routing.has_bias:
         return "SGLang's softmax routers disagree on whether a correction bias counts"
-    if shared_experts and (not aiter or is_on(environ, JIT_ROUTER)):  # else SGLang appends them
+    # With aiter on, SGLang appends the shared experts' columns itself.
+    ours_to_write = routing.shared_experts == 1 and routing.renormalize and grouped
+    if (routing.shared_experts and not ours_to_write) or (
+        fuses_shared and aiter and is_on(environ, JIT_ROUTER)
+    ):
         return (
-            "shared experts are fused into the routing; "
+            "shared experts are fused into this kind of routing; "
             "--disable-shared-experts-fusion lets the plugin route"
         )
     # SGLang also sends biased groups to aiter, but without the guards that keep it right.
@@ -199,7 +208,7 @@ class SglangPolicy(Policy):
     def router(self, problem: RouterProblem, situation: Situation) -> EngineKernel | str:
         routing, model, host = problem.routing, situation.architecture, situation.host
         shared = fuses_shared_expert(model, routing.experts, host.device, runs_aiter(host))
-        return router_kernel(routing, shared, model, host, situation.environ)
+        return router_kernel(problem, shared, model, host, situation.environ)
 
     def linear(self, problem: LinearProblem, situation: Situation) -> EngineKernel | str:
         config, device = f"**/configs/N={problem.n},K={problem.k}", situation.host.device

@@ -30,8 +30,8 @@ from .hooks import Wrappers, by_name, hand_back
 from .server_facts import architecture, compute_device, max_tokens
 
 Routed = tuple[torch.Tensor, torch.Tensor]
-# experts, top_k, groups, groups kept, renormalize, scoring, has a bias
-Shape = tuple[int, int, int, int, bool, str, bool]
+# experts, top_k, groups, groups kept, renormalize, scoring, shared experts, has a bias
+Shape = tuple[int, int, int, int, bool, str, int, bool]
 
 # Each gate, and its scoring when the call names none. Not every release has the last two.
 _GATES = {
@@ -75,17 +75,13 @@ def plan_router(planner: Planner, runner: Any, config: Any, gather: Gather) -> E
     shared = getattr(config, "num_shared_topk_slots", None)
     shared = config.num_fused_shared_experts if shared is None else shared
     try:
-        routing = _routing(runner, config, config.top_k - shared)
+        routing = _routing(runner, config, shared)
     except (TypeError, ValueError) as reason:
         return left_to_engine("router", f"top-{config.top_k}", str(reason))
     where, bias = compute_device(runner), config.correction_bias
     # SGLang renames DeepSeek-V4.1's architecture to V4's.
     is_v41 = getattr(config, "sqrtsoftplus_log1p", False)
     model = "DeepseekV41ForCausalLM" if is_v41 else architecture(runner)
-    engine = policy.router_kernel(routing, shared, model, planner.host(where), os.environ)
-    if isinstance(engine, str):
-        return left_to_engine("router", str(routing), engine)
-
     problem = RouterProblem(
         routing=routing,
         max_tokens=max_tokens(runner),
@@ -93,6 +89,9 @@ def plan_router(planner: Planner, runner: Any, config: Any, gather: Gather) -> E
         bias_dtype=None if bias is None else dtype_name(bias.dtype),
         grouped=config.use_grouped_topk,
     )
+    engine = policy.router_kernel(problem, bool(shared), model, planner.host(where), os.environ)
+    if isinstance(engine, str):
+        return left_to_engine("router", str(routing), engine)
     decision = planner.plan(ROUTER, problem, engine, where, gather)
     if decision.plan.backend != ENGINE:
         plans[_shape(routing)] = decision.plan
@@ -104,8 +103,8 @@ def plan_router(planner: Planner, runner: Any, config: Any, gather: Gather) -> E
     return replace(decision.entry, notes=(*decision.entry.notes, note))
 
 
-def _routing(runner: Any, config: Any, top_k: int) -> Routing:
-    """What the gate computes. Raises ValueError, saying why, for what only SGLang can compute."""
+def _routing(runner: Any, config: Any, shared: int) -> Routing:
+    """Return what the gate computes, or raise ValueError if only SGLang can compute it."""
     if config.custom_routing_function is not None:
         raise ValueError("the model has a routing function of its own")
     if getattr(config.output_format, "name", "STANDARD") != "STANDARD":
@@ -120,9 +119,13 @@ def _routing(runner: Any, config: Any, top_k: int) -> Routing:
     says_who_scales = hasattr(topk, "is_routed_scaling_factor_fused_in_topk")
     if scoring == "sqrtsoftplus" and scale != 1 and not (asked or says_who_scales):
         raise ValueError("this SGLang does not say whether its gate applies the routed scale")
+    per_rank = getattr(topk, "has_per_rank_fused_shared_slots", None)
+    in_gate = 0 if topk._use_aiter or (per_rank and per_rank(shared)) else shared
     return Routing(
         experts=_count_experts(runner) if bias is None else len(bias),
-        top_k=top_k,
+        top_k=config.top_k - shared,
+        shared_experts=in_gate,
+        shared_weight=_shared_weight(in_gate, asked, factor),
         num_groups=config.num_expert_group if grouped else 1,
         topk_groups=config.topk_group if grouped else 1,
         renormalize=config.renormalize,
@@ -140,13 +143,19 @@ def _count_experts(runner: Any) -> int:
 
 
 def _shape(r: Routing) -> Shape:
-    return r.experts, r.top_k, r.num_groups, r.topk_groups, r.renormalize, r.scoring, r.has_bias
+    sizes = r.experts, r.top_k, r.num_groups, r.topk_groups
+    return *sizes, r.renormalize, r.scoring, r.shared_experts, r.has_bias
 
 
 def _scale(biased_groups: bool, scoring: str, asked: bool | None, factor: float | None) -> float:
     """The factor that the gate applies. With aiter on, two kinds of gate scale, asked or not."""
     scales = asked or (topk._use_aiter and (biased_groups or scoring == "sqrtsoftplus"))
     return float(factor) if scales and factor is not None else 1.0
+
+
+def _shared_weight(shared: int, asked: bool | None, factor: float | None) -> float:
+    """Return the shared expert's weight, which undoes the routed scale if the model applies it."""
+    return 1 / factor if shared and factor and not asked else 1.0
 
 
 def _gate(
@@ -161,9 +170,10 @@ def _gate(
         return stock(*args, **kwargs)
     bias, asked = call.get("correction_bias"), call.get("apply_routed_scaling_factor_on_output")
     biased_groups = "num_expert_group" in call and bias is not None
-    scale = _scale(biased_groups, scoring, asked, call.get("routed_scaling_factor"))
+    factor, (_, *shape, shared, _) = call.get("routed_scaling_factor"), _call_shape(call, scoring)
+    scales = _scale(biased_groups, scoring, asked, factor), _shared_weight(shared, asked, factor)
     run = _route_op if torch.compiler.is_compiling() else _route
-    return run(call["gating_output"], bias, *_call_shape(call, scoring)[1:-1], scale)
+    return run(call["gating_output"], bias, *shape, shared, *scales)
 
 
 def _call_shape(call: dict[str, Any], scoring: str) -> Shape:
@@ -171,15 +181,15 @@ def _call_shape(call: dict[str, Any], scoring: str) -> Shape:
     if groups == kept:  # as in `Routing`, groups that are all kept count as one
         groups = kept = 1
     experts, has_bias = call["gating_output"].shape[1], call.get("correction_bias") is not None
-    return int(experts), call["topk"], groups, kept, bool(call["renormalize"]), scoring, has_bias
+    shared = 0 if topk._use_aiter else call.get("num_fused_shared_experts") or 0
+    sizes = int(experts), call["topk"] - shared, groups, kept
+    return *sizes, bool(call["renormalize"]), scoring, shared, has_bias
 
 
 def _call_refusal(call: dict[str, Any], scoring: str) -> str | None:
     for name, value in call.items():
         if name not in _UNDERSTOOD and value is not None:
             return f"it passes {name}"
-    if call.get("num_fused_shared_experts") and not topk._use_aiter:
-        return "it fuses shared experts into the routing"
     gate_masks = getattr(topk, "_fused_gate_masks_padded_rows", None)
     if call.get("num_token_non_padded") is not None and gate_masks and gate_masks(scoring):
         return "it counts on the gate to mask padding rows"
@@ -197,7 +207,9 @@ def _route(
     kept: int,
     renormalize: bool,
     scoring: str,
+    shared: int,
     scale: float,
+    shared_weight: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     routing = _cached_routing(
         experts=logits.shape[1],
@@ -208,6 +220,8 @@ def _route(
         scale=scale,
         scoring=scoring,
         has_bias=bias is not None,
+        shared_experts=shared,
+        shared_weight=shared_weight,
     )
     backend = plans[_shape(routing)].at(len(logits)).backend
     return run_router(backend, logits, None if bias is None else bias.data, routing)
@@ -215,4 +229,9 @@ def _route(
 
 _cached_routing = functools.cache(Routing)
 _route_op = torch.library.custom_op("rocm_moe::sglang_route", _route, mutates_args=())
-_route_op.register_fake(lambda logits, bias, top_k, *rest: empty_outputs(logits, top_k))
+
+
+@_route_op.register_fake
+def _(logits: torch.Tensor, bias: Any, top_k: int, *rest: Any) -> Routed:
+    *_, shared, _, _ = rest
+    return empty_outputs(logits, top_k + shared)

@@ -5,7 +5,6 @@ Nightly images carry the previous release's number, so each fact is found by pro
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from typing import Any
 
 import sglang
@@ -15,8 +14,6 @@ from packaging.version import InvalidVersion, Version
 from ...settings import Settings
 from .hooks import find
 
-# The runner whose linears are being loaded, unless they are switched off.
-loading: ContextVar[Any] = ContextVar("loading", default=None)
 _GET_PARALLEL = "sglang.srt.runtime_context.get_parallel"
 
 
