@@ -1,40 +1,57 @@
 # vLLM 0.35 needs Python 3.11 or later; the package itself needs 3.10.
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
-SOURCES := pyproject.toml $(shell find rocm_moe_plugin -type d -not -name __pycache__ -o -name '*.py')
-SGLANG_BIN := .venv-sglang/bin
-SGLANG_INSTALL := $(SGLANG_BIN)/uv pip install --quiet --python $(SGLANG_BIN)/python
 SGLANG ?= 1.0.1
 OLDER_SGLANG ?= 0.5.11 0.5.14 0.5.17 0.5.20 0.5.23
 OLDER_VLLM ?= 0.26.0 0.28.0 0.30.0 0.32.0 0.34.0
+# TORCH-TRITON pairs, besides the one in .venv.
+STACKS ?= 2.9.1-3.6.0 2.14.0-3.7.1 2.16.0-3.9.0
+
+BIN := .venv/bin
+SGLANG_BIN := .venv-sglang/bin
+STACK_ENVIRONMENTS := $(STACKS:%=.venv-stack-%/.requirements)
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+SGLANG_INSTALL := $(SGLANG_BIN)/uv pip install --quiet --python $(SGLANG_BIN)/python
+SOURCES := pyproject.toml $(shell find rocm_moe_plugin -type d -not -name __pycache__ -o -name '*.py')
+PYTEST := pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 5
+KERNEL_TESTS := $(addprefix tests/,topk gemm experts emulated test_amd_compile.py test_triton_jit.py)
 
 # Without cached bytecode, each engine process takes a minute longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-older-vllm test-sglang test-older-sglang
+.PHONY: demo lint environments test test-slow test-sglang test-stacks test-older-vllm \
+    test-older-sglang test-trained
 
 demo: .venv/.plugin
 	$(BIN)/python -m examples.demo
-
-test: .venv/.plugin
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.requirements
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+test: .venv/.plugin
+	$(BIN)/$(PYTEST) -m "not engine and not slow" $(ARGS)
+
+# What `test` leaves out: whole vLLM engines, and the builds for gfx90a and Radeons.
+test-slow: .venv/.plugin
+	$(BIN)/$(PYTEST) -m "engine or slow" $(ARGS)
+
+# ARGS='-m "not slow"' starts fewer servers.
+test-sglang: .venv-sglang/.plugin
+	$(SGLANG_BIN)/$(PYTEST) tests_sglang $(ARGS)
+
+# The kernels again, interpreted, compiled and emulated, on other releases of torch and Triton.
+test-stacks: $(STACK_ENVIRONMENTS)
+	for stack in $(STACKS); do \
+	    .venv-stack-$$stack/bin/$(PYTEST) -m "not slow" $(KERNEL_TESTS) $(ARGS) || exit; \
+	done
+
 # The layer tests again, on each older release's code and this environment's libraries.
 test-older-vllm: .venv/.plugin
 	for version in $(OLDER_VLLM); do \
 	    $(INSTALL) --no-deps --target .venv/vllm-$$version vllm==$$version && \
-	    PYTHONPATH=.venv/vllm-$$version $(BIN)/pytest -q -n 2 tests/vllm_plugin || exit; \
+	    PYTHONPATH=.venv/vllm-$$version $(BIN)/$(PYTEST) tests/vllm_plugin $(ARGS) || exit; \
 	done
-
-# ARGS="-m slow" starts the servers that CI has no time for.
-test-sglang: .venv-sglang/.plugin
-	$(SGLANG_BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow" tests_sglang $(ARGS)
 
 # The layer tests again, on each older release's code and the transformers that it pins.
 test-older-sglang: .venv-sglang/.plugin
@@ -43,9 +60,15 @@ test-older-sglang: .venv-sglang/.plugin
 	    $(SGLANG_INSTALL) --no-deps --target $$older sglang==$$version && \
 	    $(SGLANG_INSTALL) --target $$older orjson \
 	        $$(grep -o 'transformers==[0-9.]*' $$older/sglang-*/METADATA | head -n 1) && \
-	    PYTHONPATH=$$older $(SGLANG_BIN)/pytest -q -p no:huggingface_hub tests_sglang \
+	    PYTHONPATH=$$older $(SGLANG_BIN)/$(PYTEST) -p no:huggingface_hub tests_sglang \
 	        --ignore tests_sglang/test_server.py $(ARGS) || exit; \
 	done
+
+# Downloads a model from Hugging Face, so no other target calls it.
+test-trained: .venv/.plugin
+	$(BIN)/pytest -s tests_trained $(ARGS)
+
+environments: .venv/.requirements .venv-sglang/.requirements $(STACK_ENVIRONMENTS)
 
 .venv/.requirements: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -59,6 +82,14 @@ test-older-sglang: .venv-sglang/.plugin
 	$(SGLANG_BIN)/python -m pip install --quiet uv
 	$(SGLANG_INSTALL) -r requirements-sglang.txt
 	$(SGLANG_INSTALL) --no-deps sglang==$(SGLANG)
+	touch $@
+
+# ROCm images do not keep torch's own pin of Triton. Triton 3.6's interpreter fails on NumPy 2.4.
+.venv-stack-%/.requirements: | .venv/.requirements
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	echo triton==$(lastword $(subst -, ,$*)) > $(@D)/overrides.txt
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --overrides $(@D)/overrides.txt \
+	    torch==$(firstword $(subst -, ,$*)) triton 'numpy<2.4' pytest pytest-xdist
 	touch $@
 
 # Engines find the plugin as a user's would: installed from its wheel.

@@ -18,7 +18,7 @@ DOUBLES = Path(__file__).parent / "doubles"
 
 
 def pytest_collection_modifyitems(items):
-    # The longest first, so that both workers have an engine to start and they finish together.
+    # The longest first, so that the workers finish together.
     items.sort(key=lambda item: [not item.get_closest_marker(m) for m in ("engine", "xdist_group")])
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from benchmarks.amd_compile import TARGETS, compile_for
-from harness.emulated import package_kernels
+from harness.emulated import ARCHS, package_kernels
 
 MATRIX_INSTRUCTIONS = {  # for FP8 weights, and for bf16 and FP4 ones
     "gfx942": ("v_mfma_f32_16x16x32_fp8_fp8", "v_mfma_f32_16x16x16_bf16"),
@@ -27,9 +27,15 @@ SPLIT_K_FENCES = {  # only gfx942 and gfx950 have several L2s, and so one to wri
     "gfx1201": "atomic_add, global_inv",
 }
 kernels = functools.cache(compile_for)
-pytestmark = pytest.mark.parametrize(
-    "arch", [pytest.param(arch, marks=pytest.mark.xdist_group(arch)) for arch in TARGETS]
-)
+
+
+def target(arch):
+    """One worker compiles each target. Those that the emulator lacks wait for `make test-slow`."""
+    slow = [] if arch in ARCHS else [pytest.mark.slow]
+    return pytest.param(arch, marks=[pytest.mark.xdist_group(arch), *slow])
+
+
+pytestmark = pytest.mark.parametrize("arch", [target(arch) for arch in TARGETS])
 
 
 def variants(arch, names, **settings):
