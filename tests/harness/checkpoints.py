@@ -1,10 +1,12 @@
-"""Random FP8 block-scale checkpoints with the structure of the target models."""
+"""Random checkpoints with the structure of the target models: block FP8, or `expert_formats`."""
 
 import json
 from dataclasses import dataclass
 
 import torch
 from safetensors.torch import save_file
+
+from . import expert_formats
 
 VOCABULARY = 512
 
@@ -72,6 +74,18 @@ def model_config(family, size=TINY, quantization=FP8):
         "eos_token_id": 1,
         "quantization_config": quantization,
     }
+    if family == "gpt-oss":
+        return common | {
+            "architectures": ["GptOssForCausalLM"],
+            "model_type": "gpt_oss",
+            "num_key_value_heads": 2,
+            "head_dim": 128,
+            "num_local_experts": size.experts,
+            "attention_bias": True,
+            "sliding_window": 128,
+            "layer_types": ["full_attention"] * size.layers,
+            "swiglu_limit": 7.0,
+        }
     if family == "qwen":
         return common | {
             "architectures": ["Qwen3MoeForCausalLM"],
@@ -123,8 +137,8 @@ def write_config(folder, config):
 
 
 def write_checkpoint(folder, family, size=TINY, quantization=FP8, seed=0):
-    """`family` is "deepseek", "minimax" or "qwen", which routes by softmax."""
-    weights = _Weights(seed, "weight_scale_inv" if quantization is FP8 else "weight_scale")
+    """`family` is "deepseek", "minimax", "qwen" (softmax) or "gpt-oss" (with GPT_OSS_MXFP4)."""
+    weights = _Weights(seed, quantization)
     weights.floats("model.embed_tokens.weight", 1.0, VOCABULARY, size.hidden)
     weights.floats("lm_head.weight", 2 * size.hidden**-0.5, VOCABULARY, size.hidden)
     weights.norm("model.norm", size.hidden)
@@ -135,6 +149,8 @@ def write_checkpoint(folder, family, size=TINY, quantization=FP8, seed=0):
         weights.linear(f"{layer}.self_attn.o_proj", size.hidden, size.heads * 128)
         if family == "minimax":
             _minimax_layer(weights, layer, size)
+        elif family == "gpt-oss":
+            _gpt_oss_layer(weights, layer, size)
         elif family == "qwen":
             _qwen_layer(weights, layer, size)
         else:
@@ -181,10 +197,30 @@ def _qwen_layer(weights, layer, size):
         weights.mlp(f"{mlp}.experts.{expert}", size, gain=0.25)
 
 
+def _gpt_oss_layer(weights, layer, size):
+    attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+    for name, heads in (("q", size.heads), ("k", 2), ("v", 2)):
+        weights.linear(f"{attention}.{name}_proj", heads * 128, size.hidden)
+        weights.floats(f"{attention}.{name}_proj.bias", 0.1, heads * 128)
+    weights.floats(f"{attention}.o_proj.bias", 0.1, size.hidden)
+    weights.floats(f"{attention}.sinks", 1.0, size.heads)
+    weights.floats(f"{mlp}.router.weight", size.hidden**-0.5, size.experts, size.hidden)
+    weights.floats(f"{mlp}.router.bias", 0.1, size.experts)
+    # The first gain takes some values past the clamp.
+    weights.stacked(f"{mlp}.experts.gate_up_proj", size.experts, 2 * size.width, size.hidden, 3.0)
+    weights.stacked(f"{mlp}.experts.down_proj", size.experts, size.hidden, size.width, 0.05)
+
+
 class _Weights:
-    def __init__(self, seed, scale_name):
+    def __init__(self, seed, quantization):
         self.tensors = {}
-        self._scale_name = scale_name
+        self._quantization = quantization
+        is_fp8 = quantization["quant_method"] == "fp8"
+        self._scale_name = "weight_scale_inv" if is_fp8 else "weight_scale"
+        self._only_experts = not is_fp8 and (
+            quantization == expert_formats.GPT_OSS_MXFP4
+            or expert_formats.encode(quantization, torch.ones(1, 256)) is not None
+        )
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
         self._rng = torch.Generator(self._device).manual_seed(seed)
 
@@ -199,10 +235,29 @@ class _Weights:
 
     def linear(self, name, n, k, gain=1.0):
         """Each block has a scale of its own, so that reading the wrong one shows."""
+        if ".experts." in name and (
+            self._only_experts or self._quantization == expert_formats.FP4_EXPERTS
+        ):
+            encoded = expert_formats.encode(self._quantization, self._uneven(gain, n, k))
+            self.tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in encoded.items()}
+            return
+        if self._only_experts:
+            self.floats(f"{name}.weight", gain * k**-0.5, n, k)
+            return
         values = (self._normal(n, k) * 64).clamp(-448, 448)
         scale = (self._normal(-(-n // 128), k // 128) / 3).exp() * gain / (64 * k**0.5)
         self.tensors[f"{name}.weight"] = values.to(torch.float8_e4m3fn).cpu()
         self.tensors[f"{name}.{self._scale_name}"] = scale.cpu()
+
+    def _uneven(self, gain, *shape):
+        """Values whose size varies from each 32 to the next, as their scales then do."""
+        sizes = (self._normal(*shape[:-1], shape[-1] // 32) / 2).exp().repeat_interleave(32, -1)
+        return (self._normal(*shape) * sizes * gain * (1.6 * shape[-1]) ** -0.5).cpu()
+
+    def stacked(self, name, experts, n, k, gain):
+        blocks, scales = expert_formats.mxfp4(self._uneven(gain, experts, n, k))
+        self.tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        self.floats(f"{name}_bias", 0.2, experts, n)
 
     def mlp(self, name, size, parts=("gate_proj", "up_proj", "down_proj"), gain=1.0):
         """Routed experts get a small `gain`: random ones are unalike, where trained ones that
