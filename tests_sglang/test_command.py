@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness.machines import MI355X
-from rocm_moe_plugin.engines.sglang.policy import AITER_LINEAR, POLICY, TRITON_LINEAR
+from rocm_moe_plugin.engines.sglang.policy import AITER_LINEAR, TRITON_LINEAR
 from rocm_moe_plugin.experts.problem import ExpertsProblem
 from rocm_moe_plugin.experts.self_check import OWN_ROUNDING, ExpertsCheck
 from rocm_moe_plugin.gemm.problem import LinearProblem
@@ -66,11 +66,11 @@ def test_check_tells_which_hook_sglang_could_not_apply(start, monkeypatch):
 
     planner = start().planner
     monkeypatch.setattr(install, "install", lambda _: planner)
-    assert POLICY.hook_faults(planner.settings) == []
+    assert install.faults(planner.settings) == []
     hook = Hook("sglang.srt.utils.renamed", print)
     monkeypatch.setattr(HookRegistry, "_hooks", HookRegistry._hooks.copy())
     monkeypatch.setitem(install.hooks, "router", [hook])
     HookRegistry.register(hook.target, hook, HookType.AROUND)
-    assert POLICY.hook_faults(planner.settings) == [
+    assert install.faults(planner.settings) == [
         "SGLang did not apply the hook on sglang.srt.utils.renamed"
     ]
