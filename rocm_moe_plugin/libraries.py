@@ -86,7 +86,12 @@ def triton_interprets() -> bool:
 
 def aiter_compute_units(device: Device) -> int:
     """The CU count by which aiter picks kernels: `CU_NUM` if that is set, or else the GPU's."""
+    return cu_num() or device.compute_units
+
+
+def cu_num() -> int:
+    """Return aiter's `CU_NUM` variable, or 0 if it is unset."""
     text = os.environ.get("CU_NUM", "").strip() or "0"
     if not re.fullmatch(r"\+?[0-9]{1,6}", text):
         raise InputError(f"CU_NUM must be a number of compute units, or unset; got {text!r:.40}")
-    return int(text) or device.compute_units
+    return int(text)

@@ -26,8 +26,10 @@ _MODES = ("auto", "off", "aiter", "triton", "sgl_kernel", "torch")  # valid for 
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
 
 
-def plugin_switch(environ: Mapping[str, str]) -> bool | None:
-    """Return ROCM_MOE_PLUGIN, or None to go by the engine's aiter flag. This never raises."""
+def plugin_switch(environ: Mapping[str, str], *, strict: bool = False) -> bool | None:
+    """Return ROCM_MOE_PLUGIN, or None to go by the engine's aiter flag. Only `strict` raises."""
+    if strict:
+        _one_of(environ, "ROCM_MOE_PLUGIN", tuple(_FLAGS), "0")
     value = environ.get("ROCM_MOE_PLUGIN", "").strip()
     if value and value.lower() not in _FLAGS:
         logger.warning(

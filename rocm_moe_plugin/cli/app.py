@@ -12,6 +12,8 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..files import InputError
+from ..libraries import cu_num
+from ..settings import Settings, plugin_switch
 from . import explain, tables
 from .check import command as check
 from .output import BAD_INPUT, INTERRUPTED, Outcome, printable, progress
@@ -23,7 +25,7 @@ COMMANDS = (explain, check, tune, tables)
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="rocm-moe",
-        description="See which kernels would serve an FP8 MoE model, check and tune them on this "
+        description="See which kernels would serve an MoE model, check and tune them on this "
         "GPU, and keep aiter's tuning tables sound. No weights are needed.",
         epilog="Exit status: 0 when all is well, 1 on a finding, 2 on bad usage or input.",
     )
@@ -35,15 +37,34 @@ def parser() -> argparse.ArgumentParser:
 
 
 class _Warnings(logging.Handler):
+    """Prints each of the package's warnings once."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._printed: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        progress(f"rocm-moe: warning: {record.getMessage()}")
+        if (message := record.getMessage()) not in self._printed:
+            self._printed.add(message)
+            progress(f"rocm-moe: warning: {message}")
+
+
+def _check_environment() -> None:
+    """Raise InputError for a switch that is misspelt, before any work is done."""
+    try:
+        plugin_switch(os.environ, strict=True)
+        Settings.read(os.environ)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    cu_num()
 
 
 def run(argv: Sequence[str] | None) -> int:
     arguments = parser().parse_args(argv)
-    logger, warnings = logging.getLogger("rocm_moe_plugin"), _Warnings(logging.WARNING)
+    logger, warnings = logging.getLogger("rocm_moe_plugin"), _Warnings()
     logger.addHandler(warnings)
     try:
+        _check_environment()
         outcome = arguments.command(arguments)
     except (InputError, OSError) as error:
         outcome = _failure(BAD_INPUT, str(error))

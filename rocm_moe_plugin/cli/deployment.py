@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..engines.policies import ENGINES
 from ..engines.policy import Policy, Situation
+from ..formats.spec import WeightFormat
+from ..models.shard import SharedExperts, SharedLayout
 from ..operator_base import Context, Operator
 from ..operators import OPERATORS
 from ..report import Entry, left_to_engine
@@ -35,6 +37,11 @@ class Work:
         return OPERATORS[self.operator_name]
 
     @property
+    def format(self) -> WeightFormat | None:
+        """The format of its weights. A router has none."""
+        return getattr(self.problem, "format", None)
+
+    @property
     def layer_names(self) -> str:
         """The layers in a few words, like "shared_experts.down_proj x58"."""
         if not self.operator.owns_layout:
@@ -48,7 +55,7 @@ class Work:
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """What a command knows of a server, but for its GPU. It can be sent to a child process."""
+    """What a command knows of a server, except its GPU. It can be sent to a child process."""
 
     engine: str | None  # its package
     aiter_off: str | None
@@ -57,6 +64,9 @@ class Deployment:
     architecture: str
     tp: int
     ep: int
+    quant_method: str = "fp8"
+    four_bit_inputs: bool = False
+    shared: SharedExperts = field(default_factory=SharedExperts)
 
     @property
     def policy(self) -> Policy:
@@ -64,6 +74,13 @@ class Deployment:
         return ENGINES[self.engine or "vllm"]
 
     def situation(self, host: Host) -> Situation:
+        fused = self.shared.fusable if self.shared_layout(host) == "fused" else 0
+        return replace(self._unfused(host), shared_experts=fused)
+
+    def shared_layout(self, host: Host) -> SharedLayout:
+        return self.policy.shared_layout(self.shared, self._unfused(host))
+
+    def _unfused(self, host: Host) -> Situation:
         return Situation(
             host=host,
             settings=self.settings,
@@ -71,6 +88,8 @@ class Deployment:
             architecture=self.architecture,
             tp=self.tp,
             ep=self.ep,
+            quant_method=self.quant_method,
+            four_bit_inputs=self.four_bit_inputs,
         )
 
     def works(self, problems: Problems, host: Host) -> list[Work]:
@@ -78,9 +97,8 @@ class Deployment:
         posed, situation = defaultdict(list), self.situation(host)
         for (operator, problem), layers in problems.items():
             for layer in layers:
-                posed[operator, self.policy.problem(operator, problem, layer, situation)].append(
-                    layer
-                )
+                adapted = self.policy.problem(operator, problem, layer, situation)
+                posed[operator, adapted].append(layer)
         return [Work(*key, tuple(layers)) for key, layers in posed.items()]
 
     def engine_kernel(self, work: Work, host: Host) -> EngineKernel | str:

@@ -13,28 +13,26 @@ from typing import Any
 
 from ..device import KNOWN_DEVICES, ROCM, Device
 from ..engines.policies import ENGINES, VLLM
-from ..files import InputError, check_output, real_path, shell_command, write_atomically
+from ..files import InputError, check_output, shell_command
 from ..libraries import triton_interprets
-from ..operator_base import TableRows
+from ..models.shard import Shard
 from ..operators import OPERATORS
 from ..report import Entry, batch_sizes, joined
 from ..selection import Host
-from ..settings import plugin_switch
 from ..tuning.aiter_tables import AiterTables, installed_tables
-from ..tuning.tables.families import FAMILIES
+from ..tuning.tables.families import ALL_FAMILIES, FAMILIES
 from . import machine, workload
 from .arguments import add_command
 from .child import Child, ChildFailedError
 from .deployment import Deployment, Work
-from .output import OK, Outcome, counted
+from .loading import LoadError, as_loaded
+from .output import FINDING, OK, Outcome
+from .untuned import table_rows, write_untuned
+from .verdict import changes_kernel, verdict
 
-_GEMM_TUNER = ("csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_tune.py", "--libtype", "all")
-AITER_TUNERS = {
-    "gemm": _GEMM_TUNER,
-    "bpreshuffle": (*_GEMM_TUNER, "--preshuffle"),
-    "fmoe": ("csrc/ck_gemm_moe_2stages_codegen/gemm_moe_tune.py",),
-}
 FALLBACK_DEVICE = "mi300x"
+# The GPU that an architecture's name stands for, where several have it.
+_BY_ARCH = {device.arch: name for name, device in KNOWN_DEVICES.items()} | {"gfx942": "mi300x"}
 
 
 def add_to(commands: Any) -> None:
@@ -48,10 +46,10 @@ def add_to(commands: Any) -> None:
     workload.add_model_arguments(parser)
     parser.add_argument(
         "--device",
-        type=str.lower,
-        choices=KNOWN_DEVICES,
+        type=_device,
         metavar="NAME",
-        help=f"{', '.join(KNOWN_DEVICES)} (default: this machine's GPU, or {FALLBACK_DEVICE})",
+        help=f"{', '.join(KNOWN_DEVICES)}, or an architecture such as gfx942 "
+        f"(default: this machine's GPU, or {FALLBACK_DEVICE})",
     )
     parser.add_argument(
         "--rocm",
@@ -79,6 +77,15 @@ def add_to(commands: Any) -> None:
     )
 
 
+def _device(text: str) -> str:
+    """Return the key in KNOWN_DEVICES for "mi300x", "AMD Instinct MI300X" or "gfx942:xnack-"."""
+    name = re.sub(r"amd|instinct|radeon|[-_ ]", "", text.lower().partition(":")[0])
+    if name not in KNOWN_DEVICES and name not in _BY_ARCH:
+        known = ", ".join([*KNOWN_DEVICES, *_BY_ARCH])
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {known}")
+    return _BY_ARCH.get(name, name)
+
+
 def _release(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d{1,3})\.(\d{1,3})(\.\d+)?", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a release like 7.2")
@@ -89,48 +96,92 @@ def _explain(arguments: argparse.Namespace) -> Outcome:
     shard = workload.read_shard(arguments)
     engine = ENGINES.get(arguments.engine) or next(iter(workload.installed_engines()), VLLM)
     deployment = workload.read_deployment(arguments, shard, engine)
-    notes, tables = workload.remarks(shard), _tables(arguments.aiter_tables)
+    tables = _tables(arguments.aiter_tables)
+    if arguments.untuned_csv:
+        inputs = [file for each in ALL_FAMILIES.values() for file in tables.family_files(each)]
+        inputs += filter(None, [deployment.settings.tuning])
+        check_output(arguments.untuned_csv, [*workload.input_files(arguments), *inputs])
+    notes: list[str] = []
     host = replace(_host(arguments, notes), aiter_off=deployment.aiter_off)
-    device = host.device
+    try:
+        shard = as_loaded(shard, deployment, host)
+    except LoadError as error:
+        return _outcome(FINDING, str(error), shard, deployment, host, notes)
     notes += _assumptions(deployment, host, tables)
 
-    works = workload.read_works(arguments, shard, deployment, host)
+    works = workload.works_of(arguments, shard, deployment, host)
     works.sort(key=lambda work: list(OPERATORS).index(work.operator_name))
-    entries, lines = [], []
+    plans, entries, lines = [], [], []
     for work in works:
-        _, entry = deployment.forecast(work, host, tables)
+        plan, entry = deployment.forecast(work, host, tables)
+        plans.append((work, plan))
+        sizes = range(1, work.problem.max_tokens + 1)
         tuned = {
-            family: [range(m, m + 1) for m in _sizes(work) if rows.is_tuned(m)]
-            for family, rows in _table_rows(work, device, tables).items()
+            family: [range(m, m + 1) for m in sizes if rows.is_tuned(m)]
+            for family, rows in table_rows(work, host.device, tables).items()
         }
-        problem = work.operator.as_json(work.problem)
-        spans = {family: joined(sizes) for family, sizes in tuned.items()}
-        entries.append(entry.as_json(work.layers) | {"problem": problem, "aiter_tuned": spans})
+        entries.append(
+            entry.as_json(work.layers)
+            | ({"format": work.format.name} if work.format else {})
+            | {
+                "changes": changes_kernel(plan, deployment, host),
+                "problem": work.operator.as_json(work.problem),
+                "aiter_tuned": {family: joined(spans) for family, spans in tuned.items()},
+            }
+        )
         lines += ["", *_paragraph(work, entry, tuned)]
+    said = verdict(shard, deployment, host, plans, _tune_command(arguments))
+    outcome = _outcome(OK, said, shard, deployment, host, notes)
+    data = outcome.data | {"entries": entries}
+    if arguments.untuned_csv:
+        family = FAMILIES[arguments.untuned_family]
+        data["untuned_csv"], wrote = write_untuned(
+            arguments.untuned_csv, family, works, host.device, tables
+        )
+        lines += ["", *wrote]
+    return Outcome(OK, data, [*outcome.lines, *lines])
+
+
+def _outcome(
+    status: int, said: str, shard: Shard, deployment: Deployment, host: Host, notes: list[str]
+) -> Outcome:
+    """Return all that comes before the entries: the verdict, the set-up and the notes."""
+    engine, device, notes = deployment.policy, host.device, workload.remarks(shard) + notes
     data = {
+        "verdict": said,
         "model": shard.name,
         "architecture": shard.architecture,
-        "tp": arguments.tp,
-        "ep": arguments.ep,
+        "tp": deployment.tp,
+        "ep": deployment.ep,
         "device": asdict(device),
         "engine": engine.package,
         "aiter": not host.aiter_off,
-        "entries": entries,
+        "entries": [],
         "unserved": [
             {"operator": operator, "weights": kind, "layers": layers}
             for (operator, kind), layers in shard.unserved.items()
         ],
         "notes": notes,
     }
-    if arguments.untuned_csv:
-        data["untuned_csv"], said = _write_untuned(arguments, deployment, works, device, tables)
-        lines += ["", *said]
     flag = "ROCM_MOE_PLUGIN" if host.aiter_off or not device.is_amd else engine.aiter_flag
-    head = [
-        f"{shard.name} ({shard.architecture}), TP {arguments.tp}, EP {arguments.ep}",
+    lines = [
+        f"verdict: {said}",
+        f"{shard.name} ({shard.architecture}), TP {deployment.tp}, EP {deployment.ep}",
         f"on {device}, in {engine.name} with {flag}=1",
+        *(f"note: {note}" for note in notes),
     ]
-    return Outcome(OK, data, [*head, *(f"note: {note}" for note in notes), *lines])
+    return Outcome(status, data, lines)
+
+
+def _tune_command(arguments: argparse.Namespace) -> str:
+    words = ["rocm-moe", "tune", arguments.model]
+    for name in "tp", "ep", "max_tokens", "engine", "no_aiter", "disable_shared_experts_fusion":
+        flag, value = f"--{name.replace('_', '-')}", getattr(arguments, name)
+        if value is True:
+            words.append(flag)
+        elif value and (value != 1 or name == "max_tokens"):
+            words += [flag, value]
+    return shell_command(*words, "-o", "tuning.json")
 
 
 def _tables(folder: Path | None) -> AiterTables:
@@ -166,7 +217,7 @@ def _local_gpu(notes: list[str]) -> Device | None:
 
 
 def _not_installed(name: str) -> str | None:
-    """Say so if a library is not installed. It is not imported: aiter may take minutes."""
+    """Return why a library is missing, without importing it: aiter may take minutes."""
     library = name.partition(".")[0]
     return None if importlib.util.find_spec(library) else f"{library} is not installed"
 
@@ -174,8 +225,6 @@ def _not_installed(name: str) -> str | None:
 def _assumptions(deployment: Deployment, host: Host, tables: AiterTables) -> list[str]:
     """Return a note for each thing that the forecast takes for granted."""
     notes, engine = deployment.tuning_notes(host), deployment.policy
-    if plugin_switch(os.environ) is False:
-        notes.append("ROCM_MOE_PLUGIN=0 is set here, which would keep the plugin off")
     with_aiter = host.device.facts.has_aiter and not host.aiter_off
     if with_aiter and not any(map(tables.family_files, FAMILIES.values())):
         notes.append("no aiter tables were found, so nothing counts as tuned; see --aiter-tables")
@@ -185,16 +234,6 @@ def _assumptions(deployment: Deployment, host: Host, tables: AiterTables) -> lis
             "Triton kernel for"
         )
     return notes
-
-
-def _sizes(work: Work) -> range:
-    return range(1, work.problem.max_tokens + 1)
-
-
-def _table_rows(work: Work, device: Device, tables: AiterTables) -> dict[str, TableRows]:
-    if not device.facts.has_aiter:
-        return {}
-    return work.operator.table_rows(work.problem, device, tables)
 
 
 def _paragraph(work: Work, entry: Entry, tuned: dict[str, list[range]]) -> list[str]:
@@ -215,33 +254,3 @@ def _paragraph(work: Work, entry: Entry, tuned: dict[str, list[range]]) -> list[
             )
         ),
     ]
-
-
-def _write_untuned(
-    arguments: argparse.Namespace,
-    deployment: Deployment,
-    works: list[Work],
-    device: Device,
-    tables: AiterTables,
-) -> tuple[dict[str, Any], list[str]]:
-    """Write the input for aiter's tuner: for each M that has no row, the last one it looks for."""
-    path, family = arguments.untuned_csv, FAMILIES[arguments.untuned_family]
-    inputs = [file for each in FAMILIES.values() for file in tables.family_files(each)]
-    inputs += filter(None, [deployment.settings.tuning])
-    check_output(path, [*workload.input_files(arguments), *inputs])
-    missing = dict.fromkeys(
-        rows.tuner_input(m)
-        for work in works
-        if (rows := _table_rows(work, device, tables).get(family.name)) and rows.tuner_input
-        for m in _sizes(work)
-        if not rows.is_tuned(m)
-    )
-    write_atomically(path, "".join(f"{','.join(map(str, r))}\n" for r in (family.shape, *missing)))
-    said = [f"wrote {counted(len(missing), 'untuned row')} of the {family.name} family to {path}"]
-    if missing:
-        tuner = "python", *AITER_TUNERS[family.name], "-i", real_path(path), "-o", "tuned.csv"
-        said += [
-            "to tune them, on that GPU and in aiter's source tree:",
-            f"  {shell_command(*tuner)}",
-        ]
-    return {"file": path, "family": family.name, "rows": len(missing)}, said

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 OK, FINDING, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
-WELL = OK
 
 
 @dataclass(frozen=True)

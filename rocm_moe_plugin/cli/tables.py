@@ -28,7 +28,7 @@ from ..tuning.tables.merge import merge
 from ..tuning.tables.reader import MAX_BYTES
 from ..tuning.tables.table import ERROR_LIMIT, Finding, Row, key_text, rank, why_it_lost
 from .arguments import add_command
-from .output import FINDING, WELL, Outcome, counted, progress
+from .output import FINDING, OK, Outcome, counted, progress
 
 _PATH = f"a CSV of up to {MAX_BYTES // MIB} MiB, or a folder laid out like aiter/configs"
 _SLOW_BYTES = 8 * MIB
@@ -110,7 +110,7 @@ def _lint(arguments: argparse.Namespace) -> Outcome:
         summaries.append(f"{family.name}: {size}; {found}")
     data["unread"], unread = _unread(arguments.paths, gathered)
     lines += unread
-    return Outcome(FINDING if data["findings"] else WELL, data, lines + summaries)
+    return Outcome(FINDING if data["findings"] else OK, data, lines + summaries)
 
 
 def _unread(paths: Sequence[Path], gathered: Tables) -> tuple[list[dict[str, Any]], list[str]]:
@@ -162,7 +162,7 @@ def _diff(arguments: argparse.Namespace) -> Outcome:
         lines += map(str, findings)
         counts = ", ".join(f"{len(rows)} {name}" for name, rows in vars(change).items())
         summaries.append(f"{family.name}: {counts}")
-    return Outcome(FINDING if data["lost"] else WELL, data, lines + summaries)
+    return Outcome(FINDING if data["lost"] else OK, data, lines + summaries)
 
 
 def _merge(arguments: argparse.Namespace) -> Outcome:
@@ -209,13 +209,13 @@ def _merge(arguments: argparse.Namespace) -> Outcome:
     if file_identity(output) == file_identity(Path("/dev/stdout")):
         for line in lines:  # they must not end up in the table
             progress(line)
-        return Outcome(WELL, data, [])
+        return Outcome(OK, data, [])
     if family is ANY_BLOCKSCALE:
         choices = ", ".join(each.name for each in BLOCKSCALE_FAMILIES)
         lines.append(f"the rows may be for any of {choices}; with --family, the variable is named")
     elif output.is_file():
         lines += ["to use it:", f"  export {family.variable}={shell_command(real_path(output))}"]
-    return Outcome(WELL, data, lines)
+    return Outcome(OK, data, lines)
 
 
 def _check_aiter_can_load(family: Family, output: Path, inputs: Sequence[Path]) -> None:

@@ -20,9 +20,12 @@ from ..models.shard import Shard, shard_of
 from ..selection import Host
 from ..settings import Settings
 from ..topk.problem import RouterProblem
+from ..tuning.aiter_tables import installed_tables
+from ..tuning.tables.families import ALL_FAMILIES
 from ..tuning.tuning_file import load_tuning
 from .arguments import whole_number
 from .deployment import Deployment, Problems, Work
+from .loading import as_loaded
 from .output import counted
 
 MAX_TOKENS = 8192
@@ -30,17 +33,35 @@ INTERPRETED_TOKENS = 32
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+    """Add MODEL, and the server's options that decide its shapes under the engines' spellings."""
     parser.add_argument(
         "model",
         nargs="?" if optional else None,
         metavar="MODEL",
-        help=f"a config.json, a folder that holds one, or one of {', '.join(BUILTIN_MODELS)}",
+        help="a config.json, a folder that holds one, a Hugging Face id, or one of "
+        + ", ".join(BUILTIN_MODELS),
     )
-    ranks = {"type": whole_number(1, 4096), "default": 1, "metavar": "N"}
-    parser.add_argument("--tp", **ranks, help="tensor-parallel ranks (default: 1)")  # type: ignore[arg-type]
-    parser.add_argument("--ep", **ranks, help="ranks that the experts are dealt to (default: 1)")  # type: ignore[arg-type]
+    ranks = whole_number(1, 4096)
     parser.add_argument(
-        "--max-tokens",
+        *("--tp", "-tp", "--tp-size", "--tensor-parallel-size"),
+        type=ranks,
+        default=1,
+        metavar="N",
+        help="tensor-parallel ranks (default: 1)",
+    )
+    experts = parser.add_mutually_exclusive_group()
+    experts.add_argument(
+        *("--ep", "--ep-size", "--expert-parallel-size"),
+        type=ranks,
+        default=1,
+        metavar="N",
+        help="ranks that the experts are dealt to (default: 1)",
+    )
+    experts.add_argument(
+        "--enable-expert-parallel", "-ep", action="store_true", help="--ep equal to --tp"
+    )
+    parser.add_argument(
+        *("--max-tokens", "--max-num-batched-tokens", "--chunked-prefill-size"),
         type=whole_number(1, 1 << 18),
         metavar="N",
         help=f"the engine's limit on tokens in a batch (default: {MAX_TOKENS})",
@@ -48,16 +69,24 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
     parser.add_argument(
         "--no-aiter", action="store_true", help="as if the engine's aiter flag were off"
     )
+    parser.add_argument(
+        "--disable-shared-experts-fusion", action="store_true", help="as SGLang's option does"
+    )
 
 
 def read_shard(arguments: argparse.Namespace) -> Shard:
-    return shard_of(load_config(arguments.model), arguments.tp, arguments.ep)
+    """Return one rank's shard of MODEL. This settles `arguments.ep` and `arguments.config`."""
+    if arguments.enable_expert_parallel:
+        arguments.ep = arguments.tp
+    arguments.config = load_config(arguments.model)
+    return shard_of(arguments.config, arguments.tp, arguments.ep)
 
 
 def input_files(arguments: argparse.Namespace) -> list[Path]:
-    """Return the paths that MODEL may have been read from, which no command may write to."""
-    model = Path(os.path.expanduser(arguments.model))
-    return [model, model / "config.json"]
+    """Return the files that `read_shard` read and aiter's tables, which no command may write."""
+    tables = installed_tables()
+    aiters = (path for family in ALL_FAMILIES.values() for path in tables.family_files(family))
+    return [*arguments.config.files, *aiters]
 
 
 def read_deployment(
@@ -68,13 +97,11 @@ def read_deployment(
     follow_tuning: bool = True,
 ) -> Deployment:
     """Read the switches as serving would, but take aiter to be on unless it is turned off."""
-    try:
-        settings = Settings.read(os.environ)
-    except ValueError as error:
-        raise InputError(str(error)) from None
+    settings = Settings.read(os.environ)
     aiter_off = "--no-aiter is given" if arguments.no_aiter else None
     if engine and not engine.flag(os.environ, engine.aiter_flag, default=True):
         aiter_off = aiter_off or f"{engine.aiter_flag} is not 1"
+    unfused = arguments.disable_shared_experts_fusion
     return Deployment(
         engine=engine.package if engine else None,
         aiter_off=aiter_off,
@@ -83,6 +110,9 @@ def read_deployment(
         architecture=shard.architecture,
         tp=arguments.tp,
         ep=arguments.ep,
+        quant_method=shard.quant_method,
+        four_bit_inputs=shard.four_bit_inputs,
+        shared=shard.shared._replace(fusable=0) if unfused else shard.shared,
     )
 
 
@@ -103,8 +133,16 @@ def chosen_engines(arguments: argparse.Namespace) -> list[Policy]:
 def read_works(
     arguments: argparse.Namespace, shard: Shard, deployment: Deployment, host: Host
 ) -> list[Work]:
+    """Return the problems that the engine would pose, or raise if it would not load the model."""
+    return works_of(arguments, as_loaded(shard, deployment, host), deployment, host)
+
+
+def works_of(
+    arguments: argparse.Namespace, loaded: Shard, deployment: Deployment, host: Host
+) -> list[Work]:
+    """Return the problems of a shard that the engine has loaded."""
     tokens = arguments.max_tokens or (MAX_TOKENS if host.device.is_gpu else INTERPRETED_TOKENS)
-    return deployment.works(problems(shard, host.device, tokens), host)
+    return deployment.works(problems(loaded, host.device, tokens), host)
 
 
 def problems(shard: Shard, device: Device, tokens: int) -> Problems:
@@ -112,32 +150,46 @@ def problems(shard: Shard, device: Device, tokens: int) -> Problems:
     found: Problems = defaultdict(list)
     for (n, k), layers in shard.linears.items():
         for layer in layers:
-            plain = keep_plain_reason(shard.architecture, layer, shard.num_layers)
             linear = LinearProblem(
-                n=n, k=k, fp8=device.fp8, out_dtype=shard.dtype, max_tokens=tokens, keep_plain=plain
+                n=n,
+                k=k,
+                fp8=device.fp8,
+                out_dtype=shard.dtype,
+                max_tokens=tokens,
+                keep_plain=keep_plain_reason(shard.architecture, layer, shard.num_layers),
+                has_bias=layer in shard.biased,
             )
             found["linear", linear].append(layer)
-    for routing, layers in shard.routers.items():
-        for shape, names in shard.experts.items():
-            experts = ExpertsProblem(
-                **vars(shape),
-                top_k=routing.top_k,
-                fp8=device.fp8,
-                dtype=shard.dtype,
-                max_tokens=tokens,
-                global_experts=routing.experts if shape.experts < routing.experts else None,
-            )
-            found["experts", experts] = names
-        grouped = not shard.architecture.startswith("MiniMax")
+    if (routing := shard.routing) is None:
+        return found
+    every_expert = routing.experts + shard.fused_experts
+    for shape, layers in shard.experts.items():
+        experts = ExpertsProblem(
+            **vars(shape),
+            top_k=routing.top_k + shard.fused_experts,
+            fp8=device.fp8,
+            dtype=shard.dtype,
+            max_tokens=tokens,
+            global_experts=every_expert if shape.experts < every_expert else None,
+        )
+        found["experts", experts] = layers
+    for layers in shard.routers.values():
+        grouped = shard.config.family.grouped_router or routing.num_groups > 1
         found["router", RouterProblem(routing=routing, max_tokens=tokens, grouped=grouped)] = layers
     return found
 
 
 def remarks(shard: Shard) -> list[str]:
-    """What the plugin does not serve of this checkpoint, and what is uncertain about it."""
+    """Return notes on what is uncertain about the checkpoint, and what the plugin leaves alone."""
     nouns = {"linear": "linear", "experts": "expert layer"}
-    return shard.notes + [
-        f"not served: {counted(len(layers), nouns[operator])}, being {kind}. The plugin serves "
-        "FP8 weights with 128x128 block scales, and leaves these to the engine"
-        for (operator, kind), layers in shard.unserved.items()
+    notes = list(shard.notes)
+    if stands_in := shard.config.stands_in:
+        formats = " and ".join(dict.fromkeys(shape.format.title for shape in shard.experts))
+        notes.append(
+            f"{stands_in}. The built-in {shard.name} stands in for it, with "
+            f"{formats} experts; if yours has another format, name its config.json"
+        )
+    return notes + [
+        f"not served, so left to the engine: {counted(len(layers), nouns.get(name, name))} ({kind})"
+        for (name, kind), layers in shard.unserved.items()
     ]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ..models.shard import SharedExperts, SharedLayout
 from ..selection import EngineKernel, Host
 from ..settings import Settings
 
@@ -26,6 +27,9 @@ class Situation:
     architecture: str
     tp: int = 1
     ep: int = 1
+    quant_method: str = "fp8"  # as `quantization_config` names it, in lower case
+    four_bit_inputs: bool = False  # the checkpoint asks for FP4 activations in its experts
+    shared_experts: int = 0  # how many are fused into the routed experts
     timed: str | None = None  # the engine's kernel for this problem, if a tuning file names it
 
     @property
@@ -68,6 +72,14 @@ class Policy:
     ) -> str | None:
         """Return the switch that leaves every layer of an operator to the engine, if any."""
         return f"ROCM_MOE_{operator.upper()}=off" if settings.mode(operator) == "off" else None
+
+    def shared_layout(self, shared: SharedExperts, situation: Situation) -> SharedLayout:
+        """Return how the engine holds a model's shared experts."""
+        return "cut"
+
+    def finest_scale_block(self, situation: Situation) -> int:
+        """Return the number that must divide a rank's width for block-FP8 experts to load."""
+        return 32
 
     def problem(self, operator: str, problem: Any, layer: str, situation: Situation) -> Any:
         """Return the problem that this engine makes of a model's layer."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from ..formats.spec import BLOCK, BPRESHUFFLE, LAYOUTS, PLAIN
+from ..formats.spec import BLOCK, BLOCK_FP8, BPRESHUFFLE, LAYOUTS, PLAIN, WeightFormat
 
 __all__ = ["BLOCK", "BPRESHUFFLE", "LAYOUTS", "PLAIN", "LinearProblem", "blocks", "shuffle_refusal"]
 
@@ -25,6 +26,8 @@ def shuffle_refusal(n: int, k: int) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class LinearProblem:
+    format: ClassVar[WeightFormat] = BLOCK_FP8
+
     n: int
     k: int
     fp8: str

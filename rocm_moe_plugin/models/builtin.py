@@ -7,8 +7,8 @@ from typing import Any
 _BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
-def _compressed(ignore: list[str], **weights: object) -> dict[str, Any]:
-    groups = {"group_0": {"weights": weights}}
+def _compressed(ignore: list[str], inputs: object = None, **weights: object) -> dict[str, Any]:
+    groups = {"group_0": {"weights": weights, "input_activations": inputs}}
     return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ignore}
 
 
@@ -50,6 +50,7 @@ _V4 = _DEEPSEEK_MOE | _INDEXER | {
     "head_dim": 512, "o_lora_rank": 1024, "num_experts_per_tok": 6, "scoring_func": "sqrtsoftplus",
     "expert_dtype": "fp4",
 }  # fmt: skip
+_ALL_BUT_EXPERTS = ["re:.*(self_attn|shared_experts|mlp.(gate|up|down)_proj)"]
 _QWEN3: dict[str, Any] = {"num_key_value_heads": 4, "head_dim": 128, "num_experts": 128}
 
 BUILTIN_MODELS: dict[str, dict[str, Any]] = {
@@ -67,20 +68,37 @@ BUILTIN_MODELS: dict[str, dict[str, Any]] = {
     "glm-4.7": _DEEPSEEK_MOE | _model(
         "Glm4MoeForCausalLM", 92, 5120, 96, num_key_value_heads=8, head_dim=128,
         n_routed_experts=160, moe_intermediate_size=1536, first_k_dense_replace=3,
-        intermediate_size=12288,
-        quantization_config=_compressed([], type="float", num_bits=8, strategy="channel"),
+        intermediate_size=12288, quantization_config=_compressed(
+            [], {"dynamic": True}, type="float", num_bits=8, strategy="channel"
+        ),
     ),
     "glm-5": _V3 | _INDEXER | _UNGROUPED | _model(
         "GlmMoeDsaForCausalLM", 78, 6144, 64, q_lora_rank=2048, qk_nope_head_dim=192,
         v_head_dim=256, index_n_heads=32, intermediate_size=12288,
     ),
+    "gpt-oss-120b": _model(
+        "GptOssForCausalLM", 36, 2880, 64, num_key_value_heads=8, head_dim=64,
+        num_local_experts=128, num_experts_per_tok=4, intermediate_size=2880,
+        quantization_config={"quant_method": "mxfp4"},
+    ),
     "kimi-k2": _KIMI,
     "kimi-k2.5": {
         "architectures": ["KimiK25ForConditionalGeneration"],
         "text_config": _KIMI | {"quantization_config": _compressed(
-            ["re:.*(self_attn|shared_experts|mlp.(gate|up|down)_proj).*"],
-            type="int", num_bits=4, strategy="group", group_size=32,
+            _ALL_BUT_EXPERTS, type="int", num_bits=4, group_size=32
         )},
+    },
+    "kimi-k3": {
+        "architectures": ["KimiK3ForConditionalGeneration"],
+        "text_config": _model(
+            "KimiLinearForCausalLM", 93, 7168, 96, num_experts=896, num_experts_per_tok=16,
+            routed_expert_hidden_size=3584, moe_intermediate_size=3072, num_shared_experts=2,
+            first_k_dense_replace=1, intermediate_size=33792, hidden_act="situ",
+            activation_situ_beta=4.0, activation_situ_linear_beta=25.0,
+            quantization_config=_compressed(
+                _ALL_BUT_EXPERTS, type="float", num_bits=4, group_size=32
+            ),
+        ),
     },
     "minimax-m2.5": _model(
         "MiniMaxM2ForCausalLM", 62, 3072, 48, num_key_value_heads=8, head_dim=128,

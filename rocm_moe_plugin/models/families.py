@@ -92,7 +92,13 @@ FAMILIES = (
         moe="ffn",
         checkpoint_expert="ffn.experts.0.w1",
         fixed={"n_group": 1, "topk_group": 1},
-        defaults={"scoring_func": "sqrtsoftplus"},
+        defaults={
+            "scoring_func": "sqrtsoftplus",
+            "topk_method": "noaux_tc",
+            "routed_scaling_factor": 1.5,
+            "swiglu_limit": 10.0,
+            "num_hash_layers": 3,
+        },
     ),
     Family(
         architectures=("Glm4MoeForCausalLM",),
@@ -125,6 +131,7 @@ FAMILIES = (
     Family(
         architectures=("GptOssForCausalLM",),
         model_types=("gpt_oss",),
+        checkpoint_expert="mlp.experts.0.gate_up_proj",
         fixed={"hidden_act": "swigluoai", "swiglu_limit": 7.0, "norm_topk_prob": True},
         biased_experts=True,
         interleaved_experts=True,

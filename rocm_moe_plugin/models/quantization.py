@@ -1,90 +1,135 @@
-"""Which of a checkpoint's layers are FP8 with 128 x 128 scales: the only kind that we serve."""
+"""Which quantisation scheme a checkpoint gives each of its layers."""
 
 from __future__ import annotations
 
+import fnmatch
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
+from ..formats.spec import MXFP4
+from . import schemes
 from .config import Config
+from .schemes import NOT_QUANTIZED, Scheme
 
-_FUSED = {  # engines join these; a checkpoint names the parts
+_FIRST_PART = {  # the engines fuse these linears, and a checkpoint names their parts
     "qkv_proj": "q_proj",
     "gate_up_proj": "gate_proj",
     "fused_qkv_a_proj": "q_a_proj",
     "fused_wqa_wkv": "wq_a",
-    "experts": "experts.0.gate_proj",
+    "in_proj_qkvz": "in_proj_qkv",
 }
+_IGNORE_LISTS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude", "exclude_modules")
+_MULTIMODAL_ROOTS = ("language_model.model.", "model.language_model.")
 
 
 class Quantization:
+    """A `quantization_config` as one list of rules, of which the first that matches decides."""
+
     def __init__(self, config: Config) -> None:
-        fields = config.get("quantization_config", "compression_config", default={})
-        self._scheme = scheme = Config(f"{config.name}, quantization_config", fields)
-        self._expert_dtype = config.get("expert_dtype", default="fp8")
-        self._other_kind = _other_kind(scheme)
-        skipped = scheme.get("ignored_layers", "modules_to_not_convert", "ignore", default=[])
-        self._skipped = {str(name) for name in skipped}
-        self._patterns = [self._pattern(name[3:]) for name in self._skipped if name[:3] == "re:"]
+        declared = config.section("quantization_config", "compression_config")
+        if declared.has("quantization"):  # ModelOpt's own file, pasted in
+            declared = Config(
+                declared.name, {**declared.outer, **declared.section("quantization").outer}
+            )
+        self.method: str = declared.get("quant_method", default="").lower()
+        if declared.has("quant_algo"):
+            self.method = "modelopt"
+        self._config = config
+        self._linears, self._experts, rules = self._read(declared, config)
+        lists = (declared.get(name, default=[]) for name in _IGNORE_LISTS)
+        ignored = [(name, NOT_QUANTIZED) for name in next(filter(None, lists), [])]
+        self._rules = _Rules(declared, [*ignored, *rules])
 
-    def _pattern(self, text: str) -> re.Pattern[str]:
-        try:
-            return re.compile(text)
-        except re.error as error:
-            raise self._scheme.error(f"a layer pattern is not valid ({error})", text) from None
+    def _read(
+        self, declared: Config, config: Config
+    ) -> tuple[Scheme, Scheme, Iterable[tuple[object, Scheme]]]:
+        """Return the schemes of the linears and the experts that no rule names, and the rules."""
+        named: Mapping[str, Scheme] = {}
+        if not declared.outer:
+            default = Scheme("not quantised, going by config.json")
+        elif self.method == "fp8":
+            default = schemes.fp8(declared)
+            stored = declared.get("store_dtype", "expert_dtype", default="")
+            if (stored or config.get("expert_dtype", default="")) in ("fp4", "mxfp4"):
+                return default, Scheme.of(MXFP4), ()
+        elif self.method in ("mxfp4", "gpt_oss_mxfp4"):  # which leaves every linear in 16 bits
+            return NOT_QUANTIZED, Scheme.of(MXFP4), ()
+        elif self.method == "compressed-tensors":
+            named = {
+                str(target): scheme
+                for group in declared.sections("config_groups").values()
+                for scheme in [schemes.compressed_tensors(group)]
+                for target in group.get("targets", default=["Linear"])
+            }
+            default = named.get("Linear", NOT_QUANTIZED)  # a class's name yields to a layer's
+            return (
+                default,
+                named.get("RoutedExperts", named.get("FusedMoE", default)),
+                named.items(),
+            )
+        elif self.method == "quark":
+            default = schemes.quark(declared.section("global_quant_config"))
+            layers = declared.sections("layer_quant_config")
+            named = {name: schemes.quark(layer) for name, layer in layers.items()}
+        elif self.method == "modelopt":
+            layers = declared.sections("quantized_layers")
+            named = {name: schemes.modelopt(layer) for name, layer in layers.items()}
+            default = NOT_QUANTIZED if named else schemes.modelopt(declared)
+        else:
+            default = Scheme(f"quantised by {self.method or 'a method that it does not name':.40}")
+        return default, default, named.items()
 
-    def refusal(self, layer: str) -> str | None:
-        """What a layer like "model.layers.3.mlp.experts" is instead, or None if we serve it."""
-        stem, _, last = layer.rpartition(".")
-        for name in (layer, f"{stem}.{_FUSED.get(last, last)}"):
-            if not self._skipped.isdisjoint(_runs(name)) or any(
-                pattern.match(name) for pattern in self._patterns
-            ):
-                return "not quantised"
-        if last == "experts" and self._expert_dtype != "fp8" and not self._other_kind:
-            return self._expert_dtype.upper()
-        return self._other_kind
+    def linear(self, layer: int, name: str) -> Scheme:
+        """Return the scheme of a linear such as "self_attn.qkv_proj"."""
+        module, _, last = name.rpartition(".")
+        part = f"{module}.{_FIRST_PART.get(last, last)}"
+        return self._rules.find(self._paths(layer, name, part)) or self._linears
+
+    def experts(self, layer: int) -> Scheme:
+        """Return the scheme of a layer's routed experts."""
+        family = self._config.family
+        paths = self._paths(layer, f"{family.moe}.experts", family.checkpoint_expert)
+        return self._rules.find(paths) or self._experts
+
+    def _paths(self, layer: int, *names: str) -> list[str]:
+        """Return every full path under which a checkpoint may know one of a layer's modules."""
+        nested = self._config.text is not self._config.outer
+        roots = ("model.", "", *(_MULTIMODAL_ROOTS if nested else ()))
+        return [f"{root}layers.{layer}.{name}" for root in roots for name in dict.fromkeys(names)]
 
 
-def _runs(name: str) -> Iterator[str]:
-    """Every run of whole parts: "mlp.gate" is in "layers.0.mlp.gate", not in "mlp.gate_proj"."""
-    parts = name.split(".")
+class _Rules:
+    """Module names, shell wildcards and "re:" patterns. One covers a module and all within it."""
+
+    def __init__(self, declared: Config, rules: Iterable[tuple[object, Scheme]]) -> None:
+        self._schemes: list[Scheme] = []
+        self._names: dict[str, int] = {}  # a checkpoint may list tens of thousands
+        self._patterns: list[tuple[int, re.Pattern[str]]] = []
+        for index, (text, scheme) in enumerate(rules):
+            self._schemes.append(scheme)
+            if not isinstance(text, str):
+                raise declared.error("a layer's name must be text", text)
+            if text.startswith("re:"):
+                try:
+                    self._patterns.append((index, re.compile(text[3:])))
+                except (re.error, OverflowError, RecursionError) as error:
+                    raise declared.error(f"a layer pattern is not valid ({error})", text) from None
+            elif "*" in text:
+                either = "|".join(map(fnmatch.translate, (text, f"{text}.*")))
+                self._patterns.append((index, re.compile(either)))
+            else:
+                self._names.setdefault(text.rstrip("."), index)
+
+    def find(self, paths: list[str]) -> Scheme | None:
+        """Return the scheme of the first rule that covers any of these paths."""
+        matches = [self._names[run] for path in paths for run in _runs(path) if run in self._names]
+        matches += [index for index, pattern in self._patterns if any(map(pattern.match, paths))]
+        return self._schemes[min(matches)] if matches else None
+
+
+def _runs(path: str) -> Iterator[str]:
+    """Yield each run of whole parts: "mlp.gate" is in "0.mlp.gate", but not in "mlp.gate_proj"."""
+    parts = path.split(".")
     for start in range(len(parts)):
         for stop in range(start + 1, len(parts) + 1):
             yield ".".join(parts[start:stop])
-
-
-def _other_kind(scheme: Config) -> str | None:
-    if not scheme.outer:
-        return "not quantised, going by config.json"
-    method = scheme.get("quant_method", default="").lower()
-    if method == "fp8":
-        if scheme.get("activation_scheme", default="dynamic") != "dynamic":
-            return "FP8 with static input scales"
-        block = scheme.get("weight_block_size", default=[])
-        return _other_block(block) if block else "per-tensor FP8"
-    if method == "compressed-tensors":
-        groups = scheme.get("config_groups", default={})
-        kinds = [_compressed_kind(scheme, group) for group in groups.values()]
-        return " and ".join(dict.fromkeys(filter(None, kinds))) or (None if kinds else method)
-    algorithm = scheme.get("quant_algo", default="") or method or "a method that it does not name"
-    return f"quantised by {algorithm}"
-
-
-def _compressed_kind(scheme: Config, group: Any) -> str | None:
-    if not isinstance(group, dict):
-        raise scheme.error("each of config_groups must be an object", group)
-    weights = Config(scheme.name, Config(scheme.name, group).get("weights", default={}))
-    bits, strategy = weights.size("num_bits", default=8), weights.get("strategy", default="tensor")
-    number = f"{'FP' if weights.get('type', default='int') == 'float' else 'INT'}{bits}"
-    if number != "FP8":
-        return number
-    if strategy != "block":
-        return f"per-{strategy} FP8"
-    if not group.get("input_activations"):
-        return "FP8 with 16-bit inputs"
-    return _other_block(weights.get("block_structure", default=[]))
-
-
-def _other_block(block: list[Any]) -> str | None:
-    return None if block == [128, 128] else f"FP8 in blocks of {block!r:.40}"

@@ -1,147 +1,171 @@
-"""What one rank holds of a model: its router, linears and experts, as shapes."""
+"""What one rank holds of a model: its routers, linears and experts, as shapes."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from ..files import InputError
+from ..formats.spec import BLOCK_FP8, MXFP4, SILU, Activation, WeightFormat
 from ..topk.routing import Routing
-from . import layers
+from . import layers, moe
 from .config import Config
+from .families import FAMILIES, UNKNOWN, family_of
 from .quantization import Quantization
 
 MAX_LAYERS = 1024
-_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
-ARCHITECTURES = {  # by model_type: those whose layers were compared with vLLM's
-    "deepseek_v2": "DeepseekV2ForCausalLM",
-    "deepseek_v3": "DeepseekV3ForCausalLM",
-    "deepseek_v32": "DeepseekV32ForCausalLM",
-    "deepseek_v4": "DeepseekV4ForCausalLM",
-    "glm4_moe": "Glm4MoeForCausalLM",
-    "glm_moe_dsa": "GlmMoeDsaForCausalLM",
-    "kimi_k2": "DeepseekV3ForCausalLM",
-    "minimax_m2": "MiniMaxM2ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-}
-_ALWAYS_BIASED_SIGMOID = ("Glm4MoeForCausalLM", "MiniMaxM2ForCausalLM")  # their code says so
+# Shared experts are cut by TP like any MLP, whole on every rank, or fused into the routed experts.
+SharedLayout = Literal["cut", "whole", "fused"]
 
 
 @dataclass(frozen=True)
 class ExpertsShape:
-    experts: int  # on this rank
+    experts: int  # on this rank, with any fused shared ones
     hidden: int
     width: int  # on this rank
+    format: WeightFormat = BLOCK_FP8
+    activation: Activation = SILU
+    has_bias: bool = False
+
+
+class SharedExperts(NamedTuple):
+    """The facts on which an engine decides whether to fuse a model's shared experts."""
+
+    architecture: str = ""  # of the language model
+    routed: int = 0
+    fusable: int = 0  # how many routed experts they amount to; 0 if they differ from those
+
+
+def _by_key() -> dict[Any, list[str]]:
+    return defaultdict(list)
 
 
 @dataclass
 class Shard:
-    """Shapes map to the names of their layers."""
+    """One rank's shapes, each with the names of the layers that have it."""
 
-    name: str
+    config: Config
     architecture: str
     num_layers: int
     dtype: str
-    routers: dict[Routing, list[str]] = field(default_factory=lambda: defaultdict(list))
-    linears: dict[tuple[int, int], list[str]] = field(default_factory=lambda: defaultdict(list))
-    experts: dict[ExpertsShape, list[str]] = field(default_factory=lambda: defaultdict(list))
-    # By operator and what its weights are instead of block-scaled FP8.
-    unserved: dict[tuple[str, str], list[str]] = field(default_factory=lambda: defaultdict(list))
+    quant_method: str
+    routing: Routing | None = None
+    shared: SharedExperts = field(default_factory=SharedExperts)
+    fused_experts: int = 0
+    routers: dict[Routing, list[str]] = field(default_factory=_by_key)
+    linears: dict[tuple[int, int], list[str]] = field(default_factory=_by_key)  # those in block FP8
+    experts: dict[ExpertsShape, list[str]] = field(default_factory=_by_key)
+    # Layers that no kernel of ours takes, by operator and what they are.
+    unserved: dict[tuple[str, str], list[str]] = field(default_factory=_by_key)
+    biased: set[str] = field(default_factory=set)  # the linears with a bias
+    row_parallel: set[str] = field(default_factory=set)  # the linears whose K is cut by TP
+    four_bit_inputs: bool = False  # the checkpoint asks for them in its experts
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def name(self) -> str:
+        return self.config.name
 
-def shard_of(config: Config, tp: int = 1, ep: int = 1) -> Shard:
-    """Experts are dealt to `ep` ranks, and each is cut `tp / ep` ways if that is more than one."""
+
+def shard_of(config: Config, tp: int = 1, ep: int = 1, shared: SharedLayout = "cut") -> Shard:
+    """Return one rank's shard. Experts are dealt to `ep` ranks, and each is cut `tp / ep` ways."""
     if tp % ep and ep % tp:
         raise InputError(f"one of --tp {tp} and --ep {ep} must be a multiple of the other")
-    num_layers = config.size("num_hidden_layers", most=MAX_LAYERS)
+    outer, inner = _architectures(config)
+    language_model = outer if family_of(inner) is UNKNOWN else inner
+    family = family_of(language_model)
+    config = replace(config, family=family)
+    quantization = Quantization(config)
     # Engines serve a float32 checkpoint in 16 bits.
     dtype = "float16" if config.get("dtype", "torch_dtype", default="") == "float16" else "bfloat16"
-    shard = Shard(config.name, _architecture(config.outer, config), num_layers, dtype)
-    family = _architecture(config.text, config)
-    if family not in ARCHITECTURES.values():
+    num_layers = config.size("num_hidden_layers", most=MAX_LAYERS)
+    shard = Shard(config, outer, num_layers, dtype, quantization.method)
+    if family is UNKNOWN:
         shard.notes.append(
-            f"{family} is not a family that is known here: these shapes follow from the usual "
+            f"{inner} is not a family that is known here: these shapes follow from the usual "
             "field names, and the model may have others"
         )
-    quantization = Quantization(config)
-    block = "ffn" if config.has("o_lora_rank") else "mlp"
+    if not family.known_attention:
+        shard.notes.append("the shapes of this family's attention linears are not listed")
+    sparse = [layer for layer in range(num_layers) if moe.is_sparse(config, layer)]
+    module = f"{family.moe}.{family.shared_expert}"
+    if sparse:
+        shard.routing = moe.routing(config)
+        fusable = min(_fusable_experts(config, quantization, layer, module) for layer in sparse)
+        shard.shared = SharedExperts(language_model, shard.routing.experts, fusable)
+        shard.fused_experts = fusable if shared == "fused" else 0
     for layer in range(num_layers):
-        prefix, linears = f"model.layers.{layer}", list(layers.attention(config, layer, tp))
-        if _is_sparse(config, layer):
-            name = f"{prefix}.{block}.experts"
-            routing = _routing(config, family)
-            width = config.size("moe_intermediate_size", "intermediate_size")
-            shard.routers[routing].append(name)
-            if kind := quantization.refusal(name):
-                shard.unserved["experts", kind].append(name)
-            else:
-                shard.experts[_experts(config, routing, width, tp, ep)].append(name)
-            if shared := _shared_width(config, width):
-                linears += layers.mlp(config, f"{block}.shared_experts", shared, tp)
+        linears = list(layers.attention(config, layer, tp))
+        if layer not in sparse:
+            width = config.size("dense_intermediate_size", "intermediate_size")
+            linears += layers.mlp(config, family.dense_mlp, width, tp)
         else:
-            linears += layers.mlp(config, block, config.size("intermediate_size"), tp)
-        for suffix, n, k in linears:
-            kind = quantization.refusal(name := f"{prefix}.{suffix}")
-            (shard.unserved["linear", kind] if kind else shard.linears[n, k]).append(name)
+            _add_experts(shard, quantization, layer, tp, ep)
+            if (width := moe.shared_width(config)) and not shard.fused_experts:
+                linears += layers.mlp(config, module, width, 1 if shared == "whole" else tp)
+        for linear in linears:
+            _add_linear(shard, quantization, layer, linear)
     return shard
 
 
-def _architecture(fields: dict[str, object], config: Config) -> str:
-    level = Config(config.name, {k: v for k, v in fields.items() if k != "text_config"})
-    if names := level.get("architectures", default=[]):
-        return str(names[0])
-    if model_type := level.get("model_type", default=""):
-        return ARCHITECTURES.get(model_type, model_type)
-    other = config.text if fields is config.outer else config.outer
-    named = other.get("architectures") or other.get("model_type")
-    return _architecture(other, config) if named else "an unnamed model"
+def _architectures(config: Config) -> tuple[str, str]:
+    """Return the architecture that the engine loads, and that of its language model."""
+    names = []
+    for fields in config.outer, config.text:
+        level = Config(config.name, {k: v for k, v in fields.items() if k != "text_config"})
+        model_type = level.get("model_type", default="")
+        known = [family.architectures[0] for family in FAMILIES if model_type in family.model_types]
+        names.append(str([*level.get("architectures", default=[]), *known, model_type][0]))
+    outer, inner = names
+    return outer or inner or "an unnamed model", inner or outer or "an unnamed model"
 
 
-def _is_sparse(config: Config, layer: int) -> bool:
-    if not config.size(*_EXPERT_COUNTS, default=0):
-        if config.has("num_experts_per_tok", "moe_intermediate_size"):
-            config.size(*_EXPERT_COUNTS)  # raises: an MoE model must say how many
-        return False
-    if kinds := config.get("mlp_layer_types", default=[])[layer : layer + 1]:
-        return kinds != ["dense"]
-    if isinstance(pattern := config.text.get("moe_layer_freq"), list):
-        return pattern[layer : layer + 1] != [0]
-    return (
-        layer >= config.size("first_k_dense_replace", default=0)
-        and layer % config.size("moe_layer_freq", default=1) == 0
-        and (layer + 1) % config.size("decoder_sparse_step", default=1) == 0
-        and layer not in config.get("mlp_only_layers", default=[])
-    )
+def _fusable_experts(config: Config, quantization: Quantization, layer: int, module: str) -> int:
+    """Return how many routed experts the shared ones amount to, or 0 if they differ from those."""
+    count, rest = divmod(moe.shared_width(config), moe.expert_width(config))
+    schemes = {quantization.linear(layer, f"{module}.{x}_proj") for x in ("gate_up", "down")}
+    return count if not rest and schemes == {quantization.experts(layer)} else 0
 
 
-def _routing(config: Config, family: str) -> Routing:
-    fixed = family in _ALWAYS_BIASED_SIGMOID
-    biased = config.get("topk_method", default="") == "noaux_tc"
-    fields = (
-        config.size(*_EXPERT_COUNTS),
-        config.size("num_experts_per_tok", "num_experts_per_token"),
-        config.size("n_group", "num_expert_group", default=1),
-        config.size("topk_group", default=1),
-        config.get("norm_topk_prob", default=True),
-        config.get("routed_scaling_factor", default=1.0),
-        config.get("scoring_func", default="sigmoid" if fixed else "softmax"),
-        config.get("use_routing_bias", default=fixed or biased),
-    )
-    try:
-        return Routing(*fields)
-    except ValueError as error:
-        raise InputError(f"{config.name} describes no valid router: {error}") from None
+def _add_experts(shard: Shard, quantization: Quantization, layer: int, tp: int, ep: int) -> None:
+    config, scheme = shard.config, quantization.experts(layer)
+    name = f"model.layers.{layer}.{config.family.moe}.experts"
+    routing = moe.routing(config)
+    if moe.is_hashed(config, layer):
+        shard.unserved["router", "a lookup by token id"].append(name)
+    else:
+        shard.routers[routing].append(name)
+    if scheme.format is None:
+        shard.unserved["experts", scheme.title].append(name)
+    elif isinstance(activation := moe.activation(config), str):
+        shard.unserved["experts", f"{scheme.title} with a {activation} activation"].append(name)
+    else:
+        width, cuts = moe.expert_width(config), max(tp // ep, 1)
+        if scheme.format == MXFP4:  # the engines deal out whole groups, and pad the last rank's
+            width += -width % (cuts * (MXFP4.group or 1))
+        shape = ExpertsShape(
+            experts=layers.share(config, "experts", routing.experts, ep, "--ep")
+            + shard.fused_experts,
+            hidden=config.size("routed_expert_hidden_size", "hidden_size"),
+            width=layers.share(config, "columns in an expert", width, cuts),
+            format=scheme.format,
+            activation=activation,
+            has_bias=config.family.biased_experts,
+        )
+        shard.experts[shape].append(name)
+        shard.four_bit_inputs |= scheme.four_bit_inputs
 
 
-def _experts(config: Config, routing: Routing, width: int, tp: int, ep: int) -> ExpertsShape:
-    return ExpertsShape(
-        layers.share(config, "experts", routing.experts, ep, "--ep"),
-        config.size("hidden_size"),
-        layers.share(config, "columns in an expert", width, max(tp // ep, 1)),
-    )
-
-
-def _shared_width(config: Config, width: int) -> int:
-    count = config.size("n_shared_experts", "num_shared_experts", default=0)
-    return count * width or config.size("shared_expert_intermediate_size", default=0)
+def _add_linear(
+    shard: Shard, quantization: Quantization, layer: int, linear: layers.Linear
+) -> None:
+    name, scheme = f"model.layers.{layer}.{linear.name}", quantization.linear(layer, linear.name)
+    if scheme.format != BLOCK_FP8:
+        shard.unserved["linear", scheme.title].append(name)
+        return
+    shard.linears[linear.n, linear.k].append(name)
+    if linear.has_bias:
+        shard.biased.add(name)
+    if linear.row_parallel:
+        shard.row_parallel.add(name)

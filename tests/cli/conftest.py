@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from functools import partial
 from pkgutil import resolve_name
 from types import SimpleNamespace
@@ -9,6 +10,12 @@ import pytest
 import torch
 
 from rocm_moe_plugin.cli import child, main
+
+
+@pytest.fixture(autouse=True)
+def _no_hub(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
 
 
 @pytest.fixture
@@ -65,10 +72,10 @@ def kernels(monkeypatch):
     def stand_in(package, name, count):
         reference = getattr(backend_module(f"rocm_moe_plugin.{package}", "torch"), name)
 
-        def run(*arguments, launch=None):
+        def run(*arguments, launch=None, **options):
             launch = arguments[count] if len(arguments) > count else launch
             state.ran.append(launch)
-            result = reference(*arguments[:count])
+            result = reference(*arguments[:count], **options)
             if state.wrong(launch):
                 (arguments[-1] if result is None else result).mul_(0.5)
             return result

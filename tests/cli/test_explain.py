@@ -1,13 +1,19 @@
 """`rocm-moe explain`."""
 
+import json
+import shlex
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
 from harness.machines import MI300X, MI355X, write_table
+from rocm_moe_plugin.engines.policies import VLLM
+from rocm_moe_plugin.formats.spec import Activation
 from rocm_moe_plugin.gemm.problem import LinearProblem
+from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
 from rocm_moe_plugin.tuning.tables.families import BPRESHUFFLE, FMOE
 
 from ..tuning.examples import measured, write
@@ -15,9 +21,11 @@ from ..tuning.examples import measured, write
 
 @pytest.fixture
 def configs(tmp_path):
-    """aiter has tuned DeepSeek's 2112x7168 on an MI355X, at M = 16, 48 and 256."""
+    """aiter has tuned DeepSeek's 2112x7168 and 3072x1536 on an MI355X, at M = 16, 48 and 256."""
     (folder := tmp_path / "configs").mkdir()
-    write_table(folder / f"{BPRESHUFFLE.stem}.csv", MI355X, [(2112, 7168)], ms=(16, 48, 256))
+    write_table(
+        folder / f"{BPRESHUFFLE.stem}.csv", MI355X, [(2112, 7168), (3072, 1536)], ms=(16, 48, 256)
+    )
     return folder
 
 
@@ -48,8 +56,8 @@ def explain(rocm_moe, configs):
 )
 def test_the_backends_on_a_gpu_that_is_not_here(arguments, backends, why_not_aiter, explain):
     found = explain(*arguments)
-    assert tuple(found[name]["backend"] for name in ("router", "2112x7168", "experts")) == backends
-    reason = found["2112x7168"]["passed_over"].get("aiter")
+    assert tuple(found[name]["backend"] for name in ("router", "3072x1536", "experts")) == backends
+    reason = found["3072x1536"]["passed_over"].get("aiter")
     assert why_not_aiter in reason if why_not_aiter else reason is None
     assert found["4096x512"]["layout"] == "plain"  # kv_b_proj
 
@@ -89,21 +97,116 @@ def test_it_never_writes_over_a_table(rocm_moe, configs):
 
 
 @pytest.mark.parametrize(
-    ("model", "said", "served"),
+    ("model", "unserved", "format"),
     [
-        ("glm-4.7", "being per-channel FP8", {"router"}),
-        ("kimi-k2.5", "60 expert layers, being INT4", {"router"}),
+        ("glm-4.7", "368 linears (per-channel FP8)", "fp8_channel"),
+        ("kimi-k2.5", "366 linears (not quantised)", "int4_g32"),
+        ("gpt-oss-120b", "72 linears (not quantised)", "mxfp4"),
     ],
 )
-def test_a_checkpoint_that_we_do_not_serve(model, said, served, explain):
+def test_entries_name_their_format_and_notes_the_rest(model, unserved, format, explain):
     found = explain("mi300x", model=model)
-    assert said in found.pop("notes") and set(found) == served
+    assert unserved in found.pop("notes") and set(found) == {"router", "experts"}
+    assert found["experts"]["format"] == format and "format" not in found["router"]
+    assert explain("mi300x")["2112x7168"]["format"] == "fp8_block"
 
 
-def test_what_is_left_to_the_engine_says_why(explain):
-    found = explain("mi250", model="qwen3-235b-a22b")
-    assert found["router"]["backend"] == "triton"
-    assert "192 cuts a scale block" in str(found["experts"]["passed_over"])
+def test_the_experts_problem_has_the_activation_and_bias(explain):
+    problem = explain("mi300x", model="gpt-oss-120b")["experts"]["problem"]
+    assert problem["has_bias"] and problem["activation"]["kind"] == "swigluoai"
+    assert explain("mi300x", model="deepseek-v4-flash")["experts"]["problem"][
+        "activation"
+    ] == asdict(Activation(limit=10))
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [
+        (["--device", "mi300x"], "changes 0 of 10 kernels here; "),
+        (["--device", "mi355x"], "changes 1 of 10 kernels here (1 linear to aiter); "),
+        (
+            ["--device", "mi300x", "--no-aiter"],
+            "changes 10 of 10 kernels here (the router to triton, 8 linears to triton, the experts",
+        ),
+    ],
+)
+def test_the_first_line_is_a_verdict(flags, verdict, rocm_moe, configs, monkeypatch):
+    monkeypatch.setattr(type(VLLM), "folder", None)  # which holds its tuned Triton settings
+    command = "explain", "deepseek-v3", "--tp=8", "--engine=vllm", "--aiter-tables", configs, *flags
+    data = rocm_moe(*command, "--json").json
+    assert verdict in data["verdict"]
+    assert f"changes {sum(entry['changes'] for entry in data['entries'])} of" in verdict
+    assert rocm_moe(*command).out.splitlines()[0] == f"verdict: {data['verdict']}"
+    monkeypatch.setenv("ROCM_MOE_PLUGIN", "0")
+    assert rocm_moe(*command).out.startswith("verdict: ROCM_MOE_PLUGIN=0 keeps the plugin off")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--tensor-parallel-size 8 --enable-expert-parallel", "--tp 8 --ep 8"),
+        ("-ep -tp 4 --max-num-batched-tokens 64", "--tp 4 --ep 4 --max-tokens 64"),
+        ("--tp-size 8 --ep-size 2 --chunked-prefill-size 64", "--tp 8 --ep 2 --max-tokens 64"),
+        ("--device gfx942", "--device mi300x"),
+        ("--device gfx950:sramecc+:xnack-", "--device mi355x"),
+        ("--device 'AMD Instinct MI325X'", "--device mi325x"),
+    ],
+)
+def test_the_engines_spellings_of_the_options(theirs, ours, rocm_moe):
+    common = "explain", "qwen3-30b-a3b", "--device=r9700", "--max-tokens=8", "--json"
+    first, second = (rocm_moe(*common, *shlex.split(flags)) for flags in (theirs, ours))
+    assert first.status == 0 and first.json == second.json
+
+
+FUSE = "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "switch", "experts", "top_k", "shared_linears"),
+    [
+        ("deepseek-v3 --engine vllm", None, 256, 8, {"512x7168", "7168x256"}),
+        ("deepseek-v3 --engine vllm", FUSE, 257, 9, set()),
+        ("deepseek-v3 --engine vllm --ep 8", FUSE, 33, 9, set()),
+        ("deepseek-v3 --engine vllm --no-aiter", FUSE, 256, 8, {"512x7168", "7168x256"}),
+        ("deepseek-v3 --engine sglang", None, 257, 9, set()),
+        (
+            "deepseek-v3 --engine sglang --disable-shared-experts-fusion",
+            *(None, 256, 8, {"512x7168", "7168x256"}),
+        ),
+        ("kimi-k2 --engine sglang", None, 384, 8, {"512x7168", "7168x256"}),
+        ("kimi-k2 --engine sglang", "SGLANG_SHARED_EXPERT_TP1", 384, 8, {"4096x7168", "7168x2048"}),
+        ("deepseek-v4-flash --engine vllm", FUSE, 256, 6, {"512x4096", "4096x256"}),  # FP8 and FP4
+    ],
+)
+def test_shared_experts_are_where_the_engine_puts_them(
+    arguments, switch, experts, top_k, shared_linears, rocm_moe, monkeypatch
+):
+    if switch:
+        monkeypatch.setenv(switch, "1")
+    flags = "--tp=8", "--device=mi300x", "--max-tokens=8", "--json"
+    entries = rocm_moe("explain", *arguments.split(), *flags).json["entries"]
+    [problem] = [entry["problem"] for entry in entries if entry["operator"] == "experts"]
+    assert (problem["experts"], problem["top_k"]) == (experts, top_k)
+    shared = {e["shape"] for e in entries if any("shared_experts" in name for name in e["layers"])}
+    assert shared == shared_linears
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause", "remedy"),
+    [
+        ("kimi-k2 --tp 32", "64 columns of mlp.shared_experts.down_proj", "; use --tp 16"),
+        ("kimi-k2 --tp 32 --ep 32", "64 columns of mlp.shared_", "; use --tp 16 --ep 16"),
+        ("qwen3-30b-a3b --tp 16", "48 columns of an expert", "; use --tp 16 --ep 16 or --tp 8"),
+    ],
+)
+def test_a_tp_that_the_engine_refuses_is_not_forecast(arguments, cause, remedy, rocm_moe, tmp_path):
+    name, *flags = arguments.split()
+    config = BUILTIN_MODELS[name] | {"first_k_dense_replace": 0}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    result = rocm_moe("explain", ".", *flags, "--engine=vllm", "--device=mi300x", "--json")
+    verdict = result.json["verdict"]
+    assert (result.status, result.json["entries"]) == (1, [])
+    assert verdict.startswith("vLLM refuses") and cause in verdict and verdict.endswith(remedy)
 
 
 def test_it_reads_the_switches_as_serving_would(explain, rocm_moe, monkeypatch, tmp_path):
@@ -128,7 +231,7 @@ def test_it_reads_the_switches_as_serving_would(explain, rocm_moe, monkeypatch, 
     ("arguments", "status", "said"),
     [
         (["explain", "deepseek-v3", "--tp", "8"], 0, "linear 2112x7168 (fused_qkv_a_proj x61)"),
-        (["tables", "lint", "configs"], 0, "3 rows"),
+        (["tables", "lint", "configs"], 0, "6 rows"),
         (["check"], 2, "needs torch"),
         (["tune", "glm-5", "-o", "out.json"], 2, "needs torch"),
     ],

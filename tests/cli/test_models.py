@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from rocm_moe_plugin.formats.spec import MXFP4, Activation
 from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
-from rocm_moe_plugin.models.config import load_config
+from rocm_moe_plugin.models.config import Config, load_config
 from rocm_moe_plugin.models.shard import ExpertsShape, shard_of
 from rocm_moe_plugin.topk.routing import Routing
 
@@ -61,7 +62,7 @@ def test_experts_are_cut_or_dealt(tp, ep, experts, width):
         ({"model_type": "minimax_m2", "num_local_experts": 16}, Routing(16, 2)),
         (
             {"model_type": "qwen3_moe", "num_experts": 16, "moe_intermediate_size": 128},
-            Routing(16, 2, scoring="softmax", has_bias=False),
+            Routing(16, 2, renormalize=False, scoring="softmax", has_bias=False),
         ),
         ({"model_type": "glm4_moe", "n_routed_experts": 16.0, "n_group": None}, Routing(16, 2)),
     ],
@@ -79,6 +80,98 @@ def test_each_familys_field_names_at_either_depth(fields, routing, nested, tmp_p
 
 
 @pytest.mark.parametrize(
+    ("name", "routing", "experts"),
+    [
+        (
+            "kimi-k3",
+            Routing(896, 16),
+            ExpertsShape(896, 3584, 384, MXFP4, Activation("situ", beta=4, linear_beta=25)),
+        ),
+        (
+            "gpt-oss-120b",  # 90 groups of 32 over 8 ranks: 12 each
+            Routing(128, 4, scoring="softmax", has_bias=False),
+            ExpertsShape(128, 2880, 384, MXFP4, Activation("swigluoai", 7, interleaved=True), True),
+        ),
+        (
+            "deepseek-v4-flash",
+            Routing(256, 6, scale=1.5, scoring="sqrtsoftplus"),
+            ExpertsShape(256, 4096, 256, MXFP4, Activation(limit=10)),
+        ),
+    ],
+)
+def test_the_four_bit_models_routers_and_experts(name, routing, experts):
+    shard = shard_of(load_config(name), 8)
+    assert (list(shard.routers), list(shard.experts)) == ([routing], [experts])
+
+
+def test_hash_layers_have_experts_and_no_router():
+    shard = shard_of(load_config("deepseek-v4-flash"))
+    assert [len(layers) for layers in (*shard.routers.values(), *shard.experts.values())] == [
+        40,
+        43,
+    ]
+
+
+def deepseek(**changes):
+    return shard_of(Config("test", BUILTIN_MODELS["deepseek-v3"] | changes), 8)
+
+
+@pytest.mark.parametrize(
+    ("fields", "routing"),
+    [
+        (
+            {"scoring_func": None, "moe_router_activation_func": "sigmoid"},
+            Routing(256, 8, 8, 4, scale=2.5),
+        ),
+        (
+            {"norm_topk_prob": None, "moe_renormalize": False, "use_grouped_topk": False},
+            Routing(256, 8, renormalize=False, scale=2.5),
+        ),
+        (
+            {"scoring_func": "softmax", "topk_method": "group_limited_greedy"},
+            Routing(256, 8, 8, 4, scale=2.5, scoring="softmax", has_bias=False),
+        ),
+    ],
+)
+def test_other_spellings_of_a_router(fields, routing):
+    assert deepseek(**fields).routing == routing
+
+
+@pytest.mark.parametrize(
+    ("fields", "activation"),
+    [
+        ({"swiglu_limit": 10}, Activation(limit=10)),
+        ({"swiglu_limit": 0}, Activation()),
+        (
+            {"hidden_act": "swigluoai", "swiglu_limit": 7.0, "swiglu_alpha": 1.5},
+            Activation("swigluoai", 7, 1.5),
+        ),
+    ],
+)
+def test_the_activation_is_read(fields, activation):
+    assert [shape.activation for shape in deepseek(**fields).experts] == [activation]
+
+
+def test_an_activation_that_we_lack_is_left_to_the_engine():
+    shard = deepseek(hidden_act="gelu")
+    assert not shard.experts
+    assert list(shard.unserved) == [("experts", "block FP8 with a gelu activation")]
+
+
+def test_gated_and_linear_attention_and_a_qkv_bias():
+    fields = {
+        **BUILTIN_MODELS["qwen3-30b-a3b"],
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 32, "attention_bias": True},
+        **{"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_hidden_layers": 4},
+        "architectures": ["Qwen3NextForCausalLM"],
+    }
+    shard = shard_of(Config("test", fields), 2)
+    counts = {shape: len(layers) for shape, layers in shard.linears.items()}
+    assert counts == {(6144, 2048): 3, (2048, 2048): 4, (4608, 2048): 1}
+    assert shard.biased == {"model.layers.3.self_attn.qkv_proj"}
+
+
+@pytest.mark.parametrize(
     ("change", "flags", "said"),
     [
         ({"hidden_size": None}, (), "has no hidden_size"),
@@ -87,6 +180,9 @@ def test_each_familys_field_names_at_either_depth(fields, routing, nested, tmp_p
         ({"n_routed_experts": None}, (), "has no n_routed_experts or num_local_experts"),
         ({"n_group": 7}, (), "num_groups=7 must divide"),
         ({"quantization_config": "fp8"}, (), "quantization_config must be an object; got 'fp8'"),
+        ({"swiglu_limit": -1}, (), "limit must be positive and finite; got -1.0"),
+        ({"quantization_config": FP8 | {"ignore": ["re:("]}}, (), "a layer pattern is not valid"),
+        ({}, ("--device", "gfx9"), "'gfx9' is not one of mi210"),
         ({}, ("--tp", 3), "--tp 3 does not divide the 128 attention heads"),
         ({}, ("--ep", 3), "--ep 3 does not divide the 256 experts"),
         ({}, ("--tp", 0), "'0' is not a number from 1"),

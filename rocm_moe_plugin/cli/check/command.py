@@ -124,13 +124,14 @@ def _table_faults() -> list[str]:
         except ValueError as error:
             faults.append(f"aiter's {family.name} tables: {error}")
             continue
-        # It merges, and so looks for collisions, only where there are several files.
-        fatal = ("format", "collision") if len(paths) > 1 else ("format",)
-        if found := [finding for finding in lint(tables) if finding.kind in fatal]:
-            faults.append(
-                f"aiter's {family.name} tables have {counted(len(found), 'fault')} that "
-                f"`rocm-moe tables merge` mends, the first at {found[0]}"
-            )
+        found = [finding for finding in lint(tables) if finding.kind in ("format", "collision")]
+        by_hand = [finding for table in tables for finding in table.unusable]
+        for findings, remedy in (found, "merge` mends"), (by_hand, "lint` lists"):
+            if findings:
+                faults.append(
+                    f"aiter's {family.name} tables have {counted(len(findings), 'fault')} that "
+                    f"`rocm-moe tables {remedy}, the first at {findings[0]}"
+                )
     return faults
 
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from ...device import Device
 from ...experts.problem import ExpertsProblem
 from ...gemm.problem import LinearProblem
 from ...models.families import family_of
+from ...models.shard import SharedExperts, SharedLayout
 from ...selection import EngineKernel, Host
 from ...settings import Settings
 from ...topk.problem import RouterProblem
@@ -182,19 +182,6 @@ def runner_refusal(runner: str) -> str | None:
     return f"SGLang runs them on {runner}; ours take the place of --moe-runner-backend triton"
 
 
-def fuses_shared_expert(
-    architecture: str, routed_experts: int, device: Device, aiter: bool
-) -> bool:
-    """Whether SGLang, by default, runs the shared expert as one more routed expert."""
-    capable = device.is_gpu and device.arch != "gfx90a"
-    return {
-        "always": capable,
-        "with 256 experts": capable and routed_experts == 256,
-        "with aiter": aiter,
-        "on gfx950": device.arch == "gfx950",
-    }.get(family_of(architecture).sglang_fusion, False)
-
-
 class SglangPolicy(Policy):
     """Predicts the facts of a server that has its default options, and applies the rules above."""
 
@@ -205,10 +192,29 @@ class SglangPolicy(Policy):
     aiter_flag = "SGLANG_USE_AITER"
     true_values = TRUE_VALUES
 
+    def shared_layout(self, shared: SharedExperts, situation: Situation) -> SharedLayout:
+        family, device = family_of(shared.architecture), situation.host.device
+        capable = device.is_gpu and device.arch != "gfx90a"
+        like_deepseek = (256, 384) if situation.quant_method == "quark" else (256,)
+        fuses = {
+            "always": capable,
+            "with 256 experts": capable and shared.routed in like_deepseek and shared.fusable == 1,
+            "with aiter": runs_aiter(situation.host),
+            "on gfx950": device.arch == "gfx950",
+        }.get(family.sglang_fusion)
+        if fuses and shared.fusable and (situation.ep == 1 or device.is_amd):
+            return "fused"
+        whole = self.flag(situation.environ, "SGLANG_SHARED_EXPERT_TP1")
+        return "whole" if whole and family.sglang_scaling_block == "DeepseekV2MoE" else "cut"
+
+    def finest_scale_block(self, situation: Situation) -> int:
+        if runs_aiter(situation.host):  # it pads the width
+            return 1
+        return 32 if situation.host.device.is_nvidia else 128
+
     def router(self, problem: RouterProblem, situation: Situation) -> EngineKernel | str:
-        routing, model, host = problem.routing, situation.architecture, situation.host
-        shared = fuses_shared_expert(model, routing.experts, host.device, runs_aiter(host))
-        return router_kernel(problem, shared, model, host, situation.environ)
+        model, host = situation.architecture, situation.host
+        return router_kernel(problem, situation.shared_experts, model, host, situation.environ)
 
     def linear(self, problem: LinearProblem, situation: Situation) -> EngineKernel | str:
         config, device = f"**/configs/N={problem.n},K={problem.k}", situation.host.device

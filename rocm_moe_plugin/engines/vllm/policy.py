@@ -16,6 +16,7 @@ from ...experts.problem import ExpertsProblem
 from ...formats.spec import BLOCK_FP8, SILU
 from ...gemm.problem import LinearProblem
 from ...models.families import family_of
+from ...models.shard import SharedExperts, SharedLayout
 from ...selection import AITER_ARCHS, EngineKernel
 from ...settings import Settings
 from ...topk.problem import RouterProblem
@@ -94,6 +95,16 @@ class VllmPolicy(Policy):
             return problem
         fused = situation.tp > 1 and situation.runs_aiter
         return replace(problem, copies_scales=copies_scales(layer, fused_all_reduce=fused))
+
+    def shared_layout(self, shared: SharedExperts, situation: Situation) -> SharedLayout:
+        environ, fusion = situation.environ, family_of(shared.architecture).vllm_fusion
+        fuses = (
+            self.flag(environ, "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS")
+            and self._for("experts", situation).runs_aiter
+            and situation.quant_method in ("", "fp8", "quark")
+            and (fusion == "always" or (fusion == "without EP" and situation.ep == 1))
+        )
+        return "fused" if fuses and shared.fusable else "cut"
 
     def router(self, problem: RouterProblem, situation: Situation) -> EngineKernel | str:
         routing, device = problem.routing, situation.host.device

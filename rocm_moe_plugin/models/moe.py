@@ -1,0 +1,89 @@
+"""What `config.json` says of a model's MoE layers: which they are, their router and activation."""
+
+from __future__ import annotations
+
+from ..files import InputError
+from ..formats.spec import Activation
+from ..topk.routing import Routing
+from .config import Config
+
+_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token")
+
+
+def is_sparse(config: Config, layer: int) -> bool:
+    """Whether a layer has routed experts, as opposed to a dense MLP."""
+    if not config.size(*_EXPERT_COUNTS, default=0):
+        if config.has(*_TOP_K, "moe_intermediate_size"):
+            config.size(*_EXPERT_COUNTS)  # raises: an MoE model must say how many
+        return False
+    if kind := config.of_layer("mlp_layer_types", layer):
+        return bool(kind != "dense")
+    if isinstance(config.text.get("moe_layer_freq"), list):
+        return bool(config.of_layer("moe_layer_freq", layer) != 0)
+    return (
+        layer >= config.size("first_k_dense_replace", "num_dense_layers", default=0)
+        and layer % config.size("moe_layer_freq", default=1) == 0
+        and (layer + 1) % config.size("decoder_sparse_step", default=1) == 0
+        and layer not in config.get("mlp_only_layers", default=[])
+    )
+
+
+def is_hashed(config: Config, layer: int) -> bool:
+    """Whether a layer looks its experts up by token id, and so has no top-k router."""
+    if kind := config.of_layer("mlp_layer_types", layer):
+        return bool(kind == "hash_moe")
+    return layer < config.size("num_hash_layers", "n_hash_layers", default=0)
+
+
+def routing(config: Config) -> Routing:
+    grouped = config.get("use_grouped_topk", default=True)
+    groups = config.size("n_group", "num_expert_group", default=0) if grouped else 0
+    biases = "use_routing_bias", "moe_router_enable_expert_bias", "use_expert_bias"
+    scorings = "scoring_func", "moe_router_activation_func", "score_function", "score_func"
+    try:
+        return Routing(
+            experts=config.size(*_EXPERT_COUNTS),
+            top_k=config.size(*_TOP_K),
+            num_groups=groups or 1,
+            topk_groups=config.size("topk_group", default=1) if groups else 1,
+            renormalize=config.get("norm_topk_prob", "moe_renormalize", "route_norm", default=True),
+            scale=config.get("routed_scaling_factor", "route_scale", default=1.0),
+            scoring=config.get(*scorings, default="softmax"),
+            has_bias=config.get(
+                *biases, default=config.get("topk_method", default="") == "noaux_tc"
+            ),
+        )
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{config.name} describes no valid router: {error}") from None
+
+
+def activation(config: Config) -> Activation | str:
+    """Return the experts' activation, or its name if no kernel of ours computes it."""
+    name = config.get("hidden_act", default="silu")
+    limit = config.get("swiglu_limit", default=0.0) or None
+    alpha = config.get("swiglu_alpha", default=Activation.alpha)
+    beta = config.get("activation_situ_beta", default=1.0)
+    linear_beta = config.get("activation_situ_linear_beta", default=0.0) or None
+    try:
+        if name in ("silu", "swish"):
+            return Activation("silu", limit)
+        if name == "swigluoai":
+            return Activation(name, limit, alpha, interleaved=config.family.interleaved_experts)
+        if name == "situ":
+            return Activation(name, limit, beta=beta, linear_beta=linear_beta)
+    except ValueError as error:
+        raise InputError(f"{config.name} describes no valid activation: {error}") from None
+    return f"{name:.40}"
+
+
+def expert_width(config: Config) -> int:
+    return config.size("moe_intermediate_size", "intermediate_size")
+
+
+def shared_width(config: Config) -> int:
+    """Return the width of a layer's shared experts together, or 0 if it has none."""
+    count = config.size("n_shared_experts", "num_shared_experts", default=0)
+    return count * expert_width(config) or config.size("shared_expert_intermediate_size", default=0)

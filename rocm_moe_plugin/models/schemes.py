@@ -1,0 +1,130 @@
+"""How each quantisation tool describes a layer's weights, and which of our formats that is."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..formats.spec import BLOCK, BLOCK_FP8, CHANNEL_FP8, INT4_BY_GROUP, MXFP4, NVFP4, WeightFormat
+from .config import Config
+
+Inputs = Literal["16-bit", "dynamic", "static"]  # whether and how activations are quantised
+
+
+@dataclass(frozen=True)
+class Scheme:
+    title: str  # completes "the weights are ..."
+    format: WeightFormat | None = None  # None: no kernel of ours reads them
+    four_bit_inputs: bool = False  # the checkpoint asks for FP4 activations
+
+    @classmethod
+    def of(cls, format: WeightFormat, *, four_bit_inputs: bool = False) -> Scheme:
+        return cls(format.title, format, four_bit_inputs)
+
+
+NOT_QUANTIZED = Scheme("not quantised")
+
+
+def fp8(declared: Config) -> Scheme:
+    """Read `quant_method: fp8`, which DeepSeek, Qwen, GLM and MiniMax use."""
+    static = declared.get("activation_scheme", default="dynamic") != "dynamic"
+    block = declared.get("weight_block_size", default=[])
+    return _fp8("block" if block else "tensor", block, "static" if static else "dynamic")
+
+
+def compressed_tensors(group: Config) -> Scheme:
+    """Read one of compressed-tensors' `config_groups`."""
+    weights, activations = group.section("weights"), group.section("input_activations")
+    if not weights.outer:
+        return NOT_QUANTIZED
+    kind = "fp" if weights.get("type", default="int") == "float" else "int"
+    element = f"{kind}{weights.size('num_bits', default=8)}"
+    size, strategy = _group_size(weights), weights.get("strategy", default="")
+    strategy = strategy or ("group" if size else "tensor")
+    inputs = _inputs(activations, static=not activations.outer.get("dynamic"))
+    if element == "fp8":
+        block = weights.outer.get("block_structure")
+        if isinstance(block, str):  # early releases wrote "128x128"
+            block = [int(side) for side in re.findall(r"[0-9]{1,6}", block)]
+        return _fp8(strategy, block, inputs)
+    if element == "fp4":
+        return _fp4(size, four_bit_inputs=activations.size("num_bits", default=16) == 4)
+    if element != "int4":
+        return Scheme(element.upper())
+    if not weights.get("symmetric", default=True):
+        return Scheme("INT4 with zero points")
+    # "weight" and "static" order the columns only while calibrating, and store no g_idx.
+    if weights.outer.get("actorder") in (True, "group", "dynamic"):
+        return Scheme("INT4 with activation order")
+    if inputs != "16-bit":
+        return Scheme("INT4 with quantised inputs")
+    if strategy == "group" and size in INT4_BY_GROUP:
+        return Scheme.of(INT4_BY_GROUP[size])
+    return Scheme(f"INT4 in groups of {size}" if size else f"per-{strategy} INT4")
+
+
+def quark(declared: Config) -> Scheme:
+    """Read Quark's `global_quant_config`, or an entry of its `layer_quant_config`."""
+    weights, activations = (_first_stage(declared, name) for name in ("weight", "input_tensors"))
+    element = weights.get("dtype", default="bfloat16")
+    if element in ("bfloat16", "float16"):
+        return NOT_QUANTIZED
+    if element == "fp8_e4m3":
+        inputs = _inputs(activations, static=not activations.get("is_dynamic", default=False))
+        strategy = weights.get("qscheme", default="per_tensor").removeprefix("per_")
+        return _fp8(strategy, weights.get("block_size", default=[]), inputs)
+    if element == "fp4":
+        four_bit = activations.get("dtype", default="") == "fp4"
+        return _fp4(_group_size(weights), four_bit_inputs=four_bit)
+    return Scheme(f"{element.upper():.20} in Quark's layout")
+
+
+def modelopt(declared: Config) -> Scheme:
+    """Read ModelOpt's `quant_algo`, for the whole model or one of its `quantized_layers`."""
+    algorithm = declared.get("quant_algo", default="").upper()
+    if algorithm in ("NVFP4", "W4A16_NVFP4"):
+        return _fp4(_group_size(declared) or 16, four_bit_inputs=algorithm == "NVFP4")
+    if algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
+        return Scheme.of(CHANNEL_FP8)
+    return Scheme(f"quantised by {algorithm or 'ModelOpt':.40}")
+
+
+def _fp8(strategy: str, block: object, inputs: Inputs) -> Scheme:
+    if strategy not in ("block", "channel"):
+        return Scheme(f"per-{strategy:.20} FP8")
+    if inputs != "dynamic":
+        return Scheme(
+            f"FP8 with {'static input scales' if inputs == 'static' else '16-bit inputs'}"
+        )
+    if strategy == "channel":
+        return Scheme.of(CHANNEL_FP8)
+    if block == [BLOCK, BLOCK]:
+        return Scheme.of(BLOCK_FP8)
+    return Scheme(f"FP8 in blocks of {block!r:.40}")
+
+
+def _fp4(group_size: int, *, four_bit_inputs: bool) -> Scheme:
+    for format in MXFP4, NVFP4:
+        if format.group == group_size:
+            return Scheme.of(format, four_bit_inputs=four_bit_inputs)
+    return Scheme(f"FP4 in groups of {group_size}")
+
+
+def _inputs(activations: Config, *, static: bool) -> Inputs:
+    if not activations.outer:
+        return "16-bit"
+    return "static" if static else "dynamic"
+
+
+def _group_size(weights: Config) -> int:
+    """Return the values to a scale, or 0 if there are no groups, which is also spelt -1."""
+    return 0 if weights.outer.get("group_size") == -1 else weights.size("group_size", default=0)
+
+
+def _first_stage(declared: Config, name: str) -> Config:
+    """Return a Quark tensor's description. A list's later items quantise the scales (NVFP4)."""
+    stages = declared.outer.get(name)
+    if isinstance(stages, list):
+        declared = replace(declared, outer={name: next(iter(stages), None)})
+    return declared.section(name)
