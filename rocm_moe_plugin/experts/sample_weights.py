@@ -62,13 +62,13 @@ def _weight(
             return ChannelScaleWeight(data, scale[..., 0], layout)
         return BlockScaleWeight(data, scale, layout, spec.scale_rows)
 
-    ones = torch.ones(p.experts, dtype=torch.float32, device=rng.device)
     if spec == MXFP4:
         scale = random_bytes(p.experts, groups, rows, keep=1, force=0).add_(125 + exponent).mT
-        return Fp4Weight(data, scale, ones, spec.name, small_scales=True)
+        return Fp4Weight(data, scale, None, spec.name, small_scales=True)
     sign = 0x80 if spec.element == "int4" else 0
     scale = random_bytes(p.experts, groups, rows, keep=sign | 0x0F, force=0x30).mT  # e4m3, near 1
     if spec.element == "int4":
         scale = scale.view(torch.float8_e4m3fn).to(getattr(torch, p.dtype))
         return Int4Weight(data.view(torch.int32), scale.mul_(2.0 ** (exponent - 2)))
-    return Fp4Weight(data, scale, ones * 2.0 ** (exponent - 2), spec.name, small_scales=True)
+    each = data.new_full((p.experts,), 2.0 ** (exponent - 2), dtype=torch.float32)
+    return Fp4Weight(data, scale, each, spec.name)

@@ -14,19 +14,23 @@ from .weight import Weight, check_unshuffled, column_major, nibbles
 
 SCALE_TYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 _BYTES = (torch.uint8, torch.int8)
-_E8M0_TWO = 128
+_SMALL_SCALES = range(127 - 64, 127 + 33)  # e8m0 bytes
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 @dataclass(frozen=True, eq=False)
 class Fp4Weight(Weight):
-    """e2m1 values with a scale for each 16 (NVFP4) or 32 (MXFP4). See `prepare_fp4_weight`."""
+    """e2m1 values with a scale for each 16 (NVFP4) or 32 (MXFP4). See `prepare_fp4_weight`.
+
+    `small_scales` saves the MXFP4 kernel a multiplication. It is exact for scales from 2^-64 to
+    2^32, as any trained model's are. With it, smaller ones may count as 0, and larger as infinite.
+    """
 
     data: torch.Tensor  # uint8 [G, N, K / 2]: two values a byte, the earlier in the low bits
     scale: torch.Tensor  # uint8 [G, N, K / group]: the bytes of the format's scale type
-    global_scale: torch.Tensor  # fp32 [G]
+    global_scale: torch.Tensor | None  # fp32 [G]; None is 1
     format: str
-    small_scales: bool = False  # no MXFP4 scale is over 2, which saves the kernel a multiplication
+    small_scales: bool = False
     DATA_DTYPES = SCALE_DTYPES = (torch.uint8,)
 
     def __post_init__(self) -> None:
@@ -37,19 +41,23 @@ class Fp4Weight(Weight):
         return FORMATS[self.format]
 
     def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
-        return [self.data, self.scale, self.global_scale], [int(self.small_scales)]
+        optional = [] if self.global_scale is None else [self.global_scale]
+        return [self.data, self.scale, *optional], [int(self.small_scales)]
 
     @classmethod
     def unflatten(
         cls, spec: WeightFormat, tensors: list[torch.Tensor], options: list[int]
     ) -> Fp4Weight:
-        return cls(tensors[0], tensors[1], tensors[2], spec.name, bool(options[0]))
+        data, scale, *optional = tensors
+        return cls(data, scale, optional[0] if optional else None, spec.name, bool(options[0]))
 
     def dequantize(self) -> torch.Tensor:
-        values = self.global_scale.new_tensor([*_E2M1, *(-value for value in _E2M1)])
+        values = self.data.new_tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
         groups = values[nibbles(self.data).int()].unflatten(-1, (-1, self.spec.group))
         scale = self.scale.view(SCALE_TYPES[self.format]).float()
-        return (groups * (scale * self.global_scale[..., None, None])[..., None]).flatten(-2)
+        if self.global_scale is not None:
+            scale = scale * self.global_scale[..., None, None]
+        return (groups * scale[..., None]).flatten(-2)
 
 
 def prepare_fp4_weight(
@@ -84,7 +92,7 @@ def prepare_fp4_weight(
     check_tensor("scale", scale, (SCALE_TYPES[format], *_BYTES), shape=grid, device=data.device)
     scale = scale.detach().view(torch.uint8)
     global_scale = _for_each_group(global_scale, count, data.device)
-    small_scales = _largest_scale(scale, format) <= _E8M0_TWO
+    small_scales = _has_small_scales(scale, format)
     return Fp4Weight(dense(data), column_major(scale), global_scale, format, small_scales)
 
 
@@ -93,15 +101,17 @@ def _check_format(format: object) -> None:
         raise ValueError(f"format must be one of {', '.join(SCALE_TYPES)}; got {format!r}")
 
 
-def _largest_scale(scale: torch.Tensor, format: str) -> int:
-    """Return the byte of the largest scale. Raise on a NaN, which kernels read as a number."""
+def _has_small_scales(scale: torch.Tensor, format: str) -> bool:
+    """Return `Fp4Weight.small_scales`. Raise on a NaN, which kernels read as a number."""
     if scale.is_meta:
-        return 0
+        return format == "mxfp4"
     nan = 0x7F if format == "nvfp4" else 0xFF
     if (largest := int((scale & nan).max())) == nan:
         where = ((scale & nan) == nan).nonzero()[0].tolist()
         raise ValueError(f"scale must be finite; got NaN (byte {nan:#x}) at {where}")
-    return largest
+    if format != "mxfp4" or largest not in _SMALL_SCALES:
+        return False
+    return int((scale - 1).min()) + 1 in _SMALL_SCALES  # byte 0, which pads with zeros, wraps round
 
 
 def _for_each_group(

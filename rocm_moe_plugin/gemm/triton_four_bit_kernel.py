@@ -18,8 +18,8 @@ import triton.language as tl
 from .triton_fp8 import dot_16_bit, narrow, widen
 from .triton_operands_kernel import Matrix, Rows
 
-# With "bf16" decoding, INT4 and NVFP4 weights come out 2^HEADROOM too small, so that their scales
-# have room for the power of two that subnormal values lack. The accumulator makes up for it.
+# With "bf16" decoding, weights come out 2^HEADROOM too small, so that their scales have
+# room for the power of two that subnormal values lack. The accumulator makes up for it.
 HEADROOM = tl.constexpr(32)
 
 
@@ -136,7 +136,9 @@ def _decode_fp4(
             bits = scale.to(tl.int8, bitcast=True).to(tl.int32) << 4 & 0x87F0
             factor = _times(_times(_as_half(bits, tl.bfloat16), 2.0**120), 2.0 ** (126 - HEADROOM))
         elif SMALL_SCALES:
-            factor = _as_half((scale.to(tl.int32) + 126) << 7, tl.bfloat16)
+            factor = _as_half(
+                tl.minimum(scale.to(tl.int32) + (126 - HEADROOM), 255) << 7, tl.bfloat16
+            )
         else:
             values = _times(values, 2.0**126)
             factor = _as_half(tl.maximum(scale.to(tl.int32) << 7, 0x40), tl.bfloat16)  # 2^-127
@@ -146,7 +148,7 @@ def _decode_fp4(
         if FORMAT == "nvfp4":
             factor = widen(scale, "float8_e4m3fn").to(tl.float32) * 2.0**14
         elif SMALL_SCALES:
-            factor = ((scale.to(tl.int32) + 14) << 23).to(tl.float32, bitcast=True)
+            factor = (tl.minimum(scale.to(tl.int32) + 14, 255) << 23).to(tl.float32, bitcast=True)
         else:
             values = _times(values, 2.0**14)
             factor = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
@@ -221,7 +223,7 @@ def four_bit_tile(
     K: tl.constexpr,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
-    SMALL_SCALES: tl.constexpr,  # no MXFP4 scale is over 2
+    SMALL_SCALES: tl.constexpr,  # `Fp4Weight.small_scales`
     DECODE: tl.constexpr,
     LANE: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -278,7 +280,7 @@ def four_bit_tile(
             a = narrow(a.to(tl.float32) - high.to(tl.float32), tl.bfloat16)
         acc = _dot(a, b, scale, acc, WEIGHT_LEFT)
 
-    if DECODING == "bf16" and FORMAT != "mxfp4":
+    if DECODING == "bf16" and (FORMAT != "mxfp4" or SMALL_SCALES):
         acc *= 2.0**HEADROOM
     if w.global_scale is not None:
         acc *= w.global_scale

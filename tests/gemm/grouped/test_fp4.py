@@ -6,7 +6,7 @@ import torch
 from harness.formats import fp4_values
 from harness.grouped import backends
 from harness.oracles import DEVICE
-from rocm_moe_plugin import grouped_gemm, prepare_fp4_weight
+from rocm_moe_plugin import Fp4Weight, grouped_gemm, prepare_fp4_weight
 
 BYTES = torch.arange(256, dtype=torch.uint8)
 
@@ -14,7 +14,10 @@ BYTES = torch.arange(256, dtype=torch.uint8)
 @backends
 @pytest.mark.parametrize(
     ("kind", "scales"),
-    [("nvfp4", BYTES[BYTES % 128 != 127]), *(("mxfp4", BYTES[4:end]) for end in (129, 130, 250))],
+    [
+        ("nvfp4", BYTES[BYTES % 128 != 127]),
+        *(("mxfp4", BYTES[start:end]) for start, end in [(4, 129), (63, 160), (63, 162), (4, 250)]),
+    ],
 )
 def test_every_code_times_every_scale_is_exact(kind, scales, backend):
     packed = (BYTES[:16] | BYTES[:16].flip(0) << 4).expand(1, len(scales), 16).to(DEVICE)
@@ -25,6 +28,22 @@ def test_every_code_times_every_scale_is_exact(kind, scales, backend):
     assert torch.equal(y.double().T, values[0]) and torch.equal(
         weight.dequantize().double(), values
     )
+
+
+@pytest.mark.parametrize(
+    ("scales", "small"), [([0, 63, 159], True), ([62, 127], False), ([127, 160], False)]
+)
+def test_which_scales_are_small(scales, small):
+    scale = torch.tensor(scales, dtype=torch.uint8).view(1, -1, 1)
+    assert prepare_fp4_weight(scale.expand(-1, -1, 16), scale, format="mxfp4").small_scales == small
+
+
+def test_a_huge_scale_that_is_called_small_gives_no_finite_number():
+    packed = torch.full((1, 16, 16), 0x22, dtype=torch.uint8, device=DEVICE)
+    weight = Fp4Weight(packed, packed[..., :1] * 0 + 250, None, "mxfp4", small_scales=True)
+    x = torch.full((1, 32), 2.0**-20, dtype=torch.bfloat16, device=DEVICE)
+    y = grouped_gemm(x, weight, torch.tensor([1], device=DEVICE), backend="triton")
+    assert not y.isfinite().any()
 
 
 def test_the_earlier_value_is_in_the_low_bits():
