@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from rocm_moe_plugin import grouped_gemm, prepare_weight
-from rocm_moe_plugin.accuracy import worst_row_error
 from rocm_moe_plugin.formats.spec import FORMATS
+from rocm_moe_plugin.self_check import worst_row_error
 
 from .cells import OURS, Calls, Cell, random_fp8
 from .expert_formats import random_weight

@@ -14,9 +14,9 @@ from __future__ import annotations
 import aiter
 import torch
 
+from ..formats.block_fp8 import BlockScaleWeight
 from ..tensors import dense
 from .problem import BPRESHUFFLE
-from .weight import BlockScaleWeight
 
 
 def as_column_major_view(scale: torch.Tensor) -> torch.Tensor:

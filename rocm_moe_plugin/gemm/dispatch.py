@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from ..formats.block_fp8 import BlockScaleWeight
 from ..selection import backend_module
 from ..tensors import launching_on
 from .triton_launch import Launch
-from .weight import BlockScaleWeight
 
 
 def run_linear(

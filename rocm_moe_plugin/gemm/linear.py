@@ -8,13 +8,13 @@ import math
 import torch
 
 from .. import device
+from ..formats.block_fp8 import BlockScaleWeight
+from ..formats.fp8 import FP8_LIMITS, SCALE_DTYPES, scale_to_fp32
 from ..selection import BackendUnavailableError, Plan
 from ..tensors import FLOATS, check_dtype, check_tensor, dtype_name
 from .dispatch import run_linear
-from .formats import FP8_LIMITS, SCALE_DTYPES, scale_to_fp32
 from .operator import LINEAR
 from .problem import LinearProblem, blocks
-from .weight import BlockScaleWeight
 
 _INPUTS = (*FLOATS, *FP8_LIMITS)
 

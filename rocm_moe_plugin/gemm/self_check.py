@@ -8,15 +8,15 @@ from collections.abc import Callable
 import torch
 
 from .. import device
+from ..formats.block_fp8 import BlockScaleWeight
+from ..formats.layout import shuffle
 from ..self_check import SelfCheck
 from ..tuning.aiter_tables import installed_tables
 from . import torch_backend
 from .aiter_coverage import UNTUNED, AiterCoverage
 from .dispatch import run_linear
-from .layout import shuffle
 from .problem import BLOCK, PLAIN, LinearProblem, blocks
 from .triton_launch import Launch
-from .weight import BlockScaleWeight
 
 TOLERANCE = 0.01  # rounding to bf16 gives 0.002; the miscompiled kernels on record gave 0.08
 DISTINCT_ROWS = 61

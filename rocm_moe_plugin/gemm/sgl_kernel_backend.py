@@ -5,9 +5,9 @@ from __future__ import annotations
 import sgl_kernel
 import torch
 
+from ..formats.block_fp8 import BlockScaleWeight
 from ..tensors import dense
 from . import torch_backend
-from .weight import BlockScaleWeight
 
 
 def blockscale_linear(

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from harness.checkpoints import write_config
 from harness.oracles import FN, dequantized, quantized
-from rocm_moe_plugin.gemm.layout import shuffle, unshuffle
+from rocm_moe_plugin.formats.layout import shuffle, unshuffle
 
 STEPS = 6
 # Mean differences of log-probabilities. Rounding to FP8 magnifies small ones: noise the size of

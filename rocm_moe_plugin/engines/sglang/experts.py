@@ -12,7 +12,7 @@ from ... import device
 from ...experts.dispatch import run_experts
 from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
-from ...gemm.formats import FP8_LIMITS
+from ...formats.fp8 import FP8_LIMITS
 from ...gemm.problem import BLOCK, PLAIN, blocks
 from ...gemm.weight import BlockScaleWeight
 from ...report import Entry, left_to_engine

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...gemm.layout import shuffle, unshuffle
+from ...formats.layout import shuffle, unshuffle
 from ...gemm.problem import BPRESHUFFLE, PLAIN
 from .hooks import Wrappers, find
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...gemm.formats import convert_fp8
+from ...formats.fp8 import convert_fp8
 from ...gemm.weight import BlockScaleWeight
 from ...selection import EngineKernel
 

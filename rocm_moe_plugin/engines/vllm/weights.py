@@ -15,8 +15,8 @@ import torch
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.utils import replace_parameter
 
-from ...gemm.formats import scale_to_fp32
-from ...gemm.layout import shuffle, unshuffle
+from ...formats.fp8 import scale_to_fp32
+from ...formats.layout import shuffle, unshuffle
 from ...gemm.problem import BPRESHUFFLE
 from ..patches import Patch, wrap
 
