@@ -1,4 +1,4 @@
-"""Small tensor chores that every operator shares."""
+"""Argument checks and layout conversions that every operator shares."""
 
 from __future__ import annotations
 
@@ -42,13 +42,13 @@ def check_tensor(
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """Contiguous and 16-byte aligned, as vendor kernels assume without checking."""
+    """Return the tensor contiguous and 16-byte aligned, as vendor kernels assume it is."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 def dense_rows(matrix: torch.Tensor) -> torch.Tensor:
-    """Unit stride along rows, and rows so close that offsets within a tile fit 32 bits."""
+    """Return the matrix with contiguous rows, close enough for 32-bit offsets within a tile."""
     row_stride, column_stride = matrix.stride()
     if column_stride == 1 and row_stride < 1 << 22:
         return matrix
@@ -56,7 +56,7 @@ def dense_rows(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def launching_on(device: torch.device) -> AbstractContextManager[object]:
-    """Kernels launch on the current GPU, whichever one their tensors are on."""
+    """Return a context that makes `device` current, since kernels launch on the current GPU."""
     if device.index is None or device.index == torch.accelerator.current_device_index():
         return _NO_CHANGE
     return torch.cuda.device(device)

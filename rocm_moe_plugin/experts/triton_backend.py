@@ -88,7 +88,7 @@ def fused_experts(
     if splits:
         size = programs * 2 * splits * block_m * launch.gate_up.block_n
         partials = x.new_empty(size, dtype=torch.float32)
-        counters = arrivals.counters(programs, where)
+        counters = arrivals.counters(programs, partials)
     gate_up_kernel[(programs, 2 * splits or 1)](
         as_operand(x, gate_up), x_scale, *weight_arguments(w13, gate_up), _dense_or_none(w13_bias),
         h, h_scale, *routed, *table, partials, counters, *counts,

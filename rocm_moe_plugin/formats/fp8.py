@@ -18,6 +18,11 @@ def scale_to_fp32(scale: torch.Tensor) -> torch.Tensor:
     return scale.float()
 
 
+def propagates_nan(gpu: device.Device, fp8: str) -> bool:
+    """Whether our kernels read this type's NaN as NaN. Widened or interpreted, it is a number."""
+    return gpu.is_gpu and gpu.has_fp8_matmul(fp8)
+
+
 def check_no_nan(name: str, weight: torch.Tensor) -> None:
     """Raise if an FP8 weight holds a NaN, which a GPU with no FP8 unit would read as a number."""
     if weight.is_meta:
@@ -56,5 +61,7 @@ def convert_fp8(
 def to_native_fp8(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the weight in the FP8 type of the GPU that holds it, and its fp32 scale."""
     gpu = device.describe(weight.device)
+    if not propagates_nan(gpu, gpu.fp8):
+        check_no_nan("weight", weight)
     fp8 = getattr(torch, gpu.fp8) if gpu.is_gpu else weight.dtype
     return convert_fp8(weight.detach(), scale_to_fp32(scale.detach()), fp8)

@@ -6,7 +6,7 @@ from ..device import E4M3FN
 from ..selection import Backend, Backends, Host
 from .problem import BLOCK, LAYOUTS, PLAIN, LinearProblem, shuffle_refusal
 
-MAX_K = 1 << 22  # so that offsets within a tile fit 32 bits
+MAX_K, MAX_N = 1 << 22, 1 << 23  # so that offsets within a tile fit 32 bits
 
 
 def _aiter_refusal(problem: LinearProblem, layout: str, host: Host) -> str | None:
@@ -26,6 +26,8 @@ def _aiter_refusal(problem: LinearProblem, layout: str, host: Host) -> str | Non
 def _triton_refusal(problem: LinearProblem, layout: str, host: Host) -> str | None:
     if problem.k >= MAX_K:
         return f"takes K below {MAX_K}, not {problem.k}"
+    if problem.n >= MAX_N:
+        return f"takes N below {MAX_N}, not {problem.n}"
     return host.triton_refusal()
 
 

@@ -9,12 +9,12 @@ import torch
 
 from .. import device
 from ..formats.block_fp8 import BlockScaleWeight
-from ..formats.fp8 import FP8_LIMITS, SCALE_DTYPES, scale_to_fp32
+from ..formats.fp8 import FP8_LIMITS, SCALE_DTYPES, propagates_nan, scale_to_fp32
 from ..selection import BackendUnavailableError, Plan
-from ..tensors import FLOATS, check_dtype, check_tensor, dtype_name
+from ..tensors import FLOATS, check_dtype, check_tensor, dense, dtype_name
 from .dispatch import run_linear
 from .operator import LINEAR
-from .problem import LinearProblem, blocks
+from .problem import BLOCK, LinearProblem, blocks
 
 _INPUTS = (*FLOATS, *FP8_LIMITS)
 
@@ -28,7 +28,7 @@ def blockscale_linear(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> torch.Tensor:
-    """`x` [..., K] times the transpose of `weight` [N, K], plus `bias` [N]: [..., N].
+    """Return `x` [..., K] times the transpose of `weight` [N, K], plus `bias` [N]: [..., N].
 
     `x` is quantised as `quantize` would, unless it is FP8 already and comes with its `x_scale`.
     `out_dtype` defaults to x's, or to bfloat16 for FP8. `backend=None` chooses; a named backend
@@ -43,11 +43,9 @@ def blockscale_linear(
         x_scale = _checked_scale(x, x_scale, weight.data.dtype)
 
     rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if torch.compiler.is_compiling():
-        parts = weight.data, weight.scale, weight.layout
-        y = _blockscale_linear_op(rows, x_scale, *parts, bias, out_dtype, backend)
-    else:
-        y = _blockscale_linear(rows, x_scale, weight, bias, out_dtype, backend)
+    run = _blockscale_linear_op if torch.compiler.is_compiling() else _blockscale_linear
+    with torch.no_grad():  # there is no backward pass, though an input may be a parameter
+        y = run(rows, x_scale, weight.data, weight.scale, weight.layout, bias, out_dtype, backend)
     return y if rows is x else y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -56,7 +54,10 @@ def _check_operands(x: torch.Tensor, weight: BlockScaleWeight, bias: torch.Tenso
         raise TypeError(
             f"weight must come from prepare_weight(weight, scale); got a {type(weight).__name__}"
         )
-    shape = tuple(weight.data.shape)
+    weight.check("weight")
+    if weight.block != BLOCK:
+        raise ValueError(f"weight.block must be {BLOCK} for a linear; got {weight.block}")
+    shape = weight.shape
     if len(shape) != 2:
         raise ValueError(f"weight must have shape (N, K); got {shape}. Prepare one expert's slice.")
     check_tensor("x", x, _INPUTS, device=weight.data.device)
@@ -69,7 +70,7 @@ def _check_operands(x: torch.Tensor, weight: BlockScaleWeight, bias: torch.Tenso
 
 
 def _checked_scale(x: torch.Tensor, x_scale: torch.Tensor | None, fp8: torch.dtype) -> torch.Tensor:
-    """`x_scale` as fp32 [M, blocks]; it may also have x's leading shape."""
+    """Return `x_scale` as fp32 [M, blocks]; it may also have x's leading shape."""
     if x.dtype in FLOATS:
         raise TypeError(f"x_scale goes with FP8 input, but x is {x.dtype}; leave x_scale out")
     if x.dtype != fp8:
@@ -85,12 +86,13 @@ def _checked_scale(x: torch.Tensor, x_scale: torch.Tensor | None, fp8: torch.dty
 def _blockscale_linear(
     x: torch.Tensor,
     x_scale: torch.Tensor | None,
-    weight: BlockScaleWeight,
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    layout: str,
     bias: torch.Tensor | None,
     out_dtype: torch.dtype,
     backend: str | None,
 ) -> torch.Tensor:
-    data, layout = weight.data, weight.layout
     m, (n, k) = x.shape[0], data.shape
     chosen = _choose(x.device, n, k, data.dtype, layout, out_dtype, backend).at(m).backend
     if backend and chosen != backend and m:
@@ -98,7 +100,19 @@ def _blockscale_linear(
             f"backend={backend!r} has no {layout} kernel for M={m}, N={n}, K={k} that writes "
             f"{out_dtype}. Pass backend=None to choose."
         )
+    weight = BlockScaleWeight(dense(data), dense(scale), layout)  # a hand-built one may be strided
+    if x_scale is not None and chosen == "triton":
+        x_scale = _scale_for_triton(x, x_scale)
     return run_linear(chosen, x, x_scale, weight, bias, out_dtype)
+
+
+def _scale_for_triton(x: torch.Tensor, x_scale: torch.Tensor) -> torch.Tensor:
+    """Return the scales with offsets that fit 32 bits, and NaN where the kernel would lose x's."""
+    if not propagates_nan(device.describe(x.device), dtype_name(x.dtype)):
+        x_scale = x_scale + x.half().sum(1, keepdim=True, dtype=torch.float32) * 0
+    (rows, columns), (row_stride, column_stride) = x_scale.shape, x_scale.stride()
+    fits = rows * row_stride + columns * column_stride < 1 << 31
+    return x_scale if fits else x_scale.contiguous()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -115,23 +129,12 @@ def _choose(
     return LINEAR.choose_for_call(problem, layout, device.describe(where), backend)
 
 
-@torch.library.custom_op(
-    "rocm_moe::blockscale_linear", mutates_args=(), tags=(torch.Tag.needs_exact_strides,)
+_blockscale_linear_op = torch.library.custom_op(
+    "rocm_moe::blockscale_linear",
+    _blockscale_linear,
+    mutates_args=(),
+    tags=(torch.Tag.needs_exact_strides,),
 )
-def _blockscale_linear_op(
-    x: torch.Tensor,
-    x_scale: torch.Tensor | None,
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    layout: str,
-    bias: torch.Tensor | None,
-    out_dtype: torch.dtype,
-    backend: str | None,
-) -> torch.Tensor:
-    weight = BlockScaleWeight(data, scale, layout)
-    return _blockscale_linear(x, x_scale, weight, bias, out_dtype, backend)
-
-
 _blockscale_linear_op.register_fake(
     lambda x, x_scale, data, scale, layout, bias, out_dtype, backend: x.new_empty(
         (x.shape[0], data.shape[0]), dtype=out_dtype

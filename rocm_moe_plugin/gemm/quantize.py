@@ -28,7 +28,7 @@ def quantize(
         check_dtype("dtype", dtype, FP8_LIMITS)
     *lead, k = x.shape
     run = _quantize_op if torch.compiler.is_compiling() else _quantize
-    q, scale = run(x.reshape(math.prod(lead), k), dtype or _default_fp8(x.device))
+    q, scale = run(x.detach().reshape(math.prod(lead), k), dtype or _default_fp8(x.device))
     return q.view(x.shape), scale.view(*lead, blocks(k))
 
 

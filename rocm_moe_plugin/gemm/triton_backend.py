@@ -70,7 +70,8 @@ def blockscale_linear(
     partials = counters = None
     if launch.splits > 1:
         size = tiles * launch.splits * launch.block_m * launch.block_n
-        partials, counters = x.new_empty(size, dtype=torch.float32), arrivals.counters(tiles, where)
+        partials = x.new_empty(size, dtype=torch.float32)
+        counters = arrivals.counters(tiles, partials)
     blockscale_linear_kernel[(tiles, launch.splits)](
         x,
         x_scale,

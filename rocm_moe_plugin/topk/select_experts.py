@@ -41,7 +41,9 @@ def select_experts(
         check_tensor("bias", bias, FLOATS, shape=(logits.shape[1],), device=logits.device)
     BACKENDS.check_name(backend)
     run = _select_experts_op if torch.compiler.is_compiling() else _select_experts
-    return run(logits, bias, top_k, num_groups, topk_groups, renormalize, scale, scoring, backend)
+    options = num_groups, topk_groups, renormalize, scale, scoring
+    with torch.no_grad():  # there is no backward pass, though an input may be a parameter
+        return run(logits, bias, top_k, *options, backend)
 
 
 def _select_experts(
