@@ -15,11 +15,12 @@ from ..files import InputError
 from ..libraries import cu_num
 from ..settings import Settings, plugin_switch
 from . import explain, tables
+from .bench import command as bench
 from .check import command as check
 from .output import BAD_INPUT, INTERRUPTED, Outcome, printable, progress
 from .tune import command as tune
 
-COMMANDS = (explain, check, tune, tables)
+COMMANDS = (explain, check, bench, tune, tables)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -59,8 +60,17 @@ def _check_environment() -> None:
     cu_num()
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    if words[:1] != ["bench"] or "--" not in words:
+        return parser().parse_args(words)
+    split = words.index("--")  # argparse cannot take the rest after options that follow MODEL
+    arguments = parser().parse_args(words[:split])
+    arguments.engine_args = words[split + 1 :]
+    return arguments
+
+
 def run(argv: Sequence[str] | None) -> int:
-    arguments = parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     logger, warnings = logging.getLogger("rocm_moe_plugin"), _Warnings()
     logger.addHandler(warnings)
     try:

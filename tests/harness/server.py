@@ -11,6 +11,14 @@ import torch
 from .engine import Run, child, engine_options, environment
 
 
+def serve_options(cpu, options=None):
+    """The harness's engine options, as arguments of `vllm serve`."""
+    words = []
+    for name, value in (engine_options(cpu) | (options or {})).items():
+        words += [f"--{name.replace('_', '-')}"] + [json.dumps(value)] * (value is not True)
+    return words
+
+
 def serve_one_request(folder, model, request, switches, options=None):
     """The server's answer to a completion `request`, and its run."""
     cpu = not torch.cuda.is_available()
@@ -25,8 +33,7 @@ def serve_one_request(folder, model, request, switches, options=None):
         "--host=127.0.0.1",
         f"--port={port}",
     ]
-    for name, value in (engine_options(cpu) | (options or {})).items():
-        command += [f"--{name.replace('_', '-')}"] + [json.dumps(value)] * (value is not True)
+    command += serve_options(cpu, options)
 
     folder.mkdir(parents=True)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

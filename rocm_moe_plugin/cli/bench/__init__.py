@@ -1,0 +1,1 @@
+"""`rocm-moe bench`: the real engine with the plugin off and on."""

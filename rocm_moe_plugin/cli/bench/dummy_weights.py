@@ -1,0 +1,84 @@
+"""Random weights that behave like a model's. With `--dummy`, both servers load this as a plugin.
+
+The engines' own dummy weights are so small that FP8 rounds most to zero. Then every token picks
+the same experts, which stay in the cache, and a wrong kernel changes no log-probability.
+"""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+PLUGIN_NAME = "rocm_moe_bench"
+FILLED = "BENCH_DUMMY_WEIGHTS_FILLED"  # a variable that names a file to create on success
+DEVIATION = 0.01  # of a weight, once it is dequantised
+_E8M0_BIAS = 127
+
+
+def register_vllm() -> None:
+    loader = import_module("vllm.model_executor.model_loader.dummy_loader").DummyModelLoader
+    loader.load_weights = _then_randomize(loader.load_weights, model_at=1)
+
+
+def register_sglang() -> None:
+    loader: Any = import_module("sglang.srt.model_loader.loader")
+    loader.initialize_dummy_weights = _then_randomize(loader.initialize_dummy_weights, model_at=0)
+
+
+def _then_randomize(fill: Callable[..., None], model_at: int) -> Callable[..., None]:
+    def filled(*args: Any, **kwargs: Any) -> None:
+        fill(*args, **kwargs)
+        randomize(args[model_at])
+        if path := os.environ.get(FILLED):
+            Path(path).touch()
+
+    return filled
+
+
+def randomize(model: torch.nn.Module) -> None:
+    """Fill a model that is laid out as its checkpoint is. A name seeds it alike on every rank."""
+    for prefix, module in model.named_modules():
+        parameters = dict(module.named_parameters(prefix, recurse=False))
+        if parameters:
+            exponent = _scale_exponent(max(parameters.values(), key=lambda p: p.numel()))
+        for name, parameter in parameters.items():
+            _fill(name, parameter.data, exponent)
+
+
+def _scale_exponent(weight: torch.Tensor) -> int:
+    """Return the power of two that brings a quantised weight's random codes near `DEVIATION`."""
+    if weight.is_floating_point():
+        return -6  # FP8
+    return -8 if weight.element_size() == 1 else -9  # FP4 in bytes, INT4 in words
+
+
+def _fill(name: str, data: torch.Tensor, exponent: int) -> None:
+    import torch
+
+    if data.is_meta or data.dim() == 0:  # not loaded, or a scale of the KV cache
+        return
+    rng = torch.Generator(data.device).manual_seed(zlib.crc32(name.encode()))
+    owner, _, leaf = name.rpartition(".")
+    if leaf.endswith(("input_scale", "global_scale", "scale_2")):
+        data.fill_(1)
+    elif "weight_scale" in leaf:
+        data.fill_(2.0**exponent if data.is_floating_point() else _E8M0_BIAS + exponent)
+    elif "bias" in leaf and data.is_floating_point():
+        data.normal_(0, DEVIATION, generator=rng)
+    elif not leaf.endswith(("weight", "weight_packed")):
+        return
+    elif not data.is_floating_point():
+        data.random_(torch.iinfo(data.dtype).min, None, generator=rng)
+    elif data.element_size() == 1:  # FP8 of either sign, from 1/64 to 2 in size
+        data.view(torch.uint8).random_(256, generator=rng).bitwise_and_(0xBF).bitwise_or_(0x08)
+    elif data.dim() == 1:  # a norm
+        data.fill_(1)
+    else:  # embeddings outweigh what the layers add, so that each token has experts of its own
+        data.normal_(0, 1 if "embed" in owner else DEVIATION, generator=rng)

@@ -1,0 +1,175 @@
+"""The command line and the environment of the two servers, which differ in one variable."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...engines.policy import Policy
+from ...files import MIB, InputError, read_json
+from ...models import hub
+from ...models.builtin import BUILTIN_MODELS
+from ..machine import OFFLINE
+from ..output import progress
+from . import dummy_weights
+from .dialects import DIALECTS
+
+# The server is this command's alone, so a pasted `serve` line loses how others would reach it.
+_ACCESS = re.compile(r"--(host|port|uds|(admin[-_])?api[-_]key|ssl[-_][\w-]+)(=.*)?", re.DOTALL)
+_SECRET = re.compile(r"(?i)(key|token|secret|password)$")
+_RELEVANT = ("ROCM_MOE_", "VLLM_", "SGLANG_", "AITER_", "HIP_", "HSA_", "ROCR_", "TRITON_")
+SAFE_VOCABULARY = 30_000  # for a model whose config.json only the engine will fetch
+
+# What an engine needs of a built-in model beyond its shapes, by architecture.
+_SERVABLE: dict[str, dict[str, Any]] = {
+    "DeepseekV3ForCausalLM": {"model_type": "deepseek_v3", "vocab_size": 129280},
+    "MiniMaxM2ForCausalLM": {
+        "model_type": "minimax_m2",
+        "vocab_size": 200064,
+        "rotary_dim": 64,
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+        "use_qk_norm": True,
+    },
+    "Qwen3MoeForCausalLM": {"model_type": "qwen3_moe", "vocab_size": 151936},
+}
+SERVABLE_MODELS = [
+    name for name, fields in BUILTIN_MODELS.items() if fields["architectures"][0] in _SERVABLE
+]
+
+
+@dataclass(frozen=True)
+class Launch:
+    arguments: list[str]  # Python's
+    environ: dict[str, str]
+    vocabulary: int
+    has_tokenizer: bool
+
+    def environment(self, *, plugin: bool, report: Path) -> dict[str, str]:
+        return self.environ | {"ROCM_MOE_PLUGIN": str(int(plugin)), "ROCM_MOE_REPORT": str(report)}
+
+
+def prepare(
+    engine: Policy, model: str, engine_args: Sequence[str], dummy: bool, scratch: Path
+) -> Launch:
+    """Return how to serve `model`. Files that the servers need are written under `scratch`."""
+    environ = {**os.environ, **OFFLINE}
+    environ.pop("VLLM_API_KEY", None)
+    vocabulary = SAFE_VOCABULARY
+    if folder := _model_folder(model, dummy, scratch):
+        model, vocabulary = str(folder), _vocabulary(folder / "config.json")
+    else:  # the engine downloads it, unless the user has said not to
+        environ["HF_HUB_OFFLINE"] = os.environ.get("HF_HUB_OFFLINE", "0")
+    arguments = [*DIALECTS[engine.package].serve(model), *engine_args]
+    if dummy:
+        arguments += ["--load-format=dummy", "--skip-tokenizer-init"]
+        environ |= _dummy_weights_plugin(engine, scratch)
+    has_tokenizer = not {"--skip-tokenizer-init", "--skip_tokenizer_init"} & {*arguments}
+    return Launch(arguments, environ, vocabulary, has_tokenizer)
+
+
+def without_access_options(engine_args: Sequence[str]) -> list[str]:
+    """Return the arguments without the address, keys and TLS options, and say what is dropped."""
+    kept, dropping = [], False
+    for word in engine_args:
+        if match := _ACCESS.fullmatch(word):
+            progress(f"ignoring --{match[1]}: bench serves only itself, on loopback")
+        dropping = bool(match) or (dropping and not word.startswith("-"))
+        kept += [] if dropping else [word]
+    return kept
+
+
+def redacted(engine_args: Sequence[str]) -> list[str]:
+    """Return the arguments, with the values of options like --hf-token hidden."""
+    words = list(engine_args)
+    for index, word in enumerate(engine_args):
+        option, equals, _ = word.partition("=")
+        if option.startswith("--") and _SECRET.search(option):
+            if equals:
+                words[index] = f"{option}=HIDDEN"
+            elif words[index + 1 :] and not words[index + 1].startswith("--"):
+                words[index + 1] = "HIDDEN"
+    return words
+
+
+def relevant_variables() -> dict[str, str]:
+    """Return the user's variables that steer an engine or its kernels, but for secrets."""
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_RELEVANT) and not _SECRET.search(name) and name != "ROCM_MOE_PLUGIN"
+    }
+
+
+def _model_folder(model: str, dummy: bool, scratch: Path) -> Path | None:
+    """Return the folder to serve, or None if `model` is a name on the Hugging Face Hub."""
+    path = Path(os.path.expanduser(model))
+    if path.is_dir():
+        if not (path / "config.json").exists():
+            raise InputError(f"{model!r} is a folder with no config.json")
+        return path.absolute()
+    if path.name == "config.json" and path.is_file() and not dummy:
+        return path.parent.absolute()
+    if path.exists() or model.lower() in BUILTIN_MODELS:
+        if not dummy:
+            raise InputError(f"{model!r} has no weights: add --dummy, or name a checkpoint")
+        config = read_json(path, 16 * MIB) if path.exists() else _builtin_config(model.lower())
+        if path.name == "config.json" and "auto_map" in config:  # its code lies beside it
+            return path.parent.absolute()
+        (folder := scratch / "model").mkdir()
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+    if not hub.is_id(model):
+        raise InputError(
+            f"{model!r} is no file or folder, nor a Hugging Face name like owner/model, nor, with "
+            f"--dummy, one of {', '.join(SERVABLE_MODELS)}"
+        )
+    return None
+
+
+def _builtin_config(name: str) -> dict[str, Any]:
+    if name not in SERVABLE_MODELS:
+        raise InputError(
+            f"only the shapes of {name} are built in; to serve it, give its config.json or its "
+            f"Hugging Face name. These are complete: {', '.join(SERVABLE_MODELS)}"
+        )
+    fields = BUILTIN_MODELS[name]
+    common = {
+        "num_key_value_heads": fields["num_attention_heads"],
+        "max_position_embeddings": 32768,
+        "torch_dtype": "bfloat16",
+        "tie_word_embeddings": False,
+    }
+    quantization = {"activation_scheme": "dynamic"} | fields["quantization_config"]
+    extra = _SERVABLE[fields["architectures"][0]] | {"quantization_config": quantization}
+    return common | fields | extra
+
+
+def _vocabulary(config: Path) -> int:
+    fields = read_json(config, 16 * MIB)
+    for scope in (fields.get("text_config"), fields):
+        if isinstance(scope, dict) and type(size := scope.get("vocab_size")) is int and size > 0:
+            return min(size, SAFE_VOCABULARY)  # special tokens, such as an image's, lie above
+    return SAFE_VOCABULARY
+
+
+def _dummy_weights_plugin(engine: Policy, scratch: Path) -> dict[str, str]:
+    """Return the variables that make `dummy_weights` a plugin of this run's servers only."""
+    name, site = dummy_weights.PLUGIN_NAME, scratch / "site"
+    (info := site / f"{name}-0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(
+        f"[{engine.entry_points}]\n{name} = {dummy_weights.__name__}:register_{engine.package}\n"
+    )
+    variables = {
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(site)])),
+        dummy_weights.FILLED: str(scratch / "filled"),
+    }
+    if (allowed := engine.allowed_plugins(os.environ)) is not None:
+        variables[engine.plugin_filter] = ",".join([*allowed, name])
+    return variables

@@ -1,0 +1,103 @@
+"""A stand-in for `vllm serve` and SGLang's server, with their routes and replies and no model.
+
+FAKE_SERVER holds, for "off" and for "on", how it behaves. Each start notes its arguments,
+environment and requests in the working folder. Like an engine, it has a worker process.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+ENTRY = {"shape": "384x256", "layout": "plain", "notes": [], "passed_over": {}, "layers": ["a"]}
+REPORT = {
+    "device": {"name": "MI300X", "arch": "gfx942", "compute_units": 304, "rocm": [7, 0]},
+    "entries": [
+        ENTRY | {"operator": "linear", "backend": "triton"},
+        ENTRY | {"operator": "experts", "backend": "engine"},
+    ],
+}
+
+
+def note(kind, value):
+    with Path(f"{kind}.jsonl").open("a") as file:
+        file.write(json.dumps(value) + "\n")
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply(200)
+
+    def reply(self, status, body=None):
+        self.send_response(status)
+        self.end_headers()
+        if body:
+            self.wfile.write(json.dumps(body).encode())
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        note(f"requests-{self.server.side}", request)
+        fault, vllm = self.server.fault, self.path == "/v1/completions"
+        count = request["max_tokens"] if vllm else request["sampling_params"]["max_new_tokens"]
+        if fault == "refuses":
+            self.reply(400, {"error": {"message": "the prompt is too long"}})
+        elif not request.get("stream"):
+            self.reply(200, greedy(vllm, count, first=100 if fault == "garbage" else 0))
+        elif fault == "crashes":
+            os.kill(os.getpid(), signal.SIGKILL)
+        else:
+            self.stream("usage" if vllm else "meta_info", count, fault)
+
+    def stream(self, key, count, fault):
+        self.reply(200)
+        for tokens in range(1, count + (fault != "stops early")):
+            event = {key: {"completion_tokens": tokens}}
+            event = {"error": "out of memory"} if fault == "fails midway" else event
+            self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+            time.sleep(600 if fault == "stalls" else 0.001)
+        self.wfile.write(b"data: [DONE]\n\n")
+
+
+def greedy(vllm, count, first):
+    top = [(first + rank, -1.0 - rank) for rank in range(20)]
+    if vllm:
+        step = {f"token_id:{token}": p for token, p in top}
+        logprobs = {"tokens": [f"token_id:{first}"] * count, "top_logprobs": [step] * count}
+        return {"choices": [{"logprobs": logprobs}]}
+    step = [[p, token, None] for token, p in top]
+    meta = {"output_token_logprobs": [step[0]] * count, "output_top_logprobs": [step] * count}
+    return {"meta_info": meta}
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--host")
+    parser.add_argument("--port", type=int)
+    address, _ = parser.parse_known_args()
+    side = "on" if os.environ["ROCM_MOE_PLUGIN"] == "1" else "off"
+    fault = json.loads(os.environ.get("FAKE_SERVER", "{}")).get(side)
+    worker = subprocess.Popen(
+        ["sh", "-c", "trap '' INT; " * (fault == "stalls") + "exec sleep 600"]
+    )
+    variables = {k: v for k, v in os.environ.items() if k.startswith(("VLLM_", "HF_HUB_OFF"))}
+    start = {"side": side, "argv": sys.argv[1:], "environ": variables}
+    note("starts", start | {"pids": [os.getpid(), worker.pid]})
+    if fault == "exits":
+        sys.exit("no GPU has room for this model")
+    if fault == "hangs":
+        time.sleep(600)
+    if side == "on" and fault != "has no plugin":
+        Path(os.environ["ROCM_MOE_REPORT"]).write_text(json.dumps(REPORT))
+    ThreadingHTTPServer.request_queue_size = 64
+    server = ThreadingHTTPServer((address.host, address.port), Handler)
+    server.side, server.fault = side, fault
+    server.serve_forever()
+
+
+if __name__ == "__main__":
+    main()
