@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from rocm_moe_plugin.cli.bench import dummy_weights
 from tests.harness.checkpoints import Size, model_config, write_config
 from tests.harness.engine import GPU_ENGINE, OFFLINE_ON_LOOPBACK, ON
 
@@ -37,7 +38,6 @@ UNFUSED = {"VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0"}
 MODES = {  # environment variables, and options for vLLM's `LLM`
     "portable": (UNFUSED, {"linear_backend": "triton", "moe_backend": "triton"}),
     "default": ({}, {}),
-    "router and linear": (UNFUSED | ON | {"ROCM_MOE_EXPERTS": "off"}, {"moe_backend": "triton"}),
     "plugin": (UNFUSED | ON, {}),
 }
 EXPERT_SETS = 4  # far more than any cache holds
@@ -59,25 +59,6 @@ def _share_experts() -> None:
     Fp8MoEMethod.create_weights = create_weights
 
 
-def _randomize(model: torch.nn.Module) -> None:
-    """Replace vLLM's dummy weights, which are so small that all tokens pick the same experts."""
-    torch.manual_seed(0)
-    for name, parameter in model.named_parameters():
-        data = parameter.data
-        if data.element_size() == 1:  # FP8 of either sign, from 1/64 to 2 in size
-            data.view(torch.uint8).random_(256).bitwise_and_(0xBF).bitwise_or_(0x08)
-        elif data.dim() == 0:  # a scale of the KV cache
-            continue
-        elif "scale" in name:
-            data.fill_((128 * data.shape[-1]) ** -0.5)
-        elif "norm" in name:
-            data.fill_(1)
-        elif "bias" in name:
-            data.normal_(0, 0.02)
-        else:
-            data.normal_(0, 1 if "embed" in name else data.shape[-1] ** -0.5)
-
-
 def _generate(llm: Any, batch: int, prompt: int, tokens: int) -> float:
     """Generate `tokens` for each of `batch` prompts; return the wall-clock seconds."""
     from vllm import SamplingParams
@@ -86,7 +67,8 @@ def _generate(llm: Any, batch: int, prompt: int, tokens: int) -> float:
         {"prompt_token_ids": [2 + (31 * i + j * j) % 509 for j in range(prompt)]}
         for i in range(batch)
     ]
-    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+    # Greedy answers from random weights would soon coincide, and share their experts.
+    sampling = SamplingParams(temperature=1, max_tokens=tokens, ignore_eos=True, detokenize=False)
     start = time.perf_counter()
     llm.generate(prompts, sampling, use_tqdm=False)
     return time.perf_counter() - start
@@ -111,6 +93,7 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
     from vllm import LLM
 
     _share_experts()
+    dummy_weights.register_vllm()
     llm = LLM(
         str(write_config(folder, SHARDS[shard])),
         load_format="dummy",
@@ -124,7 +107,6 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
         compilation_config={"cudagraph_capture_sizes": [1, 16]},
         **MODES[mode][1],
     )
-    llm.apply_model(_randomize)
     for request in (1, PREFILL, 1), (1, 4, 2), (16, 4, 2):
         _generate(llm, *request)
     profile_kernels(partial(_generate, llm, 1, 4, 2))  # the profiler is slow to start

@@ -52,7 +52,7 @@ GPU_OPTIONS = [  # small, since several servers share the GPU
     "--max-total-tokens=4096",
     "--max-running-requests=4",
     "--context-length=2048",
-    "--mem-fraction-static=0.15",
+    "--mem-fraction-static=0.9",  # a cap: what others take while it loads counts against it
     "--chunked-prefill-size=64",
     "--cuda-graph-max-bs-prefill=16",
     "--disable-radix-cache",
