@@ -43,6 +43,8 @@ class Context:
     prefer: str | None = None  # the backend that the user named
     failed: Mapping[str, str] = field(default_factory=dict)  # by backend, what its check found
     tuning: Tuning = field(default_factory=Tuning)
+    races: bool = False  # there will be a race at start-up
+    shared: bool | None = None  # `Plan.shared`, once an earlier plan has settled it
 
     def engine_stays(self, backend: str) -> str | None:
         """Return why the engine's kernel is not replaced by `backend` without a measurement."""
@@ -80,6 +82,7 @@ class Operator(ABC, Generic[P]):
     ranks_must_agree: ClassVar[bool] = False
     tuning_share: ClassVar[float] = 1.0  # of `tune`'s budget, for each problem
     engine_note: ClassVar[str] = "runs {}"
+    input_forms: ClassVar[tuple[str, ...]] = ("16-bit",)  # each has a race of its own
 
     # Choosing.
 
@@ -103,21 +106,63 @@ class Operator(ABC, Generic[P]):
         order = dict.fromkeys(filter(None, (context.prefer, *self.order(problem))))
         plan = first_usable(order, passed_over, ENGINE if context.engine else REFERENCE)
         plan = replace(plan, layout=self.layout(plan.backend, problem, context))
-        return self.complete(plan, problem, context, forced=plan.backend == context.prefer)
+        if layout := self._shared_layout(plan, problem, context):
+            name = plan.backend
+            if name != ENGINE and (reason := self.refusal(name, problem, layout, context.host)):
+                plan = Plan(ENGINE, (*plan.passed_over, (name, reason)))
+            plan = replace(plan, layout=layout, shared=True)
+        plan = self.complete(plan, problem, context, forced=plan.backend == context.prefer)
+        return replace(plan, contenders=self._contenders(plan, problem, context))
+
+    def _shared_layout(self, plan: Plan, problem: P, context: Context) -> str | None:
+        """Return the engine's layout, if the weight is to keep it so that both sides can race."""
+        layout = context.engine.layout if context.engine else None
+        if context.shared is not None or layout is None:
+            return layout if context.shared else None
+        if plan.backend == "aiter" and plan.layout != layout:
+            return None  # aiter's own tables have decided against the engine's layout
+        if plan.backend != ENGINE and self.refusal(plan.backend, problem, layout, context.host):
+            return None
+        shared = replace(plan, layout=layout, shared=True)
+        return layout if self._contenders(shared, problem, context) else None
+
+    def _contenders(self, plan: Plan, problem: P, context: Context) -> tuple[str, ...]:
+        """Return the backends that race the engine's kernel, or else the plan's backend."""
+        engine = context.engine
+        if not (context.races and engine) or context.prefer:
+            return ()
+        if plan.shared and self.engine_is_unsound(problem, context):
+            return ()
+        if not plan.shared and plan.backend in (ENGINE, engine.same_as):
+            return ()  # the hook cannot take calls away from it
+        baseline = engine.same_as if plan.shared else plan.backend
+        return tuple(
+            name
+            for name, backend in self.backends.by_name.items()
+            if name != baseline
+            and (name == plan.backend or not backend.may_abort)
+            and not self.unable(name, problem, plan.layout, context)
+        )
 
     def _follow(self, measurement: Measurement, default: str, problem: P, context: Context) -> Plan:
         layout, measured = measurement.layout, measurement.backends
-        if layout not in self.layouts(problem):
+        is_ours, mixed = layout in self.layouts(problem), len(measured) > 1
+        shared = bool(context.engine and context.engine.layout == layout) and (
+            not is_ours or (ENGINE in measured and (mixed or layout != PLAIN))
+        )
+        if not (shared or is_ours):
             raise UnfitError(f"this weight cannot be laid out as {layout!r:.40}")
-        if layout != PLAIN and ENGINE in measured:
+        if not shared and layout != PLAIN and ENGINE in measured:
             raise UnfitError("the engine cannot read a weight that we have shuffled")
-        if len(measured) > 1 and not self.owns_layout:
+        if mixed and not (shared or self.owns_layout):
             raise UnfitError(f"the {self.name} cannot change backends with the batch size")
         if TUNING in context.failed:
             raise UnfitError(context.failed[TUNING])
+        if context.shared not in (None, shared):
+            raise UnfitError("the weight has been laid out for another plan")
         if context.prefer and measured != [context.prefer]:
             raise UnfitError(f"{context.prefer} is asked for by name")
-        backends = backends_to_run(measurement, default, context.engine)
+        backends = backends_to_run(measurement, default, context.engine, shared=shared)
         for backend in dict.fromkeys(backends):
             if backend != ENGINE and (reason := self.unable(backend, problem, layout, context)):
                 raise UnfitError(f"it needs {backend}: {reason}")
@@ -135,7 +180,7 @@ class Operator(ABC, Generic[P]):
             for name in takewhile(primary.__ne__, self.order(problem))
         )
         every_size = extended(steps, lambda launch, tokens: self.fits(launch, tokens, problem))
-        plan = Plan(primary, passed_over, layout, every_size, tuned=True)
+        plan = Plan(primary, passed_over, layout, every_size, tuned=True, shared=shared)
         plan = replace(plan, notes=(_tuning_note(plan, measurement),))
         return self.complete(plan, problem, context, forced=True)
 
@@ -145,11 +190,12 @@ class Operator(ABC, Generic[P]):
         if engine and engine.same_as == plan.backend and not (context.prefer or plan.tuned):
             reason = f"the engine already runs it on {plan.backend}"
             entry = left_to_engine(self.name, str(problem), reason)
-            return Plan(ENGINE, entry.passed_over), entry
+            plan = plan if plan.shared else Plan(ENGINE)
+            return replace(plan, backend=ENGINE, passed_over=entry.passed_over, steps=()), entry
         if engine and ENGINE in plan.backends:
             note = self.engine_note.format(engine.name)
             notes = (*notes, note if plan.backend == ENGINE else f"{note} as the engine")
-        layout = plan.layout if self.owns_layout else None
+        layout = plan.layout if self.owns_layout or plan.layout != PLAIN else None
         return plan, Entry(self.name, str(problem), plan.backend, plan.passed_over, layout, notes)
 
     def order(self, problem: P) -> list[str]:
@@ -171,6 +217,10 @@ class Operator(ABC, Generic[P]):
     @abstractmethod
     def rule(self, backend: str, problem: P, context: Context) -> str | None:
         """Return why a backend is passed over when nothing was measured, or None to take it."""
+
+    def engine_is_unsound(self, problem: P, context: Context) -> bool:
+        """Whether the engine's kernel is known to be wrong here, so that it must not race."""
+        return False
 
     def layouts(self, problem: P) -> tuple[str, ...]:
         """Return the layouts that serving may give the weight."""
@@ -215,6 +265,10 @@ class Operator(ABC, Generic[P]):
     @abstractmethod
     def timed_case(self) -> type[TimedCase]:
         """Return the class that builds operands for timing. This imports torch."""
+
+    def bytes_per_token(self, problem: P) -> int:
+        """Return the most memory that a token takes in a race: inputs, outputs and workspace."""
+        return 1
 
     def fits(self, launch: Any, tokens: int, problem: P) -> bool:
         """Whether launch settings are valid up to this batch size."""

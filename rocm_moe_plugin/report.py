@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import __version__
 from .device import Device
@@ -15,6 +15,19 @@ from .files import write_atomically
 from .selection import ENGINE
 
 FORMAT_VERSION = 1
+PLUGIN = "the plugin"  # what is passed over when no backend is considered
+
+
+class Swap(NamedTuple):
+    """A race that a backend won, for batches of `first` to `last` tokens. Times are at `last`."""
+
+    first: int
+    last: int
+    input: str
+    backend: str
+    us: float
+    default: str
+    default_us: float
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,7 @@ class Entry:
     passed_over: tuple[tuple[str, str], ...] = ()
     layout: str | None = None
     notes: tuple[str, ...] = ()
+    swaps: tuple[Swap, ...] = ()
 
     @property
     def runs(self) -> str:
@@ -41,13 +55,14 @@ class Entry:
         return (*reasons, *self.notes)
 
     def as_json(self, layers: Iterable[str]) -> dict[str, Any]:
-        lists = {"notes": list(self.notes), "layers": list(layers)}
+        swaps = [swap._asdict() for swap in self.swaps]
+        lists = {"notes": list(self.notes), "swaps": swaps, "layers": list(layers)}
         return asdict(self) | {"passed_over": dict(self.passed_over)} | lists
 
 
 def left_to_engine(operator: str, shape: str, reason: str) -> Entry:
     """Return the entry for a layer that the plugin does not plan at all."""
-    return Entry(operator, shape, ENGINE, (("the plugin", reason),))
+    return Entry(operator, shape, ENGINE, ((PLUGIN, reason),))
 
 
 def joined(spans: Iterable[range]) -> list[tuple[int, int]]:
@@ -65,6 +80,16 @@ def batch_sizes(spans: Iterable[range]) -> str:
 
 
 @dataclass
+class RaceCost:
+    """What the start-up race took on this rank."""
+
+    cache: str
+    timing_seconds: float = 0.0
+    compiling_seconds: float = 0.0
+    seconds: float = 0.0  # in all, waiting for other ranks included
+
+
+@dataclass
 class Report:
     engine: str
     device: Device | None = None
@@ -72,6 +97,7 @@ class Report:
     checked_kernels: int = 0
     check_seconds: float = 0.0
     layers: dict[str, Entry] = field(default_factory=dict)
+    race: RaceCost | None = None
 
     def entries(self) -> dict[Entry, list[str]]:
         """Return each decision and its layers, routers first."""
@@ -92,6 +118,12 @@ class Report:
             f"on {self.device}; self-check of {self.checked_kernels} kernels took "
             f"{self.check_seconds:.1f} s, compiling included"
         ]
+        if self.race:
+            swapped = sum(bool(entry.swaps) for entry in self.entries())
+            lines.append(
+                f"  race: another kernel was faster for {swapped} of {len(self.entries())} shapes; "
+                f"it took {self.race.seconds:.1f} s, and is remembered in {self.race.cache}"
+            )
         for (operator, runs, remarks), shapes in groups.items():
             lines.append(f"  {operator}: {runs}: {', '.join(shapes)}")
             lines += [f"      {remark}" for remark in remarks]
@@ -107,6 +139,7 @@ class Report:
             "rank": self.rank,
             "device": asdict(self.device) if self.device else None,
             "self_check": {"kernels": self.checked_kernels, "seconds": self.check_seconds},
+            "race": asdict(self.race) if self.race else None,
             "entries": [entry.as_json(layers) for entry, layers in self.entries().items()],
         }
 

@@ -77,6 +77,8 @@ class EngineKernel:
     is_aiter_triton: bool = False  # the guards on aiter's compiled kernels do not concern it
     keep: str | None = None  # why only a named backend or a measurement may replace it
     same_as: str | None = None  # the backend that calls this very kernel
+    # How it leaves the weight, if our kernels can read that and the hook can send a call to either.
+    layout: str | None = None
 
 
 class Step(NamedTuple):
@@ -98,25 +100,30 @@ class Plan:
     steps: tuple[Step, ...] = ()  # the last takes ANY_SIZE. By default, one step on `backend`
     notes: tuple[str, ...] = ()
     tuned: bool = False  # it follows a tuning file
+    shared: bool = False  # the engine prepares the weight, and its kernel can take any step
+    contenders: tuple[str, ...] = ()  # the backends that race at start-up
+    fp8_steps: tuple[Step, ...] = ()  # for input that is FP8 already, if that was raced apart
 
     def __post_init__(self) -> None:
         if not self.steps:
             object.__setattr__(self, "steps", (Step(ANY_SIZE, self.backend),))
 
-    def at(self, tokens: int) -> Step:
+    def at(self, tokens: int, quantized: bool = False) -> Step:
         """Return the step that serves a batch of this size."""
-        return self.steps[bisect_left(self.steps, (tokens,))]
+        steps = (quantized and self.fp8_steps) or self.steps
+        return steps[bisect_left(steps, (tokens,))]
 
     @property
     def backends(self) -> set[str]:
-        return {step.backend for step in self.steps}
+        return {step.backend for step in (*self.steps, *self.fp8_steps)}
 
-    def spans(self, limit: int) -> list[tuple[range, Step]]:
+    def spans(self, limit: int, quantized: bool = False) -> list[tuple[range, Step]]:
         """Return each step that serves a batch of up to `limit` tokens, with its batch sizes."""
-        starts = (0, *(step.tokens for step in self.steps))
+        steps = (quantized and self.fp8_steps) or self.steps
+        starts = (0, *(step.tokens for step in steps))
         return [
             (range(start + 1, min(step.tokens, limit) + 1), step)
-            for start, step in zip(starts, self.steps, strict=False)
+            for start, step in zip(starts, steps, strict=False)
             if start < limit
         ]
 
@@ -136,6 +143,8 @@ class Backend(Generic[P]):
     name: str
     guard: Callable[[P, str, Host], str | None] | None = None
     layouts: tuple[str, ...] = (PLAIN,)  # of the weights that it reads
+    # If its kernels may abort the process or take minutes to build, it races only in `tune`.
+    may_abort: bool = False
 
 
 class Backends(Generic[P]):

@@ -21,6 +21,8 @@ SWITCHES = (
     "ROCM_MOE_STRICT",
     "ROCM_MOE_REPORT",
     "ROCM_MOE_ENGINE_VERSION",
+    "ROCM_MOE_AUTOTUNE",
+    "ROCM_MOE_CACHE",
 )
 _MODES = ("auto", "off", "aiter", "triton", "sgl_kernel", "torch")  # valid for every operator
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
@@ -47,6 +49,8 @@ class Settings:
     experts: str = "auto"
     tuning: Path | None = None
     engine_version: str | None = None  # the release that an untagged engine is taken for
+    autotune: bool = True
+    cache: Path = Path("~/.cache/rocm-moe")  # where races are remembered
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> Settings:
@@ -62,6 +66,8 @@ class Settings:
             report=_path(environ, "ROCM_MOE_REPORT"),
             tuning=_path(environ, "ROCM_MOE_TUNING"),
             engine_version=_version(environ, "ROCM_MOE_ENGINE_VERSION"),
+            autotune=_FLAGS[_one_of(environ, "ROCM_MOE_AUTOTUNE", tuple(_FLAGS), "1")],
+            cache=_path(environ, "ROCM_MOE_CACHE") or _default_cache(environ),
         )
 
     def mode(self, operator: str) -> str:
@@ -81,6 +87,11 @@ def _mode(environ: Mapping[str, str], operator: str, backends: Iterable[str]) ->
 
 def _path(environ: Mapping[str, str], name: str) -> Path | None:
     return Path(os.path.expanduser(environ[name])) if environ.get(name) else None
+
+
+def _default_cache(environ: Mapping[str, str]) -> Path:
+    caches = _path(environ, "XDG_CACHE_HOME")
+    return caches / "rocm-moe" if caches else Settings.cache
 
 
 def _version(environ: Mapping[str, str], name: str) -> str | None:

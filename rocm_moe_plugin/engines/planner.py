@@ -1,4 +1,4 @@
-"""Planning a layer at load: choose, check on the GPU, and choose again if the check fails."""
+"""Planning a model at load: choose, check on the GPU, choose again if that fails, and race."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import gc
 import hashlib
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,12 @@ import torch
 from .. import device
 from ..operator_base import Context, Operator, P, Trial
 from ..operators import OPERATORS
-from ..report import Entry, Report
+from ..race import timer
+from ..race.cache import RaceCache
+from ..race.heats import Bind, Entrant, Heats
+from ..race.race import Race
+from ..race.ranks import Gather, settle
+from ..report import Entry, RaceCost, Report
 from ..selection import ENGINE, REFERENCE, EngineKernel, Host, Plan
 from ..settings import Settings
 from ..triton_cache import prime_triton_hashes
@@ -41,10 +46,7 @@ class Vote(NamedTuple):
     failures: Failures
 
 
-Gather = Callable[[Vote], Sequence[Vote]]  # an all-gather over those ranks
-
-
-def alone(own: Vote) -> list[Vote]:
+def alone(own: Any) -> list[Any]:
     """The `Gather` of a rank that shares its tokens with no other."""
     return [own]
 
@@ -65,6 +67,7 @@ class Decision:
     intended: Plan  # before the self-check. A compiled graph may depend on this, never on `plan`
     plan: Plan
     entry: Entry
+    race: Race | None = None  # if the plan has contenders
 
 
 class Planner:
@@ -77,7 +80,11 @@ class Planner:
         self.missing_hooks: dict[str, str] = {}  # by operator, why the engine could not be hooked
         self.host = functools.cache(functools.partial(self._host, aiter_off))
         self.warn_passed_over = functools.cache(self._warn_passed_over)
-        self._failures = functools.cache(self._check)
+        self._failures = functools.cache(self._check_plan)
+        self._passed: set[tuple[Any, str, Trial]] = set()
+        self._entrants: dict[str, Entrant] = {}
+        self._raced: dict[str, Entrant] = {}  # their plans never change again
+        self._where = torch.device("cpu")  # of the entrants
 
     def _host(self, aiter_off: str | None, where: torch.device) -> Host:
         host = Host.local(device.describe(where), aiter_off)
@@ -104,8 +111,11 @@ class Planner:
         If the operator's ranks must agree, every rank that `gather` reaches must make this call.
         """
         prefer = self.settings.preferred(operator.name)
-        context = Context(self.host(where), installed_tables(), engine, prefer, {}, self.tuning)
+        races = self.settings.autotune and timer.can_time(where)
+        host = self.host(where)
+        context = Context(host, installed_tables(), engine, prefer, {}, self.tuning, races)
         intended = plan = operator.choose(problem, context)
+        context = replace(context, shared=intended.shared)
         while True:
             own = self._failures(operator, problem, plan, where)
             if operator.ranks_must_agree:
@@ -123,26 +133,90 @@ class Planner:
         self._require_named_backend(operator, problem, plan, context)
         plan, entry = operator.conclude(problem, plan, context)
         digest = hashlib.sha256(repr((problem, engine)).encode()).hexdigest()
-        PLANS[key := f"{operator.name}-{digest[:16]}"] = plan
-        return Decision(key, intended, plan, entry)
+        key = f"{operator.name}-{digest[:16]}"
+        if raced := self._raced.get(key):
+            plan, entry = raced.race.outcome(raced.results), raced.amend(entry)
+        if plan.contenders:
+            self._where = where
+        PLANS[key] = plan
+        race = Race(operator, problem, plan, engine) if plan.contenders else None
+        return Decision(key, intended, plan, entry, race)
 
-    def _check(
+    def enter(self, decision: Decision, layer: str, bind: Bind, forms: int = 1) -> None:
+        """Offer a loaded layer to the race. `forms` is how many forms of input `bind` takes."""
+        if decision.race and decision.key not in self._raced:
+            entrant = Entrant(decision.key, decision.race, forms)
+            self._entrants.setdefault(decision.key, entrant).layers[layer] = bind
+
+    def race(self, gather: Gather = alone) -> None:
+        """Race the layers that were entered, and put the winners into their plans.
+
+        Every rank that `gather` reaches must make this call, also one with nothing to race.
+        """
+        entrants, self._entrants = list(self._entrants.values()), {}
+        start, where = time.perf_counter(), self._where
+        host = self.host(where) if entrants else Host.assumed(device.describe(where))
+        cache = RaceCache(self.settings.cache, host, self.report.engine.partition(" ")[0].lower())
+        cost = self.report.race or RaceCost(str(cache.path))
+
+        def run(mine: list[Entrant]) -> None:
+            with torch.no_grad():
+                Heats(where, cache, PLANS, self._check_contender, cost).run(mine)
+
+        settle(entrants, gather, run, self._check_contender, cache)
+        cost.seconds += time.perf_counter() - start
+        for entrant in entrants:
+            PLANS[entrant.key] = entrant.race.outcome(entrant.results)
+            for name in entrant.layers.keys() & self.report.layers.keys():
+                self.report.layers[name] = entrant.amend(self.report.layers[name])
+            self._raced[entrant.key], self.report.race = replace(entrant, layers={}), cost
+        for entrant in entrants:
+            if entrant.fault:
+                self.warn_passed_over("the race", entrant.race.title, entrant.fault)
+
+    def _check_plan(
         self, operator: Operator[Any], problem: Any, plan: Plan, where: torch.device
     ) -> Failures:
-        operands = functools.cache(lambda: operator.self_check(problem, plan.layout, where))
+        trials = operator.trials(problem, plan, self.host(where).device)
+        for backend, fault in self._faults(operator, problem, plan.layout, trials, where):
+            # A tuning file's settings may be wrong where the backend's own are right.
+            return {TUNING: f"{backend} {fault}"} if plan.tuned else {backend: fault}
+        return {}
+
+    def _check_contender(self, race: Race, backend: str, sizes: range) -> str | None:
+        if backend == race.plan.backend:
+            return None  # it was checked with the plan
+        operator, gpu = race.operator, self.host(self._where).device
+        shorter = replace(race.problem, max_tokens=sizes[-1])
+        trials = [
+            t for t in operator.trials(shorter, race.plan_on(backend), gpu) if t.tokens in sizes
+        ]
+        faults = self._faults(operator, race.problem, race.plan.layout, trials, self._where)
+        return next((fault for _, fault in faults), None)
+
+    def _faults(
+        self,
+        operator: Operator[Any],
+        problem: Any,
+        layout: str,
+        trials: Sequence[Trial],
+        where: torch.device,
+    ) -> Iterator[tuple[str, str]]:
+        """Run the trials that have not passed yet, and yield each failure's backend and fault."""
+        operands = functools.cache(lambda: operator.self_check(problem, layout, where))
 
         def find_fault(trial: Trial) -> str | None:
             return operands().fault(trial.step.backend, trial.tokens, trial.step.launch)
 
-        for trial in operator.trials(problem, plan, self.host(where).device):
+        for trial in trials:
             backend = trial.step.backend
+            if backend == ENGINE or (problem, layout, trial) in self._passed:
+                continue
             what = f"{operator.title(problem)} at M={trial.tokens} ({trial.kernel})"
-            if backend != ENGINE and (
-                fault := self.run_check(backend, what, functools.partial(find_fault, trial))
-            ):
-                # A tuning file's settings may be wrong where the backend's own are right.
-                return {TUNING: f"{backend} {fault}"} if plan.tuned else {backend: fault}
-        return {}
+            if fault := self.run_check(backend, what, functools.partial(find_fault, trial)):
+                yield backend, fault
+            else:
+                self._passed.add((problem, layout, trial))
 
     def run_check(
         self, backend: str, what: str, find_fault: Callable[[], str | None]
@@ -177,8 +251,8 @@ class Planner:
         warn_or_raise(self.settings, f"{switch} cannot serve {problem}: {reason}")
 
     def publish(self, *, log: bool) -> None:
-        """End start-up: free the checks' memory, log the report, and write ROCM_MOE_REPORT."""
-        if self.report.checked_kernels and torch.cuda.is_initialized():
+        """End start-up: give back the memory it took, log the report, and write ROCM_MOE_REPORT."""
+        if (self.report.checked_kernels or self.report.race) and torch.cuda.is_initialized():
             gc.collect()  # the engine sizes its KV cache next
             torch.cuda.empty_cache()
         logger.log(logging.INFO if log else logging.DEBUG, "%s", self.report.text())

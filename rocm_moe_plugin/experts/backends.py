@@ -77,7 +77,7 @@ BACKENDS: Backends[ExpertsProblem] = Backends(
     __package__,
     "fused_experts",
     [
-        Backend("aiter", _aiter_refusal, (BPRESHUFFLE,)),
+        Backend("aiter", _aiter_refusal, (BPRESHUFFLE,), may_abort=True),
         Backend("triton", _triton_refusal, LAYOUTS),
     ],
 )

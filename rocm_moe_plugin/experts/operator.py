@@ -53,9 +53,10 @@ class ExpertsOperator(Operator[ExpertsProblem]):
         sizes = [span[-1] for span in self.spans(problem)]
         if plan.backend == "aiter":  # it picks a kernel for each power of two
             return [Trial(plan.at(t), t) for t in sizes if t >= min(AITER_MIN_TOKENS, limit)]
-        if plan.backend != "triton":
+        if "triton" not in plan.backends:
             return [Trial(plan.at(limit), min(limit, FEW_TOKENS))]
         sizes = sorted({*sizes, *(span[-1] for span, _ in plan.spans(limit))})
+        sizes = [t for t in sizes if plan.at(t).backend == "triton"]
         largest = {plan.at(t).launch or tuned.rule(problem, t, device): t for t in sizes}
         return [Trial(plan.at(t), t, str(launch)) for launch, t in largest.items()]
 
@@ -80,6 +81,9 @@ class ExpertsOperator(Operator[ExpertsProblem]):
 
     def spans(self, problem: ExpertsProblem) -> list[range]:
         return doubling_spans(1, tuned.longest_launch(problem))
+
+    def bytes_per_token(self, problem: ExpertsProblem) -> int:
+        return 2 * problem.top_k * (problem.hidden + 3 * problem.width) + 8 * problem.hidden
 
     def timed_case(self) -> type[TimedExperts]:
         from .timed_case import TimedExperts

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from ..selection import Step
-from ..timed_case import Calls, Run, TimedCase
+from ..timed_case import Calls, Run, TimedCase, normal
 from .dispatch import run_experts
 from .problem import ExpertsProblem
 from .sample_weights import sample_weights
 from .self_check import OWN_ROUNDING, TOLERANCE, ExpertsCheck
 from .triton_launch import ExpertsLaunch
-from .tuned import longest_launch
 
 PICKS_PER_REPLAY = 4096  # several to each expert, so that all the weights pass through the cache
 MAX_CALLS = 48
@@ -31,8 +31,7 @@ class TimedExperts(TimedCase):
             layout: ExpertsCheck(p, where, layout, like_a_model=True) for layout in layouts
         }
         self._check = self._checks[layouts[0]]
-        self._x = self._normal(longest_launch(p), p.hidden, dtype=getattr(torch, p.dtype))
-        self._routed = functools.cache(self._route)
+        self._batches = functools.lru_cache(1)(self._new_batches)  # the same for each contender
         self.engine_operands = (*self._check.weights, *self._check.biases.values())
 
     def runs(self, step: Step, layout: str) -> list[Run]:
@@ -41,17 +40,23 @@ class TimedExperts(TimedCase):
     def fault(self, run: Run, tokens: int, forms: int, *, ours: bool) -> str | None:
         return self._check.judge(run, tokens, TOLERANCE if ours else OWN_ROUNDING)
 
-    def _route(self, tokens: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Return uniformly random routing weights and ids, a fresh set for each call."""
-        p = self._problem
-        count = min(max(PICKS_PER_REPLAY // (tokens * p.top_k), 2), MAX_CALLS)
-        scores = self._normal(count, tokens, p.global_experts or p.experts, dtype=torch.float32)
-        picks = (each.topk(p.top_k) for each in scores)
-        return [(best.values.softmax(1), best.indices.int()) for best in picks]
+    def _new_batches(self, tokens: int) -> list[tuple[torch.Tensor, ...]]:
+        count = min(max(PICKS_PER_REPLAY // (tokens * self._problem.top_k), 2), MAX_CALLS)
+        return list(itertools.islice(self.inputs(self._problem, tokens, 0, self._rng), count))
 
     def calls(self, runs: Sequence[Run], tokens: int, form: int) -> Calls:
-        x = self._x[:tokens]
-        return [functools.partial(runs[0], x, *routed) for routed in self._routed(tokens)]
+        return [functools.partial(runs[0], *batch) for batch in self._batches(tokens)]
+
+    @staticmethod
+    def inputs(
+        problem: ExpertsProblem, tokens: int, form: int, rng: torch.Generator
+    ) -> Iterator[tuple[torch.Tensor, ...]]:
+        """Yield x, routing weights and ids. The picks are uniformly random, and new each time."""
+        x = normal(rng, tokens, problem.hidden, dtype=problem.dtype)
+        while True:
+            scores = normal(rng, tokens, problem.global_experts or problem.experts, dtype="float32")
+            best = scores.topk(problem.top_k)
+            yield x, best.values.softmax(1), best.indices.int()
 
     @staticmethod
     def compile(

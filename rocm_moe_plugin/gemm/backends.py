@@ -51,7 +51,7 @@ BACKENDS: Backends[LinearProblem] = Backends(
     __package__,
     "blockscale_linear",
     [
-        Backend("aiter", _aiter_refusal, LAYOUTS),
+        Backend("aiter", _aiter_refusal, LAYOUTS, may_abort=True),
         Backend("triton", _triton_refusal, LAYOUTS),
         Backend("sgl_kernel", _sgl_kernel_refusal),
     ],

@@ -32,6 +32,7 @@ class LinearOperator(Operator[LinearProblem]):
     backends = BACKENDS
     launch_type = Launch
     owns_layout = True
+    input_forms = ("16-bit", "FP8")
 
     trials = staticmethod(trials.trials)  # type: ignore[assignment]
     rule_launches = staticmethod(tuned.rule_launches)  # type: ignore[assignment]
@@ -45,10 +46,10 @@ class LinearOperator(Operator[LinearProblem]):
                 or (None if named else _not_worth_shuffling(problem, context))
                 or self._gaps(_coverage(problem, layout, context, named), problem, layout, context)
             )
-        stays = None if self._engine_is_unsound(problem, context) else context.engine_stays(backend)
+        stays = None if self.engine_is_unsound(problem, context) else context.engine_stays(backend)
         return stays or self.unable(backend, problem, layout, context)
 
-    def _engine_is_unsound(self, problem: LinearProblem, context: Context) -> bool:
+    def engine_is_unsound(self, problem: LinearProblem, context: Context) -> bool:
         """Whether the engine would run a compiled aiter GEMM that failed a guard or a check."""
         engine = context.engine
         if not engine or not engine.is_aiter or engine.is_aiter_triton:
@@ -144,6 +145,9 @@ class LinearOperator(Operator[LinearProblem]):
         from .timed_case import TimedLinear
 
         return TimedLinear
+
+    def bytes_per_token(self, problem: LinearProblem) -> int:
+        return 4 * (problem.n + problem.k)
 
     def fits(self, launch: Launch, tokens: int, problem: LinearProblem) -> bool:
         return tuned.fits(launch, tokens, problem.n, problem.k)

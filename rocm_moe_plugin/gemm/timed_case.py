@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from ..formats.block_fp8 import BlockScaleWeight
 from ..formats.layout import shuffle
 from ..selection import Step
-from ..timed_case import Calls, Run, TimedCase, cache_bytes
+from ..timed_case import Calls, Run, TimedCase, cache_bytes, normal
 from . import torch_backend
 from .dispatch import run_linear
 from .problem import PLAIN, LinearProblem, blocks
-from .self_check import LinearCheck
+from .self_check import DISTINCT_ROWS, LinearCheck
 from .triton_launch import Launch
 
 MAX_COPIES = 512
@@ -28,8 +29,6 @@ class TimedLinear(TimedCase):
         super().__init__(problem, layouts, where)
         p = self._problem = problem
         self._check = LinearCheck(p, PLAIN, where)
-        self._x = self._normal(p.max_tokens, p.k, dtype=getattr(torch, p.out_dtype))
-        self._fp8_x = torch_backend.quantize(self._x, getattr(torch, p.fp8))
 
         weight = self._check.weight
         self.engine_operands = (weight,)
@@ -42,8 +41,9 @@ class TimedLinear(TimedCase):
         self._weights = {layout: [copy(layout) for _ in range(self.copies)] for layout in layouts}
 
     def runs(self, step: Step, layout: str) -> list[Run]:
+        dtype = getattr(torch, self._problem.out_dtype)
         run = functools.partial(
-            run_linear, step.backend, bias=None, out_dtype=self._x.dtype, launch=step.launch
+            run_linear, step.backend, bias=None, out_dtype=dtype, launch=step.launch
         )
         return [functools.partial(run, weight=weight) for weight in self._weights[layout]]
 
@@ -51,10 +51,21 @@ class TimedLinear(TimedCase):
         return self._check.judge(run, tokens, (False, True)[:forms])
 
     def calls(self, runs: Sequence[Run], tokens: int, form: int) -> Calls:
-        p, (q, scale) = self._problem, self._fp8_x
-        inputs = (q[:tokens], scale[:tokens]) if form else (self._x[:tokens], None)
+        p = self._problem
+        inputs = next(self.inputs(p, tokens, form, self._rng))
         count = min(max(len(runs), 32), max(3, int(FLOPS_PER_REPLAY / (2 * tokens * p.n * p.k))))
         return [functools.partial(runs[at % len(runs)], *inputs) for at in range(count)]
+
+    @staticmethod
+    def inputs(
+        problem: LinearProblem, tokens: int, form: int, rng: torch.Generator
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+        x = normal(rng, min(tokens, DISTINCT_ROWS), problem.k, dtype=problem.out_dtype)
+        rows = torch.arange(tokens, device=x.device) % len(x)  # the quantiser works in fp32
+        if not form:
+            return itertools.repeat((x[rows], None))
+        q, scale = torch_backend.quantize(x, getattr(torch, problem.fp8))
+        return itertools.repeat((q.view(torch.uint8)[rows].view(q.dtype), scale[rows]))
 
     @staticmethod
     def compile(

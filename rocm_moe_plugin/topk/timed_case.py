@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from ..selection import Step
-from ..timed_case import Calls, Run, TimedCase
+from ..timed_case import Calls, Run, TimedCase, normal
 from .dispatch import run_router
 from .problem import RouterProblem
 from .self_check import RouterCheck
 
 CALLS = 32
-_DTYPES = (torch.float32, torch.bfloat16)  # aiter has to cast the second
+_DTYPES = ("float32", "bfloat16")  # aiter has to cast the second
 
 
 class TimedRouter(TimedCase):
@@ -24,15 +25,30 @@ class TimedRouter(TimedCase):
         super().__init__(problem, layouts, where)
         self._routing, self._check = problem.routing, RouterCheck(problem, where)
         shape = problem.max_tokens, problem.routing.experts
-        self._logits = [self._normal(*shape, dtype=dtype) for dtype in _DTYPES]
+        self._logits = [normal(self._rng, *shape, dtype=dtype) for dtype in _DTYPES]
         self.engine_operands = (self._check.bias,)
 
     def runs(self, step: Step, layout: str) -> list[Run]:
         return [lambda logits: run_router(step.backend, logits, self._check.bias, self._routing)]
 
     def fault(self, run: Run, tokens: int, forms: int, *, ours: bool) -> str | None:
-        faults = (self._check.judge(run, tokens, dtype) for dtype in _DTYPES[:forms])
+        faults = (
+            self._check.judge(run, tokens, getattr(torch, dtype)) for dtype in _DTYPES[:forms]
+        )
         return next(filter(None, faults), None)
 
     def calls(self, runs: Sequence[Run], tokens: int, form: int) -> Calls:
         return [functools.partial(runs[0], self._logits[form][:tokens])] * CALLS
+
+    @staticmethod
+    def inputs(
+        problem: RouterProblem, tokens: int, form: int, rng: torch.Generator
+    ) -> Iterator[tuple[torch.Tensor]]:
+        logits = normal(rng, tokens, problem.routing.experts, dtype=problem.logits_dtypes[0])
+        return itertools.repeat((logits,))
+
+    @staticmethod
+    def disagreement(ours: Callable[[], object], theirs: Callable[[], object]) -> None:
+        """Run both. Sound routers break near-ties differently, so their picks are not compared."""
+        ours()
+        theirs()

@@ -19,7 +19,7 @@ class UnfitError(ValueError):
 
 
 def backends_to_run(
-    measurement: Measurement, default: str, engine: EngineKernel | None
+    measurement: Measurement, default: str, engine: EngineKernel | None, *, shared: bool
 ) -> list[str]:
     """Return a backend for each measured step, or raise if it was timed against another default.
 
@@ -27,7 +27,7 @@ def backends_to_run(
     """
     backends = [step.backend for step in measurement.steps]
     timed, name = measurement.engine_kernel, engine.name if engine else None
-    engine_can_run = timed == name and engine and engine.accepts_plain_weight
+    engine_can_run = timed == name and engine and (shared or engine.accepts_plain_weight)
     if set(backends) == {ENGINE}:
         engine_can_run = timed == name
     if ENGINE in backends and not engine_can_run:

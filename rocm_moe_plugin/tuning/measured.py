@@ -46,6 +46,11 @@ class Measurement:
     def speedup(self) -> float:
         return statistics.geometric_mean(step.default_us / step.us for step in self.steps)
 
+    def spans(self) -> list[tuple[range, TimedStep]]:
+        """Return each step with its batch sizes."""
+        starts = (0, *(step.tokens for step in self.steps))
+        return [(range(a + 1, s.tokens + 1), s) for a, s in zip(starts, self.steps, strict=False)]
+
     def is_for(self, operator: str, problem: Mapping[str, Any], device: Device) -> bool:
         same_problem = (self.operator, self.problem) == (operator, problem)
         return same_problem and same_model(self.device, device)

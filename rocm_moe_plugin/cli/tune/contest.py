@@ -14,13 +14,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from ...race.verdict import HOPELESS, MARGIN, beats, loses
 from ...selection import ENGINE, REFERENCE
 from ...tuning.measured import Measurement
 
-MARGIN = 0.03  # a gain smaller than this, or than the samples' spread, is not worth a change
-RESOLUTION = 0.01  # two captures of one kernel differ by about this much
 ROUNDS = 3
-HOPELESS = 1.3  # so far behind, no launch settings will catch up
 FINALISTS = 3
 COMPILING = 0.6  # of the time that is left for a round. The rest is for timing what was compiled
 
@@ -270,14 +268,9 @@ class Contest:
         for form in range(min(map(self._bench.forms, pair))):
             for tokens in _ends(span):
                 ours, theirs = self._bench.time(pair, tokens, form)
-                us, default_us = statistics.median(ours), statistics.median(theirs)
-                if us > default_us * (1 + RESOLUTION):
+                if loses(ours, theirs) or (won is None and must_gain and not beats(ours, theirs)):
                     return None
-                if won is None:
-                    won = Timing(candidate, us, default_us)
-                    noise = max(MARGIN, _spread(ours) + _spread(theirs))
-                    if must_gain and us > default_us * (1 - noise):
-                        return None
+                won = won or Timing(candidate, statistics.median(ours), statistics.median(theirs))
         return won
 
     def _retime(self, won: Timing, span: range) -> Timing:
@@ -290,12 +283,6 @@ class Contest:
 
 def _ends(span: range) -> list[int]:
     return list(dict.fromkeys((span[-1], span[0])))
-
-
-def _spread(samples: Sequence[float]) -> float:
-    """Return half of the interquartile range, as a share of the median."""
-    low, median, high = statistics.quantiles(samples)
-    return (high - low) / 2 / median
 
 
 def _gain(winners: Sequence[Timing]) -> float:

@@ -10,6 +10,8 @@ from dataclasses import asdict
 
 import torch
 
+from ...race.timer import GraphTimer, wall_timer
+from ...race.verdict import rounded
 from ...selection import ENGINE
 from ...triton_cache import prime_triton_hashes
 from ...tuning.measured import Measurement, TimedStep, primary_backend
@@ -20,7 +22,6 @@ from ..deployment import Deployment, Work
 from ..machine import local_device, local_host
 from .bench import BenchEnv, KernelBench
 from .contest import ENGINE_ALONE, Candidate, Contest, NoBaselineError, Tuned
-from .timer import GraphTimer, wall_timer
 
 
 @functools.cache
@@ -62,7 +63,7 @@ def tune(
         return Tuned(None, notes=[*bench.notes, f"the default could not be timed: {error}"])
     steps = tuple(
         TimedStep(
-            span[-1], c.backend, c.launch and asdict(c.launch), _round(us), _round(default_us)
+            span[-1], c.backend, c.launch and asdict(c.launch), rounded(us), rounded(default_us)
         )
         for span, (c, us, default_us) in zip(bench.spans, result.winners, strict=True)
     )
@@ -80,7 +81,3 @@ def tune(
     )
     wrong = {candidate: why for candidate, why in result.wrong.items() if candidate not in barred}
     return Tuned(measurement, result.timed, wrong, bench.notes)
-
-
-def _round(us: float) -> float:
-    return float(f"{us:.4g}")

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
 
 import torch
 
-from ...timed_case import Calls
+from ..timed_case import Calls, cache_bytes
 
+Timer = Callable[[Sequence[Calls]], list[list[float]]]  # gives each contender's samples
 SAMPLES = 5
+
+
+def can_time(where: torch.device) -> bool:
+    return where.type == "cuda"
+
+
+def cold_timer(where: torch.device) -> Timer:
+    """Return a timer that evicts the GPU's last-level cache before each replay."""
+    # It is read, not written: dirty lines would be written back during the next replay.
+    filler = torch.empty(cache_bytes(where) * 3 // 2 // 4, dtype=torch.int32, device=where)
+    return GraphTimer(evict=filler.max)
 
 
 def wall_timer(contenders: Sequence[Calls]) -> list[list[float]]:
@@ -25,8 +36,8 @@ def wall_timer(contenders: Sequence[Calls]) -> list[list[float]]:
 
 
 class GraphTimer:
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+    def __init__(self, evict: Callable[[], object] = lambda: None) -> None:
+        self._stream, self._evict = torch.cuda.Stream(), evict
         # Each graph takes over the last one's memory, which must outlive it to be shared.
         self._last: torch.cuda.CUDAGraph | None = None
 
@@ -36,15 +47,17 @@ class GraphTimer:
         with torch.cuda.stream(self._stream):
             graphs = [self._capture(calls) for calls in contenders]
             turns = graphs * (SAMPLES if len(graphs) == 1 else 2 * SAMPLES)
-            marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]
+            marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in turns]
             for graph in graphs * 2:  # warms up, and lets the host run ahead of the GPU
+                self._evict()
                 graph.replay()
-            marks[0].record()
-            for graph, mark in zip(turns, marks[1:], strict=True):
+            for graph, (start, end) in zip(turns, marks, strict=True):
+                self._evict()
+                start.record()
                 graph.replay()
-                mark.record()
+                end.record()
         torch.cuda.synchronize()
-        us = [start.elapsed_time(end) * 1e3 for start, end in pairwise(marks)]
+        us = [start.elapsed_time(end) * 1e3 for start, end in marks]
         return [
             [sample / len(calls) for sample in us[index :: len(graphs)]]
             for index, calls in enumerate(contenders)
@@ -54,7 +67,8 @@ class GraphTimer:
         calls[0]()  # whatever it loads or allocates once, it does outside the graph
         self._stream.synchronize()
         graph, last, self._last = torch.cuda.CUDAGraph(), self._last, None
-        graph.capture_begin(pool=last.pool() if last else None)
+        # An engine's other threads, such as NCCL's watchdog, may use the GPU meanwhile.
+        graph.capture_begin(last.pool() if last else None, capture_error_mode="thread_local")
         try:
             for call in calls:
                 call()

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
-from rocm_moe_plugin.cli.tune.timer import GraphTimer
+from rocm_moe_plugin.race.timer import GraphTimer
 
 
 def test_contenders_take_turns_and_each_gets_its_own_time_a_call(monkeypatch):
@@ -17,7 +17,7 @@ def test_contenders_take_turns_and_each_gets_its_own_time_a_call(monkeypatch):
             gpu.capturing.append(us)
 
     class Graph(list):
-        def capture_begin(self, pool):
+        def capture_begin(self, pool, capture_error_mode):
             gpu.capturing = self
 
         def capture_end(self):
@@ -47,6 +47,6 @@ def test_contenders_take_turns_and_each_gets_its_own_time_a_call(monkeypatch):
         stream=nullcontext,
         synchronize=lambda: None,
     )
-    monkeypatch.setattr("rocm_moe_plugin.cli.tune.timer.torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr("rocm_moe_plugin.race.timer.torch", SimpleNamespace(cuda=cuda))
     samples = GraphTimer()([[partial(launch, 125)] * 4, [partial(launch, 500)] * 3])
     assert samples == [[125] * 10, [500] * 10] and gpu.replays == [125, 500] * 12

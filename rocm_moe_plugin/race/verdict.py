@@ -1,0 +1,36 @@
+"""When samples show one kernel to be faster than another. `tune` judges by the same rules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import median, quantiles
+
+MARGIN = 0.03  # a smaller gain is not worth a change
+RESOLUTION = 0.01  # two captures of one kernel differ by about this much
+HOPELESS = 1.3  # so far behind, a kernel will not catch up
+BUSY_SPREAD = 0.05  # an idle GPU gives under 0.01
+EVENT_JITTER_US = 5.0  # of a whole replay
+
+
+def spread(samples: Sequence[float]) -> float:
+    """Return half of the interquartile range, as a share of the median."""
+    low, middle, high = quantiles(samples)
+    return (high - low) / 2 / middle
+
+
+def beats(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    """Whether `ours` is faster by the margin, beyond the noise of both."""
+    return median(ours) <= median(theirs) * (1 - MARGIN - spread(ours) - spread(theirs))
+
+
+def loses(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    return median(ours) > median(theirs) * (1 + RESOLUTION)
+
+
+def is_disturbed(samples: Sequence[float], calls: int) -> bool:
+    """Whether replays of `calls` calls vary as they do when something else uses the GPU."""
+    return spread(samples) > max(BUSY_SPREAD, EVENT_JITTER_US / (median(samples) * calls))
+
+
+def rounded(us: float) -> float:
+    return float(f"{us:.4g}")

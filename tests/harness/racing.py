@@ -1,0 +1,32 @@
+"""A start-up race on CPU tensors, with kernels whose speed the test sets."""
+
+import tempfile
+
+from rocm_moe_plugin.race import timer
+
+
+def set_speeds(monkeypatch, speeds):
+    """Time each backend as `speeds[backend](tokens)` microseconds, and remember races afresh.
+
+    A speed may be a list of samples, and `speeds[backend, "FP8"]` is for input that is FP8 already.
+    Returns the list of (backend, tokens) that were timed. Call this before the plugin reads its
+    switches, or else pass ROCM_MOE_CACHE yourself.
+    """
+    timed = []
+
+    def samples(call):
+        backend = call.plan.backend
+        timed.append((backend, call.tokens))
+        speed = speeds.get((backend, "FP8")) if call.form else None
+        us = (speed or speeds.get(backend, lambda tokens: 1e6))(call.tokens)
+        return us if isinstance(us, list) else [us] * 10
+
+    def paper_timer(contenders):
+        return [samples(calls[0]) for calls in contenders]
+
+    folder = tempfile.TemporaryDirectory()
+    paper_timer.keeps_alive = folder
+    monkeypatch.setenv("ROCM_MOE_CACHE", folder.name)
+    monkeypatch.setattr(timer, "can_time", lambda where: True)
+    monkeypatch.setattr(timer, "cold_timer", lambda where: paper_timer)
+    return timed

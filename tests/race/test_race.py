@@ -1,0 +1,172 @@
+"""What the race chooses, what it costs, and what it says."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from harness.machines import MI300X, MI355X, write_table
+from harness.racing import set_speeds
+from rocm_moe_plugin.engines.planner import StrictModeError
+from rocm_moe_plugin.gemm import torch_backend, triton_backend
+from rocm_moe_plugin.race import heats
+from rocm_moe_plugin.selection import EngineKernel
+
+FAST_DECODE = {"engine": lambda m: 10.0, "triton": lambda m: 5.0 if m <= 16 else 12.0}
+
+
+def test_each_range_goes_to_its_winner_and_the_report_has_both_times(server, monkeypatch):
+    set_speeds(monkeypatch, FAST_DECODE)
+    started = server().start()
+    assert started.runs() == started.runs(quantized=True) == [(16, "triton"), (64, "engine")]
+    assert (started.entry.backend, started.entry.layout) == ("triton", "plain")
+    text = started.planner.report.text()
+    assert "triton beat Stock on 16-bit input at M=1-8 (5 vs 10 us), 9-16 (5 vs 10 us)" in text
+    assert "Stock keeps M=17-64 on 16-bit input" in text and "not triton" not in text
+    [entry] = json.loads(json.dumps(started.planner.report.as_json()))["entries"]
+    assert entry["swaps"][0] == {
+        "first": 1,
+        "last": 8,
+        "input": "16-bit",
+        "backend": "triton",
+        "us": 5.0,
+        "default": "engine",
+        "default_us": 10.0,
+    }
+
+
+@pytest.mark.parametrize(
+    ("ours", "winner"),
+    [(9.6, "triton"), (9.8, "engine"), (11.0, "engine"), ([9.4, 9.8] * 5, "engine")],
+    ids=["4% faster", "2% faster", "slower", "4% faster, within 2% of noise"],
+)
+def test_the_engine_stays_unless_beaten_by_3_percent_beyond_the_noise(
+    server, monkeypatch, ours, winner
+):
+    set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: ours})
+    started = server().start()
+    assert started.runs() == [(64, winner)] and started.entry.backend == winner
+    if winner == "engine":
+        reason = dict(started.entry.passed_over)["triton"]
+        assert reason == "in the race it was not 3% faster than Stock"
+
+
+def test_a_winner_must_not_lose_at_the_short_end_of_its_range(server, monkeypatch):
+    set_speeds(monkeypatch, {"engine": lambda m: 4.0 if m == 17 else 10.0, "triton": lambda m: 5.0})
+    assert server().start().runs() == [(16, "triton"), (32, "engine"), (64, "triton")]
+
+
+def test_each_form_of_input_has_its_own_winners(server, monkeypatch):
+    set_speeds(monkeypatch, FAST_DECODE | {("engine", "FP8"): lambda m: 4.0})
+    started = server().start()
+    assert started.runs() == [(16, "triton"), (64, "engine")]
+    assert started.runs(quantized=True) == [(64, "engine")]
+
+
+def test_an_untuned_engine_takes_back_what_it_runs_faster(server, monkeypatch):
+    untuned = EngineKernel("Stock", layout="plain")
+    set_speeds(monkeypatch, FAST_DECODE)
+    assert server(kernel=untuned).start().runs() == [(16, "triton"), (64, "engine")]
+    by_rule = server(kernel=untuned, environ={"ROCM_MOE_AUTOTUNE": "0"}).start()
+    assert (by_rule.runs(), by_rule.entry.layout) == ([(64, "triton")], "bpreshuffle")
+
+
+@pytest.mark.parametrize("switch", [("ROCM_MOE_AUTOTUNE", "0"), ("ROCM_MOE_LINEAR", "triton")])
+def test_nothing_races_if_the_user_has_decided(server, monkeypatch, tmp_path, switch):
+    timed = set_speeds(monkeypatch, FAST_DECODE)
+    started = server(environ=[switch]).start()
+    assert not timed and started.planner.report.race is None and not (tmp_path / "cache").exists()
+
+
+def test_ours_races_aiters_shuffled_gemm_where_its_tables_chose_that(server, monkeypatch, tables):
+    write_table(tables["bpreshuffle"], MI300X, [(128, 256)], ms=(16, 32, 64))
+    set_speeds(monkeypatch, {"aiter": FAST_DECODE["engine"], "triton": FAST_DECODE["triton"]})
+    started = server().start()
+    assert started.runs() == [(16, "triton"), (64, "aiter")]
+    assert started.entry.layout == "bpreshuffle" and started.entry.swaps[0].default == "aiter"
+
+
+def test_an_engine_kernel_that_is_known_to_be_wrong_does_not_race(server, monkeypatch, pretend):
+    pretend(type(MI355X)(MI355X.name, "gfx950", 256, (7, 0)))
+    timed = set_speeds(monkeypatch, {"engine": lambda m: 1.0, "triton": lambda m: 9.0})
+    assert server().start().runs() == [(64, "triton")] and not timed
+
+
+def test_a_kernel_that_fails_its_check_is_never_timed(server, monkeypatch, caplog):
+    def wrong(*arguments):
+        return torch_backend.blockscale_linear(*arguments) * 1.1
+
+    monkeypatch.setattr(triton_backend, "blockscale_linear", wrong)
+    timed = set_speeds(monkeypatch, FAST_DECODE)
+    started = server().start()
+    assert started.runs() == [(64, "engine")] and not timed
+    assert "triton failed the self-check" in caplog.text
+    assert "the race does not count: triton failed the self-check" in started.entry.notes[-1]
+    with pytest.raises(StrictModeError):
+        server(environ={"ROCM_MOE_STRICT": "1"}).start()
+
+
+def test_a_misread_layout_is_caught_on_the_loaded_layer(server, monkeypatch, caplog):
+    set_speeds(monkeypatch, FAST_DECODE)
+    assert server(stored_as="bpreshuffle").start().runs() == [(64, "engine")]
+    assert "triton differs from Stock at M=8" in caplog.text
+
+
+def test_a_busy_gpu_gives_no_verdict_and_the_next_start_races(server, monkeypatch):
+    set_speeds(monkeypatch, FAST_DECODE | {"engine": lambda m: [100.0, 300.0] * 5})
+    started = server().start()
+    assert started.runs() == [(64, "engine")]
+    assert started.entry.notes[-1] == "M=1 and up wait for the next start: the GPU is busy"
+    set_speeds(monkeypatch, FAST_DECODE)
+    assert server().start().runs() == [(16, "triton"), (64, "engine")]
+
+
+def test_a_kernel_far_behind_is_not_compiled_for_longer_batches(server, monkeypatch):
+    timed = set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: 20.0})
+    untuned = EngineKernel("Stock", layout="plain")
+    assert server(kernel=untuned, max_tokens=1024).start().runs() == [(1024, "engine")]
+    assert max(tokens for _, tokens in timed) == 128
+
+
+def test_batches_past_the_memory_limit_go_by_the_rules(server, monkeypatch):
+    monkeypatch.setattr("rocm_moe_plugin.race.race.MAX_BATCH_BYTES", 32 * 4 * (128 + 256))
+    timed = set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: 5.0})
+    assert server().start().runs() == [(32, "triton"), (64, "engine")]
+    assert max(tokens for _, tokens in timed) == 32
+
+
+def test_the_budget_goes_to_the_largest_gain_and_the_next_start_goes_on(server, monkeypatch):
+    clock = SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr(heats, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+
+    def slow_to_time(tokens):
+        clock.seconds += 1.5
+        return 5.0
+
+    set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": slow_to_time})
+    shapes = (128, 128), (128, 256), (128, 256)
+    first = server(shapes=shapes).start()
+    assert first.planner.report.race.timing_seconds == clock.seconds <= 30
+    assert len(first.planner.report.layers["layers.1"].swaps) == 8
+    assert first.runs() == [(8, "triton"), (64, "engine")]
+    assert first.entry.notes[-1].endswith("wait for the next start: the 30 s for timing are spent")
+    assert server(shapes=shapes).start().runs() == [(64, "triton")]
+
+
+def test_compiling_is_bounded(server, monkeypatch):
+    monkeypatch.setattr(heats, "COMPILING_SECONDS", 0.0)
+    set_speeds(monkeypatch, FAST_DECODE)
+    started = server().start()
+    assert started.runs() == [(64, "engine")] and "for compiling" in started.entry.notes[-1]
+
+
+def test_a_reload_keeps_the_raced_plan(server, monkeypatch):
+    timed = set_speeds(monkeypatch, FAST_DECODE)
+    started = server().start()
+    race = started.decisions[128, 256].race
+    timed.clear()
+    again = started.planner.plan(race.operator, race.problem, race.engine, started.planner._where)
+    started.planner.enter(again, "layers.0", None)
+    started.planner.race()
+    assert not timed and again.entry == started.entry
+    assert started.runs() == [(16, "triton"), (64, "engine")]
