@@ -74,3 +74,8 @@ def tables(tmp_path, monkeypatch):
         path.write_text(TABLE_HEADER + "\n")
         monkeypatch.setenv(FAMILIES[layout][1], str(path))
     return paths
+
+
+@pytest.fixture(autouse=True)
+def _no_remembered_races(monkeypatch, tmp_path):
+    monkeypatch.setenv("ROCM_MOE_CACHE", str(tmp_path / "races"))

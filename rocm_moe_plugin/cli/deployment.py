@@ -13,6 +13,8 @@ from ..formats.spec import WeightFormat
 from ..models.shard import SharedExperts, SharedLayout
 from ..operator_base import Context, Operator
 from ..operators import OPERATORS
+from ..race.cache import RaceCache
+from ..race.race import Race
 from ..report import Entry, left_to_engine
 from ..selection import EngineKernel, Host, Plan
 from ..settings import Settings
@@ -108,14 +110,26 @@ class Deployment:
         return self.policy.kernel(work.operator_name, work.problem, situation)
 
     def forecast(self, work: Work, host: Host, tables: AiterTables) -> tuple[Plan | None, Entry]:
-        """Return the plan, if the plugin makes one, and the start-up report's entry."""
+        """Return the plan, if the plugin makes one, and the start-up report's entry.
+
+        A remembered race is followed. Otherwise the plan names the contenders, if there are any.
+        """
         operator, environ = work.operator, self.situation(host).environ
         kernel = self.policy.switched_off(operator.name, self.settings, environ)
         if isinstance(engine := kernel or self.engine_kernel(work, host), str):
             return None, left_to_engine(operator.name, str(work.problem), engine)
         prefer = self.settings.preferred(operator.name)
-        context = Context(host, tables, engine, prefer, {}, self.tuning)
-        return operator.conclude(work.problem, operator.choose(work.problem, context), context)
+        races = self.settings.autotune and host.device.is_gpu
+        context = Context(host, tables, engine, prefer, {}, self.tuning, races)
+        plan, entry = operator.conclude(
+            work.problem, operator.choose(work.problem, context), context
+        )
+        if plan.contenders:
+            race = Race(operator, work.problem, plan, engine)
+            remembered = RaceCache(self.settings.cache, host, self.policy.package).read()
+            if any(results := race.recall(remembered, host.device)):
+                return race.outcome(results), race.amend(entry, results, None)
+        return plan, entry
 
     def tuning_notes(self, host: Host) -> list[str]:
         warnings = self.tuning.warnings(host.device, installed_versions(), OPERATORS)

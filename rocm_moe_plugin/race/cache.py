@@ -5,7 +5,6 @@ No fault of the folder stops a start. Each costs one warning.
 
 from __future__ import annotations
 
-import fcntl
 import functools
 import hashlib
 import logging
@@ -54,6 +53,8 @@ class RaceCache:
     @contextmanager
     def running(self, contender: str) -> Iterator[None]:
         """Hold a locked marker while a contender runs. Only a process that dies leaves it."""
+        import fcntl  # late, since `explain` reads the cache, and needs no Unix
+
         path = Path(f"{self._marker(contender)}.{os.urandom(4).hex()}.running")
         with ExitStack() as stack:
             with suppress(OSError):  # `remember` warns about this folder
@@ -66,6 +67,8 @@ class RaceCache:
 
     def died_running(self, contender: str) -> Path | None:
         """Return the marker that a dead process left for this contender, if there is one."""
+        import fcntl
+
         stem = self._marker(contender)
         with suppress(OSError):
             for path in stem.parent.glob(f"{stem.name}.*.running"):

@@ -82,7 +82,7 @@ def test_ours_races_aiters_shuffled_gemm_where_its_tables_chose_that(server, mon
     write_table(tables["bpreshuffle"], MI300X, [(128, 256)], ms=(16, 32, 64))
     set_speeds(monkeypatch, {"aiter": FAST_DECODE["engine"], "triton": FAST_DECODE["triton"]})
     started = server().start()
-    assert started.runs() == [(16, "triton"), (64, "aiter")]
+    assert started.runs() == [(16, "triton"), (32, "aiter"), (64, "aiter")]
     assert started.entry.layout == "bpreshuffle" and started.entry.swaps[0].default == "aiter"
 
 
