@@ -1,0 +1,51 @@
+"""The race with its real timer. Which side wins is the benchmark's business."""
+
+import functools
+
+import pytest
+import torch
+
+from rocm_moe_plugin import device, prepare_weight
+from rocm_moe_plugin.engines.planner import PLANS, Planner
+from rocm_moe_plugin.gemm.dispatch import run_linear
+from rocm_moe_plugin.gemm.operator import LINEAR
+from rocm_moe_plugin.gemm.problem import LinearProblem
+from rocm_moe_plugin.selection import ENGINE, EngineKernel
+from rocm_moe_plugin.settings import Settings
+from rocm_moe_plugin.tuning.tuning_file import read_tuning
+
+pytestmark = pytest.mark.gpu
+N, K = 1024, 2048
+
+
+def serve(key, weight, x, x_scale):
+    for _ in range(2 if PLANS[key].at(len(x), x_scale is not None).backend == ENGINE else 1):
+        y = run_linear("triton", x, x_scale, weight, None, torch.bfloat16)
+    return y
+
+
+def test_the_race_keeps_within_its_memory_and_gives_it_back(tmp_path):
+    where = torch.device("cuda", 0)
+    planner = Planner(Settings(cache=tmp_path, strict=True), "Toy 1.0", None)
+    problem = LinearProblem(n=N, k=K, fp8=device.describe(where).fp8, max_tokens=32)
+    decision = planner.plan(LINEAR, problem, EngineKernel("Twice", layout="plain"), where)
+    values = torch.randn(16, N, K, device=where).to(torch.float8_e4m3fn)
+    scale = torch.ones(N // 128, K // 128, device=where)
+    weights = [prepare_weight(each, scale, layout="plain") for each in values]
+    for name, weight in enumerate(weights):
+        planner.enter(
+            decision,
+            str(name),
+            functools.partial(functools.partial, serve, decision.key, weight),
+            2,
+        )
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    planner.race()
+    planner.publish(log=False)
+    assert 0 < torch.cuda.max_memory_reserved() - before <= 1 << 30
+    assert torch.cuda.memory_reserved() - before <= 4 << 20  # split-K counters
+    assert planner.report.race.timing_seconds > 0
+    for path in tmp_path.glob("*.json"):  # none, if the GPU was busy
+        assert {result.default for result in read_tuning(path).measurements} == {ENGINE}
