@@ -1,16 +1,25 @@
-"""A speed-up for Triton's interpreter, which saves a third of its time."""
+"""Speed-ups for Triton's interpreter, none of which changes a result."""
 
+import dataclasses
 import functools
 import os
 
 
 @functools.cache
 def quicken():
-    """Patch `triton.language` once for each module and launch, not on every call of a helper."""
     if not os.environ.get("TRITON_INTERPRET"):
         return
     from triton.runtime import interpreter
 
+    _patch_language_once(interpreter)
+    _remember_numpy_types(interpreter)
+    # It repeats each integer operation in 64 bits, for an assertion that it then does not make.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _patch_language_once(interpreter):
+    """Patch `triton.language` once for each module and launch, not on every call of a helper."""
     redirect, launch, done = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def once(function):
@@ -24,3 +33,15 @@ def quicken():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = once, launch_afresh
+
+
+def _remember_numpy_types(interpreter):
+    """The interpreter builds its table of types anew for each look-up."""
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def remembered(dtype):
+        if (name := dtype.scalar.name) not in known:
+            known[name] = look_up(dtype)
+        return known[name]
+
+    interpreter._get_np_dtype = remembered
