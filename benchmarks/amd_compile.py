@@ -34,7 +34,7 @@ from rocm_moe_plugin import (
     prepare_weight,
 )
 from rocm_moe_plugin.barrier_lint import unwaited_barriers
-from rocm_moe_plugin.device import Device
+from rocm_moe_plugin.device import KNOWN_DEVICES, Device
 from rocm_moe_plugin.experts import triton_backend as experts
 from rocm_moe_plugin.experts.dispatch import run_experts
 from rocm_moe_plugin.formats.unquantized import UnquantizedWeight
@@ -47,13 +47,8 @@ from rocm_moe_plugin.triton_jit import amd_builds
 
 from . import markdown
 
-TARGETS = {
-    "gfx942": Device("MI300X", "gfx942", 304),
-    "gfx950": Device("MI355X", "gfx950", 256),
-    "gfx90a": Device("MI250X", "gfx90a", 110),
-    "gfx1100": Device("RX 7900 XTX", "gfx1100", 48),
-    "gfx1201": Device("AI PRO R9700", "gfx1201", 32),
-}
+GPUS = ("mi300x", "mi355x", "mi250x", "rx7900xtx", "r9700")
+TARGETS = {KNOWN_DEVICES[name].arch: KNOWN_DEVICES[name] for name in GPUS}
 # (N, K, layout): DeepSeek-V3's fused_qkv_a, o, shared gate_up and kv_b at TP8; then ragged edges.
 WEIGHTS = [(2112, 7168, None), (7168, 2048, None), (512, 7168, None), (4096, 512, "plain")]
 RAGGED = (5120, 192, None)

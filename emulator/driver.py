@@ -15,12 +15,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rocm_moe_plugin import device
-from rocm_moe_plugin.device import Device
+from rocm_moe_plugin.device import KNOWN_DEVICES, Device
 from rocm_moe_plugin.libraries import triton_interprets
 
 from .kernel import Buffer, Kernel
 
-GPUS = {"gfx942": Device("MI300X", "gfx942", 304), "gfx950": Device("MI355X", "gfx950", 256)}
+GPUS = {gpu.arch: gpu for gpu in (KNOWN_DEVICES["mi300x"], KNOWN_DEVICES["mi355x"])}
 _decode = functools.lru_cache(maxsize=64)(Kernel)
 _run = triton.JITFunction.run
 
@@ -46,6 +46,7 @@ class EmulatedGpu:
     device: Device
     builds: list[Any] = field(default_factory=list)  # Triton's, one for each launch so far
     edit: Callable[[str], str] = str  # applied to the assembly first, to plant a fault
+    seed: int = 0  # of the order in which workgroups run
 
     def launch(self, function: Any, *args: Any, grid: Any, warmup: bool, **named: Any) -> Any:
         """Stands in for `JITFunction.run`."""
@@ -60,6 +61,7 @@ class EmulatedGpu:
                 [value for name in kinds for value in _arguments(name, kinds[name], bound[name])],
                 waves=build.metadata.num_warps,
                 lds=build.metadata.shared,
+                seed=self.seed,
             )
         return build
 

@@ -49,13 +49,19 @@ class Kernel:
             raise UnknownInstruction("\n".join([f"in {self._assembly.name}:", *unknown.values()]))
 
     def launch(
-        self, grid: Sequence[int], arguments: Sequence[Buffer | float], *, waves: int, lds: int
+        self,
+        grid: Sequence[int],
+        arguments: Sequence[Buffer | float],
+        *,
+        waves: int,
+        lds: int,
+        seed: int = 0,
     ) -> None:
-        """Run the workgroups one at a time, in a shuffled order that is the same on every run."""
+        """Run the workgroups one at a time, in an order shuffled by `seed`."""
         grid, memory = (*grid, 1, 1)[:3], GlobalMemory()
         kernarg = memory.map("the arguments", self._pack(memory, grid, arguments, waves))
         ids = list(itertools.product(*map(range, grid)))
-        random.Random(0).shuffle(ids)
+        random.Random(seed).shuffle(ids)
         with np.errstate(all="ignore"):
             for group_id in ids:
                 group = Workgroup(memory, Lds(lds))

@@ -69,7 +69,6 @@ _WRITES = _WORDS | {
     "b16": Width(2), "b16_d16_hi": Width(2, high=True),
 }  # fmt: skip
 _PAIRS = {f"2{stride}_{name}": _WORDS[name] for stride in ("", "st64") for name in ("b32", "b64")}
-_TRANSPOSES = {f"b64_tr_b{bits}": partial(_transpose, bits) for bits in (4, 8, 16)}
 DECODERS: dict[str, Decoder] = {
     **{f"ds_read_{name}": partial(_read, width, np.asarray) for name, width in _READS.items()},
     **{f"ds_read{name}": partial(_read, width, np.asarray) for name, width in _PAIRS.items()},

@@ -50,6 +50,17 @@ def test_split_k_with_odd_and_even_steps(gpu, m):
 
 
 @emulated("blockscale_linear")
+def test_split_k_gives_the_same_bits_in_any_order_of_workgroups(gpu):
+    from rocm_moe_plugin.gemm import triton_backend
+
+    weight, runs = prepare_weight(*oracles.random_weight(16, 512, device="cpu")), []
+    x, launch = oracles.random_input(16, 512, device="cpu"), Launch(16, 64, 4, quantizes=True)
+    for gpu.seed in range(4):
+        runs.append(triton_backend.blockscale_linear(x, None, weight, None, torch.float32, launch))
+    assert all(torch.equal(runs[0], run) for run in runs[1:])
+
+
+@emulated("blockscale_linear")
 def test_ragged_edges_in_fp16(gpu):
     for k in 165, 293:
         assert_right(5, 67, k, "plain", dtype=torch.float16, has_bias=True)

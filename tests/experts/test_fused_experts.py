@@ -1,12 +1,14 @@
 """`fused_experts` against float64."""
 
 import dataclasses
+import functools
 import random
 
 import pytest
 import torch
 
 from harness import oracles
+from harness.launches import triton_launches
 from harness.machines import AMD, MI250X, MI355X
 from harness.oracles import DEVICE, random_picks, random_weights, worst_row
 from rocm_moe_plugin import BackendUnavailableError, fused_experts, prepare_weight
@@ -158,10 +160,19 @@ def test_strided_inputs_and_padded_weights():
 
 
 @pytest.mark.parametrize("gpu", [MI355X, MI250X], ids=lambda gpu: gpu.name)
-def test_decode_takes_three_launches_and_no_sort(gpu):
+def test_decode_takes_at_most_three_launches_and_no_sort(gpu, pretend):
+    pretend(gpu)
+    new = functools.partial(torch.empty, device="meta")
+    weights = [
+        prepare_weight(new(256, n, k, dtype=oracles.FN), new(256, n // 128, k // 128))
+        for n, k in ((512, 7168), (7168, 256))
+    ]
     for tokens in (1, 16):
-        launch = triton_launch.launch_settings(gpu, tokens, 256, 256, 7168, 256, 8)
-        assert launch.search >= 8 * tokens and launch.gate_up.quantizes
+        x, ids = new(tokens, 7168, dtype=torch.bfloat16), new(tokens, 8, dtype=torch.int32)
+        with triton_launches() as calls:
+            fused_experts(x, *weights, new(tokens, 8), ids, backend="triton")
+        kernels = [call for call in calls if call != "new_zeros"]  # a GPU keeps its counters
+        assert 2 <= len(kernels) <= 3 and "prepare" not in kernels, calls
 
 
 @backends

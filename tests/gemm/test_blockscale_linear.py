@@ -51,15 +51,15 @@ def test_each_amd_gpus_launch_settings_and_fp8_handling(gpu, m, pretend):
 
 @pytest.mark.parametrize("splits", [2, 3, 7])
 @pytest.mark.parametrize("weight_left", [False, True])
-def test_uneven_k_splits_repeat_bitwise(splits, weight_left):
+def test_uneven_k_splits(splits, weight_left):
     weight, scale = random_weight(100, 850)
     prepared, x, bias = prepare_weight(weight, scale), random_input(19, 850), random_input(100)
     launch = Launch(16, 64, splits, weight_left=weight_left, quantizes=True)
     runs = [
         triton_backend.blockscale_linear(x, None, prepared, bias, torch.float32, launch)
-        for _ in range(2)
+        for _ in range(1 if DEVICE == "cpu" else 2)  # only a GPU varies the programs' order
     ]
-    assert torch.equal(*runs)
+    assert all(torch.equal(runs[0], run) for run in runs[1:])
     assert_linear(runs[0], x, weight, scale, prepared, bias)
 
 

@@ -71,19 +71,13 @@ def test_the_last_scale_row_covers_half_a_block(layout, backend):
     assert y[0, -65:].tolist() == [2048] + [2176] * 64
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [
-        (4, 128, 4096),
-        *(pytest.param(s, marks=pytest.mark.gpu) for s in [(4, 7168, 4096), (8192, 512, 4096)]),
-    ],
-)
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(4, 128, 4096), (4, 7168, 4096), (8192, 512, 4096)])
 def test_runs_repeat_bitwise(shape):
+    """The interpreter always runs programs in one order. The emulator's tests vary it."""
     m, n, k = shape
     x, weight = random_input(m, k), prepare_weight(*random_weight(n, k))
-    first, *rest = (
-        blockscale_linear(x, weight, backend="triton") for _ in range(3 if DEVICE == "cpu" else 50)
-    )
+    first, *rest = (blockscale_linear(x, weight, backend="triton") for _ in range(50))
     assert all(torch.equal(first, y) for y in rest)
 
 

@@ -62,7 +62,7 @@ def _run(name, arch, parameters):
     gpu = _install(arch)
     import torch
 
-    gpu.builds, gpu.edit = [], str
+    gpu.builds, gpu.edit, gpu.seed = [], str, 0
     torch.manual_seed(0)
     test = pkgutil.resolve_name(name)
     try:

@@ -1,9 +1,11 @@
 """Counting what would be kernel launches on a GPU."""
 
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpretedFunction
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
@@ -32,3 +34,15 @@ def launches():
     with _Recorder(aiter.calls):
         yield seen
     seen += aiter.calls[start:]
+
+
+@contextmanager
+def triton_launches():
+    """A list of the Triton kernels that would run, and of torch's own, in order. None is run."""
+    calls = []
+
+    def record(kernel, *args, **kwargs):
+        calls.append(kernel.fn.__name__.removesuffix("_kernel"))
+
+    with patch.object(InterpretedFunction, "run", record), _Recorder(calls):
+        yield calls

@@ -63,10 +63,10 @@ def test_underflow_is_not_zero_over_zero(backend):
 
 
 @pytest.mark.parametrize("experts", [160, 256, 384])
-@pytest.mark.parametrize("tokens", [1, 54_273, 64_449])
+@pytest.mark.parametrize("tokens", [1, 66, 54_273, 64_449])
 def test_long_prompts_route_like_short_ones(experts, tokens, backend):
-    if backend == "triton" and DEVICE == "cpu":
-        tokens = min(tokens, 66)  # just enough that a program takes a second token
+    if backend == "triton" and DEVICE == "cpu" and tokens > 66:
+        pytest.skip("needs a GPU; in the interpreter, programs already loop at 66 tokens")
     logits = zeros(tokens, experts) - 4
     logits[:, -8:] = torch.arange(8, device=DEVICE) / 4
     weights, ids = select_experts(logits, zeros(experts), 8, scale=2.827, backend=backend)

@@ -162,7 +162,7 @@ def test_compiles_as_one_graph():
         ({"renormalize": "no"}, TypeError, "'no'"),
         ({"scoring": "tanh"}, ValueError, "sqrtsoftplus; got 'tanh'"),
         ({"backend": "cuda"}, ValueError, "torch; got 'cuda'"),
-        ({"backend": "primus_turbo"}, BackendUnavailableError, "has no router"),
+        ({"backend": "primus_turbo"}, BackendUnavailableError, "has no select_experts"),
         ({"backend": "aiter"}, BackendUnavailableError, "gfx942 or gfx950, not cpu"),
     ],
 )
