@@ -79,6 +79,7 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
         quantization=FP8,
         online=None,
         tp=1,
+        rank=0,
         double=None,
         plug_in=True,
         **options,
@@ -86,7 +87,7 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
         aiter = pretend(gpu, **double or {})
         rocm_platform.start()
         from vllm.config import set_current_vllm_config
-        from vllm.distributed import get_tp_group
+        from vllm.distributed import get_ep_group, get_tp_group
         from vllm.engine.arg_utils import EngineArgs
         from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -106,8 +107,11 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
         folder = write_config(
             tmp_path / "model", model or model_config("deepseek", quantization=quantization)
         )
-        if tp > 1:  # as its rank 0, which must not communicate
-            monkeypatch.setattr(get_tp_group(), "world_size", tp)
+        if tp > 1:  # as one of its ranks, which must not communicate
+            for group in get_tp_group(), get_ep_group():
+                monkeypatch.setattr(group, "world_size", tp)
+                monkeypatch.setattr(group, "rank_in_group", rank)
+                monkeypatch.setattr(group, "rank", rank)
             options |= {"tensor_parallel_size": tp, "distributed_executor_backend": "uni"}
         defaults = {
             "max_model_len": 32,
@@ -115,6 +119,8 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
             "max_num_seqs": 1,
             "enforce_eager": True,
         }
+        if model and model["model_type"] == "gpt_oss":  # aiter's double has no attention
+            options |= {"attention_backend": "TRITON_ATTN"}
         config = EngineArgs(
             str(folder), skip_tokenizer_init=True, quantization=online, **defaults | options
         ).create_engine_config()

@@ -13,6 +13,7 @@ from harness.machines import MI250X, MI300X, MI355X
 from harness.oracles import random_input, random_picks, random_weights, worst_row
 from harness.vllm_layers import AITER, NO_AITER, said, warnings
 from rocm_moe_plugin.engines.planner import StrictModeError
+from rocm_moe_plugin.formats.spec import BLOCK_FP8
 
 FEW_TOKENS = {"max_num_batched_tokens": 4, "max_model_len": 4}
 
@@ -47,7 +48,7 @@ def load(layer):
 
 
 def entry(layer):
-    from rocm_moe_plugin.engines.vllm.experts import report_entry
+    from rocm_moe_plugin.engines.vllm.experts_choice import report_entry
 
     return report_entry(layer.routed_experts)
 
@@ -69,9 +70,6 @@ def test_our_kernels_serve_a_layer(gpu, env, quantization, rocm, workspace):
     if quantization is QUARK and vllm.is_older:
         pytest.skip("this vLLM may not load Quark's block-FP8 experts")
     layer = make_layer(vllm)
-    if env is not NO_AITER and vllm.release < (0, 28):  # every backend gets aiter's expert mask
-        assert "arranged this layer's experts for aiter" in said(entry(layer))
-        return
     assert entry(layer).backend == "triton"
     workspace()
     routed, x, (weights, ids) = layer.routed_experts, random_input(3, 256), random_picks(3, 4, 2)
@@ -82,10 +80,10 @@ def test_our_kernels_serve_a_layer(gpu, env, quantization, rocm, workspace):
     assert worst_row(y, expected) < 2 * oracles.ROW_ERROR[y.dtype]  # each pick, then their sum
 
 
-def test_layers_share_one_class_and_survive_a_new_config(rocm, workspace):
+def test_equal_layers_share_one_class_and_survive_a_new_config(rocm, workspace):
     """Elastic expert parallelism rebuilds a layer's experts around a copy of its config."""
     vllm = rocm(MI355X, NO_AITER, **FEW_TOKENS)
-    first, second = (make_layer(vllm, experts).routed_experts for experts in (4, 2))
+    first, second = (make_layer(vllm).routed_experts for _ in range(2))
     assert first.quant_method.experts_cls is second.quant_method.experts_cls
     workspace()
     first.quant_method.moe = dataclasses.replace(first.quant_method.moe)
@@ -109,7 +107,9 @@ def test_the_engines_aiter_experts_are_left_alone(rocm):
 
 def test_a_tuned_engine_kernel_is_left_alone(rocm, monkeypatch):
     vllm = rocm(MI300X, NO_AITER, **FEW_TOKENS)
-    monkeypatch.setattr("rocm_moe_plugin.engines.vllm.experts.get_moe_configs", lambda *_: {1: {}})
+    monkeypatch.setattr(
+        "rocm_moe_plugin.engines.vllm.experts_choice.get_moe_configs", lambda *_: {1: {}}
+    )
     found = entry(make_layer(vllm))
     assert "tuned for this GPU" in said(found) and found.notes == ("runs TritonExperts",)
 
@@ -117,8 +117,8 @@ def test_a_tuned_engine_kernel_is_left_alone(rocm, monkeypatch):
 @pytest.mark.parametrize(
     ("engine", "layer", "reason"),
     [
-        ({}, {"activation": "gelu"}, "not a plain SiLU"),
-        ({}, {"swiglu_limit": 7.0}, "no bias or clamp"),
+        ({}, {"activation": "gelu"}, "this gelu activation"),
+        ({}, {"swiglu_alpha": 1.5}, "this silu activation"),
         ({"enable_lora": True}, {}, "LoRA"),
         ({"moe_backend": "triton"}, {}, "--moe-backend triton"),
     ],
@@ -129,25 +129,22 @@ def test_what_we_do_not_cover_stays_with_the_engine(engine, layer, reason, rocm)
     assert entry(built).backend == "engine" and reason in said(entry(built))
 
 
-@pytest.mark.parametrize("quantization", [FP8, COMPRESSED_TENSORS])
-def test_other_block_sizes_stay_with_the_engine(quantization, rocm):
-    """vLLM may announce them as 128x128 while it chooses a class."""
-    smaller = json.loads(json.dumps(quantization).replace("128", "64"))
+def test_other_block_sizes_stay_with_the_engine(rocm):
+    """vLLM announces them as 128x128 while it chooses a class."""
+    smaller = json.loads(json.dumps(COMPRESSED_TENSORS).replace("128", "64"))
     layer = make_layer(rocm(MI355X, NO_AITER, quantization=smaller, **FEW_TOKENS))
     layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
     assert entry(layer).backend == "engine" and "128x128" in said(entry(layer))
 
 
-def test_a_batched_format_or_a_width_that_cuts_a_block_stays_with_the_engine(rocm):
+def test_a_batched_format_stays_with_the_engine(rocm):
     vllm = rocm(MI355X, NO_AITER, **FEW_TOKENS)
     from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
 
-    from rocm_moe_plugin.engines.vllm.experts import config_refusal
+    from rocm_moe_plugin.engines.vllm.experts_choice import config_refusal
 
     layer = make_layer(vllm)
-    triton = layer.routed_experts.quant_method.fp8_backend
-    assert "batched" in config_refusal(layer.moe_config, triton, BatchedTritonExperts, None)
-    assert "192 cuts a scale block" in said(entry(make_layer(vllm, width=192)))
+    assert "batched" in config_refusal(layer.moe_config, BLOCK_FP8, BatchedTritonExperts, None)
 
 
 @pytest.fixture
@@ -156,8 +153,8 @@ def lose_a_pick(monkeypatch):
 
     right = triton_backend.fused_experts
 
-    def wrong(x, x_scale, w13, w2, weights, *rest):
-        right(x, x_scale, w13, w2, weights * torch.tensor([1, len(x) < 3]), *rest)
+    def wrong(x, x_scale, w13, w2, weights, *rest, **options):
+        right(x, x_scale, w13, w2, weights * torch.tensor([1, len(x) < 3]), *rest, **options)
 
     monkeypatch.setattr(triton_backend, "fused_experts", wrong)
 

@@ -6,9 +6,11 @@ The self-check is left out, as it is from `explain`, so no kernel runs.
 import json
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
+from harness import expert_formats as formats
 from harness.checkpoints import COMPRESSED_TENSORS, FP8, QUARK, TINY, model_config
 from harness.machines import MI250X, MI300X, MI355X, R9700, write_table
 from harness.vllm_layers import AITER, NO_AITER
@@ -37,8 +39,9 @@ FAMILIES = {
         | {"architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa"},
     ),
     "minimax-m2": ("minimax", {}),
+    "gpt-oss": ("gpt-oss", {"quantization_config": formats.GPT_OSS_MXFP4}),
     "qwen3": ("qwen", PLAIN_GATES),
-    "qwen3, 128 experts": ("qwen", PLAIN_GATES | {"num_experts": 128}),
+    "qwen3, 384 wide": ("qwen", PLAIN_GATES | {"num_experts": 128, "moe_intermediate_size": 384}),
 }
 MACHINES = {
     "MI355X": (MI355X, AITER),
@@ -62,8 +65,10 @@ def compare(rocm, tables, monkeypatch, capsys):
             | changes
         )
         vllm = rocm(gpu, env, model=config, tp=tp, enforce_eager=False)
-        if vllm.is_older and (quantization is QUARK or family == "glm-5" or gpu is R9700):
-            pytest.skip("`explain` follows the newest vLLM here")
+        if vllm.is_older and (family, quantization) != ("minimax-m2", FP8):
+            pytest.skip("`explain` follows the newest vLLM")
+        if vllm.is_older and (gpu is R9700 or "VLLM_BATCH_INVARIANT" in env):
+            pytest.skip("this vLLM has no aiter kernel for that")
         before()
         served = by_layer(start_up_report(vllm, monkeypatch))
 
@@ -74,8 +79,9 @@ def compare(rocm, tables, monkeypatch, capsys):
         command += ["--engine=vllm", "--max-tokens=32", "--json"]
         assert main(["explain", *command]) == 0
         explained = by_layer(json.loads(capsys.readouterr().out))
-        assert explained == served
-        assert {operator for operator, _ in served} == {"router", "linear", "experts"}
+        for layer in explained | served:
+            assert explained.get(layer) == served.get(layer), layer
+        assert {operator for operator, _ in served} >= {"router", "experts"}
         return served
 
     return run
@@ -93,6 +99,10 @@ def start_up_report(vllm, monkeypatch):
     model = initialize_model(vllm.config)
     for layer in filter(linear_kernel, model.modules()):
         layer.quant_method.process_weights_after_loading(layer)
+    for layer in model.modules():  # Quark's method tells that it routes only once it has a kernel
+        cls = getattr(getattr(layer, "quant_method", None), "experts_cls", None)
+        if cls and cls.is_monolithic():
+            layer.quant_method.moe_kernel = SimpleNamespace(is_monolithic=True)
     survey(vllm.planner, model, vllm.config, alone)
     return vllm.planner.report.as_json()
 
@@ -115,10 +125,27 @@ def test_families(family, machine, compare):
     compare(family, *MACHINES[machine])
 
 
-@pytest.mark.parametrize("machine", ["MI355X", "MI250X"])
-@pytest.mark.parametrize("quantization", [COMPRESSED_TENSORS], ids=["ct"])
-def test_formats(quantization, machine, compare):
-    compare("deepseek-v3", *MACHINES[machine], quantization)
+FORMATS = {
+    "block FP8, compressed-tensors": ("deepseek-v3", COMPRESSED_TENSORS),
+    "block FP8, Quark": ("deepseek-v3", QUARK),
+    "INT4": ("kimi-k2", formats.INT4),
+    "MXFP4, gpt-oss": ("gpt-oss", formats.GPT_OSS_MXFP4),
+    "MXFP4, Quark": ("deepseek-v3", formats.QUARK_MXFP4),
+    "MXFP4, Quark, no groups": ("minimax-m2", formats.QUARK_MXFP4),
+    "MXFP4, compressed-tensors": ("kimi-k2", formats.PACKED_MXFP4),
+    "per-channel FP8": ("deepseek-v3", formats.CHANNEL_FP8),
+}
+
+
+@pytest.mark.parametrize("machine", ["MI355X", "MI300X", "MI300X without aiter"])
+@pytest.mark.parametrize(("family", "quantization"), FORMATS.values(), ids=FORMATS)
+def test_formats(family, quantization, machine, compare):
+    compare(family, *MACHINES[machine], quantization)
+
+
+def test_a_width_that_cuts_scale_blocks(compare):
+    served = compare("qwen3, 384 wide", tp=2)
+    assert served["experts", "0"]["backend"] == "triton"
 
 
 @pytest.mark.parametrize(

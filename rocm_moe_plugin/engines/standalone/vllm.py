@@ -93,7 +93,7 @@ def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight
     from vllm.model_executor.layers.fused_moe import layer as factory
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
-    from ..vllm.experts import engine_kernel
+    from ..vllm.experts_choice import engine_kernel
 
     where, total = w13.data.device, problem.global_experts or problem.experts
     _start_one_rank(where)
@@ -127,7 +127,7 @@ def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight
             getattr(layer, f"{name}_weight_scale_inv").data = scale
         method = layer.quant_method
         method.process_weights_after_loading(layer)
-    kernel = engine_kernel(method.fp8_backend, method.experts_cls, problem)
+    kernel = engine_kernel(method.experts_cls, problem)
     return Standalone(kernel, layer.forward_modular)
 
 

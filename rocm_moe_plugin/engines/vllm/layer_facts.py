@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
 from ...experts.problem import ExpertsProblem
-from ...gemm.problem import BLOCK, LinearProblem
+from ...formats.spec import BLOCK, BLOCK_FP8, MXFP4, SILU, Activation, WeightFormat
+from ...gemm.problem import LinearProblem
 from ...gemm.triton_launch import LARGEST_BUCKET
 from ...settings import Settings
 from ...tensors import dtype_name
@@ -58,10 +60,10 @@ def linear_refusal(config: Any, vllm_config: Any) -> str | None:
     if vllm_config.load_config.load_format == "ipc_cache" or _WEIGHT_CACHE_DAEMON in sys.modules:
         return "the weight cache shares weights in vLLM's own layout"
     keys = getattr(config, "weight_quant_key", None), getattr(config, "activation_quant_key", None)
-    return scales_refusal(*keys) or policy.linear_refusal(_architecture(vllm_config))
+    return _scales_refusal(*keys) or policy.linear_refusal(_architecture(vllm_config))
 
 
-def scales_refusal(weight_key: Any, activation_key: Any) -> str | None:
+def _scales_refusal(weight_key: Any, activation_key: Any) -> str | None:
     if weight_key and activation_key and not activation_key.scale.static:
         groups = tuple(activation_key.scale.group_shape), tuple(weight_key.scale.group_shape)
         if groups == ((1, BLOCK), (BLOCK, BLOCK)):
@@ -96,23 +98,44 @@ def _architecture(vllm_config: Any) -> str:
     return getattr(vllm_config.model_config, "architecture", None) or "an unnamed model"
 
 
-def experts_problem(config: Any) -> ExpertsProblem:
+def experts_problem(config: Any, spec: WeightFormat = BLOCK_FP8) -> ExpertsProblem:
+    activation = activation_of(config) or SILU
+    width = config.intermediate_size_per_partition
+    if spec == MXFP4 and activation.interleaved:  # gpt-oss deals out whole groups to its ranks
+        width += -width % (MXFP4.group or 1)
+    # Between ranks vLLM sends FP8, which our kernels take if it has a scale for each 128 values.
+    sends_tokens = config.dp_size > 1 or config.moe_parallel_config.use_all2all_kernels
     return ExpertsProblem(
         experts=config.num_local_experts,
         hidden=config.hidden_dim,
-        width=config.intermediate_size_per_partition,
+        width=width,
         top_k=config.experts_per_token,
         fp8=dtype_name(current_platform.fp8_dtype()),
         dtype=dtype_name(config.in_dtype),
         max_tokens=config.max_num_tokens * config.dp_size,
         global_experts=config.num_experts if config.ep_size > 1 else None,
-        quantized_input=sends_tokens(config),
+        quantized_input=sends_tokens and spec == BLOCK_FP8,
+        format=spec,
+        activation=activation,
+        has_bias=config.has_bias,
     )
 
 
-def sends_tokens(config: Any) -> bool:
-    """Return whether the experts' inputs come from other ranks. vLLM then sends them as FP8."""
-    return config.dp_size > 1 or config.moe_parallel_config.use_all2all_kernels
+def activation_of(config: Any) -> Activation | None:
+    """Return what vLLM computes between an expert's GEMMs, or None if we have no such kernel."""
+    limit, alpha, offset = config.swiglu_limit, config.swiglu_alpha, config.swiglu_beta
+    with suppress(TypeError, ValueError):  # such as a limit of 0
+        match config.activation.value:
+            case "silu" if alpha in (None, 1) and not offset:
+                return Activation(limit=limit)
+            case "swigluoai" if offset in (None, 1):  # gpt-oss's, whose constants are implied
+                return Activation("swigluoai", limit or 7.0, alpha or 1.702, interleaved=True)
+            case "swigluoai_uninterleave" if offset == 1:
+                return Activation("swigluoai", limit, alpha or 1.0)
+            case "situ" if limit is None:
+                beta, linear = config.activation_situ_beta, config.activation_situ_linear_beta
+                return Activation("situ", beta=beta, linear_beta=linear)
+    return None
 
 
 def routing_of(router: Any, experts: int) -> Routing:

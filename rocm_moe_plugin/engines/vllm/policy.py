@@ -7,13 +7,24 @@ the facts that the newest release would have under its default options.
 from __future__ import annotations
 
 import importlib.util
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...experts.backends import format_refusal
 from ...experts.problem import ExpertsProblem
-from ...formats.spec import BLOCK_FP8, SILU
+from ...formats.spec import (
+    BLOCK,
+    BLOCK_FP8,
+    BLOCK_FP8_BY_SIZE,
+    CHANNEL_FP8,
+    MXFP4,
+    NVFP4,
+    PLAIN,
+    WeightFormat,
+)
 from ...gemm.problem import LinearProblem
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
@@ -23,8 +34,16 @@ from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
 from ..policy import Policy, Situation, width_refusal
 
-NOT_BLOCK_FP8 = "they are not from a block-FP8 checkpoint"
-NOT_PLAIN_SILU = "the experts are not a plain SiLU(gate) * up, with no bias or clamp"
+FUSE_SHARED_EXPERTS = "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS"
+OTHER_FORMAT = "they are not INT4, MXFP4, or FP8 with block or per-channel scales"
+ARRANGED = "vLLM has arranged this layer's experts for aiter"
+MONOLITHIC = "the experts' kernel does its own routing"
+NO_KERNEL = "nothing: vLLM has no kernel for them"
+_EXPERTS_METHODS = {  # the checkpoints' `quant_method`s that the hooks take, by element
+    "e4m3": ("fp8", "compressed-tensors", "quark"),
+    "e2m1": ("fp8", "compressed-tensors", "quark", "mxfp4"),
+    "int4": ("compressed-tensors",),
+}
 _AFTER_ALL_REDUCE = ("self_attn.fused_qkv_a_proj", "self_attn.qkv_proj", "mlp.gate_up_proj")
 
 
@@ -52,11 +71,20 @@ def copies_scales(layer: str, *, fused_all_reduce: bool, inductor_quantizes: boo
 
 
 def experts_refusal(problem: ExpertsProblem) -> str | None:
-    if reason := width_refusal(problem.width) if problem.format.is_fp8 else None:
-        return reason
-    if problem.format != BLOCK_FP8:
-        return NOT_BLOCK_FP8
-    return NOT_PLAIN_SILU if problem.activation != SILU or problem.has_bias else None
+    if problem.format == BLOCK_FP8:  # where vLLM has not refined the scales' grid
+        return width_refusal(problem.width)
+    return format_refusal(problem, PLAIN)
+
+
+def experts_kernel(name: str, *, is_aiter: bool = False, is_tuned: bool = False) -> EngineKernel:
+    """Describe the class of experts that vLLM would run."""
+    keep = "vLLM has a HIP kernel for this GPU" if name.startswith("Rdna3") else None
+    return EngineKernel(name, is_aiter=is_aiter, is_tuned=is_tuned, keep=keep)
+
+
+def triton_config_key(spec: WeightFormat) -> tuple[str, int]:
+    """Return the type and block size (0 for none) under which vLLM files its Triton tuning."""
+    return ("fp8_w8a8", spec.group or 0) if spec.is_fp8 else ("int4_w4a16", 0)
 
 
 class VllmPolicy(Policy):
@@ -91,6 +119,9 @@ class VllmPolicy(Policy):
         return replace(situation, host=replace(situation.host, aiter_off=f"{switch}=0"))
 
     def problem(self, operator: str, problem: Any, layer: str, situation: Situation) -> Any:
+        if operator == "experts" and problem.format == BLOCK_FP8:
+            refined = math.gcd(BLOCK, problem.width) if situation.quant_method == "fp8" else BLOCK
+            return replace(problem, format=BLOCK_FP8_BY_SIZE.get(refined, BLOCK_FP8))
         if operator != "linear" or not family_of(situation.architecture).vllm_compiles:
             return problem
         fused = situation.tp > 1 and situation.runs_aiter
@@ -99,7 +130,7 @@ class VllmPolicy(Policy):
     def shared_layout(self, shared: SharedExperts, situation: Situation) -> SharedLayout:
         environ, fusion = situation.environ, family_of(shared.architecture).vllm_fusion
         fuses = (
-            self.flag(environ, "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS")
+            self.flag(environ, FUSE_SHARED_EXPERTS)
             and self._for("experts", situation).runs_aiter
             and situation.quant_method in ("", "fp8", "quark")
             and (fusion == "always" or (fusion == "without EP" and situation.ep == 1))
@@ -115,6 +146,8 @@ class VllmPolicy(Policy):
             and routing.renormalize
         )
         own = self._for("router", situation)
+        if _runs_aiter_w4a16(own) and situation.settings.preferred("experts") in (None, "aiter"):
+            return MONOLITHIC
         aiter = own.runs_aiter or (device.arch == "gfx1250" and not own.host.aiter_off)
         return router_kernel(routing, device.arch, aiter=aiter, dsv4=dsv4)
 
@@ -129,10 +162,57 @@ class VllmPolicy(Policy):
         return replace(kernel, accepts_plain_weight=True)
 
     def experts(self, problem: ExpertsProblem, situation: Situation) -> EngineKernel | str:
-        config = f"model_executor/layers/fused_moe/configs/E={problem.experts},N={problem.width}"
-        return experts_refusal(problem) or self._by_device(
-            "AiterFp8BlockExperts", "TritonExperts", config, self._for("experts", situation)
-        )
+        spec, device, own = problem.format, situation.host.device, self._for("experts", situation)
+        if spec == NVFP4 or situation.quant_method not in _EXPERTS_METHODS[spec.element]:
+            return OTHER_FORMAT
+        strict = self.inputs_refusal(situation.environ) if situation.four_bit_inputs else None
+        if reason := strict or experts_refusal(problem):
+            return reason
+        if not device.is_amd:
+            return EngineKernel(situation.timed or "vLLM's own kernel")
+        if own.runs_aiter and self.flag(situation.environ, FUSE_SHARED_EXPERTS):
+            return ARRANGED
+        if own.runs_aiter and (aiter := _aiter_experts(problem, situation)):
+            return experts_kernel(aiter, is_aiter=True)
+        if spec == MXFP4:
+            return experts_kernel("vLLM's Triton or emulation kernel")
+        if spec.is_four_bit and device.arch == "gfx1100":
+            return experts_kernel("Rdna3WNA16Experts")
+        dtype, block = triton_config_key(spec)
+        blocks = f",block_shape=[{block},{block}]" if block else ""
+        name = f"device_name={device.name.replace(' ', '_')},dtype={dtype}{blocks}.json"
+        path = f"model_executor/layers/fused_moe/configs/E={problem.experts},N={problem.width},"
+        tuned = bool(self.folder and (self.folder / f"{path}{name}").exists())
+        triton = "TritonExperts" if spec.is_fp8 else "TritonWNA16Experts"
+        return experts_kernel(triton, is_tuned=tuned)
+
+    def inputs_refusal(self, environ: Mapping[str, str]) -> str | None:
+        """Return why 16-bit activations may not stand in for those that a checkpoint asks for."""
+        strict = environ.get("VLLM_STRICT_QUANT_SCHEME", "0") != "0"
+        return "VLLM_STRICT_QUANT_SCHEME=1 forbids 16-bit activations" if strict else None
+
+
+def _aiter_experts(problem: ExpertsProblem, situation: Situation) -> str | None:
+    """Return vLLM's class for aiter's kernel, if aiter has one for the format on this GPU."""
+    if problem.format != MXFP4:
+        fp8 = {BLOCK_FP8: "AiterFp8BlockExperts", CHANNEL_FP8: "AiterFp8ChannelExperts"}
+        return fp8.get(problem.format)
+    if situation.quant_method == "compressed-tensors" and problem.activation.kind != "situ":
+        return None  # vLLM reads only Kimi-K3's as if its method were "mxfp4"
+    if situation.host.device.arch == "gfx950":
+        return "AiterMxfp4Experts"
+    return "AiterW4A16ExpertsMonolithic" if _runs_aiter_w4a16(situation) else None
+
+
+def _runs_aiter_w4a16(situation: Situation) -> bool:
+    """Return whether vLLM takes aiter's Triton MXFP4 experts, which also route, on gfx942."""
+    quark = situation.quant_method == "quark" and situation.four_bit_inputs
+    return (
+        situation.runs_aiter
+        and situation.host.device.arch == "gfx942"
+        and (quark or situation.architecture == "GptOssForCausalLM")
+        and not situation.architecture.startswith("MiniMax")  # whose routing it lacks
+    )
 
 
 def _runs_aiter_triton(problem: LinearProblem, situation: Situation) -> bool:

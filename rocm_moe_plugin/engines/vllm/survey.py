@@ -11,7 +11,7 @@ import torch
 from ...report import Entry, left_to_engine
 from ..planner import Gather, Planner
 from .layer_facts import compute_device, experts_problem, linear_refusal, routing_of
-from .policy import NOT_BLOCK_FP8, POLICY
+from .policy import MONOLITHIC, OTHER_FORMAT, POLICY
 
 
 def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: Gather) -> None:
@@ -33,7 +33,7 @@ def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: G
 
             entries[name] = plan_router(planner, router, experts, where, vllm_config, gather)
             if getattr(routed.quant_method, "is_monolithic", False):
-                reason = "the experts' kernel does its own routing"
+                reason = MONOLITHIC
         if reason:
             entries[name] = left_to_engine("router", _router_shape(router, experts), reason)
         entries[f"{name}.routed_experts"] = _experts_entry(routed, unhooked("experts"))
@@ -58,11 +58,11 @@ def _router_shape(router: Any, experts: int) -> str:
 
 def _experts_entry(routed: Any, unhooked: str | None) -> Entry:
     if not unhooked:
-        from .experts import report_entry
+        from .experts_choice import report_entry
 
         if entry := report_entry(routed):
             return entry
-    reason = unhooked or NOT_BLOCK_FP8
+    reason = unhooked or OTHER_FORMAT
     return left_to_engine("experts", str(experts_problem(routed.moe_config)), reason)
 
 

@@ -1,4 +1,4 @@
-"""A served linear's weight across loads, reloads and exports.
+"""A served layer's weights across loads, reloads and exports.
 
 vLLM knows only the plain layout, and repeats its post-load hook on whatever bytes a layer then
 holds: a new checkpoint's, our own earlier output, or some rows of each. Every row is shuffled
@@ -24,6 +24,7 @@ PANEL = 16  # rows that the shuffle mixes with each other, and with no other
 
 # On each layer that holds our output: its panels' checksums if it is shuffled, or else None.
 _MARK = "rocm_moe_checksums"
+_SCALES = "rocm_moe_scales"  # on four-bit experts: the names of the scales that we have reordered
 
 
 def patches() -> list[Patch]:
@@ -57,6 +58,25 @@ def prepare(layer: Any, convert: Callable[[Any], None], layout: str, *, keep_pad
     setattr(layer, _MARK, _checksums(layer.weight.data) if layout == BPRESHUFFLE else None)
 
 
+def prepare_scale(layer: Any, name: str) -> None:
+    """Make the scales [E, N, groups] of four-bit experts dense along N, as the kernels prefer."""
+    _reorder(getattr(layer, name), by_column=True)
+    vars(layer).setdefault(_SCALES, set()).add(name)
+
+
+def _reorder(scale: torch.Tensor, *, by_column: bool) -> None:
+    """Change a parameter's strides, and keep its values and its storage."""
+    _, n, groups = scale.shape
+    strides = (n * groups, 1, n) if by_column else (n * groups, groups, 1)
+    scale.data = scale.data.as_strided(scale.shape, strides).copy_(scale.data.clone())
+
+
+def _reorder_all(model: torch.nn.Module, *, by_column: bool) -> None:
+    for layer in model.modules():
+        for name in vars(layer).get(_SCALES, ()):
+            _reorder(getattr(layer, name), by_column=by_column)
+
+
 def _checksums(weight: torch.Tensor) -> torch.Tensor:
     """Return a position-sensitive checksum of each panel, on the CPU, where sleep mode keeps it."""
     words = weight.view(torch.uint8).reshape(len(weight) // PANEL, -1).view(torch.int64)
@@ -74,6 +94,7 @@ def _begin_direct_reload(begin: Any, model: torch.nn.Module, *args: Any, **kwarg
         (layer, layer.weight.data, getattr(layer, scale_name(layer)).data)
         for layer in _marked(model)
     ]
+    _reorder_all(model, by_column=False)
     begin(model, *args, **kwargs)
     for layer, weight, scale in served:
         plain = weight.clone() if vars(layer).pop(_MARK) is None else unshuffle(weight)
@@ -88,6 +109,7 @@ def _begin_direct_reload(begin: Any, model: torch.nn.Module, *args: Any, **kwarg
 def unshuffled(model: torch.nn.Module) -> Iterator[None]:
     """Hold every weight in vLLM's own layout for a while, in place."""
     done: list[Any] = []
+    _reorder_all(model, by_column=False)
     try:
         for layer in _marked(model):
             if getattr(layer, _MARK) is not None:
@@ -95,6 +117,7 @@ def unshuffled(model: torch.nn.Module) -> Iterator[None]:
                 done.append(layer)
         yield
     finally:
+        _reorder_all(model, by_column=True)
         for layer in done:
             layer.weight.data.copy_(shuffle(layer.weight.data))
             setattr(layer, _MARK, _checksums(layer.weight.data))

@@ -1,0 +1,104 @@
+"""The class that vLLM's modular kernel calls for a layer whose experts we serve."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, ClassVar
+
+import torch
+
+from ...experts.dispatch import run_experts
+from ...experts.problem import ExpertsProblem
+from ...formats.block_fp8 import BlockScaleWeight
+from ...formats.channel_fp8 import ChannelScaleWeight
+from ...formats.fp4 import Fp4Weight
+from ...formats.int4 import Int4Weight
+from ...formats.spec import CHANNEL_FP8, MXFP4, WeightFormat
+from ...formats.weight import Weight
+from ...selection import ENGINE
+from ..planner import PLANS
+
+
+def as_weight(spec: WeightFormat, data: torch.Tensor, scale: torch.Tensor, layout: str) -> Weight:
+    """Return a view of a layer's parameters as one of our weights."""
+    if spec == MXFP4:
+        return Fp4Weight(data, scale, None, spec.name, small_scales=True)
+    if spec.is_four_bit:
+        return Int4Weight(data, scale)
+    if spec == CHANNEL_FP8:
+        return ChannelScaleWeight(data, scale.view(data.shape[:2]), layout)
+    return BlockScaleWeight(data, scale, layout, spec.scale_rows)
+
+
+@functools.cache
+def experts_class(stock: type, problem: ExpertsProblem, plan: str) -> type:
+    """Return a subclass of one of vLLM's experts that follows the plan with this key.
+
+    The plan is kept on the class because elastic expert parallelism builds new instances.
+    """
+    return type("RocmMoeExperts", (ServedExperts, stock), {"problem": problem, "plan": plan})
+
+
+class ServedExperts:
+    """Our kernels in place of those of the class that follows this one among the bases."""
+
+    problem: ClassVar[ExpertsProblem]
+    plan: ClassVar[str]
+    quant_config: Any
+
+    def refusal(self) -> str | None:
+        """Return why vLLM's kernel must run after all. Models ask for these things late."""
+        if getattr(self, "post_gemm2_hook", None) or getattr(self, "_lora_context", None):
+            return "the model wants each expert's own result"
+        return self._fp8_refusal if self.problem.format.is_fp8 else None
+
+    @functools.cached_property
+    def _fp8_refusal(self) -> str | None:
+        config, block = self.quant_config, self.problem.format.group
+        if config.gemm1_clamp_limit not in (None, self.problem.activation.limit):
+            return "the activation's clamp was set after the layer was built"
+        if block and list(config.block_shape or ()) != [block, block]:
+            return f"the scales are not for blocks of {block}x{block}"  # as vLLM had announced
+        scales = config.w1_scale, config.w2_scale
+        if not all(scale.dtype == torch.float32 and scale.is_contiguous() for scale in scales):
+            return "the scales are not dense fp32"
+        return None
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+    @property
+    def expects_unquantized_inputs(self) -> bool:
+        quantizes = not (self.problem.quantized_input or self.refusal())
+        return quantizes or self._stock.expects_unquantized_inputs
+
+    def workspace_shapes(self, M: int, N: int, K: int, *args: Any, **kwargs: Any) -> Any:
+        if self.refusal() or ENGINE in PLANS[self.plan].backends:
+            return self._stock.workspace_shapes(M, N, K, *args, **kwargs)
+        return (0,), (0,), (M, K)
+
+    def apply(self, output: torch.Tensor, hidden_states: torch.Tensor, **call: Any) -> Any:
+        plan, config, spec = PLANS[self.plan], self.quant_config, self.problem.format
+        step = plan.at(len(hidden_states))
+        if step.backend == ENGINE or self.refusal():
+            return self._stock.apply(output, hidden_states, **call)
+        weights = call["topk_weights"].float()  # and int32 ids: the self-check compiled for those
+        if call["apply_router_weight_on_input"]:  # vLLM has applied them
+            weights = torch.ones_like(weights)
+        run_experts(
+            step.backend,
+            hidden_states,
+            call["a1q_scale"],
+            as_weight(spec, call["w1"], config.w1_scale, plan.layout),
+            as_weight(spec, call["w2"], config.w2_scale, plan.layout),
+            weights,
+            call["topk_ids"].int(),
+            call["expert_map"],
+            output,
+            step.launch,
+            activation=self.problem.activation,
+            w13_bias=config.w1_bias,
+            w2_bias=config.w2_bias,
+        )
+        return None

@@ -1,0 +1,195 @@
+"""The hook on INT4 and MXFP4 experts.
+
+vLLM's quantisation method for the checkpoint still creates and loads the parameters. For a layer
+that we serve, `ServedMethod` takes over the rest: vLLM would pad and repack the weights for its
+own kernel, and ours read the checkpoint's bytes.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from contextlib import ExitStack
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.utils import replace_parameter
+
+from ...formats.spec import INT4_BY_GROUP, MXFP4, PLAIN, WeightFormat
+from ..patches import Patch, wrap
+from ..planner import Planner
+from . import policy, weights
+from .experts_choice import choose, decline
+from .experts_kernel import as_weight
+
+_MXFP4_SELECTORS = (  # by the module that has imported each
+    ("mxfp4", "select_mxfp4_moe_backend"),
+    ("mxfp4", "select_deepseek_v4_mxfp4_moe_backend"),
+    ("quark.quark_moe", "select_mxfp4_moe_backend"),
+)
+
+
+class Stored(NamedTuple):
+    """What one of vLLM's quantisation methods loads."""
+
+    format: WeightFormat
+    input_bits: int = 16  # of the activations that the checkpoint asks for
+
+
+def _stored(method: Any, quant_config: Any) -> Stored | str | None:
+    """Return what a method loads, or why we cannot read that, or None if it is not four-bit.
+
+    The class must be the very one: a model's own subclass may do anything with the weights.
+    """
+    match type(method).__name__:
+        case "GptOssMxfp4MoEMethod" | "Mxfp4MoEMethod":  # the second: DeepSeek-V4, Kimi-K3
+            return Stored(MXFP4, 8 if getattr(method, "activation_key", None) else 16)
+        case "QuarkOCP_MX_MoEMethod" if method.weight_dtype == "mxfp4":
+            return Stored(MXFP4, {None: 16, "mxfp4": 4}.get(method.input_dtype, 8))
+        case "CompressedTensorsW4A4Mxfp4MoEMethod":
+            inputs = [s["input_activations"] for s in quant_config.target_scheme_map.values()]
+            return Stored(MXFP4, min((args.num_bits for args in inputs if args), default=16))
+        case "CompressedTensorsWNA16MoEMethod" if method.num_bits == 4:
+            return _int4(method.weight_quant)
+    return None
+
+
+def _int4(scheme: Any) -> Stored | str:
+    if not scheme.symmetric:
+        return "these INT4 weights have zero points"
+    if scheme.actorder in ("group", "dynamic"):
+        return "these INT4 weights are grouped in activation order"
+    if scheme.group_size not in INT4_BY_GROUP:
+        return f"it reads INT4 in groups of 32, 64 or 128, not {scheme.group_size or 'a row'}"
+    return Stored(INT4_BY_GROUP[scheme.group_size])
+
+
+def patch(planner: Planner) -> Patch:
+    hook = functools.partial(_get_quant_method, planner)
+    parameters = "self", "prefix", "quant_config", "moe_config"
+    return wrap(RoutedExperts, "_get_quant_method", hook, *parameters)
+
+
+def _get_quant_method(
+    planner: Planner, stock: Any, layer: Any, prefix: str, quant_config: Any, moe_config: Any
+) -> Any:
+    build = functools.partial(stock, layer, prefix, quant_config, moe_config)
+    try:
+        method, refused = build(), None
+    except NotImplementedError as error:  # if it has no MXFP4 kernel for this GPU, we may have
+        method, refused = _build_with_no_kernel(build), error
+    stored, ours = _stored(method, quant_config), None
+    if isinstance(stored, str):
+        decline(moe_config, stored)
+    elif stored and (reason := _refusal(layer, stored)):
+        decline(moe_config, reason, stored.format)
+    elif stored:
+        ours = choose(planner, moe_config, stored.format, None if refused else _experts_cls(method))
+    if ours:
+        method.__class__, method.experts_cls = _served_class(type(method)), ours
+        method.mxfp4_backend = Mxfp4MoeBackend.EMULATION  # if a model asks: bytes as loaded
+    elif refused:
+        entry = getattr(moe_config, "rocm_moe_entry", None)
+        reasons = "; ".join(entry.remarks()) if entry else policy.OTHER_FORMAT
+        raise NotImplementedError(f"{refused} Nor does rocm-moe-plugin serve it: {reasons}")
+    return method
+
+
+def _build_with_no_kernel(build: Any) -> Any:
+    with ExitStack() as stack:
+        for module, name in _MXFP4_SELECTORS:
+            owner = import_module(f"vllm.model_executor.layers.quantization.{module}")
+            lenient = wrap(owner, name, lambda *_, **__: (Mxfp4MoeBackend.EMULATION, None))
+            lenient.apply()
+            stack.callback(lenient.undo)
+        return build()
+
+
+def _experts_cls(method: Any) -> type:
+    if hasattr(method, "experts_cls"):
+        return method.experts_cls
+    # Older releases call this class's INT4 kernel without choosing.
+    return import_module("vllm.model_executor.layers.fused_moe").TritonWNA16Experts
+
+
+def _refusal(layer: Any, stored: Stored) -> str | None:
+    seams = "_get_quant_method", "forward_modular"
+    if any(getattr(type(layer), name) is not getattr(RoutedExperts, name) for name in seams):
+        return f"the model runs them through its own {type(layer).__name__}"
+    return policy.POLICY.inputs_refusal(os.environ) if stored.input_bits < 16 else None
+
+
+@functools.cache
+def _served_class(stock: type) -> type:
+    return type(stock.__name__, (ServedMethod, stock), {})  # vLLM's loaders go by the name
+
+
+class ServedMethod(FusedMoEMethodBase):
+    """All that a quantisation method does once its weights are loaded."""
+
+    experts_cls: Any
+    is_monolithic = skip_forward_padding = has_unpadded_output = False
+    supports_pre_processed_weights = False  # the weight cache's would be in another layout
+    supports_eplb = True
+
+    def maybe_roundup_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
+        return self.experts_cls.problem.hidden, self.experts_cls.problem.width
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        for name in "w13", "w2":
+            values, scale = _values_name(layer, name), f"{name}_weight_scale"
+            if getattr(getattr(layer, values), "is_transposed", False):  # INT4, in older releases
+                replace_parameter(layer, values, getattr(layer, values).data.mT.contiguous())
+                replace_parameter(layer, scale, getattr(layer, scale).data.mT)
+            weights.prepare_scale(layer, scale)
+            parts = getattr(layer, values).data, getattr(layer, scale).data
+            as_weight(self.experts_cls.problem.format, *parts, PLAIN).check(name)
+        config = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        tables = layer._expert_routing_tables()
+        prepare = maybe_make_prepare_finalize(self.moe, config, tables, allow_new_interface=True)
+        self.moe_kernel = FusedMoEKernel(prepare, self.experts_cls(self.moe, config))
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        # vLLM's loaders have zeroed w2's bias on every tensor-parallel rank but the first.
+        return FusedMoEQuantConfig.make(
+            weight_dtype="mxfp4" if self.experts_cls.problem.format == MXFP4 else "int4",
+            w1_scale=layer.w13_weight_scale,
+            w2_scale=layer.w2_weight_scale,
+            w1_bias=getattr(layer, "w13_bias", None),
+            w2_bias=getattr(layer, "w2_bias", None),
+        )
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        return self.moe_kernel.apply(
+            x,
+            getattr(layer, _values_name(layer, "w13")),
+            getattr(layer, _values_name(layer, "w2")),
+            topk_weights,
+            topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
+        )
+
+
+def _values_name(layer: Any, name: str) -> str:
+    packed = f"{name}_weight_packed"  # as compressed-tensors has it
+    return packed if hasattr(layer, packed) else f"{name}_weight"
