@@ -95,13 +95,23 @@ def read_json(path: Path, limit: int) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}"
-        raise InputError(f"{path} is not JSON: {error.msg} at {where}") from None
+        raise InputError(f"{path} is not JSON: {_json_fault(error)}") from None
     except (RecursionError, ValueError) as error:  # endless nesting, or endless digits
         raise InputError(f"{path} is not JSON that can be read: {error}") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object, not {value!r:.40}")
     return value
+
+
+def _json_fault(error: json.JSONDecodeError) -> str:
+    """Return what is wrong and where, quoting the text, since the parser's words seldom say."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
+    where = f"line {error.lineno}, column {error.colno}"
+    if not after:
+        return f"it is cut short at {where}" if before else "it is empty"
+    if before.endswith(",") and after[0] in "]}":
+        return f"a comma comes before the {after[0]} at {where}"
+    return f"{error.msg} at {where}, which reads {after.splitlines()[0]!r:.40}"
 
 
 def check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
@@ -110,6 +120,8 @@ def check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
     if destination.is_dir() or destination.is_block_device():
         kind = "a folder" if destination.is_dir() else "a disk"
         raise InputError(f"{output} is {kind}; name a file to write")
+    if destination.is_symlink() and not destination.exists():
+        raise InputError(f"cannot write {output}: its links form a loop")
     if not (folder := next(filter(os.path.exists, destination.parents))).is_dir():
         raise InputError(f"cannot write {output}: {folder} is not a folder")
     if file_identity(output) in map(file_identity, inputs):

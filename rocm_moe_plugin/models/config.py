@@ -63,6 +63,10 @@ class Config:
             raise self.error(f"{name} must be {_TYPE_NAMES[type(default)]}", value)
         return value
 
+    def word(self, *names: str, default: str = "") -> str:
+        """Return a field that names one of a set of choices, in lower case."""
+        return str(self.get(*names, default=default)).strip().lower()
+
     def size(self, *names: str, default: int | None = None, most: int = LARGEST_SIZE) -> int:
         """Return a whole number. It is required if there is no default, and may be 0 if that is."""
         name, value = self._find(names)

@@ -49,10 +49,8 @@ def routing(config: Config) -> Routing:
             topk_groups=config.size("topk_group", default=1) if groups else 1,
             renormalize=config.get("norm_topk_prob", "moe_renormalize", "route_norm", default=True),
             scale=config.get("routed_scaling_factor", "route_scale", default=1.0),
-            scoring=config.get(*scorings, default="softmax"),
-            has_bias=config.get(
-                *biases, default=config.get("topk_method", default="") == "noaux_tc"
-            ),
+            scoring=config.word(*scorings, default="softmax"),
+            has_bias=config.get(*biases, default=config.word("topk_method") == "noaux_tc"),
         )
     except InputError:
         raise
@@ -62,7 +60,7 @@ def routing(config: Config) -> Routing:
 
 def activation(config: Config) -> Activation | str:
     """Return the experts' activation, or its name if no kernel of ours computes it."""
-    name = config.get("hidden_act", default="silu")
+    name = config.word("hidden_act", default="silu")
     limit = config.get("swiglu_limit", default=0.0) or None
     alpha = config.get("swiglu_alpha", default=Activation.alpha)
     beta = config.get("activation_situ_beta", default=1.0)
@@ -76,7 +74,7 @@ def activation(config: Config) -> Activation | str:
             return Activation(name, limit, beta=beta, linear_beta=linear_beta)
     except ValueError as error:
         raise InputError(f"{config.name} describes no valid activation: {error}") from None
-    return f"{name:.40}"
+    return f"{name!r:.40}"
 
 
 def expert_width(config: Config) -> int:

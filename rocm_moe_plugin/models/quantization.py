@@ -31,7 +31,7 @@ class Quantization:
             declared = Config(
                 declared.name, {**declared.outer, **declared.section("quantization").outer}
             )
-        self.method: str = declared.get("quant_method", default="").lower()
+        self.method: str = declared.word("quant_method")
         if declared.has("quant_algo"):
             self.method = "modelopt"
         self._config = config
@@ -49,8 +49,8 @@ class Quantization:
             default = Scheme("not quantised, going by config.json")
         elif self.method == "fp8":
             default = schemes.fp8(declared)
-            stored = declared.get("store_dtype", "expert_dtype", default="")
-            if (stored or config.get("expert_dtype", default="")) in ("fp4", "mxfp4"):
+            stored = declared.word("store_dtype", "expert_dtype")
+            if (stored or config.word("expert_dtype")) in ("fp4", "mxfp4"):
                 return default, Scheme.of(MXFP4), ()
         elif self.method in ("mxfp4", "gpt_oss_mxfp4"):  # which leaves every linear in 16 bits
             return NOT_QUANTIZED, Scheme.of(MXFP4), ()

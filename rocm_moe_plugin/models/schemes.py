@@ -28,7 +28,7 @@ NOT_QUANTIZED = Scheme("not quantised")
 
 def fp8(declared: Config) -> Scheme:
     """Read `quant_method: fp8`, which DeepSeek, Qwen, GLM and MiniMax use."""
-    static = declared.get("activation_scheme", default="dynamic") != "dynamic"
+    static = declared.word("activation_scheme", default="dynamic") != "dynamic"
     block = declared.get("weight_block_size", default=[])
     return _fp8("block" if block else "tensor", block, "static" if static else "dynamic")
 
@@ -38,9 +38,9 @@ def compressed_tensors(group: Config) -> Scheme:
     weights, activations = group.section("weights"), group.section("input_activations")
     if not weights.outer:
         return NOT_QUANTIZED
-    kind = "fp" if weights.get("type", default="int") == "float" else "int"
+    kind = weights.word("type", default="int").replace("float", "fp")
     element = f"{kind}{weights.size('num_bits', default=8)}"
-    size, strategy = _group_size(weights), weights.get("strategy", default="")
+    size, strategy = _group_size(weights), weights.word("strategy")
     strategy = strategy or ("group" if size else "tensor")
     inputs = _inputs(activations, static=not activations.outer.get("dynamic"))
     if element == "fp8":
@@ -51,11 +51,11 @@ def compressed_tensors(group: Config) -> Scheme:
     if element == "fp4":
         return _fp4(size, four_bit_inputs=activations.size("num_bits", default=16) == 4)
     if element != "int4":
-        return Scheme(element.upper())
+        return Scheme(f"{element.upper():.20}")
     if not weights.get("symmetric", default=True):
         return Scheme("INT4 with zero points")
     # "weight" and "static" order the columns only while calibrating, and store no g_idx.
-    if weights.outer.get("actorder") in (True, "group", "dynamic"):
+    if str(weights.outer.get("actorder")).lower() in ("true", "group", "dynamic"):
         return Scheme("INT4 with activation order")
     if inputs != "16-bit":
         return Scheme("INT4 with quantised inputs")
@@ -67,22 +67,22 @@ def compressed_tensors(group: Config) -> Scheme:
 def quark(declared: Config) -> Scheme:
     """Read Quark's `global_quant_config`, or an entry of its `layer_quant_config`."""
     weights, activations = (_first_stage(declared, name) for name in ("weight", "input_tensors"))
-    element = weights.get("dtype", default="bfloat16")
+    element = weights.word("dtype", default="bfloat16")
     if element in ("bfloat16", "float16"):
         return NOT_QUANTIZED
     if element == "fp8_e4m3":
         inputs = _inputs(activations, static=not activations.get("is_dynamic", default=False))
-        strategy = weights.get("qscheme", default="per_tensor").removeprefix("per_")
+        strategy = weights.word("qscheme", default="per_tensor").removeprefix("per_")
         return _fp8(strategy, weights.get("block_size", default=[]), inputs)
     if element == "fp4":
-        four_bit = activations.get("dtype", default="") == "fp4"
+        four_bit = activations.word("dtype") == "fp4"
         return _fp4(_group_size(weights), four_bit_inputs=four_bit)
     return Scheme(f"{element.upper():.20} in Quark's layout")
 
 
 def modelopt(declared: Config) -> Scheme:
     """Read ModelOpt's `quant_algo`, for the whole model or one of its `quantized_layers`."""
-    algorithm = declared.get("quant_algo", default="").upper()
+    algorithm = declared.word("quant_algo").upper()
     if algorithm in ("NVFP4", "W4A16_NVFP4"):
         return _fp4(_group_size(declared) or 16, four_bit_inputs=algorithm == "NVFP4")
     if algorithm == "FP8_PER_CHANNEL_PER_TOKEN":

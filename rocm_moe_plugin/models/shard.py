@@ -78,7 +78,7 @@ def shard_of(config: Config, tp: int = 1, ep: int = 1, shared: SharedLayout = "c
     config = replace(config, family=family)
     quantization = Quantization(config)
     # Engines serve a float32 checkpoint in 16 bits.
-    dtype = "float16" if config.get("dtype", "torch_dtype", default="") == "float16" else "bfloat16"
+    dtype = "float16" if config.word("dtype", "torch_dtype") == "float16" else "bfloat16"
     num_layers = config.size("num_hidden_layers", most=MAX_LAYERS)
     shard = Shard(config, outer, num_layers, dtype, quantization.method)
     if family is UNKNOWN:
@@ -139,7 +139,7 @@ def _add_experts(shard: Shard, quantization: Quantization, layer: int, tp: int, 
     if scheme.format is None:
         shard.unserved["experts", scheme.title].append(name)
     elif isinstance(activation := moe.activation(config), str):
-        shard.unserved["experts", f"{scheme.title} with a {activation} activation"].append(name)
+        shard.unserved["experts", f"{scheme.title} with the activation {activation}"].append(name)
     else:
         width, cuts = moe.expert_width(config), max(tp // ep, 1)
         if scheme.format == MXFP4:  # the engines deal out whole groups, and pad the last rank's

@@ -74,6 +74,32 @@ def test_colliding_tables_are_a_finding_and_aiter_does_not_get_to_rewrite_them(
     assert result.cases and not aiter.calls
 
 
+@pytest.mark.parametrize(
+    ("spoil", "remedy"),
+    [
+        (lambda text: text + text.splitlines()[-1] + "\n", "tables merge` mends"),
+        (lambda text: text.replace(",ck,", ",kc,"), "tables lint` lists"),
+    ],
+)
+def test_a_single_table_that_would_stop_aiter_is_a_finding(spoil, remedy, check, pretend, tables):
+    tables["bpreshuffle"].write_text(spoil(tables["bpreshuffle"].read_text()))
+    aiter = pretend(MI355X)
+    result = check()
+    assert result.status == 1 and remedy in result.json["findings"][0] and not aiter.calls
+
+
+def test_experts_are_checked_in_the_checkpoints_format(check, pretend, kernels):
+    pretend(MI250X)
+    fields = MOE | {"architectures": ["GptOssForCausalLM"]}
+    fields["quantization_config"] = {"quant_method": "mxfp4"}
+    shape = "8 experts of 256x128, top-2, MXFP4, swigluoai (clamped at 7.0, alpha 1.702, "
+    experts = (f"{shape}interleaved), biases", "triton", None)
+    result = check(**fields)
+    assert result.status == 0 and experts in result.cases
+    kernels.wrong = lambda launch: True
+    assert check(**fields).failed == [experts]
+
+
 def test_the_tuning_files_launches_are_checked_too(check, pretend, kernels, monkeypatch, tmp_path):
     launch = Launch(32, 32)
     entry = measured(LinearProblem(n=384, k=256, fp8=MI250X.fp8), {64: launch}, MI250X)

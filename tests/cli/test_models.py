@@ -141,7 +141,7 @@ def test_other_spellings_of_a_router(fields, routing):
     ("fields", "activation"),
     [
         ({"swiglu_limit": 10}, Activation(limit=10)),
-        ({"swiglu_limit": 0}, Activation()),
+        ({"swiglu_limit": 0, "hidden_act": "SiLU"}, Activation()),
         (
             {"hidden_act": "swigluoai", "swiglu_limit": 7.0, "swiglu_alpha": 1.5},
             Activation("swigluoai", 7, 1.5),
@@ -155,7 +155,7 @@ def test_the_activation_is_read(fields, activation):
 def test_an_activation_that_we_lack_is_left_to_the_engine():
     shard = deepseek(hidden_act="gelu")
     assert not shard.experts
-    assert list(shard.unserved) == [("experts", "block FP8 with a gelu activation")]
+    assert list(shard.unserved) == [("experts", "block FP8 with the activation 'gelu'")]
 
 
 def test_gated_and_linear_attention_and_a_qkv_bias():

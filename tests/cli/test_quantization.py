@@ -1,9 +1,11 @@
 """How checkpoints declare their formats, layer by layer."""
 
+import copy
 import json
 
 import pytest
 
+from rocm_moe_plugin.files import InputError
 from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
 from rocm_moe_plugin.models.config import Config, load_config
 from rocm_moe_plugin.models.shard import shard_of
@@ -114,6 +116,7 @@ def test_each_layer_gets_its_own_scheme(declared, expected):
     [
         (compressed(group(group_size=128, actorder="weight")), "INT4 (groups of 128)"),
         (compressed(group(type="float")), "MXFP4"),
+        (compressed(group(type="FLOAT", strategy="GROUP")), "MXFP4"),  # its library takes any case
         (compressed(group(type="float", strategy="tensor_group", group_size=16)), "NVFP4"),
     ],
 )
@@ -160,3 +163,33 @@ def test_modelopts_file_beside_the_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MODEL | {"quantization_config": None}))
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(declared))
     assert schemes(shard_of(load_config(str(tmp_path)))) == [NONE, *["NVFP4"] * 3]
+
+
+def places(value):
+    """Yield the container and key of every value in a JSON document."""
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        fp8(ignored_layers=["gate"], store_dtype="fp8"),
+        compressed(fp8_group([ATTENTION]), group(actorder=None), ignore=["lm_head"]),
+        quark(QUARK_NVFP4, ["lm_head"], {"*self_attn*": QUARK_BLOCK}),
+        {"quantization": {"quant_algo": "", "quantized_layers": {"mlp": {"quant_algo": "NVFP4"}}}},
+    ],
+)
+def test_an_absurd_value_is_read_or_refused_and_never_crashes(declared):
+    declared, outcomes, where = copy.deepcopy(declared), set(), "test, quantization_config"
+    for container, key in places(declared):
+        kept = container[key]
+        for container[key] in None, True, -1, 1e400, 10**30, "", "re:*", [], [[]], {"a": 1}:
+            try:
+                outcomes.add(type(read(declared)).__name__)
+            except InputError as error:
+                outcomes.add(str(error)[: len(where)])
+        container[key] = kept
+    assert outcomes == {"Shard", where}
