@@ -90,6 +90,10 @@ class Device:
         """Whether the matrix unit multiplies this FP8 type."""
         return self.facts.has_fp8_matmul and fp8 == self.fp8
 
+    def runs_like(self, other: Device) -> bool:
+        """Whether both run the same kernels with the same launches, if not as fast."""
+        return (self.arch, self.compute_units) == (other.arch, other.compute_units)
+
     def __str__(self) -> str:
         if not self.is_gpu:
             return self.name

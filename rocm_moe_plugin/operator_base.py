@@ -77,7 +77,7 @@ class Operator(ABC, Generic[P]):
 
     name: ClassVar[str]  # in reports, tuning files and ROCM_MOE_<NAME>
     backends: ClassVar[Backends[Any]]
-    launch_type: ClassVar[type | None] = None  # of the settings that `tune` varies
+    launch_types: ClassVar[Mapping[str, type]] = {}  # by backend, the settings that `tune` varies
     owns_layout: ClassVar[bool] = False  # it lays out its weight, and may mix backends on it
     ranks_must_agree: ClassVar[bool] = False
     tuning_share: ClassVar[float] = 1.0  # of `tune`'s budget, for each problem
@@ -148,7 +148,9 @@ class Operator(ABC, Generic[P]):
         layout, measured = measurement.layout, measurement.backends
         is_ours, mixed = layout in self.layouts(problem), len(measured) > 1
         shared = bool(context.engine and context.engine.layout == layout) and (
-            not is_ours or (ENGINE in measured and (mixed or layout != PLAIN))
+            not is_ours
+            or (mixed and not self.owns_layout)
+            or (ENGINE in measured and (mixed or layout != PLAIN))
         )
         if not (shared or is_ours):
             raise UnfitError(f"this weight cannot be laid out as {layout!r:.40}")
@@ -169,7 +171,7 @@ class Operator(ABC, Generic[P]):
 
         steps = []
         for backend, step in zip(backends, measurement.steps, strict=True):
-            kind = self.launch_type if backend == step.backend == "triton" else None
+            kind = self.launch_types.get(backend) if backend == step.backend else None
             launch = read_launch(kind, step.launch) if kind and step.launch else None
             if launch and not self.fits(launch, step.tokens, problem):
                 raise UnfitError(f"{launch} does not fit M={step.tokens}")
@@ -280,6 +282,12 @@ class Operator(ABC, Generic[P]):
 
     def nearby_launches(self, launch: Any, tokens: int, problem: P, device: Device) -> list[Any]:
         """Return the launches that differ from this one by one setting, the likeliest first."""
+        return []
+
+    def vendor_launches(
+        self, backend: str, problem: P, layout: str, tokens: int, context: Context
+    ) -> list[Any]:
+        """Return a vendor's ready-built kernels that `tune` times beside its default one."""
         return []
 
     def tuning_priority(self, problem: P) -> int:

@@ -14,13 +14,13 @@ from .. import __version__
 from ..files import InputError
 from ..libraries import cu_num
 from ..settings import Settings, plugin_switch
-from . import explain, tables
+from . import explain, merge_tuning, tables
 from .bench import command as bench
 from .check import command as check
 from .output import BAD_INPUT, INTERRUPTED, Outcome, printable, progress
 from .tune import command as tune
 
-COMMANDS = (explain, check, bench, tune, tables)
+COMMANDS = (explain, check, bench, tune, merge_tuning, tables)
 
 
 def parser() -> argparse.ArgumentParser:

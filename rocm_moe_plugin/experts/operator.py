@@ -7,7 +7,7 @@ rebalances them. So aiter's experts, which need shuffled weights, are the engine
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..device import Device
 from ..formats.spec import BLOCK_FP8, PLAIN, SILU
@@ -32,7 +32,7 @@ FEW_TOKENS = 13  # for a backend that has one kernel for every batch
 class ExpertsOperator(Operator[ExpertsProblem]):
     name = "experts"
     backends = BACKENDS
-    launch_type = ExpertsLaunch
+    launch_types: ClassVar = {"triton": ExpertsLaunch}
     tuning_share = 4.0
 
     fits = staticmethod(tuned.fits)  # type: ignore[assignment]

@@ -16,6 +16,7 @@ import torch
 
 from ..formats.block_fp8 import BlockScaleWeight
 from ..tensors import dense
+from ..tuning.aiter_tables import AiterKernel
 from .problem import BPRESHUFFLE
 
 
@@ -35,6 +36,7 @@ def blockscale_linear(
     weight: BlockScaleWeight,
     bias: torch.Tensor | None,
     out_dtype: torch.dtype,
+    kernel: AiterKernel | None = None,  # in place of the one that aiter's tables give
 ) -> torch.Tensor:
     shuffled = weight.layout == BPRESHUFFLE
     if x_scale is None:
@@ -43,6 +45,23 @@ def blockscale_linear(
         )
     else:
         x, x_scale = dense(x), _to_aiter_scale_layout(x_scale) if shuffled else dense(x_scale)
-    gemm = aiter.gemm_a8w8_blockscale_bpreshuffle if shuffled else aiter.gemm_a8w8_blockscale
-    y = gemm(x, weight.data, x_scale, weight.scale, dtype=out_dtype)
+    if kernel is None:
+        gemm = aiter.gemm_a8w8_blockscale_bpreshuffle if shuffled else aiter.gemm_a8w8_blockscale
+        y = gemm(x, weight.data, x_scale, weight.scale, dtype=out_dtype)
+    else:
+        y = x.new_empty((len(x), len(weight.data)), dtype=out_dtype)
+        if kernel.library == "ck":
+            aiter.gemm_a8w8_blockscale_bpreshuffle_ck(
+                x, weight.data, x_scale, weight.scale, y, kernelName=kernel.name
+            )
+        else:
+            aiter.gemm_a8w8_blockscale_bpreshuffle_asm(
+                x,
+                weight.data,
+                y,
+                x_scale,
+                weight.scale,
+                splitK=kernel.split_k,
+                kernelName=kernel.name,
+            )
     return y if bias is None else y.add_(bias)

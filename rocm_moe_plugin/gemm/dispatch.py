@@ -7,6 +7,7 @@ import torch
 from ..formats.block_fp8 import BlockScaleWeight
 from ..selection import backend_module
 from ..tensors import launching_on
+from ..tuning.aiter_tables import AiterKernel
 from .triton_launch import Launch
 
 
@@ -17,13 +18,14 @@ def run_linear(
     weight: BlockScaleWeight,
     bias: torch.Tensor | None,
     out_dtype: torch.dtype,
-    launch: Launch | None = None,
+    launch: Launch | AiterKernel | None = None,
 ) -> torch.Tensor:
     """Return x @ weight.T + bias. x [M, K] is FP8 with `x_scale`, or 16-bit if that is None."""
     if x.shape[0] == 0:  # an idle data-parallel rank: HIP rejects an empty grid
         return x.new_empty((0, weight.data.shape[0]), dtype=out_dtype)
     # A launch with fused quantisation was timed on 16-bit input, so FP8 input goes by the rule.
-    settings = (launch,) if launch and (x_scale is None or not launch.quantizes) else ()
+    unfit = isinstance(launch, Launch) and launch.quantizes and x_scale is not None
+    settings = (launch,) if launch and not unfit else ()
     with launching_on(x.device):
         module = backend_module(__package__, backend)
         return module.blockscale_linear(x, x_scale, weight, bias, out_dtype, *settings)

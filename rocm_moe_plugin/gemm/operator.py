@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..device import Device
 from ..operator_base import Context, Operator, TableRows, doubling_spans
@@ -12,8 +12,8 @@ from ..report import batch_sizes
 from ..selection import ANY_SIZE, ENGINE, Host, Plan, Step
 from ..tuning.aiter_tables import AiterKernel, AiterTables, coarse_m, installed_tables, lookup
 from ..tuning.following import UnfitError
-from . import trials, tuned
-from .aiter_coverage import AiterCoverage
+from . import aiter_kernels, trials, tuned
+from .aiter_coverage import UNTUNED, AiterCoverage
 from .backends import BACKENDS
 from .problem import BLOCK, BPRESHUFFLE, LAYOUTS, PLAIN, LinearProblem
 from .triton_launch import Launch, bucket
@@ -30,7 +30,7 @@ SCALE_COPY_US = 1.0  # one more launch, to transpose the activation scales
 class LinearOperator(Operator[LinearProblem]):
     name = "linear"
     backends = BACKENDS
-    launch_type = Launch
+    launch_types: ClassVar = {"triton": Launch, "aiter": AiterKernel}
     owns_layout = True
     input_forms = ("16-bit", "FP8")
 
@@ -96,11 +96,20 @@ class LinearOperator(Operator[LinearProblem]):
         if "aiter" not in plan.backends:
             return plan
         coverage = _coverage(problem, plan.layout, context, forced)
-        if plan.tuned and (reason := self._gaps(coverage, problem, plan.layout, context)):
+        by_name = [step.launch is not None for step in plan.steps if step.backend == "aiter"]
+        if any(by_name) and plan.layout == PLAIN:
+            raise UnfitError("the aiter kernels that it names read shuffled weights")
+        by_table = plan.tuned and not all(by_name)
+        if by_table and (reason := self._gaps(coverage, problem, plan.layout, context)):
             raise UnfitError(f"it needs aiter: {reason}")
         steps: list[Step] = []
         for sizes, step in plan.spans(ANY_SIZE):
-            steps += coverage.steps(sizes.start, step.tokens) if step.backend == "aiter" else [step]
+            if step.backend != "aiter":
+                steps.append(step)
+            elif step.launch:
+                steps.append(step._replace(kernel=step.launch))
+            else:
+                steps += coverage.steps(sizes.start, step.tokens)
         completed = replace(plan, steps=tuple(steps))
         notes = _aiter_notes(plan, completed, problem, coverage)
         return replace(completed, notes=(*plan.notes, *notes))
@@ -149,8 +158,17 @@ class LinearOperator(Operator[LinearProblem]):
     def bytes_per_token(self, problem: LinearProblem) -> int:
         return 4 * (problem.n + problem.k)
 
-    def fits(self, launch: Launch, tokens: int, problem: LinearProblem) -> bool:
+    def fits(self, launch: Launch | AiterKernel, tokens: int, problem: LinearProblem) -> bool:
+        if isinstance(launch, AiterKernel):
+            return aiter_kernels.fits(launch, problem)
         return tuned.fits(launch, tokens, problem.n, problem.k)
+
+    def vendor_launches(
+        self, backend: str, problem: LinearProblem, layout: str, tokens: int, context: Context
+    ) -> list[AiterKernel]:
+        if (backend, layout) != ("aiter", BPRESHUFFLE):
+            return []
+        return aiter_kernels.named_kernels(problem, tokens, context.host.device, context.tables)
 
     def tuning_priority(self, problem: LinearProblem) -> int:
         return problem.n * problem.k
@@ -210,7 +228,7 @@ def _aiter_notes(
         if isinstance(step.kernel, AiterKernel) and not coverage.repeatable(step.kernel)
     ):
         yield f"not bitwise repeatable at M={varying}: aiter adds K splits with atomics"
-    if not coverage.rows:
+    if not coverage.rows and any(step.kernel == UNTUNED for _, step in spans):
         yield "untuned: aiter runs its default kernel"
     if problem.copies_scales and chosen.layout == BPRESHUFFLE:
         yield "one more launch transposes the scales of its input"

@@ -11,7 +11,7 @@ from .. import device
 from ..formats.block_fp8 import BlockScaleWeight
 from ..formats.layout import shuffle
 from ..self_check import SelfCheck
-from ..tuning.aiter_tables import installed_tables
+from ..tuning.aiter_tables import AiterKernel, installed_tables
 from . import torch_backend
 from .aiter_coverage import UNTUNED, AiterCoverage
 from .dispatch import run_linear
@@ -57,9 +57,13 @@ class LinearCheck(SelfCheck):
         # A layer with a bias also runs without: only one tensor-parallel rank may add it.
         self._biases = [None, bias] if problem.has_bias else [None]
 
-    def fault(self, backend: str, tokens: int, launch: Launch | None = None) -> str | None:
+    def fault(
+        self, backend: str, tokens: int, launch: Launch | AiterKernel | None = None
+    ) -> str | None:
         """Describe what the backend gets wrong on 16-bit or FP8 input, or return None."""
-        repeatable = self._can_vary(backend) and (backend != "aiter" or self._aiter_repeats(tokens))
+        repeatable = self._can_vary(backend) and (
+            backend != "aiter" or self._aiter_repeats(tokens, launch)
+        )
         for bias in self._biases:
             run = functools.partial(
                 run_linear,
@@ -73,10 +77,11 @@ class LinearCheck(SelfCheck):
                 return fault
         return None
 
-    def _aiter_repeats(self, m: int) -> bool:
+    def _aiter_repeats(self, m: int, named: object) -> bool:
         layout, gpu = self.weight.layout, device.describe(self._where)
         coverage = AiterCoverage(self._problem, layout, gpu, installed_tables())
-        return coverage.repeatable(coverage.kernel(m) or UNTUNED)
+        kernel = named if isinstance(named, AiterKernel) else coverage.kernel(m)
+        return coverage.repeatable(kernel or UNTUNED)
 
     def judge(
         self,

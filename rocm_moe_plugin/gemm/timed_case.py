@@ -14,12 +14,16 @@ from ..selection import Step
 from ..timed_case import Calls, Run, TimedCase, cache_bytes, normal
 from . import torch_backend
 from .dispatch import run_linear
-from .problem import PLAIN, LinearProblem, blocks
+from .problem import BPRESHUFFLE, PLAIN, LinearProblem, blocks
 from .self_check import DISTINCT_ROWS, LinearCheck
 from .triton_launch import Launch
 
 MAX_COPIES = 512
 FLOPS_PER_REPLAY = 2e11  # a large product hardly notices whether its weight is cached
+
+
+class _ByColumn(functools.partial[torch.Tensor]):
+    """A kernel whose input comes with column-major scales."""
 
 
 class TimedLinear(TimedCase):
@@ -45,16 +49,21 @@ class TimedLinear(TimedCase):
         run = functools.partial(
             run_linear, step.backend, bias=None, out_dtype=dtype, launch=step.launch
         )
-        return [functools.partial(run, weight=weight) for weight in self._weights[layout]]
+        # In serving, the quantisers before aiter's shuffled GEMM write its layout, if they can.
+        by_column = (step.backend, layout) == ("aiter", BPRESHUFFLE)
+        bound = _ByColumn if by_column and not self._problem.copies_scales else functools.partial
+        return [bound(run, weight=weight) for weight in self._weights[layout]]
 
     def fault(self, run: Run, tokens: int, forms: int, *, ours: bool) -> str | None:
         return self._check.judge(run, tokens, (False, True)[:forms])
 
     def calls(self, runs: Sequence[Run], tokens: int, form: int) -> Calls:
         p = self._problem
-        inputs = next(self.inputs(p, tokens, form, self._rng))
+        x, x_scale = next(self.inputs(p, tokens, form, self._rng))
+        if x_scale is not None and isinstance(runs[0], _ByColumn):
+            x_scale = x_scale.T.contiguous().T
         count = min(max(len(runs), 32), max(3, int(FLOPS_PER_REPLAY / (2 * tokens * p.n * p.k))))
-        return [functools.partial(runs[at % len(runs)], *inputs) for at in range(count)]
+        return [functools.partial(runs[at % len(runs)], x, x_scale) for at in range(count)]
 
     @staticmethod
     def inputs(

@@ -64,11 +64,18 @@ class AiterTables:
         return [table for path in self.family_files(family) if (table := _usable(path, family))]
 
     def rows(self, layout: str, shape: Shape) -> Mapping[int, Row]:
-        """The shape's rows, by M."""
+        """Return the shape's rows, by M."""
+        shapes = self._shapes(layout)
+        return shapes.get(shape) or shapes.get(("", *shape[1:]), {})  # no gfx: any will match
+
+    def kernels(self, layout: str) -> set[AiterKernel]:
+        """Return the kernels that any row names."""
+        return {row.kernel for rows in self._shapes(layout).values() for row in rows.values()}
+
+    def _shapes(self, layout: str) -> dict[Shape, dict[int, Row]]:
         if layout not in self._rows:
             self._rows[layout] = _by_shape(self.tables(GEMM_FAMILIES[layout]))
-        shapes = self._rows[layout]
-        return shapes.get(shape) or shapes.get(("", *shape[1:]), {})  # no gfx: any will match
+        return self._rows[layout]
 
 
 @functools.cache

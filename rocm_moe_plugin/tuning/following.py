@@ -54,7 +54,7 @@ def extended(steps: list[Step], fits: Callable[[Any, int], bool]) -> tuple[Step,
 
 
 def read_launch(kind: type[L], given: object) -> L:
-    """Build launch settings, a dataclass of integers, flags and dataclasses, from their JSON."""
+    """Build launch settings, a dataclass of plain values and dataclasses, from their JSON."""
     types, values = get_type_hints(kind), {}
     try:
         if not isinstance(given, Mapping):

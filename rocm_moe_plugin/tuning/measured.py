@@ -72,9 +72,14 @@ class Tuning:
     ) -> list[str]:
         """Return a message for entries that are ignored, or were timed with other libraries."""
         ours = [m for m in self.measurements if same_model(m.device, device)]
-        others = [str(m.device) for m in self.measurements if not same_model(m.device, device)]
+        others = [m.device for m in self.measurements if not same_model(m.device, device)]
         messages = [
             f"ignoring the entries measured on {other}: this is {device}"
+            + (
+                "; `rocm-moe merge-tuning --also-for` accepts them"
+                if other.runs_like(device)
+                else ""
+            )
             for other in dict.fromkeys(others)
         ]
         messages += [
@@ -104,7 +109,7 @@ def same_model(a: Device, b: Device) -> bool:
     Instinct GPU "AMD Radeon Graphics", and that name matches any.
     """
     names = {_model(a), _model(b)} - {"graphics", ""}
-    return (a.arch, a.compute_units) == (b.arch, b.compute_units) and len(names) <= 1
+    return a.runs_like(b) and len(names) <= 1
 
 
 def _model(device: Device) -> str:

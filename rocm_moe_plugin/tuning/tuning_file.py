@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..device import Device
 from ..files import MIB, InputError, read_json, update_file
-from .measured import Measurement, TimedStep, Tuning
+from .measured import Measurement, TimedStep, Tuning, same_model
 
 FORMAT = "rocm-moe-tuning"
 FORMAT_VERSION = 1
@@ -42,24 +44,56 @@ def load_tuning(path: Path | None) -> Tuning:
 def read_tuning(path: Path) -> Tuning:
     document = _document(path)
     digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
-    return Tuning(_measurements(path, document), digest)
+    return Tuning(tuple(entry.measurement for entry in _stored(path, document)), digest)
+
+
+class Stored(NamedTuple):
+    """An entry as it stands in a file, unknown fields included, and as this release reads it."""
+
+    fields: dict[str, Any]
+    measurement: Measurement
+
+    def for_device(self, gpu: Device) -> Stored:
+        named = {"device": asdict(gpu), "measured_on": self.measurement.device.name}
+        return Stored(self.fields | named, replace(self.measurement, device=gpu))
+
+
+def read_entries(path: Path) -> list[Stored]:
+    return _stored(path, _document(path))
 
 
 def record(path: Path, measurement: Measurement) -> None:
-    """Add a measurement to the file, in place of any for the same device and problem.
+    """Add a measurement to the file, in place of any for the same device and problem."""
+    add_entries(path, [Stored(as_json(measurement), measurement)])
 
-    The file is locked and read again, so that runs which share it keep each other's entries.
+
+def add_entries(path: Path, entries: list[Stored], spare: Sequence[Stored] = ()) -> tuple[int, int]:
+    """Add entries to a file. Return how many it then has, and how many a later one replaced.
+
+    `spare` entries are added where there is no other. The file is locked and read again, so that
+    runs which share it keep each other's entries.
     """
-    identity = measurement.operator, measurement.problem, measurement.device
+    kept: list[Stored] = []
+    replaced = 0
 
     def merged() -> str:
+        nonlocal replaced
         new = {"format": FORMAT, "format_version": FORMAT_VERSION, "entries": []}
         document: dict[str, Any] = _document(path) if path.exists() else new
-        pairs = zip(document["entries"], _measurements(path, document), strict=True)
-        kept = [entry for entry, known in pairs if not known.is_for(*identity)]
-        return json.dumps(document | {"entries": [*kept, as_json(measurement)]}, indent=1) + "\n"
+        everything = [*spare, *_stored(path, document), *entries]
+        devices: dict[str, list[Device]] = defaultdict(list)  # of the entries kept, by problem
+        for at, entry in reversed(list(enumerate(everything))):
+            m = entry.measurement
+            later = devices[json.dumps((m.operator, m.problem), sort_keys=True)]
+            if any(same_model(m.device, other) for other in later):
+                replaced += at >= len(spare)
+            else:
+                later.append(m.device)
+                kept.append(entry)
+        return json.dumps(document | {"entries": [e.fields for e in kept[::-1]]}, indent=1) + "\n"
 
     update_file(path, merged)
+    return len(kept), replaced
 
 
 def as_json(measurement: Measurement) -> dict[str, Any]:
@@ -84,9 +118,9 @@ def _document(path: Path) -> dict[str, Any]:
     return document
 
 
-def _measurements(path: Path, document: dict[str, Any]) -> tuple[Measurement, ...]:
+def _stored(path: Path, document: dict[str, Any]) -> list[Stored]:
     entries = enumerate(document["entries"])
-    return tuple(_measurement(_Fields(f"{path}: entries[{at}]", entry)) for at, entry in entries)
+    return [Stored(e, _measurement(_Fields(f"{path}: entries[{at}]", e))) for at, e in entries]
 
 
 def _measurement(entry: _Fields) -> Measurement:

@@ -28,6 +28,9 @@ class Paper:
     def default(self, span, failed):
         return next((c for c in self.order if c.backend not in failed), ENGINE)
 
+    def variants(self, entrant, span):
+        return []
+
     def neighbours(self, candidate, span):
         at = candidate.launch or 3
         return [

@@ -10,9 +10,13 @@ import torch
 
 from harness.machines import MI250X, MI300X
 from rocm_moe_plugin.cli.tune import worker
+from rocm_moe_plugin.engines.planner import Planner
 from rocm_moe_plugin.engines.standalone.kernel import Standalone
 from rocm_moe_plugin.gemm import torch_backend
-from rocm_moe_plugin.selection import EngineKernel
+from rocm_moe_plugin.gemm.operator import LINEAR
+from rocm_moe_plugin.gemm.problem import LinearProblem
+from rocm_moe_plugin.selection import EngineKernel, Step
+from rocm_moe_plugin.settings import Settings
 from rocm_moe_plugin.tuning.tuning_file import read_tuning
 
 FILE = Path("tuning.json")
@@ -87,6 +91,37 @@ def test_an_mi300x_gets_the_shuffled_gemm_and_serving_would_use_it(
     monkeypatch.setenv("ROCM_MOE_TUNING", str(FILE))
     served = rocm_moe("explain", model(), "--device=mi300x", "--engine=vllm").out
     assert served.count(": aiter, bpreshuffle") == served.count("2.00x the default") == 2
+
+
+CK = "a8w8_blockscale_bpreshuffle_1x128x128_256x{}x64x128_8x16_16x16_4_1x1_intrawave_v1".format
+
+
+@pytest.mark.parametrize("fastest", [CK(16), "asm 32 split 2"])
+def test_aiters_kernels_are_searched_by_name_and_the_winner_is_served(tune, tables, fastest):
+    with tables["bpreshuffle"].open("a") as table:  # for another GPU, as in aiter's own tables
+        table.writelines(f"gfx950,256,{m},64,128,ck,0,0,9,{CK(m)},1,1,0\n" for m in (16, 32))
+    times = {fastest: 5.0, "engine": 10.0}
+    assert tune(lambda what: times.get(what, 20.0), built=[CK(16)]).status == 0
+
+    import aiter
+
+    planner = Planner(Settings(tuning=FILE, strict=True), "vLLM", None)
+    problem = LinearProblem(n=384, k=256, fp8=MI300X.fp8, max_tokens=16)
+    aiter.calls.clear()
+    engine = EngineKernel("AiterFp8BlockScaledMMKernel", is_aiter=True)
+    decision = planner.plan(LINEAR, problem, engine, torch.device("cpu"))
+    assert decision.entry.runs == "aiter, bpreshuffle" and fastest in aiter.calls
+    assert "gemm_a8w8_blockscale_bpreshuffle" not in aiter.calls
+    assert ("not bitwise repeatable" in str(decision.entry.notes)) == fastest.startswith("asm")
+
+
+def test_aiter_is_not_charged_for_transposing_scales_that_arrive_transposed(pretend, tables):
+    pretend(MI300X)
+    for copies_scales in (False, True):
+        problem = LinearProblem(n=128, k=256, fp8=MI300X.fp8, copies_scales=copies_scales)
+        case = LINEAR.timed_case()(problem, ["bpreshuffle"], torch.device("cpu"))
+        call = case.calls(case.runs(Step(8, "aiter"), "bpreshuffle"), 8, 1)[0]
+        assert call.args[-1].stride() == ((2, 1) if copies_scales else (1, 8))
 
 
 def test_the_engines_kernel_may_win(tune):

@@ -38,7 +38,7 @@ def _cases(work: Work, deployment: Deployment) -> Iterator[tuple[Case, str | Non
             if not reason and not _trials(case, deployment)[1]:
                 reason = "it has no tuned kernel for this shape, so serving would not call it"
             yield case, reason
-    if operator.launch_type and _trials(tuned := Case(work, None), deployment)[1]:
+    if operator.launch_types and _trials(tuned := Case(work, None), deployment)[1]:
         yield tuned, None
 
 

@@ -12,7 +12,7 @@ import torch
 
 from ...formats.spec import LAYOUTS, PLAIN
 from ...operator_base import Context
-from ...selection import ENGINE, EngineKernel, Host, Plan, Step
+from ...selection import ANY_SIZE, ENGINE, EngineKernel, Host, Plan, Step
 from ...timed_case import Calls, Run
 from ...tuning.aiter_tables import installed_tables
 from ..child import announce
@@ -43,18 +43,18 @@ class KernelBench:
     def __init__(self, work: Work, env: BenchEnv, *, with_engine: bool) -> None:
         self._work, self._env = work, env
         self._operator, self._problem = work.operator, work.problem
-        self._layouts = self._operator.layouts(self._problem)
+        expected = env.deployment.engine_kernel(work, env.host) if env.deployment.engine else None
+        self.engine_kernel = expected if isinstance(expected, EngineKernel) else None
+        engines_layout = self.engine_kernel and self.engine_kernel.layout
+        own = self._operator.layouts(self._problem)
+        self._layouts = tuple(dict.fromkeys((*own, engines_layout or own[0])))
         self._case = self._operator.timed_case()(self._problem, self._layouts, env.where)
         self.spans = self._operator.spans(self._problem)
         self.notes: list[str] = []
         self._engine_runs: list[Run] = []
         self._engine_forms = 1
-        self.engine_kernel: EngineKernel | None = None
-        if env.deployment.engine:
-            expected = env.deployment.engine_kernel(work, env.host)
-            self.engine_kernel = None if isinstance(expected, str) else expected
-            if with_engine:
-                self._build_engine_kernel(env.deployment.policy.name)
+        if env.deployment.engine and with_engine:
+            self._build_engine_kernel(env.deployment.policy.name)
 
     def _build_engine_kernel(self, engine: str) -> None:
         announce(f"{engine}'s {self._work}", ENGINE_ALONE)
@@ -73,21 +73,24 @@ class KernelBench:
 
     def _candidate(self, backend: str, layout: str) -> Candidate:
         """Return a candidate, in a group with the backends that may share its layer."""
-        if backend == ENGINE and not (
-            self.engine_kernel and self.engine_kernel.accepts_plain_weight
-        ):
-            return ENGINE_ALONE
-        return Candidate(backend, layout if self._operator.owns_layout else backend)
+        engine = self.engine_kernel or EngineKernel("")
+        if backend == ENGINE:
+            group = engine.layout or (PLAIN if engine.accepts_plain_weight else None)
+            return Candidate(ENGINE, group) if group else ENGINE_ALONE
+        mixes = self._operator.owns_layout or layout == engine.layout
+        return Candidate(backend, layout if mixes else backend)
 
     def layout(self, candidate: Candidate) -> str:
         return candidate.group if candidate.group in LAYOUTS else PLAIN
 
     def entrants(self) -> list[Candidate]:
+        shared = self.engine_kernel and self.engine_kernel.layout
         ours = [
             self._candidate(backend, layout)
             for layout in self._layouts
             for backend in self._operator.order(self._problem)
             if not self._operator.refusal(backend, self._problem, layout, self._env.host)
+            and (layout in self._operator.layouts(self._problem) or layout == shared)
         ]
         return [*ours, self._candidate(ENGINE, PLAIN)] if self._engine_runs else ours
 
@@ -97,6 +100,11 @@ class KernelBench:
     def default(self, span: range, failed: Mapping[str, str]) -> Candidate:
         plan = self._operator.choose(self._problem, self._context(failed))
         return self._candidate(plan.at(span[-1]).backend, plan.layout)
+
+    def variants(self, entrant: Candidate, span: range) -> list[Candidate]:
+        where = self._problem, self.layout(entrant), span[-1], self._context({})
+        launches = self._operator.vendor_launches(entrant.backend, *where)
+        return [replace(entrant, launch=launch) for launch in launches]
 
     def neighbours(self, candidate: Candidate, span: range) -> list[Candidate]:
         problem, tokens, gpu = self._problem, span[-1], self._env.host.device
@@ -116,9 +124,10 @@ class KernelBench:
     def _runs(self, candidate: Candidate, tokens: int) -> list[Run]:
         if candidate.backend == ENGINE:
             return self._engine_runs
-        plan = Plan(candidate.backend, layout=self.layout(candidate))
+        step = Step(ANY_SIZE, candidate.backend, candidate.launch)
+        plan = Plan(candidate.backend, layout=self.layout(candidate), steps=(step,))
         plan = self._operator.complete(plan, self._problem, self._context({}), forced=True)
-        return self._case.runs(Step(tokens, plan.at(tokens).backend, candidate.launch), plan.layout)
+        return self._case.runs(plan.at(tokens), plan.layout)
 
     def compile(self, work: Sequence[tuple[Candidate, int]], deadline: float) -> set[Candidate]:
         jobs = {c: compile_job(self._work, self.layout(c), c.launch, m) for c, m in work}

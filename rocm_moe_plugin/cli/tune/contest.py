@@ -1,8 +1,9 @@
 """The search for one shape's fastest kernels. It knows no operator and no GPU: a `Bench` does.
 
-Three stages. Every backend is checked and timed as it comes. Our Triton launches then climb
-from their defaults, a neighbourhood at a time. Last, since the best of many noisy times flatters,
-each would-be winner is checked, raced afresh against the default, and timed again for the record.
+There are three stages. Every backend is checked and timed, and so are a vendor's other kernels.
+Our Triton launches then climb from their defaults, a neighbourhood at a time. Last, since the best
+of many noisy times is too low, each would-be winner is checked, raced afresh against the default,
+and timed again for the record.
 """
 
 from __future__ import annotations
@@ -47,6 +48,9 @@ class Bench(Protocol):
 
     def default(self, span: range, failed: Mapping[str, str]) -> Candidate:
         """Return what serving would run with no tuning file, without the `failed` backends."""
+
+    def variants(self, entrant: Candidate, span: range) -> list[Candidate]:
+        """Return a vendor's other kernels for this entrant's weight. None needs compiling."""
 
     def neighbours(self, candidate: Candidate, span: range) -> list[Candidate]:
         """Return launches that differ a little from this one, the likeliest first."""
@@ -127,6 +131,10 @@ class Contest:
             for entrant in entrants:
                 if self._is_new(entrant, span) and self._passes_check(entrant, span):
                     self._time(entrant, span)
+                for variant in (
+                    self._bench.variants(entrant, span) if entrant not in self._wrong else ()
+                ):
+                    self._try(variant, span)
             still_in = {
                 candidate.group
                 for candidate, us in times.items()
@@ -203,11 +211,16 @@ class Contest:
                 if time.monotonic() > deadline:
                     self._complete = False
                     return
-                if candidate not in late and candidate not in self._unfit:
-                    try:
-                        self._time(candidate, span)
-                    except CannotRunError:
-                        self._unfit.add(candidate)
+                if candidate not in late:
+                    self._try(candidate, span)
+
+    def _try(self, candidate: Candidate, span: range) -> None:
+        """Time a launch that may not run at all. It is checked only if it could win."""
+        if self._is_new(candidate, span) and candidate not in self._unfit:
+            try:
+                self._time(candidate, span)
+            except CannotRunError:
+                self._unfit.add(candidate)
 
     def _is_new(self, candidate: Candidate, span: range) -> bool:
         return candidate not in self._times[span] and candidate not in self._wrong

@@ -9,12 +9,19 @@ up. These make the fault harder to find:
 - `wrong_instance`: only the "padded" instance is wrong, or only the one for "whole" tiles.
 - `wrong_up_to_m`: larger batches are right.
 - `flicker`: the fault is one bit, in every third launch.
+
+`built` lists the CK kernels that can be called by name.
 """
 
 from . import dtypes
 from .double import Abort, calls
 from .fused_moe import ActivationType
-from .gemm import gemm_a8w8_blockscale, gemm_a8w8_blockscale_bpreshuffle
+from .gemm import (
+    gemm_a8w8_blockscale,
+    gemm_a8w8_blockscale_bpreshuffle,
+    gemm_a8w8_blockscale_bpreshuffle_asm,
+    gemm_a8w8_blockscale_bpreshuffle_ck,
+)
 from .quant import QuantType, get_hip_quant
 from .topk import biased_grouped_topk, topk_gating, topk_gating_fwd
 
@@ -27,6 +34,8 @@ __all__ = [
     "dtypes",
     "gemm_a8w8_blockscale",
     "gemm_a8w8_blockscale_bpreshuffle",
+    "gemm_a8w8_blockscale_bpreshuffle_asm",
+    "gemm_a8w8_blockscale_bpreshuffle_ck",
     "get_hip_quant",
     "topk_gating",
     "topk_gating_fwd",

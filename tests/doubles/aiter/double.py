@@ -17,6 +17,7 @@ DEFAULTS = {
     "wrong_rows": None,
     "wrong_instance": None,
     "flicker": False,
+    "built": [],
 }
 
 

@@ -1,4 +1,5 @@
 import csv
+import math
 import os
 
 import torch
@@ -7,6 +8,10 @@ from . import dtypes
 from .double import calls, kernel, raw, require, setting
 
 TILE_ROWS = 16
+ASM_TILES = {
+    f"_ZN5aiter{42 + (rows > 99)}fp8gemm_bf16_blockscale_BpreShuffle_{rows}x128E": rows
+    for rows in (32, 48, 64, 80, 96, 128)
+}
 
 
 def _product(xq, w, x_scale, w_scale, dtype):
@@ -31,10 +36,33 @@ def gemm_a8w8_blockscale_bpreshuffle(XQ, WQ, x_scale, w_scale, dtype=torch.bfloa
     if k % 128 or (library is None and n % 64):
         raise RuntimeError(f"this GEMM is not supported: M={m}, N={n}, K={k}")
     require(library != "asm" or dtype == torch.bfloat16, "asm kernels write bf16 only")
-    require(x_scale.is_contiguous(), "some kernels call .view on the scale")
+    return _shuffled_product(XQ, WQ, x_scale, w_scale, dtype)
 
-    y = _product(XQ, unshuffled(WQ), raw(x_scale, shape=(k // 128, m)).T, w_scale, dtype)
-    return _miscompiled(y, "bpreshuffle")
+
+@kernel
+def gemm_a8w8_blockscale_bpreshuffle_ck(XQ, WQ, x_scale, w_scale, Out, kernelName=""):
+    if kernelName not in setting("built"):
+        raise RuntimeError(f"kernel '{kernelName}' is not present in the compiled registry")
+    calls[-1] = kernelName
+    return Out.copy_(_shuffled_product(XQ, WQ, x_scale, w_scale, Out.dtype))
+
+
+@kernel
+def gemm_a8w8_blockscale_bpreshuffle_asm(
+    A, B, out, A_scale, B_scale, bias=None, splitK=None, kernelName=None
+):
+    (n, k), tile = B.shape, ASM_TILES.get(kernelName)
+    require(tile and out.dtype == torch.bfloat16 and n % 128 == k % 128 == 0, "not supported")
+    values_a_split = math.ceil(k / splitK / 128) * 128
+    require(math.ceil(k / values_a_split) == splitK, "Kdim alignment check failed for splitK")
+    calls[-1] = f"asm {tile} split {splitK}"
+    return out.copy_(_shuffled_product(A, B, A_scale, B_scale, out.dtype))
+
+
+def _shuffled_product(xq, wq, x_scale, w_scale, dtype):
+    require(x_scale.is_contiguous(), "some kernels call .view on the scale")
+    x_scale = raw(x_scale, shape=(wq.shape[1] // 128, len(xq))).T
+    return _miscompiled(_product(xq, unshuffled(wq), x_scale, w_scale, dtype), "bpreshuffle")
 
 
 def _miscompiled(y, layout):

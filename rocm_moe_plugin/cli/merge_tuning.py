@@ -1,0 +1,57 @@
+"""`rocm-moe merge-tuning`: one tuning file from several."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from ..device import KNOWN_DEVICES, Device
+from ..files import InputError, check_output, real_path, shell_command
+from ..tuning.measured import same_model
+from ..tuning.tuning_file import Stored, add_entries, read_entries
+from .arguments import add_command
+from .output import OK, Outcome
+
+
+def add_to(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "merge-tuning",
+        _merge,
+        "join tuning files, and lend their entries to a like GPU",
+        "Of two entries for one GPU and shape, the later file's counts. The output keeps the other "
+        "entries that it has.",
+    )
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="OUTPUT")
+    parser.add_argument(
+        "--also-for",
+        type=str.lower,
+        choices=KNOWN_DEVICES,
+        metavar="GPU",
+        help="such as mi325x: copy to it the entries of GPUs with its architecture and CU count",
+    )
+
+
+def _merge(arguments: argparse.Namespace) -> Outcome:
+    path = arguments.output
+    check_output(path, arguments.files)
+    entries = [entry for file in arguments.files for entry in read_entries(file)]
+    lent = _lent(entries, KNOWN_DEVICES[arguments.also_for]) if arguments.also_for else []
+    total, replaced = add_entries(path, entries, spare=lent)
+    lines = [
+        f"wrote {path}. Entries: {total}; replaced by a later one: {replaced}",
+        f"to serve with it: export ROCM_MOE_TUNING={shell_command(real_path(path))}",
+    ]
+    return Outcome(OK, {"output": path, "entries": total, "replaced": replaced}, lines)
+
+
+def _lent(entries: list[Stored], gpu: Device) -> list[Stored]:
+    """Return copies, in `gpu`'s name, of the entries of GPUs that run the same code."""
+    alike = [entry for entry in entries if entry.measurement.device.runs_like(gpu)]
+    if not alike:
+        raise InputError(
+            f"no entry is for a {gpu.arch} with {gpu.compute_units} CUs, as {gpu.name} is"
+        )
+    return [e.for_device(gpu) for e in alike if not same_model(e.measurement.device, gpu)]
