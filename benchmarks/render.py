@@ -182,10 +182,10 @@ def _serving(engines: Sequence[Result]) -> str:
         if (shard, mode) not in runs:
             return ""
         value = runs[shard, mode][key]
-        if "backends" not in runs[shard, mode]:
+        if mode != "plugin":
             return f"{value:.0f}"
-        rivals = ["portable", "default"] if mode == "plugin" else ["portable"]
-        ratios = (runs[shard, rival][key] / value for rival in rivals if (shard, rival) in runs)
+        rivals = [rival for rival in ("portable", "default") if (shard, rival) in runs]
+        ratios = (runs[shard, rival][key] / value for rival in rivals)
         gains = ", ".join(f"**{ratio if '_us' in key else 1 / ratio:.2f}x**" for ratio in ratios)
         return f"{value:.0f} ({gains})"
 

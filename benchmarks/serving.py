@@ -15,33 +15,52 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from rocm_moe_plugin.cli.bench import dummy_weights
+from rocm_moe_plugin.engines.planner import Planner
 from tests.harness.checkpoints import Size, model_config, write_config
 from tests.harness.engine import GPU_ENGINE, OFFLINE_ON_LOOPBACK, ON
+from tests.harness.expert_formats import INT4
 
 from .spans import profile_kernels, span_us, step_replays
+from .timing import extra_bytes
 
+Stage = Literal["loaded", "raced", "ready"]
 LAYERS, PREFILL, STEPS = 32, 4096, 32
+KIMI = "Kimi-K2.5 TP8, INT4"
 SHARDS = {
     "DeepSeek-V3 TP8": model_config("deepseek", Size(LAYERS, 7168, 16, 1536, 256, 256, 8))
     | {"intermediate_size": 2304, "first_k_dense_replace": 3},
     "MiniMax-M2.5 TP4": model_config("minimax", Size(LAYERS, 3072, 12, 0, 384, 256, 8)),
+    # Fewer layers, as vLLM repacks INT4 experts and so they cannot be shared. One in 61 is dense.
+    KIMI: model_config("deepseek", Size(12, 7168, 8, 1536, 256, 384, 8), INT4)
+    | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},
 }
 UNFUSED = {"VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0"}
-MODES = {  # environment variables, and options for vLLM's `LLM`
-    "portable": (UNFUSED, {"linear_backend": "triton", "moe_backend": "triton"}),
+TRITON_EXPERTS = {"moe_backend": "triton"}
+FP8_MODES = {  # environment variables, and options for vLLM's `LLM`
+    "portable": (UNFUSED, TRITON_EXPERTS | {"linear_backend": "triton"}),
     "default": ({}, {}),
     "plugin": (UNFUSED | ON, {}),
 }
+INT4_MODES = {  # vLLM's default for INT4 is Marlin, which ROCm lacks
+    "portable": (UNFUSED, TRITON_EXPERTS),
+    "plugin": (UNFUSED | ON | {"ROCM_MOE_EXPERTS": "triton"}, TRITON_EXPERTS),
+}
+RUNS = {
+    (shard, mode): how
+    for shard in SHARDS
+    for mode, how in (INT4_MODES if shard == KIMI else FP8_MODES).items()
+}
 EXPERT_SETS = 4  # far more than any cache holds
-BYTES_PER_ENGINE = 12 << 30
+BYTES_PER_ENGINE = 16 << 30
 
 
 def _share_experts() -> None:
@@ -89,11 +108,37 @@ def _timed(llm: Any) -> dict[str, Any]:
     return result
 
 
+def _pause(folder: Path, stage: Stage) -> None:
+    """Tell `measure` how far this engine is, and wait until it may go on."""
+    (folder / stage).touch()
+    sys.stdin.readline()
+
+
+def _race_alone(folder: Path, memory: dict[str, int]) -> None:
+    """Pause round the plugin's race, which gives no verdict on a busy GPU, and weigh it."""
+    from vllm.v1.worker.gpu_worker import Worker
+
+    race, size_cache = Planner.race, Worker.determine_available_memory
+
+    def weighed_race(planner: Planner, *args: Any) -> None:
+        _pause(folder, "loaded")
+        before = torch.cuda.memory_allocated()
+        memory["peak_bytes"] = extra_bytes(partial(race, planner, *args))
+        memory["kept_bytes"] = torch.cuda.memory_allocated() - before
+
+    def after_the_races(worker: Any) -> int:
+        _pause(folder, "raced")
+        return size_cache(worker)
+
+    Planner.race, Worker.determine_available_memory = weighed_race, after_the_races
+
+
 def _engine(shard: str, mode: str, folder: Path) -> None:
     from vllm import LLM
 
     _share_experts()
     dummy_weights.register_vllm()
+    _race_alone(folder, memory := {})
     llm = LLM(
         str(write_config(folder, SHARDS[shard])),
         load_format="dummy",
@@ -105,67 +150,89 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
         gpu_memory_utilization=0.05,
         enable_prefix_caching=False,
         compilation_config={"cudagraph_capture_sizes": [1, 16]},
-        **MODES[mode][1],
+        **RUNS[shard, mode][1],
     )
     for request in (1, PREFILL, 1), (1, 4, 2), (16, 4, 2):
         _generate(llm, *request)
     profile_kernels(partial(_generate, llm, 1, 4, 2))  # the profiler is slow to start
-    (folder / "ready").touch()
-    sys.stdin.read()  # closed when no other engine is using the GPU or the CPUs
+    _pause(folder, "ready")
     result = _timed(llm)
-    if "ROCM_MOE_PLUGIN" in MODES[mode][0]:
+    if mode == "plugin":
         report = json.loads(Path(os.environ["ROCM_MOE_REPORT"]).read_text())
         result["self_check"] = report["self_check"]
-        result["backends"] = sorted({f"{e['operator']}: {e['backend']}" for e in report["entries"]})
+        result["race"] = {k: round(v, 1) for k, v in (report["race"] or {}).items() if k != "cache"}
+        result["race"] |= memory
+        result["kernels"] = [
+            {key: entry[key] for key in ("operator", "shape", "backend", "notes")}
+            for entry in report["entries"]
+        ]
     (folder / "result.json").write_text(json.dumps(result))
 
 
-def _start(shard: str, mode: str, folder: Path) -> subprocess.Popen[bytes]:
-    folder.mkdir()
-    env = os.environ | OFFLINE_ON_LOOPBACK | GPU_ENGINE
-    env |= {
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_CACHE_ROOT": str(folder / "cache"),
-        "ROCM_MOE_PLUGIN": "0",
-        "ROCM_MOE_REPORT": str(folder / "report.json"),
-        **MODES[mode][0],
-    }
-    with (folder / "log").open("w") as log:
+class Engine:
+    """An engine's process, which pauses at each stage."""
+
+    def __init__(self, shard: str, mode: str, root: Path) -> None:
+        self.run = {"shard": shard, "mode": mode}
+        self.folder = folder = Path(tempfile.mkdtemp(dir=root))
+        env = os.environ | OFFLINE_ON_LOOPBACK | GPU_ENGINE
+        env |= {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_CACHE_ROOT": str(folder / "cache"),
+            "ROCM_MOE_PLUGIN": "0",
+            "ROCM_MOE_CACHE": str(folder / "races"),
+            "ROCM_MOE_REPORT": str(folder / "report.json"),
+            **RUNS[shard, mode][0],
+        }
         command = [sys.executable, "-m", __spec__.name, shard, mode, str(folder)]
-        return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        with (folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                command, bufsize=0, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log
+            )
+
+    def wait_for(self, *stages: Stage) -> Stage | None:
+        """Return the stage at which the engine has paused, or None if it has died."""
+        while self.process.poll() is None:
+            for stage in stages:
+                if (self.folder / stage).exists():
+                    return stage
+            time.sleep(0.1)
+        return None
+
+    def resume(self) -> None:
+        with suppress(BrokenPipeError):
+            self.process.stdin.write(b"\n")
+
+    def result(self) -> dict[str, Any]:
+        self.process.communicate()
+        if not (self.folder / "result.json").exists():
+            return self.run | {"failed": (self.folder / "log").read_text()[-3000:]}
+        return self.run | json.loads((self.folder / "result.json").read_text())
+
+
+def _measure_together(engines: list[Engine]) -> Iterator[dict[str, Any]]:
+    """Load and compile in parallel. Race, and be timed, one at a time on an idle GPU."""
+    for engine in [each for each in engines if each.wait_for("loaded", "raced") == "loaded"]:
+        engine.resume()
+        engine.wait_for("raced")
+    for engine in engines:
+        engine.resume()
+    for engine in engines:
+        engine.wait_for("ready")
+    yield from map(Engine.result, engines)
 
 
 def measure() -> Iterator[dict[str, Any]]:
-    """Yield a result for each shard and mode. Engines start in parallel and are timed in turn."""
-    runs = [(shard, mode) for shard in SHARDS for mode in MODES]
+    """Yield a result for each shard and mode."""
     together = max(1, torch.cuda.mem_get_info()[0] // BYTES_PER_ENGINE)
-    for start in range(0, len(runs), together):
+    for start in range(0, len(RUNS), together):
         with tempfile.TemporaryDirectory() as root:
-            folders = {
-                run: Path(root, " ".join(run).replace(" ", "_"))
-                for run in runs[start : start + together]
-            }
-            engines = {run: _start(*run, folder) for run, folder in folders.items()}
+            engines = [Engine(*run, Path(root)) for run in list(RUNS)[start : start + together]]
             try:
-                for run, process in engines.items():
-                    _wait_until_ready(process, folders[run])
-                for run, process in engines.items():
-                    process.communicate()
-                    yield {"shard": run[0], "mode": run[1]} | _result(folders[run])
+                yield from _measure_together(engines)
             finally:
-                for process in engines.values():
-                    process.kill()
-
-
-def _wait_until_ready(process: subprocess.Popen[bytes], folder: Path) -> None:
-    while process.poll() is None and not (folder / "ready").exists():
-        time.sleep(0.2)
-
-
-def _result(folder: Path) -> dict[str, Any]:
-    if not (folder / "result.json").exists():
-        return {"failed": (folder / "log").read_text()[-3000:]}
-    return json.loads((folder / "result.json").read_text())
+                for engine in engines:
+                    engine.process.kill()
 
 
 if __name__ == "__main__":

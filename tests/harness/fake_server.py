@@ -14,11 +14,12 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-ENTRY = {"shape": "384x256", "layout": "plain", "notes": [], "passed_over": {}, "layers": ["a"]}
+ENTRY = {"shape": "384x256", "layout": "plain", "swaps": [], "layers": ["a"]}
+SWAPS = [{"first": m + 1, "last": 2 * m, "default": "engine"} for m in (1, 2, 2, 8)]
 REPORT = {
     "device": {"name": "MI300X", "arch": "gfx942", "compute_units": 304, "rocm": [7, 0]},
     "entries": [
-        ENTRY | {"operator": "linear", "backend": "triton"},
+        ENTRY | {"operator": "linear", "backend": "triton", "swaps": SWAPS},
         ENTRY | {"operator": "experts", "backend": "engine"},
     ],
 }

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
+from ...report import batch_sizes
+from ...selection import ENGINE
 from ..output import columns, counted, printable
 from .client import Workload
 from .comparison import MEASURES, Cell, Comparison, Figure
@@ -78,10 +81,17 @@ def _kernels(comparison: Comparison) -> list[str]:
     shapes = defaultdict(list)
     for entry in comparison.changed:
         runs = ", ".join(filter(None, [entry["backend"], entry["layout"]]))
-        shapes[entry["operator"], runs].append(f"{entry['shape']} (x{len(entry['layers'])})")
+        shapes[entry["operator"], runs].append(_layers(entry))
     rows = [[operator, runs, "; ".join(names)] for (operator, runs), names in shapes.items()]
     heading = f"Kernels: the plugin runs {len(comparison.changed)} of {len(comparison.entries)}"
     return [f"{heading}; report.json says why.", *columns(rows)]
+
+
+def _layers(entry: dict[str, Any]) -> str:
+    """Return an entry's shape and layers, and the batch sizes that it won from the engine."""
+    won = {(s["first"], s["last"]) for s in entry["swaps"] if s["default"] == ENGINE}
+    sizes = batch_sizes(range(first, last + 1) for first, last in sorted(won))
+    return f"{entry['shape']} (x{len(entry['layers'])}{f', M={sizes}' if won else ''})"
 
 
 def bug_report(setup: Setup, headline: str, lines: Sequence[str]) -> str:
