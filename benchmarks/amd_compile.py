@@ -41,6 +41,8 @@ from rocm_moe_plugin.formats.unquantized import UnquantizedWeight
 from rocm_moe_plugin.formats.weight import Weight
 from rocm_moe_plugin.gemm import triton_backend as gemm
 from rocm_moe_plugin.gemm.grouped import triton_backend as grouped
+from rocm_moe_plugin.moe.dispatch import run_moe
+from rocm_moe_plugin.moe.layer import MoeWeights
 from rocm_moe_plugin.topk import triton_backend as topk
 from rocm_moe_plugin.topk.routing import Routing
 from rocm_moe_plugin.triton_jit import amd_builds
@@ -63,6 +65,10 @@ Call = tuple[dict[str, Any], Callable[[], object]]  # what it stands for, and th
 def _fp8(gpu: Device, *shape: int, layout: str | None = None) -> BlockScaleWeight:
     scale = new(*shape[:-2], *(-(-size // 128) for size in shape[-2:]))
     return prepare_weight(new(shape, dtype=getattr(torch, gpu.fp8)), scale, layout=layout)
+
+
+def _int4(e: int, n: int, k: int) -> Weight:
+    return prepare_int4_weight(new(e, n, k // 8, dtype=torch.int32), new(e, n, k // 32, dtype=BF16))
 
 
 def _calls(gpu: Device) -> Iterator[Call]:
@@ -98,11 +104,6 @@ def _expert_calls(gpu: Device) -> Iterator[Call]:
 def _other_format_calls(gpu: Device) -> Iterator[Call]:
     """Shards of Kimi-K2.5 in INT4, gpt-oss-120b in MXFP4 and GLM-4.6 in per-channel FP8."""
 
-    def int4(e: int, n: int, k: int) -> Weight:
-        return prepare_int4_weight(
-            new(e, n, k // 8, dtype=torch.int32), new(e, n, k // 32, dtype=BF16)
-        )
-
     def mxfp4(e: int, n: int, k: int) -> Weight:
         parts = (new(e, n, k // share, dtype=torch.uint8) for share in (2, 32))
         return prepare_fp4_weight(*parts, format="mxfp4")
@@ -113,7 +114,7 @@ def _other_format_calls(gpu: Device) -> Iterator[Call]:
     gpt_oss = {"w13_bias": new(128, 2880, dtype=BF16), "w2_bias": new(128, 2880, dtype=BF16)}
     gpt_oss["activation"] = Activation("swigluoai", limit=7, interleaved=True)
     for make, (e, hidden, width), m, options in [
-        (int4, (384, 7168, 256), 1, {}),
+        (_int4, (384, 7168, 256), 1, {}),
         (mxfp4, (128, 2880, 1440), 4096, gpt_oss),
         (channel, (160, 5120, 192), 1, {}),
     ]:
@@ -121,6 +122,21 @@ def _other_format_calls(gpu: Device) -> Iterator[Call]:
         weights = make(e, 2 * width, hidden), make(e, hidden, width)
         call = partial(experts.fused_experts, x, None, *weights, *routed, x, **options)
         yield {"case": "experts", "m": m}, call
+
+
+def _block_calls(gpu: Device) -> Iterator[Call]:
+    """DeepSeek-V3's block at TP8, with its shared expert, and a token of Kimi-K2.5's in INT4."""
+    routing, shapes = Routing(256, 8, 8, 4), [(512, 7168), (7168, 256)]
+    router = new(256, 7168, dtype=BF16), new(256)
+    for layout, batches in ("plain", (1, 16, 4096)), (None, (1,)):
+        routed = [_fp8(gpu, 256, *shape, layout=layout) for shape in shapes]
+        w13, w2 = (_fp8(gpu, *shape) for shape in shapes)
+        weights = MoeWeights(*router, *routed, (w13, w2))
+        for m in batches:
+            x = new(m, 7168, dtype=BF16)
+            yield {"case": "block", "m": m}, partial(run_moe, "triton", x, weights, routing)
+    int4 = MoeWeights(*router, *(_int4(256, *shape) for shape in shapes))
+    yield {"case": "block", "m": 1}, partial(run_moe, "triton", x, int4, routing)
 
 
 def _grouped_calls(gpu: Device) -> Iterator[Call]:
@@ -187,9 +203,8 @@ def _compile_here(gpu: Device) -> list[dict[str, Any]]:
         patch.object(triton.JITFunction, "run", compile_only),
         patch.object(device, "describe", lambda _: gpu),
     ):
-        calls = chain(
-            _calls(gpu), _expert_calls(gpu), _other_format_calls(gpu), _grouped_calls(gpu)
-        )
+        sources = _calls, _expert_calls, _other_format_calls, _block_calls, _grouped_calls
+        calls = chain.from_iterable(source(gpu) for source in sources)
         for case, call in calls:  # noqa: B007 - compile_only reads it
             call()
     return list(compiled.values())

@@ -29,10 +29,11 @@ class GlobalMemory:
         return base
 
     def load(self, addresses: np.ndarray, size: int) -> np.ndarray:
-        if not len(addresses):
-            return np.empty((0, size), np.uint8)
-        data, starts = self._locate(addresses, size)
-        return data[byte_indices(starts, size)]
+        loaded, slots = np.empty((len(addresses), size), np.uint8), addresses >> _SLOT_BITS
+        for slot in set(slots.tolist()):  # lanes may read different tensors
+            data, starts = self._locate(addresses[slots == slot], size)
+            loaded[slots == slot] = data[byte_indices(starts, size)]
+        return loaded
 
     def store(self, addresses: np.ndarray, values: np.ndarray) -> None:
         if len(addresses):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .gemm.linear import blockscale_linear
     from .gemm.quantize import quantize
     from .gemm.weight import prepare_weight
+    from .moe.fused_moe import fused_moe
     from .selection import BackendUnavailableError
     from .topk.select_experts import select_experts
 
@@ -30,6 +31,7 @@ __all__ = [
     "Int4Weight",
     "blockscale_linear",
     "fused_experts",
+    "fused_moe",
     "grouped_gemm",
     "prepare_channel_weight",
     "prepare_fp4_weight",
@@ -48,6 +50,7 @@ _HOMES = {
     "Int4Weight": ".formats.int4",
     "blockscale_linear": ".gemm.linear",
     "fused_experts": ".experts.fused_experts",
+    "fused_moe": ".moe.fused_moe",
     "grouped_gemm": ".gemm.grouped.grouped_gemm",
     "prepare_channel_weight": ".formats.channel_fp8",
     "prepare_fp4_weight": ".formats.fp4",

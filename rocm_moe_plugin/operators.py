@@ -6,8 +6,9 @@ from typing import Any
 
 from .experts.operator import EXPERTS
 from .gemm.operator import LINEAR
+from .moe.operator import MOE
 from .operator_base import Operator
 from .topk.operator import ROUTER
 
-_ALL: tuple[Operator[Any], ...] = (ROUTER, LINEAR, EXPERTS)
+_ALL: tuple[Operator[Any], ...] = (ROUTER, LINEAR, EXPERTS, MOE)
 OPERATORS = {operator.name: operator for operator in _ALL}

@@ -17,6 +17,7 @@ SWITCHES = (
     "ROCM_MOE_ROUTER",
     "ROCM_MOE_LINEAR",
     "ROCM_MOE_EXPERTS",
+    "ROCM_MOE_BLOCK",
     "ROCM_MOE_TUNING",
     "ROCM_MOE_STRICT",
     "ROCM_MOE_REPORT",
@@ -51,6 +52,7 @@ class Settings:
     engine_version: str | None = None  # the release that an untagged engine is taken for
     autotune: bool = True
     cache: Path = Path("~/.cache/rocm-moe")  # where races are remembered
+    block: str = "auto"
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> Settings:

@@ -5,24 +5,47 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import asdict, replace
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
 from .. import device
-from ..formats.spec import BLOCK, SILU, Activation
+from ..formats.spec import BLOCK, BPRESHUFFLE, SILU, Activation
 from ..formats.weight import Weight
 from ..gemm import arrivals
 from ..gemm.problem import blocks
 from ..gemm.triton_backend import as_operand, conversion, quantize
 from ..gemm.triton_product import Constants, WeightKind, product_constants, weight_arguments
 from ..tensors import dense, dtype_name
+from .shared import Pair
+from .triton_gemv_kernel import down_gemv_kernel, gate_up_gemv_kernel
+from .triton_gemv_launch import gemv_columns
 from .triton_kernel import down_kernel, gate_up_kernel, prepare_kernel, sum_picks_kernel
 from .triton_launch import ExpertsLaunch, bucket, chunk_tokens, launch_settings
+from .triton_operands_kernel import Ids, Stack
 
 SUM_COLUMNS = 1024
-SORT_LANES = 2048
+PREPARE_WARPS = 8
+SORT_DEPTH = 16
 QUANTIZE_ROWS = 64
+
+
+class _Settings(NamedTuple):
+    """A launch, and the constants of its kernels."""
+
+    launch: ExpertsLaunch
+    prepare: Constants
+    gate_up: Constants
+    down: Constants
+
+
+class _Operands(NamedTuple):
+    w13: Stack
+    w2: Stack
+    ids: Ids
+    topk_weights: torch.Tensor
+    out: torch.Tensor
 
 
 def fused_experts(
@@ -39,99 +62,170 @@ def fused_experts(
     activation: Activation = SILU,
     w13_bias: torch.Tensor | None = None,
     w2_bias: torch.Tensor | None = None,
+    shared: Pair | None = None,
 ) -> None:
+    """Write the experts' weighted sum to `out`.
+
+    `shared` is an expert that passes `is_one_more_expert`. Its id follows the last routed one's.
+    """
     (tokens, top_k), (experts, hidden, width) = topk_ids.shape, w2.shape
     if tokens > (step := chunk_tokens(hidden, width, top_k)):
         for rows in (slice(start, start + step) for start in range(0, tokens, step)):
             fused_experts(
                 x[rows], None if x_scale is None else x_scale[rows], w13, w2,
                 topk_weights[rows], topk_ids[rows], expert_map, out[rows], launch,
-                activation=activation, w13_bias=w13_bias, w2_bias=w2_bias,
+                activation=activation, w13_bias=w13_bias, w2_bias=w2_bias, shared=shared,
             )  # fmt: skip
         return
 
-    where, picks = x.device, tokens * top_k
-    map_length = 0 if expert_map is None else expert_map.shape[0]
-    sizes = bucket(tokens), experts, map_length or experts, hidden, width, top_k
-    kinds = WeightKind.of(w13), WeightKind.of(w2), out.dtype, activation
-    launch, prepare, gate_up, down = _constants(where, sizes, *kinds, launch)
-    ids = dense(topk_ids)
-    routed = ids, _dense_or_none(expert_map)
-    counts = picks, experts, map_length
-
-    tiles, block_m = launch.tiles(picks, experts), launch.down.block_m
-    table = (
-        ids.new_empty(tiles, dtype=torch.int32),
-        ids.new_empty(tiles * block_m, dtype=torch.int32),
+    routed = experts if expert_map is None else expert_map.shape[0]
+    sizes = bucket(tokens), experts + bool(shared), routed + bool(shared), hidden, width, top_k
+    kinds = WeightKind.of(w13), WeightKind.of(w2)
+    shared_kinds = (WeightKind.of(shared[0]), WeightKind.of(shared[1])) if shared else kinds
+    settings = _settings(x.device, sizes, kinds, shared_kinds, out.dtype, activation, launch)
+    operands = _Operands(
+        _stack(w13, w13_bias, shared[0] if shared else None, settings.gate_up),
+        _stack(w2, w2_bias, shared[1] if shared else None, settings.down),
+        Ids(dense(topk_ids), _dense(expert_map), routed, experts, routed if shared else None),
+        dense(topk_weights),
+        out,
     )
-    x = dense(x)
-    quantizing = w13.spec.is_fp8 and x_scale is None and not launch.gate_up.quantizes
+    x, launch = dense(x), settings.launch
+    fp8 = w13.data.dtype if w13.spec.is_fp8 and x_scale is None else None
+    fp8 = None if launch.gate_up.quantizes else fp8  # what x has yet to be quantised to
+    if fp8 and (launch.search or launch.gemv):  # there is no sort whose launch could do that
+        (x, x_scale), fp8 = quantize(x, fp8), None
+    if launch.gemv:
+        _run_gemv(x, x_scale, operands, settings, torch.float32 if w2.spec.is_fp8 else out.dtype)
+    else:
+        _run_tiles(x, x_scale, operands, settings, fp8, w2.data.dtype if w2.spec.is_fp8 else None)
+
+
+def _run_gemv(
+    x: torch.Tensor,
+    x_scale: torch.Tensor | None,
+    operands: _Operands,
+    settings: _Settings,
+    h_dtype: torch.dtype,
+) -> None:
+    (w13, w2, ids, topk_weights, out), (_, _, gate_up, down) = operands, settings
+    (tokens, hidden), picks, width = out.shape, topk_weights.numel(), down["WIDTH"]
+    h = x.new_empty((picks, width), dtype=h_dtype)
+    gate_up_gemv_kernel[(picks, math.ceil(width / gate_up["COLUMNS"]))](
+        as_operand(x, gate_up), x_scale, w13, ids, h, *_strides(x_scale), **gate_up
+    )
+    down_gemv_kernel[(tokens, math.ceil(hidden / down["COLUMNS"]))](
+        h, w2, ids, topk_weights, out, **down
+    )
+
+
+def _run_tiles(
+    x: torch.Tensor,
+    x_scale: torch.Tensor | None,
+    operands: _Operands,
+    settings: _Settings,
+    x_fp8: torch.dtype | None,
+    h_fp8: torch.dtype | None,
+) -> None:
+    """Run the kernels of `triton_kernel`, quantising x and h to these types, if any."""
+    (w13, w2, ids, topk_weights, out), (launch, prepare, gate_up, down) = operands, settings
+    (tokens, top_k), hidden, width = topk_weights.shape, down["HIDDEN"], down["WIDTH"]
+    picks, experts = tokens * top_k, ids.num_experts + (ids.shared_id is not None)
+    tiles, block_m = launch.tiles(picks, experts), launch.down.block_m
+    table = x.new_empty(tiles, dtype=torch.int32), x.new_empty(tiles * block_m, dtype=torch.int32)
     if not launch.search:
         source, programs = None, experts
-        if quantizing:
-            source, x = x, x.new_empty(x.shape, dtype=w13.data.dtype)
+        if x_fp8:
+            source, x = x, x.new_empty(x.shape, dtype=x_fp8)
             x_scale = x.new_empty((tokens, blocks(hidden)), dtype=torch.float32)
             programs += math.ceil(tokens / QUANTIZE_ROWS) * blocks(hidden)
         prepare_kernel[(programs,)](
-            source, as_operand(x, prepare), x_scale, *routed, *table, *counts, tiles, tokens,
-            **prepare,
-        )  # fmt: skip
-    elif quantizing:
-        x, x_scale = quantize(x, w13.data.dtype)
+            source, as_operand(x, prepare), x_scale, ids, *table, picks, tiles, tokens, **prepare
+        )
 
     programs, splits = tiles * launch.column_blocks(width), launch.gate_up.splits
-    is_fp8 = w2.spec.is_fp8
-    h = x.new_empty((tiles * block_m, width), dtype=w2.data.dtype if is_fp8 else out.dtype)
-    h_scale = x.new_empty(programs * block_m, dtype=torch.float32) if is_fp8 else None
-    h = as_operand(h, down)
+    h = as_operand(x.new_empty((tiles * block_m, width), dtype=h_fp8 or out.dtype), down)
+    h_scale = x.new_empty(programs * block_m, dtype=torch.float32) if h_fp8 else None
     partials = counters = None
     if splits:
         size = programs * 2 * splits * block_m * launch.gate_up.block_n
         partials = x.new_empty(size, dtype=torch.float32)
         counters = arrivals.counters(programs, partials)
     gate_up_kernel[(programs, 2 * splits or 1)](
-        as_operand(x, gate_up), x_scale, *weight_arguments(w13, gate_up), _dense_or_none(w13_bias),
-        h, h_scale, *routed, *table, partials, counters, *counts,
-        hidden, *((0, 0) if x_scale is None else x_scale.stride()), **gate_up,
+        as_operand(x, gate_up), x_scale, w13, h, h_scale, ids, *table, partials, counters, picks,
+        hidden, *_strides(x_scale), **gate_up,
     )  # fmt: skip
 
     y = out.new_empty((picks, hidden))
     down_kernel[(tiles * math.ceil(hidden / (launch.down.block_n * launch.run)),)](
-        h, h_scale, *weight_arguments(w2, down), _dense_or_none(w2_bias),
-        dense(topk_weights), y, *table, **down,
-    )  # fmt: skip
+        h, h_scale, w2, ids, topk_weights, y, *table, **down
+    )
     sum_picks_kernel[(tokens, math.ceil(hidden / SUM_COLUMNS))](
-        y, out, *routed, *counts, HIDDEN=hidden, TOP_K=top_k, BLOCK=SUM_COLUMNS
+        y, out, ids, picks, HIDDEN=hidden, TOP_K=top_k, BLOCK=SUM_COLUMNS
     )
 
 
-def _dense_or_none(tensor: torch.Tensor | None) -> torch.Tensor | None:
+def _dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if tensor is None else dense(tensor)
 
 
+def _strides(scale: torch.Tensor | None) -> tuple[int, ...]:
+    return (0, 0) if scale is None else scale.stride()
+
+
+def _stack(
+    weight: Weight, bias: torch.Tensor | None, shared: Weight | None, constants: Constants
+) -> Stack:
+    routed = weight_arguments(weight, constants)
+    stack = Stack(*routed[:5], *map(tl.constexpr, routed[5:]), _dense(bias))
+    if shared is None:
+        return stack
+    data, scale, *global_scale = shared.flatten()[0]
+    return stack._replace(
+        shared_ptr=data.view(stack.ptr.dtype),
+        shared_scale_ptr=scale,
+        shared_global_scale_ptr=global_scale[0] if global_scale else None,
+        shared_stride=data.stride(0) if shared.spec.is_fp8 else None,
+    )
+
+
 @functools.cache
-def _constants(
+def _settings(
     where: torch.device,
     sizes: tuple[int, int, int, int, int, int],
-    w13: WeightKind,
-    w2: WeightKind,
+    kinds: tuple[WeightKind, WeightKind],
+    shared_kinds: tuple[WeightKind, WeightKind],
     dtype: torch.dtype,
     activation: Activation,
     launch: ExpertsLaunch | None,
-) -> tuple[ExpertsLaunch, Constants, Constants, Constants]:
-    """Return the launch, and the constants of `prepare`, `gate_up` and `down`."""
-    gpu, (*_, hidden, width, top_k) = device.describe(where), sizes
+) -> _Settings:
+    gpu, (*_, hidden, width, top_k), (w13, w2) = device.describe(where), sizes, kinds
     launch = launch or launch_settings(gpu, *sizes, w13.spec, w2.spec)
-    shape = {"HIDDEN": hidden, "WIDTH": width}
-    gate_up = product_constants(gpu, launch.gate_up, w13, aligned=width % BLOCK == 0) | shape
+    gate_up = product_constants(gpu, launch.gate_up, w13, aligned=width % BLOCK == 0)
+    down = product_constants(gpu, launch.down, w2)
+    for constants, shared in zip((gate_up, down), shared_kinds, strict=True):
+        constants.update(HIDDEN=hidden, WIDTH=width, SHARED_SHUFFLED=shared.layout == BPRESHUFFLE)
+        constants["SMALL_SCALES"] &= shared.small_scales
     gate_up |= {"TOP_K": top_k, "DTYPE": getattr(tl, dtype_name(dtype))}
-    gate_up |= {"SEARCH": launch.search, "SPLITS": launch.gate_up.splits}
     gate_up |= {name.upper(): value for name, value in asdict(activation).items()}
-    down = product_constants(gpu, launch.down, w2) | shape
+    if launch.gemv:
+        chunks = launch.gate_up.splits
+        gate_up |= _columns(gemv_columns(launch.gate_up, 2 * chunks, w13.spec))
+        down |= _columns(gemv_columns(launch.down, top_k, w2.spec))
+        del gate_up["WEIGHT_LEFT"], down["WEIGHT_LEFT"]  # it always is
+        return _Settings(launch, {}, gate_up | {"CHUNKS": chunks}, down | {"TOP_K": top_k})
+
+    gate_up |= {"SEARCH": launch.search, "SPLITS": launch.gate_up.splits}
     if not w13.spec.is_fp8:  # only the quantising of h reads these
         gate_up |= {"FP8": down["FP8"], "NATIVE": down["NATIVE"]}
     if down["FORMAT"] == "block":  # its loop masks no rows, so no tile may lie past the edge
         launch = replace(launch, run=math.gcd(launch.run, math.ceil(hidden / launch.down.block_n)))
+    lanes, depth = (PREPARE_WARPS * gpu.wave_size, SORT_DEPTH) if gpu.is_gpu else (1024, 2)
     prepare = conversion(gpu, w13.dtype) | {"HIDDEN": hidden, "BLOCK_M": launch.down.block_m}
-    prepare |= {"SORT_LANES": SORT_LANES, "QUANTIZE_ROWS": QUANTIZE_ROWS, "num_warps": 8}
-    return launch, prepare, gate_up, down | {"RUN": launch.run}
+    prepare |= {"SORT_LANES": lanes, "SORT_DEPTH": depth, "QUANTIZE_ROWS": QUANTIZE_ROWS}
+    prepare["num_warps"] = PREPARE_WARPS
+    return _Settings(launch, prepare, gate_up, down | {"RUN": launch.run})
+
+
+def _columns(count: int) -> Constants:
+    return {"COLUMNS": count, "BLOCK_COLUMNS": 1 << (count - 1).bit_length()}

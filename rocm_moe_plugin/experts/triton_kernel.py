@@ -18,7 +18,8 @@ from ..gemm.triton_quantize_kernel import quantize_tile
 from ..gemm.triton_tile_kernel import arrives_last, release_lds, scale_rows, sum_parts
 from ..triton_jit import jit_kernel
 from .triton_activation_kernel import activate
-from .triton_tiling_kernel import local_experts, picks_from, sort_picks, starts_a_tile
+from .triton_operands_kernel import Ids, Stack, expert_start, global_scale, local_experts
+from .triton_tiling_kernel import picks_from, sort_picks, starts_a_tile
 
 
 @jit_kernel(do_not_specialize=["num_picks", "num_tiles", "num_tokens"])
@@ -26,13 +27,10 @@ def prepare_kernel(
     x_ptr: tl.tensor,  # None: nothing is quantised here
     q_ptr: tl.tensor,
     q_scale_ptr: tl.tensor,
-    ids_ptr: tl.tensor,
-    map_ptr: tl.tensor,
+    ids: Ids,
     tile_experts_ptr: tl.tensor,
     tile_picks_ptr: tl.tensor,
     num_picks: tl.tensor,
-    num_experts: tl.tensor,
-    map_length: tl.tensor,
     num_tiles: tl.tensor,
     num_tokens: tl.tensor,
     HIDDEN: tl.constexpr,
@@ -40,14 +38,16 @@ def prepare_kernel(
     NATIVE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     SORT_LANES: tl.constexpr,
+    SORT_DEPTH: tl.constexpr,
     QUANTIZE_ROWS: tl.constexpr,
 ) -> None:
     """Sort picks and quantise x in one launch: one is bound by arithmetic, the other by memory."""
     program = tl.program_id(0)
+    num_experts = ids.num_experts if ids.shared_id is None else ids.num_experts + 1
     if program < num_experts:
         sort_picks(
-            program, ids_ptr, map_ptr, tile_experts_ptr, tile_picks_ptr,
-            num_picks, num_experts, map_length, num_tiles, BLOCK_M, SORT_LANES,
+            program, ids, tile_experts_ptr, tile_picks_ptr, num_picks, num_experts, num_tiles,
+            BLOCK_M, SORT_LANES, SORT_DEPTH,
         )  # fmt: skip
     elif x_ptr is not None:
         quantize_tile(
@@ -79,10 +79,57 @@ def _half_rows(
 
 
 @triton.jit
-def _add_bias(tile: tl.tensor, bias_ptr: tl.tensor, n0: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    if bias_ptr is not None:
-        column = tl.arange(0, tile.shape[1])
-        tile += tl.load(bias_ptr + n0 + column, column < columns, 0.0).to(tl.float32)[None, :]
+def _expert_tile(
+    x: Rows,
+    w: Stack,
+    expert: tl.tensor,
+    is_shared: tl.tensor,
+    n0: tl.tensor,
+    columns: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SHARED_SHUFFLED: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    SMALL_SCALES: tl.constexpr,
+    DECODE: tl.constexpr,
+    LANE: tl.constexpr,
+    FP8: tl.constexpr,
+    NATIVE: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    WEIGHT_LEFT: tl.constexpr,
+    CDNA: tl.constexpr,
+) -> tl.tensor:
+    """Return `product_tile` with an expert's weight, plus its bias if `first` is 0."""
+    matrix = Matrix(
+        expert_start(expert, is_shared, w.ptr, w.stride_expert, w.shared_ptr),
+        w.stride if w.shared_stride is None else tl.where(is_shared, w.shared_stride, w.stride),
+        expert_start(expert, is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr),
+        w.scale_stride_n,
+        w.scale_stride_k,
+        None if w.global_scale_ptr is None else global_scale(w, expert, is_shared),
+    )
+    if SHARED_SHUFFLED != SHUFFLED and is_shared:
+        tile = product_tile(
+            x, matrix, n0, columns, first, last,
+            K, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHARED_SHUFFLED,
+            BLOCK_N, BLOCK_K, STAGES, WEIGHT_LEFT, CDNA,
+        )  # fmt: skip
+    else:
+        tile = product_tile(
+            x, matrix, n0, columns, first, last,
+            K, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
+            BLOCK_N, BLOCK_K, STAGES, WEIGHT_LEFT, CDNA,
+        )  # fmt: skip
+    if w.bias_ptr is not None:
+        column, biased = tl.arange(0, BLOCK_N), tl.where(is_shared | (first > 0), 0, columns)
+        bias_ptr = w.bias_ptr + expert.to(tl.int64) * N + n0
+        tile += tl.load(bias_ptr + column, column < biased, 0.0).to(tl.float32)[None, :]
     return tile
 
 
@@ -125,26 +172,15 @@ def _finish_gate_up(
 def gate_up_kernel(
     x_ptr: tl.tensor,
     x_scale_ptr: tl.tensor,  # None: x is not quantised; for FP8 weights each program does that
-    w_ptr: tl.tensor,
-    w_scale_ptr: tl.tensor,
-    global_scale_ptr: tl.tensor,  # or None
-    w_stride_expert: tl.tensor,
-    w_stride: tl.tensor,
-    scale_stride_expert: tl.constexpr,
-    scale_stride_n: tl.constexpr,
-    scale_stride_k: tl.constexpr,
-    bias_ptr: tl.tensor,  # or None
+    w: Stack,
     h_ptr: tl.tensor,
     h_scale_ptr: tl.tensor,  # [tiles, width / 128, BLOCK_M], or None if h is not quantised
-    ids_ptr: tl.tensor,
-    map_ptr: tl.tensor,
+    ids: Ids,
     tile_experts_ptr: tl.tensor,
     tile_picks_ptr: tl.tensor,
     partials_ptr: tl.tensor,  # fp32 [programs, 2 * SPLITS, BLOCK_M, BLOCK_N], if SPLITS
     arrivals_ptr: tl.tensor,  # int32 [programs], zero before and after the launch, if SPLITS
     num_picks: tl.tensor,
-    num_experts: tl.tensor,
-    map_length: tl.tensor,
     x_stride: tl.tensor,
     x_scale_stride_m: tl.tensor,
     x_scale_stride_k: tl.tensor,
@@ -161,6 +197,7 @@ def gate_up_kernel(
     BETA: tl.constexpr,
     LINEAR_BETA: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    SHARED_SHUFFLED: tl.constexpr,
     FORMAT: tl.constexpr,  # from here on, `product_tile`'s
     GROUP: tl.constexpr,
     SMALL_SCALES: tl.constexpr,
@@ -183,15 +220,16 @@ def gate_up_kernel(
     tile_picks_ptr += tile * BLOCK_M
     if SEARCH:
         everyone, writes_table = tl.arange(0, SEARCH), (block == 0) & (part == 0)
-        experts = local_experts(ids_ptr, map_ptr, everyone, num_picks, num_experts, map_length)
-        expert = local_experts(ids_ptr, map_ptr, tile, num_picks, num_experts, map_length)
+        experts = local_experts(ids, everyone, num_picks)
+        expert = local_experts(ids, tile, num_picks)
         shares = experts == expert
         expert = tl.where(starts_a_tile(tile, shares, BLOCK_M), expert, -1)
         tl.store(tile_experts_ptr + tile, expert, mask=writes_table)
         if expert < 0:
             return
         picks = picks_from(tile, shares, BLOCK_M)
-        tl.store(tile_picks_ptr + row, picks, mask=writes_table)
+        if writes_table:
+            tl.store(tile_picks_ptr + row, picks)
         scale_picks = tl.gather(picks, scale_rows(BLOCK_M, WEIGHT_LEFT), 0)
     else:
         expert, picks = tl.load(tile_experts_ptr + tile), tl.load(tile_picks_ptr + row)
@@ -199,32 +237,25 @@ def gate_up_kernel(
         if expert < 0:
             return
 
-    live, expert = picks >= 0, expert.to(tl.int64)
+    live, is_shared = picks >= 0, expert == ids.num_experts
     x = Rows(
         x_ptr, picks // TOP_K * x_stride, live,
         x_scale_ptr, tl.maximum(scale_picks, 0) // TOP_K * x_scale_stride_m, x_scale_stride_k,
-    )  # fmt: skip
-    w = Matrix(
-        w_ptr + expert * w_stride_expert, w_stride,
-        w_scale_ptr + expert * scale_stride_expert, scale_stride_n, scale_stride_k,
-        None if global_scale_ptr is None else tl.load(global_scale_ptr + expert),
     )  # fmt: skip
     h_ptr += tile.to(tl.int64) * BLOCK_M * WIDTH + block * BLOCK_N
     h_columns = WIDTH - block * BLOCK_N if WIDTH % BLOCK_N else BLOCK_N
     if h_scale_ptr is not None:
         h_scale_ptr += program * BLOCK_M
-    if bias_ptr is not None:
-        bias_ptr += expert * 2 * WIDTH
 
     if SPLITS:
         half, split = part // SPLITS, part % SPLITS
         n0, columns = _half_rows(half, block, WIDTH, BLOCK_N, INTERLEAVED)
-        product = product_tile(
-            x, w, n0, columns, split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS,
-            HIDDEN, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
+        product = _expert_tile(
+            x, w, expert, is_shared, n0, columns,
+            split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS, 2 * WIDTH, HIDDEN,
+            SHARED_SHUFFLED, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
             BLOCK_N, BLOCK_K, STAGES, WEIGHT_LEFT, CDNA,
         )  # fmt: skip
-        product = _add_bias(product, bias_ptr, n0, tl.where(split == 0, columns, 0))
         TILE: tl.constexpr = BLOCK_M * BLOCK_N
         parts = partials_ptr + program * 2 * SPLITS * TILE
         parts += row[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
@@ -242,12 +273,12 @@ def gate_up_kernel(
         first, second = tl.zeros((BLOCK_M, BLOCK_N), DTYPE), tl.zeros((BLOCK_M, BLOCK_N), DTYPE)
         for half in range(2):  # one after the other, which takes half the registers
             n0, columns = _half_rows(half, block, WIDTH, BLOCK_N, INTERLEAVED)
-            product = product_tile(
-                x, w, n0, columns, 0, STEPS,
-                HIDDEN, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
+            product = _expert_tile(
+                x, w, expert, is_shared, n0, columns, 0, STEPS, 2 * WIDTH, HIDDEN,
+                SHARED_SHUFFLED, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
                 BLOCK_N, BLOCK_K, STAGES, WEIGHT_LEFT, CDNA,
             )  # fmt: skip
-            first, second = second, narrow(_add_bias(product, bias_ptr, n0, columns), DTYPE)
+            first, second = second, narrow(product, DTYPE)
             release_lds()
         _finish_gate_up(
             first, second, h_ptr, h_scale_ptr, live, h_columns,
@@ -259,15 +290,8 @@ def gate_up_kernel(
 def down_kernel(
     h_ptr: tl.tensor,
     h_scale_ptr: tl.tensor,
-    w_ptr: tl.tensor,
-    w_scale_ptr: tl.tensor,
-    global_scale_ptr: tl.tensor,
-    w_stride_expert: tl.tensor,
-    w_stride: tl.tensor,
-    scale_stride_expert: tl.constexpr,
-    scale_stride_n: tl.constexpr,
-    scale_stride_k: tl.constexpr,
-    bias_ptr: tl.tensor,
+    w: Stack,
+    ids: Ids,
     weights_ptr: tl.tensor,
     y_ptr: tl.tensor,
     tile_experts_ptr: tl.tensor,
@@ -276,6 +300,7 @@ def down_kernel(
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,  # column tiles that share one pipeline: a narrow expert is only a few steps
     BLOCK_M: tl.constexpr,
+    SHARED_SHUFFLED: tl.constexpr,
     FORMAT: tl.constexpr,  # from here on, `product_tile`'s
     GROUP: tl.constexpr,
     SMALL_SCALES: tl.constexpr,
@@ -299,30 +324,23 @@ def down_kernel(
     if expert < 0:
         return
 
-    live, expert = picks >= 0, expert.to(tl.int64)
+    live, is_shared = picks >= 0, expert == ids.num_experts
     weights = tl.load(weights_ptr + picks, mask=live).to(tl.float32)
     h = Rows(
         h_ptr + tile.to(tl.int64) * BLOCK_M * WIDTH, row * WIDTH, live,
         None if h_scale_ptr is None else h_scale_ptr + tile * STEPS * BLOCK_M,
         scale_rows(BLOCK_M, WEIGHT_LEFT), BLOCK_M,
     )  # fmt: skip
-    w = Matrix(
-        w_ptr + expert * w_stride_expert, w_stride,
-        w_scale_ptr + expert * scale_stride_expert, scale_stride_n, scale_stride_k,
-        None if global_scale_ptr is None else tl.load(global_scale_ptr + expert),
-    )  # fmt: skip
-    if bias_ptr is not None:
-        bias_ptr += expert * HIDDEN
     y_offsets = picks[:, None] * HIDDEN + column
     for step in tl.range(RUN, flatten=True):
         n0 = (run * RUN + step) * BLOCK_N
         columns = HIDDEN - n0 if RAGGED else BLOCK_N
-        y = product_tile(
-            h, w, n0, columns, 0, STEPS,
-            WIDTH, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
+        y = _expert_tile(
+            h, w, expert, is_shared, n0, columns, 0, STEPS, HIDDEN, WIDTH,
+            SHARED_SHUFFLED, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
             BLOCK_N, BLOCK_K, STAGES, WEIGHT_LEFT, CDNA,
         )  # fmt: skip
-        y = narrow(_add_bias(y, bias_ptr, n0, columns) * weights[:, None], y_ptr.dtype.element_ty)
+        y = narrow(y * weights[:, None], y_ptr.dtype.element_ty)
         tl.store(y_ptr + n0 + y_offsets, y, live[:, None] & (column < columns))
         release_lds()
 
@@ -331,11 +349,8 @@ def down_kernel(
 def sum_picks_kernel(
     y_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    ids_ptr: tl.tensor,
-    map_ptr: tl.tensor,
+    ids: Ids,
     num_picks: tl.tensor,
-    num_experts: tl.tensor,
-    map_length: tl.tensor,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -344,7 +359,7 @@ def sum_picks_kernel(
     total = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(TOP_K):
         pick = token * TOP_K + slot
-        expert = local_experts(ids_ptr, map_ptr, pick, num_picks, num_experts, map_length)
+        expert = local_experts(ids, pick, num_picks)
         y = tl.load(y_ptr + pick * HIDDEN + column, column < tl.where(expert >= 0, HIDDEN, 0), 0.0)
         total += y.to(tl.float32)
     out_ptr += token * HIDDEN

@@ -14,6 +14,7 @@ from ..formats.spec import BLOCK, BLOCK_FP8, WeightFormat
 from ..gemm.problem import blocks
 from ..gemm.triton_four_bit_launch import four_bit_launch
 from ..gemm.triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch
+from .triton_gemv_launch import down_tile, gate_up_tile
 
 CHUNK_ELEMENTS = 1 << 29  # of the largest intermediate, which is 1 GiB of bf16
 LARGEST_BUCKET = 8192
@@ -28,6 +29,7 @@ class ExpertsLaunch:
     down: Launch
     search: int = 0  # up to this many picks, each program finds its own tile, with no sort
     run: int = 1  # column tiles that a program of `down` makes
+    gemv: bool = False  # run `triton_gemv_kernel` instead, with tiles from `triton_gemv_launch`
 
     def tiles(self, picks: int, experts: int) -> int:
         return picks if self.search else picks // self.down.block_m + experts
@@ -91,6 +93,14 @@ def launch_settings(
     most = min(hidden // BLOCK // 3, MAX_SPLITS // 2)  # the last to arrive holds both halves' parts
     splits = min(2 * device.compute_units // (busy * columns), most)
     return replace(launch, gate_up=replace(launch.gate_up, splits=splits))
+
+
+def gemv_settings(
+    device: Device, hidden: int, width: int, top_k: int, w13: WeightFormat, w2: WeightFormat
+) -> ExpertsLaunch:
+    """Return the launch that gives each pick programs of its own, which suits a few tokens."""
+    tiles = gate_up_tile(device, hidden, w13), down_tile(device, width, top_k, w2)
+    return ExpertsLaunch(*tiles, gemv=True)
 
 
 def search_length(picks: int) -> int:

@@ -1,29 +1,14 @@
 """Grouping picks into tiles.
 
-A *pick* is one of a token's experts, numbered token * top_k + slot. A *tile* is up to BLOCK_M
-picks of one expert, which share a read of its weights. The *tile table* has a row for each tile:
-its expert in `tile_experts`, and its picks in `tile_picks`, with -1 for none. A pick's result
-does not depend on where it sits, so neither do any sums.
+A *tile* is up to BLOCK_M picks of one expert, which share a read of its weights. The *tile table*
+has a row for each tile: its expert in `tile_experts`, and its picks in `tile_picks`, with -1 for
+none. A pick's result does not depend on where it sits, so neither do any sums.
 """
 
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def local_experts(
-    ids_ptr: tl.tensor,
-    map_ptr: tl.tensor,  # or None
-    picks: tl.tensor,
-    num_picks: tl.tensor,
-    num_experts: tl.tensor,
-    map_length: tl.tensor,
-) -> tl.tensor:
-    """Return each pick's expert on this rank, or -1 for any id out of range."""
-    ids = tl.load(ids_ptr + picks, mask=picks < num_picks, other=-1)
-    if map_ptr is not None:
-        ids = tl.load(map_ptr + ids, mask=(ids >= 0) & (ids < map_length), other=-1)
-    return tl.where((ids >= 0) & (ids < num_experts), ids, -1).to(tl.int32)
+from .triton_operands_kernel import Ids, mapped_ids
 
 
 @triton.jit
@@ -47,33 +32,33 @@ def picks_from(first: tl.tensor, shares: tl.tensor, BLOCK_M: tl.constexpr) -> tl
 @triton.jit
 def sort_picks(
     expert: tl.tensor,
-    ids_ptr: tl.tensor,
-    map_ptr: tl.tensor,
+    ids: Ids,
     tile_experts_ptr: tl.tensor,
     tile_picks_ptr: tl.tensor,
     num_picks: tl.tensor,
-    num_experts: tl.tensor,
-    map_length: tl.tensor,
+    num_experts: tl.tensor,  # with the shared one
     num_tiles: tl.tensor,  # num_picks // BLOCK_M + num_experts
     BLOCK_M: tl.constexpr,
-    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,  # one to a thread, so that nothing passes through LDS
+    DEPTH: tl.constexpr,  # loads that each lane has in flight
 ) -> None:
     """Fill the tile table: a counting sort with a program for each expert, and no atomics.
 
     An expert's first tile is (picks of lower experts) // BLOCK_M + expert. That leaves each room
     for its own tiles and at most one idle one, and needs no other program's result.
     """
-    lane = tl.arange(0, BLOCK)
-    lower, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, num_picks, BLOCK):
-        experts = local_experts(ids_ptr, map_ptr, start + lane, num_picks, num_experts, map_length)
-        lower += ((experts >= 0) & (experts < expert)).to(tl.int32)
-        own += (experts == expert).to(tl.int32)
+    lane = tl.arange(0, LANES)
+    lower, own = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.int32)
+    for start in range(0, num_picks, DEPTH * LANES):
+        for i in tl.static_range(DEPTH):
+            experts = mapped_ids(ids, start + lane + i * LANES, num_picks)
+            lower += ((experts >= 0) & (experts < expert)).to(tl.int32)
+            own += (experts == expert).to(tl.int32)
     before, count = tl.sum(lower), tl.sum(own)
     first, end = before // BLOCK_M + expert, (before + count) // BLOCK_M + expert + 1
 
     end = tl.where(expert == num_experts - 1, num_tiles, end)
-    for start in range(first, end, BLOCK):
+    for start in range(first, end, LANES):
         tile = start + lane
         busy = (tile - first) * BLOCK_M < count
         tl.store(tile_experts_ptr + tile, tl.where(busy, expert, -1), mask=tile < end)
@@ -82,8 +67,12 @@ def sort_picks(
         spare = count + tl.arange(0, BLOCK_M)
         tl.store(tile_picks_ptr + spare, -1, mask=spare < tl.cdiv(count, BLOCK_M) * BLOCK_M)
         cursor = tl.cumsum(own) - own  # each lane writes a run of its own
-        for start in range(0, num_picks, BLOCK):
-            picks = start + lane
-            experts = local_experts(ids_ptr, map_ptr, picks, num_picks, num_experts, map_length)
-            tl.store(tile_picks_ptr + cursor, picks, mask=experts == expert)
-            cursor += (experts == expert).to(tl.int32)
+        for start in range(0, num_picks, DEPTH * LANES):
+            hits = tl.zeros((LANES,), tl.int32)  # a bit for each load, so that no store delays one
+            for i in tl.static_range(DEPTH):
+                experts = mapped_ids(ids, start + lane + i * LANES, num_picks)
+                hits |= tl.where(experts == expert, 1 << i, 0)
+            for i in tl.static_range(DEPTH):
+                hit = (hits >> i) & 1
+                tl.store(tile_picks_ptr + cursor, start + lane + i * LANES, mask=hit != 0)
+                cursor += hit

@@ -11,16 +11,19 @@ from ..gemm.problem import BLOCK
 from ..gemm.triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch
 from ..gemm.tuned import is_a_tile, nearby_splits, nearby_tiles
 from .problem import ExpertsProblem
+from .triton_gemv_launch import chunk_counts
 from .triton_launch import (
     ExpertsLaunch,
     bucket,
     can_quantize_in_loop,
     chunk_tokens,
+    gemv_settings,
     launch_settings,
     search_length,
 )
 
 MAX_SEARCH = 1024
+MAX_GEMV_TOKENS = 64
 FOUR_BIT_STEPS = (128, 256, 512)
 
 
@@ -39,6 +42,8 @@ def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
     """Whether a launch is valid up to this batch size. Too short a search would drop picks."""
     gate_up, down, search = launch.gate_up, launch.down, launch.search
     picks = min(tokens, chunk_tokens(p.hidden, p.width, p.top_k)) * p.top_k
+    if launch.gemv:
+        return tokens <= MAX_GEMV_TOKENS and _gemv_fits(gate_up, down, p)
     if not (is_a_tile(gate_up) and is_a_tile(down)):
         return False
     steps = FOUR_BIT_STEPS if p.format.is_four_bit else (BLOCK,)
@@ -56,10 +61,49 @@ def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
     )
 
 
+def _gemv_fits(gate_up: Launch, down: Launch, p: ExpertsProblem) -> bool:
+    """Return whether each tile has a row for each term, and room for two outputs."""
+    steps = FOUR_BIT_STEPS if p.format.is_four_bit else (BLOCK,)
+    return (
+        all(
+            is_a_tile(replace(tile, block_n=BLOCK))
+            and tile.block_n in (16, 32, 64, 128, 256, 512, 1024)
+            and tile.weight_left
+            and tile.block_k in steps
+            for tile in (gate_up, down)
+        )
+        and gate_up.splits in chunk_counts(p.hidden, p.format, gate_up.block_m)
+        and 4 * gate_up.splits <= gate_up.block_n
+        and p.top_k <= min(down.block_m, down.block_n // 2)
+    )
+
+
 def nearby_launches(
     launch: ExpertsLaunch, tokens: int, problem: ExpertsProblem, device: Device
 ) -> list[ExpertsLaunch]:
     """Return the launches that a search for faster settings tries next."""
+    p = problem
+    if launch.gemv:
+        sizes = bucket(tokens), p.experts, p.global_experts or p.experts, p.hidden, p.width, p.top_k
+        nearby = [launch_settings(device, *sizes, p.format), *_nearby_gemvs(launch, p, device)]
+    else:
+        nearby = [gemv_settings(device, p.hidden, p.width, p.top_k, p.format, p.format)]
+        nearby += _nearby_tiled(launch, tokens, p, device)
+    return [near for near in nearby if near != launch and fits(near, tokens, p)]
+
+
+def _nearby_gemvs(launch: ExpertsLaunch, p: ExpertsProblem, device: Device) -> list[ExpertsLaunch]:
+    gate_up, down = launch.gate_up, launch.down
+    counts = chunk_counts(p.hidden, p.format, gate_up.block_m)[-3:]
+    nearby = [replace(launch, gate_up=replace(gate_up, splits=count)) for count in counts]
+    for first, second in zip_longest(_nearby_tiles(gate_up, device), _nearby_tiles(down, device)):
+        nearby += replace(launch, gate_up=first or gate_up), replace(launch, down=second or down)
+    return nearby
+
+
+def _nearby_tiled(
+    launch: ExpertsLaunch, tokens: int, problem: ExpertsProblem, device: Device
+) -> list[ExpertsLaunch]:
     gate_up, down = launch.gate_up, launch.down
     splits = nearby_splits(gate_up.splits) if gate_up.splits else [1, 2]
     changes = [replace(gate_up, splits=count) for count in splits]
@@ -74,8 +118,7 @@ def nearby_launches(
     search = search_length(tokens * problem.top_k)
     seconds.append(replace(launch, search=0 if launch.search else search))
     # In turns, so that a search which is cut short has tried both GEMMs.
-    nearby = [near for pair in zip_longest(firsts, seconds) for near in pair if near]
-    return [near for near in nearby if near != launch and fits(near, tokens, problem)]
+    return [near for pair in zip_longest(firsts, seconds) for near in pair if near]
 
 
 def _nearby_tiles(tile: Launch, device: Device) -> list[Launch]:

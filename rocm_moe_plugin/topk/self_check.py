@@ -54,7 +54,7 @@ class RouterCheck(SelfCheck):
         With `padded`, it is also given a `padding` mask, whose rows must get id -1 and weight 0.
         """
         logits = self._normal(2 * DISTINCT_ROWS, self._routing.experts).to(logits_dtype)
-        logits = logits[_has_clear_winners(logits, self.bias, self._routing)][:DISTINCT_ROWS]
+        logits = logits[has_clear_winners(logits, self.bias, self._routing)][:DISTINCT_ROWS]
         padding = torch.arange(len(logits), device=self._where) % 5 == 4 if padded else None
         right_weights, right_ids = _sorted_by_id(
             *run_router("torch", logits, self.bias, self._routing, padding)
@@ -88,10 +88,10 @@ def _sorted_by_id(weights: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tenso
     return weights.gather(1, order), ids
 
 
-def _has_clear_winners(
+def has_clear_winners(
     logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing
 ) -> torch.Tensor:
-    """A mask of the rows whose groups and experts are all won by more than MARGIN."""
+    """Return a mask of the rows whose groups and experts are all won by more than MARGIN."""
     _, choice = torch_backend.scores(logits, bias, routing)
     candidates = choice.masked_fill(~torch_backend.kept_experts(choice, routing), -torch.inf)
     groups = torch_backend.group_scores(choice, routing)

@@ -21,7 +21,8 @@ def select_experts(
     routing: Routing,
     padding: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    logits = dense_rows(logits)
+    """Route logits [T, E], or the sums of their dense fp32 parts [T, parts, E]."""
+    logits, parts = (dense_rows(logits), 1) if logits.dim() == 2 else (logits, logits.shape[1])
     weights, ids = empty_outputs(logits, routing.columns)
     tokens = logits.shape[0]
     programs = min(tokens, PROGRAMS_PER_CU * device.describe(logits.device).compute_units)
@@ -35,6 +36,7 @@ def select_experts(
         logits.stride(0),
         routing.scale,
         routing.shared_weight,
+        parts,
         **_constants(routing),
     )
     return weights, ids

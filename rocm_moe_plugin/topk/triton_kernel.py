@@ -112,6 +112,17 @@ def _top_k(
     return (winners & ((1 << ID_BITS) - 1)).to(tl.int32)
 
 
+@triton.jit
+def _sum_parts(
+    ptrs: tl.tensor, real: tl.tensor, PARTS: tl.constexpr, EXPERTS: tl.constexpr
+) -> tl.tensor:
+    """Load logits in fp32, with NaN for those that are not `real`."""
+    total = tl.load(ptrs, real, float("nan")).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        total += tl.load(ptrs + part * EXPERTS, real, 0.0)
+    return total
+
+
 @jit_kernel(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["padding_ptr"])
 def select_experts_kernel(
     logits_ptr: tl.tensor,
@@ -123,6 +134,7 @@ def select_experts_kernel(
     token_stride: tl.tensor,
     scale: tl.tensor,
     shared_weight: tl.tensor,
+    PARTS: tl.constexpr,  # a split-K gate leaves so many rows for each token, to be added here
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     KEEP_GROUPS: tl.constexpr,
@@ -149,7 +161,7 @@ def select_experts_kernel(
     token = tl.program_id(0).to(tl.int64)
     while token < num_tokens:
         row_ptr = logits_ptr + token * token_stride
-        logit = tl.load(row_ptr + expert, mask=real, other=float("nan")).to(tl.float32)
+        logit = _sum_parts(row_ptr + expert, real, PARTS, GROUPS * GROUP_SIZE)
         if padding_ptr is not None:
             is_padding = tl.load(padding_ptr + token)
 
@@ -175,8 +187,9 @@ def select_experts_kernel(
         ids = _top_k(key, tl.where(real, expert, (1 << ID_BITS) - 1), slot, TOP_K, ID_BITS)
 
         # Scoring k cached logits again is cheaper than carrying every score through the picks.
-        weight = _score(tl.load(row_ptr + ids).to(tl.float32), peak, total, SCORING)
-        weight = tl.where((weight == weight) & (slot < TOP_K), weight, 0.0)
+        picked = _sum_parts(row_ptr + ids, slot < TOP_K, PARTS, GROUPS * GROUP_SIZE)
+        weight = _score(picked, peak, total, SCORING)
+        weight = tl.where(weight == weight, weight, 0.0)
         if RENORMALIZE:
             weight /= tl.sum(weight) + 1e-20
         weight *= scale

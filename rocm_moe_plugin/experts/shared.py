@@ -1,0 +1,57 @@
+"""A shared expert: as one more pick of the routed experts' kernels, or else on its own."""
+
+from __future__ import annotations
+
+import torch
+
+from ..formats.spec import Activation
+from ..formats.weight import Weight
+from .dispatch import run_experts
+
+Pair = tuple[Weight, Weight]  # w13 and w2
+
+
+def is_one_more_expert(routed: Pair, shared: Pair) -> bool:
+    """Return whether the shared expert has the routed ones' sizes, format and order of scales.
+
+    Its layout may differ, and so may the stride of its FP8 rows, which engines pad.
+    """
+    return _matches(routed[0], shared[0]) and _matches(routed[1], shared[1])
+
+
+def _matches(stack: Weight, one: Weight) -> bool:
+    if stack.spec != one.spec or stack.shape[1:] != one.shape:
+        return False
+    (data, *scales), (own_data, *own_scales) = stack.flatten()[0], one.flatten()[0]
+    if stack.spec.is_fp8:
+        same_rows = data.dtype == own_data.dtype and own_data.stride(1) == 1
+    else:
+        same_rows = _laid_out_alike(data, own_data)
+    return (
+        same_rows
+        and len(scales) == len(own_scales)
+        and all(map(_laid_out_alike, scales, own_scales))
+        and (stack.spec.is_four_bit or scales[0].is_contiguous())
+        and not any(each.data_ptr() % 16 for each in (data, own_data, scales[0], own_scales[0]))
+    )
+
+
+def _laid_out_alike(stack: torch.Tensor, one: torch.Tensor) -> bool:
+    strides = zip(one.shape, one.stride(), stack.stride()[1:], strict=True)
+    return stack.dtype == one.dtype and all(size == 1 or a == b for size, a, b in strides)
+
+
+@torch.no_grad()
+def add_shared_expert(
+    backend: str,
+    x: torch.Tensor,
+    shared: Pair,
+    topk_ids: torch.Tensor,
+    activation: Activation,
+    out: torch.Tensor,
+) -> None:
+    """Add any shared expert's result to `out`, but for padding rows, whose ids are -1."""
+    ids = topk_ids[:, :1].clamp(max=0)
+    weights = torch.ones_like(ids, dtype=torch.float32)
+    w13, w2 = (each.expert(None) for each in shared)  # type: ignore[arg-type]  # stacks of one
+    out += run_experts(backend, x, None, w13, w2, weights, ids, None, activation=activation)

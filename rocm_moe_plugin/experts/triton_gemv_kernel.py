@@ -1,0 +1,345 @@
+"""The expert MLP for a few tokens, in two launches with no sort, no split K and no atomics.
+
+One token uses one of the matrix unit's 8 or 16 input rows. These kernels fill the others with
+terms of the same sum, give each term rows of the weight tile, and keep the product's diagonal
+blocks. So a workgroup has a whole tile of loads in flight, and yet finishes its outputs alone.
+
+    gate_up_gemv   a program for each pick and few columns; the terms are chunks of K
+    down_gemv      a program for each token and few columns; the terms are the token's picks
+
+Picks of one expert each read its weights. They run side by side, so the caches serve all but one.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..gemm.triton_four_bit_kernel import _load_indices, four_bit_tile
+from ..gemm.triton_fp8 import narrow, quantize_rows
+from ..gemm.triton_operands_kernel import Matrix, Rows
+from ..gemm.triton_tile_kernel import _widen_operands
+from ..triton_jit import jit_kernel
+from .triton_activation_kernel import activate
+from .triton_operands_kernel import Ids, Stack, either, expert_start, global_scale, local_experts
+
+
+class Segments(NamedTuple):
+    """For rows of a weight tile, the part of a weight's row that each one reads."""
+
+    expert: tl.tensor
+    is_shared: tl.tensor
+    n: tl.tensor
+    k: tl.tensor  # where it starts
+
+
+@triton.jit
+def _tile_rows(
+    FORMAT: tl.constexpr,
+    DECODE: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    CDNA: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the tile's rows in the order and shape of its loads: of values, and of scales."""
+    if FORMAT == "block" or FORMAT == "row":
+        return _load_indices(BLOCK_N, 256, 128, SHUFFLED)[0], tl.arange(0, BLOCK_N)
+    else:
+        row = _load_indices(BLOCK_N, BLOCK_K, BLOCK_K, CDNA and DECODE != "scaled")[0]
+        return row, row
+
+
+@triton.jit
+def _fp8_segments(
+    x: Rows,  # with the offset of a scale for each row of the weight tile
+    w: Stack,
+    values: Segments,
+    scales: Segments,
+    LENGTH: tl.constexpr,
+    GROUP: tl.constexpr,  # the side of a scale block; None: one scale for each row
+    FP8: tl.constexpr,
+    NATIVE: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+    SHARED_SHUFFLED: tl.constexpr,
+    STAGES: tl.constexpr,
+    CDNA: tl.constexpr,
+) -> tl.tensor:
+    """Return the product of x's rows and FP8 segments, as fp32 [BLOCK_M, BLOCK_N]."""
+    BLOCK_N: tl.constexpr = scales.n.shape[0]
+    SIDE: tl.constexpr = 128 if GROUP is None else GROUP
+    n, k, w_k = values.n, tl.arange(0, 128)[None, :], _load_indices(BLOCK_N, 256, 128, SHUFFLED)[1]
+    stride = w.stride
+    if w.shared_stride is not None:
+        stride = either(values.is_shared, w.shared_stride, stride)
+    panel = 16 if SHUFFLED else 1  # rows whose 16-byte pieces alternate in memory
+    if SHARED_SHUFFLED != SHUFFLED:
+        panel = tl.where(values.is_shared, 17 - panel, panel)
+    inner = n & (panel - 1)
+    w_ptrs = expert_start(values.expert, values.is_shared, w.ptr, w.stride_expert, w.shared_ptr)
+    w_ptrs += (n - inner).to(tl.int64) * stride + (inner * 16 + values.k * panel)
+    w_ptrs += w_k // 16 * 16 * panel + w_k % 16
+
+    scale_ptrs = expert_start(
+        scales.expert, scales.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
+    )
+    scale_step = 0 if GROUP is None else w.scale_stride_k
+    scale_ptrs += (scales.n if GROUP is None else scales.n // GROUP) * w.scale_stride_n
+    scale_ptrs += scales.k // SIDE * scale_step
+
+    acc = tl.zeros((BLOCK_N, x.offsets.shape[0]), tl.float32)
+    for step in tl.range((LENGTH + 127) // 128, num_stages=STAGES):
+        left, live = LENGTH - step * 128, x.live[:, None]
+        if LENGTH % 128:
+            live &= k < left
+            tile = tl.load(w_ptrs + step * 128 * panel, w_k < left, 0.0)
+        else:
+            tile = tl.load(w_ptrs + step * 128 * panel, cache_modifier=".cg" if CDNA else "")
+        if SHUFFLED:
+            tile = tile.reshape(2, BLOCK_N // 16, 4, 16, 16).permute(1, 3, 0, 2, 4)
+            tile = tile.reshape(BLOCK_N, 128)
+        q = tl.load(x.ptr + step * 128 + (x.offsets[:, None] + k), live, 0.0)
+        if x.scale_ptr is None:
+            q, x_scale = quantize_rows(q, FP8, NATIVE)
+        else:
+            x_scale = tl.load(x.scale_ptr + step * x.scale_stride + x.scale_offsets)
+
+        for group in tl.static_range(128 // SIDE):
+            a, b = q, tile
+            if SIDE < 128:
+                a = tl.where(k // SIDE == group, q.to(tl.uint8, bitcast=True), 0)
+                a = a.to(tl.uint8).to(q.dtype, bitcast=True)
+            if not NATIVE:
+                a, b = _widen_operands(a, b, FP8, W_SKIPS_LDS=CDNA and SHUFFLED)
+            index = tl.minimum(step * (128 // SIDE) + group, (LENGTH - 1) // SIDE)
+            scale = tl.load(scale_ptrs + index * scale_step)
+            if x.scale_ptr is None:
+                acc += tl.dot(b, a.T) * (scale[:, None] * x_scale[None, :])
+            else:
+                acc += tl.dot(b, a.T) * (scale * x_scale)[:, None]
+    return acc.T
+
+
+@triton.jit
+def _four_bit_segments(
+    x: Rows,
+    w: Stack,
+    rows: Segments,
+    K: tl.constexpr,
+    LENGTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    SMALL_SCALES: tl.constexpr,
+    DECODE: tl.constexpr,
+    LANE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    CDNA: tl.constexpr,
+) -> tl.tensor:
+    """Return the product of x's rows and four-bit segments, without their global scales."""
+    PACKED: tl.constexpr = 2 if DECODE == "scaled" else 8
+    stride = K // PACKED if w.stride is None else w.stride
+    ptrs = expert_start(rows.expert, rows.is_shared, w.ptr, w.stride_expert, w.shared_ptr)
+    scale_ptrs = expert_start(
+        rows.expert, rows.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
+    )
+    tile = Matrix(  # a pointer for each row, and so no stride from one to the next
+        ptrs + (rows.n.to(tl.int64) * stride + rows.k // PACKED), 0,
+        scale_ptrs + (rows.n * w.scale_stride_n + rows.k // GROUP * w.scale_stride_k),
+        0, w.scale_stride_k, None,
+    )  # fmt: skip
+    return four_bit_tile(
+        x, tile, tl.zeros((), tl.int32), BLOCK_N, 0, (LENGTH + BLOCK_K - 1) // BLOCK_K,
+        LENGTH, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, BLOCK_N, BLOCK_K, STAGES, True, CDNA,
+    )  # fmt: skip
+
+
+@triton.jit
+def _sum_terms(
+    product: tl.tensor, term: tl.tensor, output: tl.tensor, OUTPUTS: tl.constexpr
+) -> tl.tensor:
+    """Return the sums [OUTPUTS] to which each column j adds product[term[j], j] at output[j]."""
+    own = tl.where(tl.arange(0, product.shape[0])[:, None] == term[None, :], product, 0.0)
+    wanted = tl.arange(0, OUTPUTS)[:, None] == output[None, :]
+    return tl.sum(tl.where(wanted, tl.sum(own, 0)[None, :], 0.0), 1)
+
+
+@triton.jit
+def _w13_row(
+    column: tl.tensor, half: tl.tensor, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tensor:
+    """Return the gate's row (half 0) or the up projection's. Past the edge, columns wrap round."""
+    return 2 * (column % WIDTH) + half if INTERLEAVED else half * WIDTH + column % WIDTH
+
+
+@triton.jit
+def _chunk_segments(
+    row: tl.tensor,
+    expert: tl.tensor,
+    is_shared: tl.tensor,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> Segments:
+    """Return gate_up's rows, ordered by chunk, half and column. Spare rows repeat the first."""
+    column, half = tl.program_id(1) * COLUMNS + row % COLUMNS, row // COLUMNS % 2
+    k = row // (2 * COLUMNS) % CHUNKS * (HIDDEN // CHUNKS)
+    return Segments(expert, is_shared, _w13_row(column, half, WIDTH, INTERLEAVED), k)
+
+
+@jit_kernel(do_not_specialize=["x_scale_stride_m", "x_scale_stride_k"])
+def gate_up_gemv_kernel(
+    x_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor,  # None: x is not quantised; for FP8 weights each program does that
+    w: Stack,
+    ids: Ids,
+    h_ptr: tl.tensor,  # [picks, width]: fp32 if `down_gemv` is to quantise it
+    x_scale_stride_m: tl.tensor,
+    x_scale_stride_k: tl.tensor,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    DTYPE: tl.constexpr,  # what products are rounded to
+    CHUNKS: tl.constexpr,
+    COLUMNS: tl.constexpr,  # of h, for each program
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    KIND: tl.constexpr,  # the fields of `Activation`
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    BETA: tl.constexpr,
+    LINEAR_BETA: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    SHARED_SHUFFLED: tl.constexpr,
+    FORMAT: tl.constexpr,  # from here on, `product_tile`'s
+    GROUP: tl.constexpr,
+    SMALL_SCALES: tl.constexpr,
+    DECODE: tl.constexpr,
+    LANE: tl.constexpr,
+    FP8: tl.constexpr,
+    NATIVE: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    CDNA: tl.constexpr,
+) -> None:
+    LENGTH: tl.constexpr = HIDDEN // CHUNKS
+    pick = tl.program_id(0)
+    expert = local_experts(ids, pick, tl.num_programs(0))
+    if expert < 0:
+        return
+
+    is_shared, token, chunk = expert == ids.num_experts, pick // TOP_K, tl.arange(0, BLOCK_M)
+    value_row, scale_row = _tile_rows(FORMAT, DECODE, SHUFFLED, BLOCK_N, BLOCK_K, CDNA)
+    values = _chunk_segments(
+        value_row, expert, is_shared, HIDDEN, WIDTH, CHUNKS, COLUMNS, INTERLEAVED
+    )
+    scales = _chunk_segments(
+        scale_row, expert, is_shared, HIDDEN, WIDTH, CHUNKS, COLUMNS, INTERLEAVED
+    )
+    x = Rows(
+        x_ptr + token * HIDDEN, chunk * LENGTH, chunk < CHUNKS,
+        x_scale_ptr, token * x_scale_stride_m + scales.k // 128 * x_scale_stride_k,
+        x_scale_stride_k,
+    )  # fmt: skip
+    if FORMAT == "block" or FORMAT == "row":
+        product = _fp8_segments(
+            x, w, values, scales,
+            LENGTH, GROUP, FP8, NATIVE, SHUFFLED, SHARED_SHUFFLED, STAGES, CDNA,
+        )  # fmt: skip
+    else:
+        product = _four_bit_segments(
+            x, w, values, HIDDEN, LENGTH,
+            FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, BLOCK_N, BLOCK_K, STAGES, CDNA,
+        )  # fmt: skip
+
+    row, output = tl.arange(0, BLOCK_N), tl.arange(0, 2 * BLOCK_COLUMNS)  # gate and up alternate
+    term = tl.where(row < 2 * COLUMNS * CHUNKS, row // (2 * COLUMNS), -1)
+    both = _sum_terms(product, term, row % COLUMNS * 2 + row // COLUMNS % 2, 2 * BLOCK_COLUMNS)
+    first = tl.program_id(1) * COLUMNS
+    if w.global_scale_ptr is not None:
+        both *= global_scale(w, expert, is_shared)
+    if w.bias_ptr is not None:
+        n = _w13_row(first + output // 2, output % 2, WIDTH, INTERLEAVED)
+        bias_ptr = w.bias_ptr + expert.to(tl.int64) * 2 * WIDTH
+        both += tl.load(bias_ptr + n, n < tl.where(is_shared, 0, 2 * WIDTH), 0.0).to(tl.float32)
+    gate, up = narrow(both, DTYPE).reshape(BLOCK_COLUMNS, 2).split()
+    h = narrow(activate(gate, up, KIND, LIMIT, ALPHA, BETA, LINEAR_BETA), h_ptr.dtype.element_ty)
+    column = first + tl.arange(0, BLOCK_COLUMNS)
+    tl.store(h_ptr + pick * WIDTH + column, h, column < tl.minimum(first + COLUMNS, WIDTH))
+
+
+@triton.jit
+def _pick_segments(
+    row: tl.tensor, ids: Ids, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr
+) -> Segments:
+    """Return down's rows, ordered by pick and column. Those of no expert read one row, cached."""
+    pick = tl.program_id(0) * TOP_K + row // COLUMNS % TOP_K
+    expert = local_experts(ids, pick, tl.num_programs(0) * TOP_K)
+    n = tl.where(expert < 0, 0, tl.program_id(1) * COLUMNS) + row % COLUMNS
+    return Segments(tl.maximum(expert, 0), expert == ids.num_experts, n % HIDDEN, 0)
+
+
+@jit_kernel()
+def down_gemv_kernel(
+    h_ptr: tl.tensor,
+    w: Stack,
+    ids: Ids,
+    weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    COLUMNS: tl.constexpr,  # of the output, for each program
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    SHARED_SHUFFLED: tl.constexpr,
+    FORMAT: tl.constexpr,  # from here on, `product_tile`'s
+    GROUP: tl.constexpr,
+    SMALL_SCALES: tl.constexpr,
+    DECODE: tl.constexpr,
+    LANE: tl.constexpr,
+    FP8: tl.constexpr,
+    NATIVE: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    CDNA: tl.constexpr,
+) -> None:
+    token, slot = tl.program_id(0), tl.arange(0, BLOCK_M)
+    picks = token * TOP_K + slot
+    expert = local_experts(ids, picks, (token + 1) * TOP_K)
+    live, is_shared = expert >= 0, expert == ids.num_experts
+    weights = tl.load(weights_ptr + picks, slot < TOP_K, 0.0).to(tl.float32)
+
+    value_row, scale_row = _tile_rows(FORMAT, DECODE, SHUFFLED, BLOCK_N, BLOCK_K, CDNA)
+    values = _pick_segments(value_row, ids, HIDDEN, TOP_K, COLUMNS)
+    h = Rows(h_ptr, picks * WIDTH, slot < TOP_K, None, 0, 0)
+    if FORMAT == "block" or FORMAT == "row":
+        product = _fp8_segments(
+            h, w, values, _pick_segments(scale_row, ids, HIDDEN, TOP_K, COLUMNS),
+            WIDTH, GROUP, FP8, NATIVE, SHUFFLED, SHARED_SHUFFLED, STAGES, CDNA,
+        )  # fmt: skip
+    else:
+        product = _four_bit_segments(
+            h, w, values, WIDTH, WIDTH,
+            FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, BLOCK_N, BLOCK_K, STAGES, CDNA,
+        )  # fmt: skip
+
+    if w.global_scale_ptr is not None:
+        product *= global_scale(w, tl.maximum(expert, 0), is_shared)[:, None]
+    product = tl.where(live[:, None], product * weights[:, None], 0.0)  # h of no expert is not set
+    row, first = tl.arange(0, BLOCK_N), tl.program_id(1) * COLUMNS
+    total = _sum_terms(product, row // COLUMNS, row % COLUMNS, BLOCK_COLUMNS)
+    column = first + tl.arange(0, BLOCK_COLUMNS)
+    inside = column < tl.minimum(first + COLUMNS, HIDDEN)
+    if w.bias_ptr is not None:
+        biased = (live & ~is_shared)[:, None] & inside[None, :]
+        bias = tl.load(w.bias_ptr + expert[:, None].to(tl.int64) * HIDDEN + column[None, :], biased)
+        total += tl.sum(tl.where(biased, bias.to(tl.float32) * weights[:, None], 0.0), 0)
+    tl.store(out_ptr + token * HIDDEN + column, narrow(total, out_ptr.dtype.element_ty), inside)

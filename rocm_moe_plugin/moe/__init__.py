@@ -1,0 +1,1 @@
+"""A whole MoE block: gate GEMM, routing, routed and shared experts, and their sum."""

@@ -1,0 +1,21 @@
+"""The MoE block's backends and their guards. Needs no torch."""
+
+from __future__ import annotations
+
+from ..experts.backends import BACKENDS as EXPERTS
+from ..formats.spec import LAYOUTS, PLAIN
+from ..selection import Backend, Backends, Host
+from ..topk.backends import BACKENDS as ROUTERS
+from .problem import MoeProblem
+
+
+def _triton_refusal(problem: MoeProblem, layout: str, host: Host) -> str | None:
+    if problem.routing.shared_experts:
+        return "takes a shared expert in tensors of its own, not stacked with the routed ones"
+    refusal = ROUTERS.refusal("triton", problem.routing, PLAIN, host)
+    return refusal or EXPERTS.refusal("triton", problem.all_experts, layout, host)
+
+
+BACKENDS: Backends[MoeProblem] = Backends(
+    __package__, "fused_moe", [Backend("triton", _triton_refusal, LAYOUTS)]
+)

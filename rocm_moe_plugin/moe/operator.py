@@ -1,0 +1,95 @@
+"""The whole MoE block as an operator. Needs no torch.
+
+It reads the weights as the engine, or the linear and experts operators, have laid them out. A
+plan's layout is that of the routed experts.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from ..device import Device
+from ..experts.backends import format_refusal
+from ..experts.operator import EXPERTS, FEW_TOKENS
+from ..experts.tuned import longest_launch
+from ..formats.spec import PLAIN
+from ..operator_base import Context, Operator, Trial
+from ..selection import Host, Plan
+from ..topk.operator import ROUTER
+from ..topk.problem import RouterProblem
+from . import tuned
+from .backends import BACKENDS
+from .problem import MoeProblem
+from .triton_launch import MoeLaunch
+
+if TYPE_CHECKING:
+    import torch
+
+    from .self_check import MoeCheck
+    from .timed_case import TimedMoe
+
+
+class MoeOperator(Operator[MoeProblem]):
+    name = "block"
+    backends = BACKENDS
+    launch_type = MoeLaunch
+    ranks_must_agree = True  # it routes, and on fp32 logits where an engine may round them
+    tuning_share = 4.0
+    engine_note = "runs {}, with the router and experts that are listed"
+
+    fits = staticmethod(tuned.fits)  # type: ignore[assignment]
+    nearby_launches = staticmethod(tuned.nearby_launches)  # type: ignore[assignment]
+
+    def rule(self, backend: str, problem: MoeProblem, context: Context) -> str | None:
+        return context.engine_stays(backend) or self.unable(backend, problem, PLAIN, context)
+
+    def refusal(self, backend: str, problem: MoeProblem, layout: str, host: Host) -> str | None:
+        reason = super().refusal(backend, problem, layout, host)
+        return reason or format_refusal(problem.experts, layout)
+
+    def trials(self, problem: MoeProblem, plan: Plan, device: Device) -> list[Trial]:
+        limit = longest_launch(problem.all_experts)
+        ends = {span[-1] for span in self.spans(problem)}
+        ends |= {span[-1] for span, _ in plan.spans(limit)}
+        largest = {}  # by kernel, the longest batch that reaches it
+        for tokens in sorted(ends):
+            step = plan.at(tokens)
+            if step.backend == "triton":
+                largest[str(step.launch or tuned.rule(problem, tokens, device))] = step, tokens
+            else:
+                largest.setdefault(step.backend, (step, min(limit, FEW_TOKENS)))
+        return [Trial(step, tokens, kernel) for kernel, (step, tokens) in largest.items()]
+
+    def self_check(self, problem: MoeProblem, layout: str, where: torch.device) -> MoeCheck:
+        from .self_check import MoeCheck
+
+        return MoeCheck(problem, where, layout)
+
+    def tuning_key(self, problem: MoeProblem) -> dict[str, Any]:
+        router = ROUTER.tuning_key(RouterProblem(routing=problem.routing))
+        router["routed_experts"] = router.pop("experts")
+        own = {"shared": "/".join(problem.shared_layouts or ()), "gate_dtype": problem.gate_dtype}
+        return router | EXPERTS.tuning_key(problem.experts) | own
+
+    def spans(self, problem: MoeProblem) -> list[range]:
+        return EXPERTS.spans(problem.all_experts)
+
+    def bytes_per_token(self, problem: MoeProblem) -> int:
+        return EXPERTS.bytes_per_token(problem.all_experts) + 8 * problem.routing.experts
+
+    def timed_case(self) -> type[TimedMoe]:
+        from .timed_case import TimedMoe
+
+        return TimedMoe
+
+    def rule_launches(
+        self, problem: MoeProblem, layout: str, tokens: int, device: Device
+    ) -> list[MoeLaunch]:
+        return [tuned.rule(problem, tokens, device)]
+
+    def as_json(self, problem: MoeProblem) -> dict[str, Any]:
+        return asdict(problem) | {"experts": EXPERTS.as_json(problem.experts)}
+
+
+MOE = MoeOperator()

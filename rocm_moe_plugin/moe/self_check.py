@@ -1,0 +1,109 @@
+"""Checking the MoE block against the reference, on the GPU that will serve."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from ..experts.sample_weights import sample_weights
+from ..experts.self_check import DISTINCT_TOKENS, TOLERANCE
+from ..formats.spec import BLOCK, PLAIN
+from ..gemm.problem import blocks
+from ..self_check import SelfCheck
+from ..topk.self_check import has_clear_winners
+from .dispatch import run_moe
+from .layer import MoeWeights
+from .problem import MoeProblem
+from .torch_backend import gate_logits
+from .triton_launch import MoeLaunch
+
+
+class MoeCheck(SelfCheck):
+    """Random weights and tokens of one shape, and the reference's output.
+
+    The weights have a layer's size, but only a few experts are filled, and the gate favours them.
+    `like_a_model` fills them all and favours none, as timing needs.
+    """
+
+    def __init__(
+        self,
+        problem: MoeProblem,
+        where: torch.device,
+        layout: str = PLAIN,
+        *,
+        like_a_model: bool = False,
+    ) -> None:
+        super().__init__(where)
+        p, routing = problem.experts, problem.routing
+        self._routing, dtype = routing, getattr(torch, p.dtype)
+        count = p.experts if like_a_model else min(p.experts, 2 * p.top_k)
+        filled = [(p.experts - 1) * i // max(count - 1, 1) for i in range(count)]
+        first = routing.experts - p.experts  # this rank has the last ones
+
+        # As in the experts' check, x has few bits, so that it is quantised exactly.
+        x = self._signs(4 * DISTINCT_TOKENS, p.hidden) * 1.75
+        halved = self._uniform(len(x), blocks(p.hidden)) < 0.5
+        x = torch.where(halved.repeat_interleave(BLOCK, 1)[:, : p.hidden], x / 2, x)
+        gate = self._normal(routing.experts, p.hidden) * p.hidden**-0.5
+        x[:, 0] = 1.75
+        if not like_a_model:
+            gate[:, 0] = -4
+            gate[[0, *(first + expert for expert in filled)], 0] = 0
+        gate = gate.to(getattr(torch, problem.gate_dtype))
+        bias = (4 + self._normal(len(gate)) / 32).to(
+            getattr(torch, problem.bias_dtype or "float32")
+        )
+
+        every = torch.arange(routing.experts, dtype=torch.int32, device=where)
+        w13, w2 = sample_weights(p, layout, filled, self._rng)
+        shared = [
+            sample_weights(replace(p, experts=1), own, [0], self._rng)[index].expert(0)
+            for index, own in enumerate(problem.shared_layouts or ())
+        ]
+        biases = [(self._signs(*w.shape[:2]) / 2).to(dtype) for w in (w13, w2) if p.has_bias]
+        self.weights = MoeWeights(
+            gate,
+            bias if routing.has_bias else None,
+            w13,
+            w2,
+            (shared[0], shared[1]) if shared else None,
+            (every - first).clamp_min(-1) if p.global_experts else None,
+            p.activation,
+            *biases,
+        )
+        clear = has_clear_winners(gate_logits(x, gate), self.weights.bias, routing)
+        self._x = x[clear][:DISTINCT_TOKENS].to(dtype)
+        self._expected = self.run("torch", None, self._x)
+
+    def _signs(self, *shape: int) -> torch.Tensor:
+        return (self._uniform(*shape) < 0.5) * 2.0 - 1
+
+    def run(self, backend: str, launch: MoeLaunch | None, x: torch.Tensor) -> torch.Tensor:
+        """Run a backend on these weights."""
+        return run_moe(backend, x, self.weights, self._routing, None, launch)
+
+    def fault(self, backend: str, tokens: int, launch: MoeLaunch | None = None) -> str | None:
+        """Describe what the backend gets wrong at this batch size, or return None."""
+        run = functools.partial(self.run, backend, launch)
+        return self.judge(run, tokens, repeatable=self._can_vary(backend))
+
+    def judge(
+        self,
+        run: Callable[[torch.Tensor], torch.Tensor],
+        tokens: int,
+        tolerance: float = TOLERANCE,
+        *,
+        repeatable: bool = False,
+    ) -> str | None:
+        """Describe what `run(x)` gets wrong, or return None."""
+        return self._compare(
+            lambda: run(self._batch(self._x, tokens)),
+            self._expected,
+            tokens,
+            size=f"{tokens} tokens",
+            tolerance=tolerance,
+            repeatable=repeatable,
+        )
