@@ -112,7 +112,7 @@ class Deployment:
     def forecast(self, work: Work, host: Host, tables: AiterTables) -> tuple[Plan | None, Entry]:
         """Return the plan, if the plugin makes one, and the start-up report's entry.
 
-        A remembered race is followed. Otherwise the plan names the contenders, if there are any.
+        A remembered race is followed. The plan names contenders if any race is still to be run.
         """
         operator, environ = work.operator, self.situation(host).environ
         kernel = self.policy.switched_off(operator.name, self.settings, environ)
@@ -128,7 +128,9 @@ class Deployment:
             race = Race(operator, work.problem, plan, engine)
             remembered = RaceCache(self.settings.cache, host, self.policy.package).read()
             if any(results := race.recall(remembered, host.device)):
-                return race.outcome(results), race.amend(entry, results, None)
+                left = plan.contenders if any(map(race.pending, results)) else ()
+                plan = replace(race.outcome(results), contenders=left)
+                entry = race.amend(entry, results, None)
         return plan, entry
 
     def tuning_notes(self, host: Host) -> list[str]:

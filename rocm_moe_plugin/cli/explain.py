@@ -13,7 +13,7 @@ from typing import Any
 
 from ..device import KNOWN_DEVICES, ROCM, Device
 from ..engines.policies import ENGINES, VLLM
-from ..files import InputError, check_output, shell_command
+from ..files import InputError, check_output
 from ..libraries import triton_interprets
 from ..models.shard import Shard
 from ..operators import OPERATORS
@@ -102,7 +102,7 @@ def _explain(arguments: argparse.Namespace) -> Outcome:
         inputs += filter(None, [deployment.settings.tuning])
         check_output(arguments.untuned_csv, [*workload.input_files(arguments), *inputs])
     notes: list[str] = []
-    host = replace(_host(arguments, notes), aiter_off=deployment.aiter_off)
+    host = replace(_host(arguments, deployment, notes), aiter_off=deployment.aiter_off)
     try:
         shard = as_loaded(shard, deployment, host)
     except LoadError as error:
@@ -111,10 +111,10 @@ def _explain(arguments: argparse.Namespace) -> Outcome:
 
     works = workload.works_of(arguments, shard, deployment, host)
     works.sort(key=lambda work: list(OPERATORS).index(work.operator_name))
-    plans, entries, lines = [], [], []
+    plans, entries, lines = {}, [], []
     for work in works:
         plan, entry = deployment.forecast(work, host, tables)
-        plans.append((work, plan))
+        plans[work], contenders = plan, plan.contenders if plan else ()
         sizes = range(1, work.problem.max_tokens + 1)
         tuned = {
             family: [range(m, m + 1) for m in sizes if rows.is_tuned(m)]
@@ -125,12 +125,13 @@ def _explain(arguments: argparse.Namespace) -> Outcome:
             | ({"format": work.format.name} if work.format else {})
             | {
                 "changes": changes_kernel(plan, deployment, host),
+                "contenders": contenders,
                 "problem": work.operator.as_json(work.problem),
                 "aiter_tuned": {family: joined(spans) for family, spans in tuned.items()},
             }
         )
-        lines += ["", *_paragraph(work, entry, tuned)]
-    said = verdict(shard, deployment, host, plans, _tune_command(arguments))
+        lines += ["", *_paragraph(work, entry, contenders, tuned)]
+    said = verdict(arguments, shard, deployment, host, plans)
     outcome = _outcome(OK, said, shard, deployment, host, notes)
     data = outcome.data | {"entries": entries}
     if arguments.untuned_csv:
@@ -173,17 +174,6 @@ def _outcome(
     return Outcome(status, data, lines)
 
 
-def _tune_command(arguments: argparse.Namespace) -> str:
-    words = ["rocm-moe", "tune", arguments.model]
-    for name in "tp", "ep", "max_tokens", "engine", "no_aiter", "disable_shared_experts_fusion":
-        flag, value = f"--{name.replace('_', '-')}", getattr(arguments, name)
-        if value is True:
-            words.append(flag)
-        elif value and (value != 1 or name == "max_tokens"):
-            words += [flag, value]
-    return shell_command(*words, "-o", "tuning.json")
-
-
 def _tables(folder: Path | None) -> AiterTables:
     if folder is None:
         return installed_tables()
@@ -192,7 +182,8 @@ def _tables(folder: Path | None) -> AiterTables:
     return AiterTables(folder)
 
 
-def _host(arguments: argparse.Namespace, notes: list[str]) -> Host:
+def _host(arguments: argparse.Namespace, deployment: Deployment, notes: list[str]) -> Host:
+    """Return this machine, or a serving image on the GPU that --device names."""
     device = KNOWN_DEVICES.get(arguments.device) or _local_gpu(notes)
     if device is None:
         device = KNOWN_DEVICES[FALLBACK_DEVICE]
@@ -201,7 +192,12 @@ def _host(arguments: argparse.Namespace, notes: list[str]) -> Host:
         return Host(
             replace(device, rocm=arguments.rocm or device.rocm), _not_installed, triton_interprets()
         )
-    return Host.assumed(replace(device, rocm=arguments.rocm or ROCM))
+
+    def missing(name: str) -> str | None:
+        is_sglangs = name.startswith("sgl_kernel") and deployment.engine != "sglang"
+        return "sgl_kernel comes with SGLang" if is_sglangs else None
+
+    return Host(replace(device, rocm=arguments.rocm or ROCM), missing)
 
 
 def _local_gpu(notes: list[str]) -> Device | None:
@@ -236,14 +232,20 @@ def _assumptions(deployment: Deployment, host: Host, tables: AiterTables) -> lis
     return notes
 
 
-def _paragraph(work: Work, entry: Entry, tuned: dict[str, list[range]]) -> list[str]:
+def _paragraph(
+    work: Work, entry: Entry, contenders: tuple[str, ...], tuned: dict[str, list[range]]
+) -> list[str]:
     def where(sizes: list[range]) -> str:
         if len(sizes) == work.problem.max_tokens:
             return "at every M"
         return f"at M={batch_sizes(sizes).replace(',', ', ')}" if sizes else "at no M"
 
     coverage = "; ".join(f"{family} {where(sizes)}" for family, sizes in tuned.items())
-    remarks = [*entry.remarks(), *([f"aiter has tuned: {coverage}"] if tuned else [])]
+    remarks = list(entry.remarks())
+    if contenders:
+        remarks.append(f"raced at the next start: {' and '.join(contenders)}")
+    if tuned:
+        remarks.append(f"aiter has tuned: {coverage}")
     return [
         f"{work} ({work.layer_names}): {entry.runs}",
         *(

@@ -40,7 +40,7 @@ def require_torch(command: str) -> None:
 
 
 def environment(aiter_off: str | None) -> dict[str, str]:
-    """Return a child's variables: the engines have aiter as in serving, and no plugin."""
+    """Return a child's environment: the engines' aiter flags as in serving, and the plugin off."""
     flags = {engine.aiter_flag: "0" if aiter_off else "1" for engine in ENGINES.values()}
     return OFFLINE | flags | {"ROCM_MOE_PLUGIN": "0"}
 

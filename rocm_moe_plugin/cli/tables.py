@@ -114,7 +114,7 @@ def _lint(arguments: argparse.Namespace) -> Outcome:
 
 
 def _unread(paths: Sequence[Path], gathered: Tables) -> tuple[list[dict[str, Any]], list[str]]:
-    """What the named folders hold besides the tables that were read, for JSON and as lines."""
+    """Return the files in the named folders that were not read, as JSON and as lines."""
     folders = [path for path in paths if path.is_dir()]
     owners = {
         path: f for folder in folders for path, f in folder_files(folder, ALL_FAMILIES.values())
@@ -138,7 +138,9 @@ def _diff(arguments: argparse.Namespace) -> Outcome:
     old, new = _gather(arguments, [arguments.old], [arguments.new])
     if not old.keys() & new.keys():
         names = [" and ".join(family.name for family in side) for side in (old, new)]
-        raise InputError("OLD is of the family {} and NEW of {}; compare alike".format(*names))
+        raise InputError(
+            "OLD is of the family {} and NEW of {}; name one family's tables".format(*names)
+        )
     if arguments.old.is_dir() != arguments.new.is_dir():  # a file stands for its own family alone
         old, new = ({f: side[f] for f in side if f in old and f in new} for side in (old, new))
     data: dict[str, Any] = {kind.name: [] for kind in fields(Difference)} | {"findings": []}

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 
+from ..files import shell_command
 from ..formats.spec import PLAIN
+from ..models import hub
 from ..models.shard import Shard
 from ..selection import ENGINE, Host, Plan
 from ..settings import plugin_switch
+from .bench.launch import SERVABLE_MODELS
 from .deployment import Deployment, Work
 from .output import counted
 
@@ -18,37 +22,71 @@ def changes_kernel(plan: Plan | None, deployment: Deployment, host: Host) -> boo
     """Whether a plan runs anything but the engine's kernel, or the aiter call that it makes."""
     if plan is None:
         return False
-    same = plan.layout == PLAIN and deployment.situation(host).runs_aiter
+    same = (plan.shared or plan.layout == PLAIN) and deployment.situation(host).runs_aiter
     return not plan.backends <= ({ENGINE, "aiter"} if same else {ENGINE})
 
 
 def verdict(
+    arguments: argparse.Namespace,
     shard: Shard,
     deployment: Deployment,
     host: Host,
-    plans: Sequence[tuple[Work, Plan | None]],
-    tune_command: str,
+    plans: Mapping[Work, Plan | None],
 ) -> str:
-    """Return one line: how many kernels change, which, and what to do next."""
-    changed = [(work, plan) for work, plan in plans if changes_kernel(plan, deployment, host)]
-    kinds = Counter((work.operator_name, plan.backend) for work, plan in changed if plan)
-    which = ", ".join(
-        f"{_some(count, name)} to {backend}" for (name, backend), count in kinds.items()
+    """Return one line: how many kernels change, how many a race decides, and the next step."""
+    planned = {work: plan for work, plan in plans.items() if plan}
+    changed = Counter(
+        (work.operator_name, plan.backend)
+        for work, plan in planned.items()
+        if changes_kernel(plan, deployment, host)
     )
-    line = f"the plugin changes {len(changed)} of {counted(len(plans), 'kernel')} here"
-    line += f" ({which})" if which else ""
+    line = f"the plugin changes {changed.total()} of {counted(len(plans), 'kernel')} here"
+    if changed:
+        moves = (
+            f"{counted(count, name) if name == 'linear' else f'the {name}'} to {backend}"
+            for (name, backend), count in changed.items()
+        )
+        line += f" ({', '.join(moves)})"
+    if raced := sum(bool(plan.contenders) for plan in planned.values()):
+        line += f" so far; the next start times {raced} on the GPU and keeps the faster kernels"
+    if not (shard.linears or shard.experts):
+        line += "; it serves none of this checkpoint's weight formats"
+    if changed or raced:
+        line += f"; to see the gain, run: {_bench_command(arguments, deployment, host)}"
+    elif any(not plan.tuned for plan in planned.values()) and (shard.linears or shard.experts):
+        line += f"; to search for faster ones, run: {_tune_command(arguments)}"
     if plugin_switch(os.environ) is False:
         line = f"ROCM_MOE_PLUGIN=0 keeps the plugin off; without it, {line}"
-    if shard.config.stands_in:
-        line = f"for the built-in {shard.name}, {line}"
-    if not (shard.linears or shard.experts):
-        return f"{line}; it serves none of this checkpoint's weight formats"
-    if any(plan and not plan.tuned for _, plan in plans):
-        return f"{line}; to measure what is fastest on this GPU, run: {tune_command}"
-    if any(plan for _, plan in plans):
-        return f"{line}, as measured on this GPU"
-    return f"{line}; the reasons are below"
+    return f"for the built-in {shard.name}, {line}" if shard.config.stands_in else line
 
 
-def _some(count: int, operator: str) -> str:
-    return counted(count, operator) if operator == "linear" else f"the {operator}"
+def _bench_command(arguments: argparse.Namespace, deployment: Deployment, host: Host) -> str:
+    model, policy = arguments.model, deployment.policy
+    path = os.path.expanduser(model)
+    if os.path.isfile(path) or model in SERVABLE_MODELS:
+        words = ["rocm-moe", "bench", model, "--dummy"]
+    else:  # most built-in models have their shapes alone, and cannot be served
+        named = os.path.isdir(path) or hub.is_id(model)
+        words = ["rocm-moe", "bench", model if named else "CHECKPOINT"]
+    words += _options(arguments, "tp", "engine")
+    if deployment.ep > 1:
+        vllm = policy.package == "vllm"
+        words += ["--", "--enable-expert-parallel" if vllm else f"--ep-size={deployment.ep}"]
+    aiter = f"{policy.aiter_flag}=1 " if deployment.situation(host).runs_aiter else ""
+    return aiter + shell_command(*words)
+
+
+def _tune_command(arguments: argparse.Namespace) -> str:
+    names = "tp", "ep", "max_tokens", "engine", "no_aiter", "disable_shared_experts_fusion"
+    options = _options(arguments, *names)
+    return shell_command("rocm-moe", "tune", arguments.model, *options, "-o", "tuning.json")
+
+
+def _options(arguments: argparse.Namespace, *names: str) -> Iterator[object]:
+    """Yield the words of those options that differ from their defaults."""
+    for name in names:
+        value = getattr(arguments, name)
+        if value and not (name in ("tp", "ep") and value == 1):
+            yield f"--{name.replace('_', '-')}"
+            if value is not True:
+                yield value

@@ -58,11 +58,16 @@ class AiterCoverage:
             return kernel.split_k < 1  # here it is a log2
         return kernel.library != "asm" or kernel.split_k < 2
 
-    def speedup_over(self, other: AiterCoverage, extra_us: float) -> float | None:
-        """Return the tables' mean speedup over M = 1, 2, 4, ..., or None with no M in common."""
-        ratios = []
+    def times(self, other: AiterCoverage) -> dict[int, tuple[float, float]]:
+        """Return our time and the other's in us, at each M = 1, 2, 4, ... where both have one."""
+        times = {}
         for m in (1 << power for power in range(self._problem.max_tokens.bit_length())):
             ours, theirs = (lookup(side.rows, m, self._problem.n) for side in (self, other))
             if ours and theirs and ours.us > 0 and theirs.us > 0:
-                ratios.append(theirs.us / (ours.us + extra_us))
+                times[m] = ours.us, theirs.us
+        return times
+
+    def speedup_over(self, other: AiterCoverage, extra_us: float) -> float | None:
+        """Return the tables' mean speedup over M = 1, 2, 4, ..., or None with no M in common."""
+        ratios = [theirs / (ours + extra_us) for ours, theirs in self.times(other).values()]
         return statistics.geometric_mean(ratios) if ratios else None

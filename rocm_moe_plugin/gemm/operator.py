@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .timed_case import TimedLinear
 
 SCALE_COPY_US = 1.0  # one more launch, to transpose the activation scales
+NOTABLE_LOSS = 1.03
 
 
 class LinearOperator(Operator[LinearProblem]):
@@ -111,7 +112,9 @@ class LinearOperator(Operator[LinearProblem]):
             else:
                 steps += coverage.steps(sizes.start, step.tokens)
         completed = replace(plan, steps=tuple(steps))
-        notes = _aiter_notes(plan, completed, problem, coverage)
+        notes = [*_aiter_notes(plan, completed, problem, coverage)]
+        if plan.layout == BPRESHUFFLE and not plan.shared:
+            notes += _losses(completed, coverage, _coverage(problem, PLAIN, context, False))
         return replace(completed, notes=(*plan.notes, *notes))
 
     def choose_for_call(
@@ -232,6 +235,16 @@ def _aiter_notes(
         yield "untuned: aiter runs its default kernel"
     if problem.copies_scales and chosen.layout == BPRESHUFFLE:
         yield "one more launch transposes the scales of its input"
+
+
+def _losses(plan: Plan, shuffled: AiterCoverage, plain: AiterCoverage) -> Iterator[str]:
+    """Yield a note on the M at which aiter's own rows show its shuffled GEMM to be slower."""
+    if losses := [
+        f"{m} ({ours:.4g} vs {theirs:.4g} us)"
+        for m, (ours, theirs) in shuffled.times(plain).items()
+        if ours > theirs * NOTABLE_LOSS and plan.at(m).backend == "aiter"
+    ]:
+        yield f"aiter's tables show it slower than the plain GEMM at M={', '.join(losses)}"
 
 
 LINEAR = LinearOperator()

@@ -24,6 +24,7 @@ def rocm_moe(capsys, monkeypatch, tmp_path):
     for name in list(os.environ):
         if name.startswith(("ROCM_MOE_", "VLLM_ROCM_", "SGLANG_USE_", "CU_NUM")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("ROCM_MOE_CACHE", str(tmp_path / "races"))
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):

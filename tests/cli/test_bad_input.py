@@ -33,13 +33,15 @@ def refusal(result):
 
 
 @pytest.mark.parametrize(
-    "command", [f"{EXPLAIN} model", "check", "tune model -o out.json", f"tables lint {TABLE}"]
+    "command",
+    [f"{EXPLAIN} model", "check", "bench model", "tune model -o out.json", f"tables lint {TABLE}"],
 )
 @pytest.mark.parametrize(
     "name",
     [
         "CU_NUM",
         *(f"ROCM_MOE_{name}" for name in ("PLUGIN", "ROUTER", "LINEAR", "EXPERTS", "STRICT")),
+        "ROCM_MOE_AUTOTUNE",
         "ROCM_MOE_ENGINE_VERSION",
     ],
 )
@@ -113,6 +115,5 @@ def test_printed_commands_are_quoted(rocm_moe, tmp_path):
     model, todo = Path("model").rename("my $(model)"), tmp_path / "a b;c.csv"
     flags = "--no-aiter", "--untuned-csv", todo
     first, *_, last = rocm_moe(*EXPLAIN.split(), model, *flags).out.splitlines()
-    tune = ["rocm-moe", "tune", str(model), "--max-tokens", "4", "--no-aiter", "-o", "tuning.json"]
-    assert shlex.split(first.partition("run: ")[2]) == tune
+    assert shlex.split(first.partition("run: ")[2]) == ["rocm-moe", "bench", str(model)]
     assert shlex.split(last)[-3:] == [str(todo), "-o", "tuned.csv"]

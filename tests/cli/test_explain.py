@@ -10,11 +10,14 @@ from pathlib import Path
 import pytest
 
 from harness.machines import MI300X, MI355X, write_table
+from rocm_moe_plugin.device import KNOWN_DEVICES
 from rocm_moe_plugin.engines.policies import VLLM
 from rocm_moe_plugin.formats.spec import Activation
 from rocm_moe_plugin.gemm.problem import LinearProblem
 from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
-from rocm_moe_plugin.tuning.tables.families import BPRESHUFFLE, FMOE
+from rocm_moe_plugin.race.cache import RaceCache
+from rocm_moe_plugin.selection import Host
+from rocm_moe_plugin.tuning.tables.families import BPRESHUFFLE, FMOE, GEMM
 
 from ..tuning.examples import measured, write
 
@@ -122,7 +125,7 @@ def test_the_experts_problem_has_the_activation_and_bias(explain):
 @pytest.mark.parametrize(
     ("flags", "verdict"),
     [
-        (["--device", "mi300x"], "changes 0 of 10 kernels here; "),
+        (["--device", "mi300x"], "changes 0 of 10 kernels here; to search for faster ones, run: "),
         (["--device", "mi355x"], "changes 1 of 10 kernels here (1 linear to aiter); "),
         (
             ["--device", "mi300x", "--no-aiter"],
@@ -132,6 +135,7 @@ def test_the_experts_problem_has_the_activation_and_bias(explain):
 )
 def test_the_first_line_is_a_verdict(flags, verdict, rocm_moe, configs, monkeypatch):
     monkeypatch.setattr(type(VLLM), "folder", None)  # which holds its tuned Triton settings
+    monkeypatch.setenv("ROCM_MOE_AUTOTUNE", "0")
     command = "explain", "deepseek-v3", "--tp=8", "--engine=vllm", "--aiter-tables", configs, *flags
     data = rocm_moe(*command, "--json").json
     assert verdict in data["verdict"]
@@ -139,6 +143,32 @@ def test_the_first_line_is_a_verdict(flags, verdict, rocm_moe, configs, monkeypa
     assert rocm_moe(*command).out.splitlines()[0] == f"verdict: {data['verdict']}"
     monkeypatch.setenv("ROCM_MOE_PLUGIN", "0")
     assert rocm_moe(*command).out.startswith("verdict: ROCM_MOE_PLUGIN=0 keeps the plugin off")
+
+
+def test_the_verdict_says_what_the_next_start_will_race(rocm_moe):
+    data = rocm_moe("explain", "deepseek-v3", "--tp=8", "-ep", "--device=mi300x", "--json").json
+    raced = [entry["contenders"] for entry in data["entries"] if entry["contenders"]]
+    assert ["triton"] in raced and f"the next start times {len(raced)} on" in data["verdict"]
+    command = "rocm-moe bench deepseek-v3 --dummy --tp 8 -- --enable-expert-parallel"
+    assert data["verdict"].endswith(f"run: VLLM_ROCM_USE_AITER=1 {command}")
+
+
+def test_a_remembered_race_is_followed_and_its_rest_is_still_to_come(explain, tmp_path):
+    problem, gpu = LinearProblem(n=3072, k=1536, fp8=MI355X.fp8), KNOWN_DEVICES["mi355x"]
+    rival = {"default": "aiter", "engine_kernel": "AiterFp8BlockScaledMMKernel"}
+    won = measured(problem, {16: "triton"}, gpu, layout="bpreshuffle", **rival)
+    RaceCache(tmp_path / "races", Host.assumed(gpu), "vllm").remember(won)
+    entry = explain("mi355x")["3072x1536"]
+    assert [(swap["last"], swap["backend"]) for swap in entry["swaps"]] == [(16, "triton")]
+    assert entry["contenders"] == ["triton"]
+
+
+def test_it_says_where_aiters_tables_show_a_choice_to_lose(explain, configs):
+    for m, us in (16, 30.0), (256, 8.0):  # the shuffled GEMM takes 10 us
+        write_table(configs / f"{GEMM.stem}.csv", MI355X, [(3072, 1536)], ms=(m,), us=us)
+    entry = explain("mi355x")["3072x1536"]
+    assert entry["backend"] == "aiter"
+    assert entry["notes"][-1].endswith("slower than the plain GEMM at M=256 (10 vs 8 us)")
 
 
 @pytest.mark.parametrize(

@@ -206,7 +206,7 @@ def _outcome(model: str, arguments: argparse.Namespace, checkup: _Checkup) -> Ou
         ("switches", " ".join(f"{name}={value}" for name, value in switches.items()) or "none"),
         ("model", f"{model}, TP {arguments.tp}, EP {arguments.ep}"),
         *(
-            (name, "every hook takes" if state["hooks_take"] else "FAILED, see below")
+            (name, "every hook installs" if state["hooks_take"] else "FAILED, see below")
             for name, state in checkup.engines.items()
         ),
     ]

@@ -1,4 +1,4 @@
-"""Whether an engine would load the plugin, and whether its hooks take. Runs in a child."""
+"""Whether an engine would load the plugin, and whether its hooks install. Runs in a child."""
 
 from __future__ import annotations
 
