@@ -95,6 +95,7 @@ def start():
 
 def switch_to(gpu):
     """Have vLLM read the architecture and its switches again."""
+    from vllm import _aiter_ops
     from vllm._aiter_ops import rocm_aiter_ops
     from vllm.model_executor.layers.quantization.utils import fp8_utils
     from vllm.platforms import current_platform, rocm
@@ -103,6 +104,7 @@ def switch_to(gpu):
         importlib.reload(rocm)
     name = _DEVICE_NAMES.get(gpu.name, gpu.name)
     type(current_platform).get_device_name = classmethod(lambda cls, device_id=0: name)
+    _aiter_ops.FP8_DTYPE = current_platform.fp8_dtype()
     rocm_aiter_ops.refresh_env_variables()
     fp8_utils.get_device_name_as_file_name = lambda: name
     fp8_utils.get_w8a8_block_fp8_configs.cache_clear()

@@ -4,7 +4,7 @@ import torch
 
 from . import oracles
 from .machines import MI355X, write_table
-from .oracles import random_input, worst_row
+from .oracles import random_input, random_weights, worst_row
 
 AITER = {"VLLM_ROCM_USE_AITER": "1"}
 NO_AITER = {"ROCM_MOE_PLUGIN": "1"}
@@ -46,6 +46,35 @@ def make_router(num_groups=None, topk_groups=None, experts=256, **options):
     return create_fused_moe_router(
         top_k=8, num_expert_group=num_groups, topk_group=topk_groups, **defaults | options
     )
+
+
+def make_experts(vllm, experts=4, hidden=256, width=128, **options):
+    from vllm.model_executor.layers.fused_moe import layer
+
+    build = getattr(layer, "FusedMoEFactory", None) or layer.FusedMoE
+    prefix = (
+        f"model.layers.{len(vllm.config.compilation_config.static_forward_context)}.mlp.experts"
+    )
+    return build(
+        num_experts=experts,
+        top_k=2,
+        hidden_size=hidden,
+        intermediate_size=width,
+        quant_config=vllm.config.quant_config,
+        prefix=prefix,
+        **options,
+    )
+
+
+def load_experts(layer):
+    routed = layer.routed_experts
+    raw = [random_weights(*weight.shape) for weight in (routed.w13_weight, routed.w2_weight)]
+    for name, (values, scale) in zip(("w13", "w2"), raw, strict=True):
+        getattr(routed, f"{name}_weight").data.copy_(values)
+        names = f"{name}_weight_scale_inv", f"{name}_weight_scale"
+        next(getattr(routed, n) for n in names if hasattr(routed, n)).data.copy_(scale)
+    routed.quant_method.process_weights_after_loading(routed)
+    return raw
 
 
 def logits(tokens=5, dtype=torch.float32, experts=256):

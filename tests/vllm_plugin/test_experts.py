@@ -10,41 +10,12 @@ import torch
 from harness import oracles
 from harness.checkpoints import COMPRESSED_TENSORS, FP8, QUARK, model_config
 from harness.machines import MI250X, MI300X, MI355X
-from harness.oracles import random_input, random_picks, random_weights, worst_row
-from harness.vllm_layers import AITER, NO_AITER, said, warnings
+from harness.oracles import random_input, random_picks, worst_row
+from harness.vllm_layers import AITER, NO_AITER, load_experts, make_experts, said, warnings
 from rocm_moe_plugin.engines.planner import StrictModeError
 from rocm_moe_plugin.formats.spec import BLOCK_FP8
 
 FEW_TOKENS = {"max_num_batched_tokens": 4, "max_model_len": 4}
-
-
-def make_layer(vllm, experts=4, hidden=256, width=128, **options):
-    from vllm.model_executor.layers.fused_moe import layer
-
-    build = getattr(layer, "FusedMoEFactory", None) or layer.FusedMoE
-    prefix = (
-        f"model.layers.{len(vllm.config.compilation_config.static_forward_context)}.mlp.experts"
-    )
-    return build(
-        num_experts=experts,
-        top_k=2,
-        hidden_size=hidden,
-        intermediate_size=width,
-        quant_config=vllm.config.quant_config,
-        prefix=prefix,
-        **options,
-    )
-
-
-def load(layer):
-    routed = layer.routed_experts
-    raw = [random_weights(*weight.shape) for weight in (routed.w13_weight, routed.w2_weight)]
-    for name, (values, scale) in zip(("w13", "w2"), raw, strict=True):
-        getattr(routed, f"{name}_weight").data.copy_(values)
-        names = f"{name}_weight_scale_inv", f"{name}_weight_scale"
-        next(getattr(routed, n) for n in names if hasattr(routed, n)).data.copy_(scale)
-    routed.quant_method.process_weights_after_loading(routed)
-    return raw
 
 
 def entry(layer):
@@ -69,12 +40,12 @@ def test_our_kernels_serve_a_layer(gpu, env, quantization, rocm, workspace):
         pytest.skip("this vLLM itself refuses an MI250 with aiter on")
     if quantization is QUARK and vllm.is_older:
         pytest.skip("this vLLM may not load Quark's block-FP8 experts")
-    layer = make_layer(vllm)
+    layer = make_experts(vllm)
     assert entry(layer).backend == "triton"
     workspace()
     routed, x, (weights, ids) = layer.routed_experts, random_input(3, 256), random_picks(3, 4, 2)
     ids[1, 0] = -1
-    raw = load(layer)
+    raw = load_experts(layer)
     y = routed.quant_method.apply(routed, x, weights, ids.long(), None, None)
     expected = oracles.experts(x, *raw, weights, ids, routed.w2_weight.dtype)
     assert worst_row(y, expected) < 2 * oracles.ROW_ERROR[y.dtype]  # each pick, then their sum
@@ -83,12 +54,12 @@ def test_our_kernels_serve_a_layer(gpu, env, quantization, rocm, workspace):
 def test_equal_layers_share_one_class_and_survive_a_new_config(rocm, workspace):
     """Elastic expert parallelism rebuilds a layer's experts around a copy of its config."""
     vllm = rocm(MI355X, NO_AITER, **FEW_TOKENS)
-    first, second = (make_layer(vllm).routed_experts for _ in range(2))
+    first, second = (make_experts(vllm).routed_experts for _ in range(2))
     assert first.quant_method.experts_cls is second.quant_method.experts_cls
     workspace()
     first.quant_method.moe = dataclasses.replace(first.quant_method.moe)
     x, (weights, ids) = random_input(3, 256), random_picks(3, 4, 2)
-    raw = load(SimpleNamespace(routed_experts=first))
+    raw = load_experts(SimpleNamespace(routed_experts=first))
     y = first.quant_method.apply(first, x, weights, ids, None, None)
     assert worst_row(y, oracles.experts(x, *raw, weights, ids)) < 2 * oracles.ROW_ERROR[y.dtype]
 
@@ -97,11 +68,11 @@ def test_experts_that_vllm_quantises_as_it_loads_are_ours(rocm):
     config = model_config("deepseek", quantization=None)
     del config["quantization_config"]
     vllm = rocm(MI355X, NO_AITER, model=config, online="fp8_per_block", **FEW_TOKENS)
-    assert entry(make_layer(vllm)).backend == "triton"
+    assert entry(make_experts(vllm)).backend == "triton"
 
 
 def test_the_engines_aiter_experts_are_left_alone(rocm):
-    found = entry(make_layer(rocm(**FEW_TOKENS)))
+    found = entry(make_experts(rocm(**FEW_TOKENS)))
     assert found.backend == "engine" and "aiter" in said(found)
 
 
@@ -110,7 +81,7 @@ def test_a_tuned_engine_kernel_is_left_alone(rocm, monkeypatch):
     monkeypatch.setattr(
         "rocm_moe_plugin.engines.vllm.experts_choice.get_moe_configs", lambda *_: {1: {}}
     )
-    found = entry(make_layer(vllm))
+    found = entry(make_experts(vllm))
     assert "tuned for this GPU" in said(found) and found.notes == ("runs TritonExperts",)
 
 
@@ -124,7 +95,7 @@ def test_a_tuned_engine_kernel_is_left_alone(rocm, monkeypatch):
     ],
 )
 def test_what_we_do_not_cover_stays_with_the_engine(engine, layer, reason, rocm):
-    built = make_layer(rocm(MI355X, NO_AITER, **engine, **FEW_TOKENS), **layer)
+    built = make_experts(rocm(MI355X, NO_AITER, **engine, **FEW_TOKENS), **layer)
     assert built.routed_experts.quant_method.experts_cls.__name__ == "TritonExperts"
     assert entry(built).backend == "engine" and reason in said(entry(built))
 
@@ -132,7 +103,7 @@ def test_what_we_do_not_cover_stays_with_the_engine(engine, layer, reason, rocm)
 def test_other_block_sizes_stay_with_the_engine(rocm):
     """vLLM announces them as 128x128 while it chooses a class."""
     smaller = json.loads(json.dumps(COMPRESSED_TENSORS).replace("128", "64"))
-    layer = make_layer(rocm(MI355X, NO_AITER, quantization=smaller, **FEW_TOKENS))
+    layer = make_experts(rocm(MI355X, NO_AITER, quantization=smaller, **FEW_TOKENS))
     layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
     assert entry(layer).backend == "engine" and "128x128" in said(entry(layer))
 
@@ -143,7 +114,7 @@ def test_a_batched_format_stays_with_the_engine(rocm):
 
     from rocm_moe_plugin.engines.vllm.experts_choice import config_refusal
 
-    layer = make_layer(vllm)
+    layer = make_experts(vllm)
     assert "batched" in config_refusal(layer.moe_config, BLOCK_FP8, BatchedTritonExperts, None)
 
 
@@ -161,7 +132,7 @@ def lose_a_pick(monkeypatch):
 
 def test_a_failed_self_check_gives_the_layer_back(rocm, lose_a_pick, caplog):
     vllm = rocm(MI355X, NO_AITER, **FEW_TOKENS)
-    for layer in make_layer(vllm), make_layer(vllm):
+    for layer in make_experts(vllm), make_experts(vllm):
         assert layer.routed_experts.quant_method.experts_cls.__name__ == "TritonExperts"
         assert "failed the self-check" in said(entry(layer))
     (warning,) = warnings(caplog)
@@ -170,9 +141,9 @@ def test_a_failed_self_check_gives_the_layer_back(rocm, lose_a_pick, caplog):
 
 def test_strict_stops_on_a_failed_self_check(rocm, lose_a_pick):
     with pytest.raises(StrictModeError, match="worst row"):
-        make_layer(rocm(MI355X, NO_AITER | {"ROCM_MOE_STRICT": "1"}, **FEW_TOKENS))
+        make_experts(rocm(MI355X, NO_AITER | {"ROCM_MOE_STRICT": "1"}, **FEW_TOKENS))
 
 
 def test_it_can_be_switched_off(rocm):
-    layer = make_layer(rocm(MI355X, NO_AITER | {"ROCM_MOE_EXPERTS": "off"}, **FEW_TOKENS))
+    layer = make_experts(rocm(MI355X, NO_AITER | {"ROCM_MOE_EXPERTS": "off"}, **FEW_TOKENS))
     assert layer.routed_experts.quant_method.experts_cls.__name__ == "TritonExperts"

@@ -64,7 +64,7 @@ def compare(rocm, tables, monkeypatch, capsys):
             model_config(base, size=replace(TINY, heads=2 * tp), quantization=quantization)
             | changes
         )
-        vllm = rocm(gpu, env, model=config, tp=tp, enforce_eager=False)
+        vllm = rocm(gpu, env | {"ROCM_MOE_AUTOTUNE": "0"}, model=config, tp=tp, enforce_eager=False)
         if vllm.is_older and (family, quantization) != ("minimax-m2", FP8):
             pytest.skip("`explain` follows the newest vLLM")
         if vllm.is_older and (gpu is R9700 or "VLLM_BATCH_INVARIANT" in env):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
 
+from ... import device
 from ...experts.problem import ExpertsProblem
 from ...gemm.problem import BLOCK, LinearProblem
 from ...gemm.weight import BlockScaleWeight
@@ -127,7 +128,7 @@ def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight
             getattr(layer, f"{name}_weight_scale_inv").data = scale
         method = layer.quant_method
         method.process_weights_after_loading(layer)
-    kernel = engine_kernel(method.experts_cls, problem)
+    kernel = engine_kernel(method.experts_cls, problem, device.describe(where))
     return Standalone(kernel, layer.forward_modular)
 
 

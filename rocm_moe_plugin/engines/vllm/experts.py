@@ -46,7 +46,7 @@ def _select(
     elif (spec := _format(weight_key, activation_key)) is None:
         decline(config, policy.OTHER_FORMAT)
     elif ours := choose(planner, config, spec, cls):
-        return Fp8MoeBackend.TRITON, ours
+        return backend if issubclass(ours, cls) else Fp8MoeBackend.TRITON, ours
     return backend, cls
 
 

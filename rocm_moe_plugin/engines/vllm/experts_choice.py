@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-import os
+import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
+from vllm.model_executor.layers.fused_moe.modular_kernel import (
+    FusedMoEActivationFormat,
+    FusedMoEKernel,
+)
+from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
 from vllm.platforms import current_platform
 
+from ...device import Device
 from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
 from ...formats.spec import BLOCK_FP8, WeightFormat
@@ -20,7 +28,15 @@ from ...selection import ENGINE, EngineKernel
 from ..planner import Planner
 from . import policy
 from .experts_kernel import ServedExperts, experts_class
-from .layer_facts import activation_of, compute_device, experts_problem
+from .layer_facts import (
+    activation_of,
+    compute_device,
+    experts_problem,
+    fused_shared_experts,
+    is_resident,
+    layer_of,
+    values_name,
+)
 
 
 def choose(planner: Planner, config: Any, spec: WeightFormat, stock: type | None) -> type | None:
@@ -29,11 +45,38 @@ def choose(planner: Planner, config: Any, spec: WeightFormat, stock: type | None
     if reason := policy.experts_refusal(problem) or config_refusal(config, spec, stock, named):
         return decline(config, reason, spec)
     where = compute_device(torch.device(config.device))
-    decision = planner.plan(EXPERTS, problem, engine_kernel(stock, problem), where)
-    config.rocm_moe_entry = decision.entry
+    engine = engine_kernel(stock, problem, planner.host(where).device)
+    if engine.is_aiter:  # it has vLLM send 16-bit tokens
+        problem = replace(problem, quantized_input=False)
+    if layer_of(config).apply_router_weight_on_input:  # each kernel wants that done its own way
+        engine = replace(engine, layout=None)
+    decision = planner.plan(EXPERTS, problem, engine, where)
+    config.rocm_moe_entry, config.rocm_moe_decision = decision.entry, decision
+    if decision.plan.shared:
+        return experts_class(stock, problem, decision.key)
     if decision.plan.backend == ENGINE:
         return None
     return experts_class(TritonExperts, problem, decision.key)
+
+
+def enter(planner: Planner, name: str, routed: Any) -> None:
+    """Offer a layer's loaded experts to the start-up race."""
+    experts, config = _served_experts(routed), routed.moe_config
+    if experts is None or experts.refusal() or not config.rocm_moe_decision.race:
+        return
+    local = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), experts)  # so no collective
+    w13, w2 = (getattr(routed, values_name(routed, part)) for part in ("w13", "w2"))
+    options = {"activation": routed.activation, "apply_router_weight_on_input": False}
+    options |= {"global_num_experts": routed.global_num_experts, "expert_map": routed.expert_map}
+
+    def bind(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> Callable[[], Any]:
+        if shared := fused_shared_experts(config):  # every token picks them, in the last columns
+            ids = ids.sort().values
+            ids[:, -shared:] = torch.arange(len(w13) - shared, len(w13), device=ids.device)
+        return functools.partial(local.apply, x, w13, w2, weights, ids, **options)
+
+    if is_resident(w13):
+        planner.enter(config.rocm_moe_decision, name, bind)
 
 
 def decline(config: Any, reason: str, spec: WeightFormat = BLOCK_FP8) -> None:
@@ -52,17 +95,19 @@ def config_refusal(config: Any, spec: WeightFormat, stock: Any, named: str | Non
         return "tokens arrive in a batched format"
     if config.moe_backend != "auto" and not named:
         return f"--moe-backend {config.moe_backend}"
+    if parallel.use_ep and fused_shared_experts(config):
+        return policy.SHARED_UNDER_EP
+    elastic = get_current_vllm_config().parallel_config.enable_elastic_ep
+    if elastic and config.rocm_aiter_fmoe_enabled:
+        return "elastic expert parallelism is set up for aiter"
     if stock is TritonExperts and spec == BLOCK_FP8:  # what surrounds it suits our subclass
         return None
     if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
         return f"the {parallel.all2all_backend} all-to-all is set up for vLLM's own kernel"
-    # Before 0.28, any kernel gets aiter's mask in place of the expert map.
-    masks = parallel.use_ep and not hasattr(TritonExperts, "consumes_expert_mask")
-    fuses_shared = policy.POLICY.flag(os.environ, policy.FUSE_SHARED_EXPERTS)
-    return policy.ARRANGED if config.rocm_aiter_fmoe_enabled and (masks or fuses_shared) else None
+    return None
 
 
-def engine_kernel(stock: type | None, problem: ExpertsProblem) -> EngineKernel:
+def engine_kernel(stock: type | None, problem: ExpertsProblem, device: Device) -> EngineKernel:
     """Describe vLLM's class of experts. It has none for MXFP4 on some GPUs."""
     name = stock.__name__ if stock else policy.NO_KERNEL
     dtype, block = policy.triton_config_key(problem.format)
@@ -72,13 +117,17 @@ def engine_kernel(stock: type | None, problem: ExpertsProblem) -> EngineKernel:
         and get_moe_configs(problem.experts, problem.width, dtype, block, block) is not None
     )
     is_aiter = name.startswith("Aiter") and not missing("aiter")
-    return policy.experts_kernel(name, is_aiter=is_aiter, is_tuned=tuned)
+    return policy.experts_kernel(name, problem, device, is_aiter=is_aiter, is_tuned=tuned)
 
 
 def report_entry(routed: Any) -> Entry | None:
     """Return what was decided for a layer's loaded experts, or None if no hook saw them."""
     entry = getattr(routed.moe_config, "rocm_moe_entry", None)
-    experts = getattr(getattr(routed.quant_method, "moe_kernel", None), "fused_experts", None)
-    if entry and isinstance(experts, ServedExperts) and (reason := experts.refusal()):
+    if entry and (experts := _served_experts(routed)) and (reason := experts.refusal()):
         return left_to_engine("experts", entry.shape, reason)
     return entry
+
+
+def _served_experts(routed: Any) -> ServedExperts | None:
+    experts = getattr(getattr(routed.quant_method, "moe_kernel", None), "fused_experts", None)
+    return experts if isinstance(experts, ServedExperts) else None

@@ -17,6 +17,7 @@ from ...formats.spec import CHANNEL_FP8, MXFP4, WeightFormat
 from ...formats.weight import Weight
 from ...selection import ENGINE
 from ..planner import PLANS
+from .layer_facts import layer_of
 
 
 def as_weight(spec: WeightFormat, data: torch.Tensor, scale: torch.Tensor, layout: str) -> Weight:
@@ -44,6 +45,7 @@ class ServedExperts:
 
     problem: ClassVar[ExpertsProblem]
     plan: ClassVar[str]
+    moe_config: Any
     quant_config: Any
 
     def refusal(self) -> str | None:
@@ -78,6 +80,11 @@ class ServedExperts:
             return self._stock.workspace_shapes(M, N, K, *args, **kwargs)
         return (0,), (0,), (M, K)
 
+    def _expert_map(self, given: torch.Tensor | None) -> torch.Tensor | None:
+        """Return the map from global ids to local ones. For aiter's sake vLLM may give a mask."""
+        is_mask = given is not None and self.moe_config.rocm_aiter_fmoe_enabled
+        return layer_of(self.moe_config)._expert_map if is_mask else given
+
     def apply(self, output: torch.Tensor, hidden_states: torch.Tensor, **call: Any) -> Any:
         plan, config, spec = PLANS[self.plan], self.quant_config, self.problem.format
         step = plan.at(len(hidden_states))
@@ -94,7 +101,7 @@ class ServedExperts:
             as_weight(spec, call["w2"], config.w2_scale, plan.layout),
             weights,
             call["topk_ids"].int(),
-            call["expert_map"],
+            self._expert_map(call["expert_map"]),
             output,
             step.launch,
             activation=self.problem.activation,

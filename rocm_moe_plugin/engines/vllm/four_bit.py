@@ -28,6 +28,7 @@ from ..planner import Planner
 from . import policy, weights
 from .experts_choice import choose, decline
 from .experts_kernel import as_weight
+from .layer_facts import remember_layer, values_name
 
 _MXFP4_SELECTORS = (  # by the module that has imported each
     ("mxfp4", "select_mxfp4_moe_backend"),
@@ -80,6 +81,7 @@ def patch(planner: Planner) -> Patch:
 def _get_quant_method(
     planner: Planner, stock: Any, layer: Any, prefix: str, quant_config: Any, moe_config: Any
 ) -> Any:
+    remember_layer(moe_config, layer)
     build = functools.partial(stock, layer, prefix, quant_config, moe_config)
     try:
         method, refused = build(), None
@@ -144,7 +146,7 @@ class ServedMethod(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         for name in "w13", "w2":
-            values, scale = _values_name(layer, name), f"{name}_weight_scale"
+            values, scale = values_name(layer, name), f"{name}_weight_scale"
             if getattr(getattr(layer, values), "is_transposed", False):  # INT4, in older releases
                 replace_parameter(layer, values, getattr(layer, values).data.mT.contiguous())
                 replace_parameter(layer, scale, getattr(layer, scale).data.mT)
@@ -177,8 +179,8 @@ class ServedMethod(FusedMoEMethodBase):
     ) -> torch.Tensor:
         return self.moe_kernel.apply(
             x,
-            getattr(layer, _values_name(layer, "w13")),
-            getattr(layer, _values_name(layer, "w2")),
+            getattr(layer, values_name(layer, "w13")),
+            getattr(layer, values_name(layer, "w2")),
             topk_weights,
             topk_ids,
             activation=layer.activation,
@@ -188,8 +190,3 @@ class ServedMethod(FusedMoEMethodBase):
             shared_experts=shared_experts,
             shared_experts_input=shared_experts_input,
         )
-
-
-def _values_name(layer: Any, name: str) -> str:
-    packed = f"{name}_weight_packed"  # as compressed-tensors has it
-    return packed if hasattr(layer, packed) else f"{name}_weight"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -98,6 +99,21 @@ def _architecture(vllm_config: Any) -> str:
     return getattr(vllm_config.model_config, "architecture", None) or "an unnamed model"
 
 
+def remember_layer(config: Any, layer: Any) -> None:
+    """Let `layer_of` find a layer from its config, which is all that vLLM's selectors are given."""
+    config.rocm_moe_layer = weakref.ref(layer)
+
+
+def layer_of(config: Any) -> Any:
+    return config.rocm_moe_layer()
+
+
+def fused_shared_experts(config: Any) -> int:
+    """Return how many shared experts are appended to a layer's routed ones."""
+    layer = layer_of(config) if hasattr(config, "rocm_moe_layer") else None
+    return layer.expert_map_manager.num_fused_shared_experts if layer else 0
+
+
 def experts_problem(config: Any, spec: WeightFormat = BLOCK_FP8) -> ExpertsProblem:
     activation = activation_of(config) or SILU
     width = config.intermediate_size_per_partition
@@ -109,7 +125,7 @@ def experts_problem(config: Any, spec: WeightFormat = BLOCK_FP8) -> ExpertsProbl
         experts=config.num_local_experts,
         hidden=config.hidden_dim,
         width=width,
-        top_k=config.experts_per_token,
+        top_k=config.experts_per_token + fused_shared_experts(config),
         fp8=dtype_name(current_platform.fp8_dtype()),
         dtype=dtype_name(config.in_dtype),
         max_tokens=config.max_num_tokens * config.dp_size,
@@ -136,6 +152,18 @@ def activation_of(config: Any) -> Activation | None:
                 beta, linear = config.activation_situ_beta, config.activation_situ_linear_beta
                 return Activation("situ", beta=beta, linear_beta=linear)
     return None
+
+
+def values_name(layer: Any, name: str) -> str:
+    """Return the name of the parameter that has the values of "w13" or "w2"."""
+    packed = f"{name}_weight_packed"  # as compressed-tensors has it
+    return packed if hasattr(layer, packed) else f"{name}_weight"
+
+
+def is_resident(weight: torch.Tensor) -> bool:
+    """Return whether a weight stays in the GPU's memory, so that timing it means something."""
+    offloaded = getattr(weight, "_vllm_is_uva_offloaded", False)
+    return weight.device == compute_device(weight.device) and not offloaded
 
 
 def routing_of(router: Any, experts: int) -> Routing:

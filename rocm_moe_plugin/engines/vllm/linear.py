@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -20,7 +22,7 @@ from ...selection import ENGINE
 from ..patches import Patch, require, set_item
 from ..planner import Planner
 from . import cache_key, linear_op, quantize_pass, stock, transposed_producers, weights
-from .layer_facts import linear_problem, linear_refusal
+from .layer_facts import is_compiled, is_resident, linear_problem, linear_refusal
 
 
 def patches(planner: Planner) -> list[Patch]:
@@ -71,13 +73,18 @@ class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
         decision = planner.plan(LINEAR, self.problem, engine, layer.weight.device)
         intended, plan = decision.intended, decision.plan
         planner.report.layers[name] = decision.entry
-        cache_key.traced[name] = f"{decision.key} {intended.backend}"
-        if intended.backend == ENGINE:
+        cache_key.traced[name] = f"{decision.key} {intended.backend} {intended.shared}"
+        if intended.backend == ENGINE and not intended.shared:
             self.stock.process_weights_after_loading(layer)
             return
 
-        self.plan = decision.key
+        self.plan, self.decision = decision.key, decision
         fallback = linear_op.last_resorts[self.plan] = stock.last_resort(self.stock)
+        if intended.shared:  # the weight, and the traced quantiser, are as without the plugin
+            self.quant_fp8, self.use_triton = self.stock.quant_fp8, self.stock.use_triton
+            convert = self.stock.process_weights_after_loading
+            weights.prepare(layer, convert, plan.layout, keep_padding=True)
+            return
         if plan.backend == ENGINE:  # every backend failed its check
             notes = (f"runs {type(fallback).__name__}",)
             planner.report.layers[name] = replace(decision.entry, notes=notes)
@@ -87,6 +94,21 @@ class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
         weights.prepare(layer, convert, plan.layout, keep_padding=keep_padding)
         if self.wants_transposed_scale and plan.backend == "aiter":
             transposed_producers.check_producers(planner, config, name, layer.weight)
+
+    def enter(self, layer: Any) -> None:
+        """Offer the loaded layer to the start-up race."""
+
+        def bind(x: torch.Tensor, x_scale: torch.Tensor | None) -> Callable[[], Any]:
+            if x_scale is not None and self.quant_fp8.column_major_scales:
+                x_scale = x_scale.T.contiguous().T
+            operands = layer.weight, getattr(layer, weights.scale_name(layer))
+            options = self.config.out_dtype, self.decision.key, False
+            return functools.partial(linear_op.linear, x, x_scale, *operands, *options)
+
+        if self.plan and is_resident(layer.weight):
+            # Only a traced linear can be fed FP8, by a norm or SiLU that vLLM has fused.
+            traced = is_compiled(self.vllm_config) and ".shared_experts." not in layer.prefix
+            self.planner.enter(self.decision, layer.prefix, bind, forms=2 if traced else 1)
 
     def apply_weights(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None, **kwargs: Any

@@ -28,7 +28,7 @@ def linear(
     wants_transposed_scale: bool,  # a hint to the compiler pass; any layout gives the same answer
 ) -> torch.Tensor:
     m, kernel = x.shape[0], last_resorts[plan]
-    step = PLANS[plan].at(m)
+    step = PLANS[plan].at(m, quantized=x_scale is not None)
     if m and x_scale is None and step.backend in (ENGINE, "sgl_kernel"):
         x, x_scale = kernel.quant_fp8(x.contiguous(), None, None, use_triton=kernel.use_triton)
     if m and x_scale is not None and step.backend == ENGINE:

@@ -6,6 +6,7 @@ the facts that the newest release would have under its default options.
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import math
 from collections.abc import Mapping
@@ -13,12 +14,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...device import Device
 from ...experts.backends import format_refusal
 from ...experts.problem import ExpertsProblem
 from ...formats.spec import (
     BLOCK,
     BLOCK_FP8,
     BLOCK_FP8_BY_SIZE,
+    BPRESHUFFLE,
     CHANNEL_FP8,
     MXFP4,
     NVFP4,
@@ -34,9 +37,8 @@ from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
 from ..policy import Policy, Situation, width_refusal
 
-FUSE_SHARED_EXPERTS = "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS"
 OTHER_FORMAT = "they are not INT4, MXFP4, or FP8 with block or per-channel scales"
-ARRANGED = "vLLM has arranged this layer's experts for aiter"
+SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts for aiter"
 MONOLITHIC = "the experts' kernel does its own routing"
 NO_KERNEL = "nothing: vLLM has no kernel for them"
 _EXPERTS_METHODS = {  # the checkpoints' `quant_method`s that the hooks take, by element
@@ -53,9 +55,11 @@ def router_kernel(routing: Routing, arch: str, *, aiter: bool, dsv4: bool) -> En
         return EngineKernel("vLLM", is_aiter=True, keep=f"vLLM runs aiter's router on {arch}")
     if dsv4 and routing.scoring == "sqrtsoftplus":
         return EngineKernel("vLLM", keep="vLLM has a kernel of its own for this shape")
-    # Biased sigmoid does not count: where our guard refuses aiter's kernel, it misroutes.
-    on_aiter = routing.scoring == "softmax" or not routing.has_bias
-    return EngineKernel("vLLM", is_aiter=aiter and on_aiter)
+    if aiter and routing.has_bias and routing.scoring != "softmax":
+        # Our aiter backend calls the same kernel, and stands for it in a race. vLLM's call rounds
+        # the bias, and misroutes where our guard refuses.
+        return EngineKernel("vLLM")
+    return EngineKernel("vLLM", is_aiter=aiter, layout=PLAIN)
 
 
 def linear_refusal(architecture: str) -> str | None:
@@ -76,10 +80,20 @@ def experts_refusal(problem: ExpertsProblem) -> str | None:
     return format_refusal(problem, PLAIN)
 
 
-def experts_kernel(name: str, *, is_aiter: bool = False, is_tuned: bool = False) -> EngineKernel:
+def experts_kernel(
+    name: str,
+    problem: ExpertsProblem,
+    device: Device,
+    *,
+    is_aiter: bool = False,
+    is_tuned: bool = False,
+) -> EngineKernel:
     """Describe the class of experts that vLLM would run."""
     keep = "vLLM has a HIP kernel for this GPU" if name.startswith("Rdna3") else None
-    return EngineKernel(name, is_aiter=is_aiter, is_tuned=is_tuned, keep=keep)
+    layout = PLAIN if name == "TritonExperts" else None
+    if is_aiter and problem.format.is_fp8 and device.facts.has_aiter:
+        layout = BPRESHUFFLE
+    return EngineKernel(name, is_aiter=is_aiter, is_tuned=is_tuned, keep=keep, layout=layout)
 
 
 def triton_config_key(spec: WeightFormat) -> tuple[str, int]:
@@ -130,7 +144,7 @@ class VllmPolicy(Policy):
     def shared_layout(self, shared: SharedExperts, situation: Situation) -> SharedLayout:
         environ, fusion = situation.environ, family_of(shared.architecture).vllm_fusion
         fuses = (
-            self.flag(environ, FUSE_SHARED_EXPERTS)
+            self.flag(environ, "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS")
             and self._for("experts", situation).runs_aiter
             and situation.quant_method in ("", "fp8", "quark")
             and (fusion == "always" or (fusion == "without EP" and situation.ep == 1))
@@ -159,7 +173,7 @@ class VllmPolicy(Policy):
         kernel = self._by_device(aiter, "TritonFp8BlockScaledMMKernel", config, situation)
         if _runs_aiter_triton(problem, situation):
             kernel = EngineKernel(aiter, is_aiter=True, is_aiter_triton=True)
-        return replace(kernel, accepts_plain_weight=True)
+        return replace(kernel, accepts_plain_weight=True, layout=PLAIN)
 
     def experts(self, problem: ExpertsProblem, situation: Situation) -> EngineKernel | str:
         spec, device, own = problem.format, situation.host.device, self._for("experts", situation)
@@ -170,21 +184,22 @@ class VllmPolicy(Policy):
             return reason
         if not device.is_amd:
             return EngineKernel(situation.timed or "vLLM's own kernel")
-        if own.runs_aiter and self.flag(situation.environ, FUSE_SHARED_EXPERTS):
-            return ARRANGED
+        if situation.shared_experts and situation.ep > 1:
+            return SHARED_UNDER_EP
+        kernel = functools.partial(experts_kernel, problem=problem, device=device)
         if own.runs_aiter and (aiter := _aiter_experts(problem, situation)):
-            return experts_kernel(aiter, is_aiter=True)
+            return kernel(aiter, is_aiter=True)
         if spec == MXFP4:
-            return experts_kernel("vLLM's Triton or emulation kernel")
+            return kernel("vLLM's Triton or emulation kernel")
         if spec.is_four_bit and device.arch == "gfx1100":
-            return experts_kernel("Rdna3WNA16Experts")
+            return kernel("Rdna3WNA16Experts")
         dtype, block = triton_config_key(spec)
         blocks = f",block_shape=[{block},{block}]" if block else ""
         name = f"device_name={device.name.replace(' ', '_')},dtype={dtype}{blocks}.json"
         path = f"model_executor/layers/fused_moe/configs/E={problem.experts},N={problem.width},"
         tuned = bool(self.folder and (self.folder / f"{path}{name}").exists())
         triton = "TritonExperts" if spec.is_fp8 else "TritonWNA16Experts"
-        return experts_kernel(triton, is_tuned=tuned)
+        return kernel(triton, is_tuned=tuned)
 
     def inputs_refusal(self, environ: Mapping[str, str]) -> str | None:
         """Return why 16-bit activations may not stand in for those that a checkpoint asks for."""

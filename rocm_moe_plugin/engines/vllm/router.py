@@ -7,6 +7,7 @@ op, so no compiled graph depends on it; CUDA graphs capture it, so it never wait
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from ...topk.outputs import empty_outputs
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
 from ..patches import Patch, require, wrap
-from ..planner import Gather, Planner, alone
+from ..planner import PLANS, Gather, Planner, alone
 from . import policy
 from .layer_facts import compute_device, routing_of
 
@@ -41,7 +42,8 @@ _aiter_is_on = _aiter_ops.rocm_aiter_ops.is_fused_moe_enabled
 
 class RouterPlan(NamedTuple):
     entry: Entry
-    routing: Routing | None = None  # None where vLLM routes
+    routing: Routing | None = None  # None where vLLM routes every batch
+    key: str = ""
 
 
 def patches(planner: Planner) -> list[Patch]:
@@ -63,17 +65,18 @@ def _compute_routing(
     if not hasattr(router, "rocm_moe_plan"):  # a layer used on its own, outside any worker
         config = get_current_vllm_config_or_none()
         plan_router(planner, router, logits.shape[1], logits.device, config, alone)
-    entry, routing = router.rocm_moe_plan
-    if routing is None or logits.shape[1] != routing.experts:
+    _, routing, key = router.rocm_moe_plan
+    backend = PLANS[key].at(len(logits)).backend if routing else ENGINE
+    if backend == ENGINE or logits.shape[1] != routing.experts:
         return stock(router, hidden_states, logits, indices_type, **kwargs)
-    if entry.backend == "aiter" and _vllm_has_a_faster_kernel(logits, bias, routing):
+    if backend == "aiter" and _vllm_has_a_faster_kernel(logits, bias, routing):
         if bias is not None:  # or vLLM would round it to the logits' type
             logits, _ = backend_module("rocm_moe_plugin.topk", "aiter").same_dtype(logits, bias)
         return stock(router, hidden_states, logits, indices_type, **kwargs)
     scale = getattr(router, "routed_scaling_factor", 1.0)
     if (scale, router.top_k) != (routing.scale, routing.top_k):  # changed since loading
         routing = routing_of(router, routing.experts)
-    return run_router(entry.backend, logits, bias, routing, _padding(router, len(logits)))
+    return run_router(backend, logits, bias, routing, _padding(router, len(logits)))
 
 
 def plan_router(
@@ -83,8 +86,12 @@ def plan_router(
     where: torch.device,
     vllm_config: Any,
     gather: Gather,
+    race: tuple[str, torch.dtype] | None = None,
 ) -> Entry:
-    """Plan a router whose logits have `experts` columns, keep the plan on it, and report it."""
+    """Plan a router whose logits have `experts` columns, keep the plan on it, and report it.
+
+    To enter it in the start-up race, give its name in the report and its logits' type.
+    """
     if reason := _refusal(router, experts):
         router.rocm_moe_plan = RouterPlan(left_to_engine("router", type(router).__name__, reason))
         return router.rocm_moe_plan.entry
@@ -106,12 +113,21 @@ def plan_router(
     where = compute_device(where)
     arch = planner.host(where).device.arch
     engine = policy.router_kernel(routing, arch, aiter=bool(_aiter_is_on()), dsv4=dsv4)
-    entry = planner.plan(ROUTER, problem, engine, where, gather).entry
+    decision = planner.plan(ROUTER, problem, engine, where, gather)
+    entry, plan = decision.entry, decision.plan
     if problem.bias_dtype not in (None, "float32"):
         rounded = f"vLLM rounds the correction bias to {problem.bias_dtype}"
         entry = replace(entry, notes=(*entry.notes, rounded))
-    router.rocm_moe_plan = RouterPlan(entry, None if entry.backend == ENGINE else routing)
+    served = plan.shared or plan.backend != ENGINE
+    router.rocm_moe_plan = RouterPlan(entry, routing if served else None, decision.key)
+    if race:
+        planner.enter(decision, race[0], functools.partial(_bind, router, race[1]))
     return entry
+
+
+def _bind(router: Any, dtype: torch.dtype, logits: torch.Tensor) -> Callable[[], Any]:
+    logits = logits.to(dtype)
+    return functools.partial(router._compute_routing, logits, logits, None)
 
 
 def _refusal(router: Any, experts: int) -> str | None:

@@ -14,6 +14,7 @@ from vllm.model_executor.kernels.linear import (
 from vllm.model_executor.layers.quantization.utils.fp8_utils import get_w8a8_block_fp8_configs
 from vllm.platforms import current_platform
 
+from ...formats.spec import PLAIN
 from ...libraries import missing
 from ...selection import EngineKernel
 
@@ -63,6 +64,7 @@ def describe(stock: Any) -> EngineKernel:
         is_tuned=tuned,
         accepts_plain_weight=last_resort(stock) is stock,
         is_aiter_triton=is_aiter and bool(stock.use_triton),
+        layout=PLAIN if last_resort(stock) is stock else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""Going through a loaded model to plan its routers and complete the report."""
+"""Going through a loaded model to plan its routers, enter its layers in the race and report."""
 
 from __future__ import annotations
 
@@ -28,18 +28,22 @@ def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: G
         if not hasattr(router, "select_experts"):
             continue
         experts = layer.moe_config.num_logical_experts  # without EPLB's redundant ones
+        monolithic = getattr(routed.quant_method, "is_monolithic", False)
         if not (reason := unhooked("router")):
             from .router import plan_router
 
-            entries[name] = plan_router(planner, router, experts, where, vllm_config, gather)
-            if getattr(routed.quant_method, "is_monolithic", False):
-                reason = MONOLITHIC
-        if reason:
-            entries[name] = left_to_engine("router", _router_shape(router, experts), reason)
-        entries[f"{name}.routed_experts"] = _experts_entry(routed, unhooked("experts"))
+            race = None if monolithic else (name, layer.moe_config.router_logits_dtype)
+            entries[name] = plan_router(planner, router, experts, where, vllm_config, gather, race)
+        if reason or monolithic:
+            shape = _router_shape(router, experts)
+            entries[name] = left_to_engine("router", shape, reason or MONOLITHIC)
+        name = f"{name}.routed_experts"
+        entries[name] = _experts_entry(planner, name, routed, unhooked("experts"))
 
     for layer in model.modules():
         kernel, name = linear_kernel(layer), getattr(layer, "prefix", None)
+        if hasattr(kernel, "enter") and name:
+            kernel.enter(layer)
         if kernel is not None and name and name not in entries:
             reason = (
                 unhooked("linear")
@@ -56,10 +60,11 @@ def _router_shape(router: Any, experts: int) -> str:
     return type(router).__name__
 
 
-def _experts_entry(routed: Any, unhooked: str | None) -> Entry:
+def _experts_entry(planner: Planner, name: str, routed: Any, unhooked: str | None) -> Entry:
     if not unhooked:
-        from .experts_choice import report_entry
+        from .experts_choice import enter, report_entry
 
+        enter(planner, name, routed)
         if entry := report_entry(routed):
             return entry
     reason = unhooked or OTHER_FORMAT

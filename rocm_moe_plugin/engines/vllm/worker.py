@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from vllm import distributed
+from vllm.v1.worker import workspace
 from vllm.v1.worker.worker_base import WorkerBase
 
-from ..patches import Patch, wrap
-from ..planner import Planner, Vote
+from ..patches import Patch, require, wrap
+from ..planner import Gather, Planner
 from . import weights
 from .survey import survey
 
@@ -21,6 +22,7 @@ def patches(planner: Planner) -> list[Patch]:
         stock(worker, *args, **kwargs)
         _hook(worker, planner)  # on the instance, so whichever subclass it is
 
+    require(workspace, "_manager")
     return [wrap(WorkerBase, "__init__", init)]
 
 
@@ -31,9 +33,9 @@ def _hook(worker: Any, planner: Planner) -> None:
     def load_and_report(*args: Any, **kwargs: Any) -> Any:
         result = load_model(*args, **kwargs)
         parallel = worker.vllm_config.parallel_config
-        survey(
-            planner, worker.get_model(), worker.vllm_config, functools.partial(_gather, parallel)
-        )
+        gather = functools.partial(_gather, parallel)
+        survey(planner, worker.get_model(), worker.vllm_config, gather)
+        race(planner, gather)
         replica = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
         planner.report.rank = replica * parallel.world_size + worker.rank % parallel.world_size
         planner.publish(log=worker.rank % parallel.tensor_parallel_size == 0)
@@ -45,8 +47,18 @@ def _hook(worker: Any, planner: Planner) -> None:
             setattr(worker, name, _on_plain_weights(worker, getattr(worker, name)))
 
 
-def _gather(parallel: Any, own: Vote) -> list[Vote]:
-    """Return the vote of every rank that may route the same tokens as this one."""
+def race(planner: Planner, gather: Gather) -> None:
+    """Run the start-up race in a workspace of its own: vLLM measures what its own grows to."""
+    own = workspace._manager
+    workspace._manager = own and workspace.WorkspaceManager(own._device)
+    try:
+        planner.race(gather)
+    finally:
+        workspace._manager = own
+
+
+def _gather(parallel: Any, own: Any) -> list[Any]:
+    """Return what is offered by every rank that may route the same tokens as this one."""
     groups = [distributed.get_tp_group()]
     if getattr(parallel, "prefill_context_parallel_size", 1) > 1:
         groups.append(distributed.get_pcp_group())

@@ -1,0 +1,177 @@
+"""The start-up race on vLLM's real layers, with speeds that the tests set."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from harness import oracles
+from harness.checkpoints import TINY, model_config
+from harness.machines import MI300X, MI355X
+from harness.oracles import random_input, random_picks, worst_row
+from harness.racing import set_speeds
+from harness.vllm_layers import (
+    AITER,
+    NO_AITER,
+    assert_answers,
+    load_experts,
+    logits,
+    make_experts,
+    said,
+)
+from rocm_moe_plugin.engines.planner import alone
+
+TOKENS = {"max_num_batched_tokens": 4, "max_model_len": 4}
+OURS_FOR_ONE_TOKEN = {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens}
+GROUPED = {"use_grouped_topk": True, "num_expert_group": 1, "topk_group": 1}
+
+
+def finish_start_up(vllm, *layers):
+    from rocm_moe_plugin.engines.vllm.survey import survey
+    from rocm_moe_plugin.engines.vllm.worker import race
+
+    survey(vllm.planner, torch.nn.ModuleList(layers), vllm.config, alone)
+    race(vllm.planner, alone)
+    return vllm.planner.report.layers
+
+
+@pytest.fixture
+def aiter_experts(monkeypatch):
+    """Call it to stand in for aiter's experts. It returns the batch sizes that they are given."""
+    batches = []
+
+    def run(hidden_states, w1, w2, topk_weights, topk_ids, *, expert_mask, quant_config, **_):
+        from aiter.gemm import unshuffled
+
+        batches.append(len(hidden_states))
+        if expert_mask is not None:
+            topk_ids = (expert_mask.cumsum(0) * expert_mask - 1)[topk_ids]
+        scales = quant_config.w1_scale, quant_config.w2_scale
+        weights = [([unshuffled(w) for w in ws], s) for ws, s in zip((w1, w2), scales, strict=True)]
+        y = oracles.experts(hidden_states, *weights, topk_weights, topk_ids, w1.dtype)
+        return y.to(hidden_states.dtype)
+
+    def stand_in():
+        module = "vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe"
+        monkeypatch.setattr(f"{module}.rocm_aiter_fused_experts", run)
+        return batches
+
+    return stand_in
+
+
+@pytest.mark.parametrize(("gpu", "ep"), [(MI300X, False), (MI355X, True)], ids=["MI300X", "EP"])
+def test_our_experts_take_the_batches_that_they_win_on_aiters_weights(
+    gpu, ep, rocm, workspace, aiter_experts, monkeypatch
+):
+    set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
+    parallel = {"tp": 2, "rank": 1, "enable_expert_parallel": True} if ep else {}
+    vllm = rocm(gpu, AITER | {"ROCM_MOE_ROUTER": "off"}, **TOKENS, **parallel)
+    workspace()
+    batches, layer = aiter_experts(), make_experts(vllm)
+    raw, routed = load_experts(layer), layer.routed_experts
+    entry = finish_start_up(vllm, layer)["model.layers.0.mlp.experts.routed_experts"]
+    assert (entry.layout, [(s.first, s.last) for s in entry.swaps]) == ("bpreshuffle", [(1, 1)])
+
+    batches.clear()
+    for tokens in 1, 3:
+        x, (weights, _) = random_input(tokens, 256), random_picks(tokens, 4, 2)
+        ids = torch.tensor([[0, 3]] * tokens, dtype=torch.int32)
+        expected = oracles.experts(x, *raw, weights, ids - 2 * ep, routed.w2_weight.dtype)
+        y = routed.forward_modular(x, weights, ids)
+        assert worst_row(y, expected) < 2 * oracles.ROW_ERROR[y.dtype]
+    assert batches == [3]
+
+
+def test_fused_shared_experts_race_as_more_picks(rocm, workspace, aiter_experts, monkeypatch):
+    set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
+    switches = {"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": "1", "ROCM_MOE_ROUTER": "off"}
+    vllm = rocm(MI300X, AITER | switches, **TOKENS)
+    workspace()
+    aiter_experts()
+    from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
+
+    monkeypatch.setattr(ExpertMapManager, "_init_aiter_shared_experts_topK_buffer", lambda _: None)
+    fuse = {} if vllm.release < (0, 28) else {"fuse_shared_experts": True}
+    layer = make_experts(vllm, n_shared_experts=1, **fuse)
+    load_experts(layer)
+    entry = finish_start_up(vllm, layer)["model.layers.0.mlp.experts.routed_experts"]
+    assert entry.shape == "5 experts of 256x128, top-3" and len(entry.swaps) == 1
+
+
+def test_experts_that_read_aiters_weights_wrongly_never_serve(
+    rocm, workspace, aiter_experts, monkeypatch
+):
+    """As if a newer aiter shuffled otherwise, which the self-check on its own cannot see."""
+    set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
+    vllm = rocm(MI300X, AITER | {"ROCM_MOE_ROUTER": "off"}, **TOKENS)
+    workspace()
+    aiter_experts()
+    layer = make_experts(vllm)
+    load_experts(layer)
+    monkeypatch.setattr("aiter.gemm.unshuffled", lambda weight: weight)
+    entry = finish_start_up(vllm, layer)["model.layers.0.mlp.experts.routed_experts"]
+    assert entry.backend == "engine" and "triton differs from Aiter" in said(entry)
+
+
+@pytest.mark.parametrize("gpu", [MI300X, MI355X], ids=lambda gpu: gpu.name)
+def test_a_linear_is_shared_with_aiters_gemm_on_vllms_own_weight(gpu, rocm, monkeypatch):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: tokens / 2})
+    vllm = rocm(gpu)
+    layer = vllm.linear(k=512)  # whose rows vLLM pads
+    entry = finish_start_up(vllm, layer)[layer.prefix]
+    assert (entry.layout, entry.swaps[-1].last) == ("plain", 16)
+    assert layer.weight.stride(0) > 512
+    for tokens, calls in (5, 0), (20, 1):
+        vllm.aiter.calls.clear()
+        assert_answers(layer, tokens)
+        assert vllm.aiter.calls.count("gemm_a8w8_blockscale") == calls
+
+
+@pytest.mark.parametrize(("env", "rival"), [(AITER, "aiter"), (NO_AITER, "engine")])
+def test_the_router_changes_with_the_batch(env, rival, rocm, monkeypatch):
+    set_speeds(monkeypatch, {rival: lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
+    vllm = rocm(MI300X, env | {"ROCM_MOE_EXPERTS": "off"}, **TOKENS)
+    from rocm_moe_plugin.engines.vllm import router as hook
+
+    def torch_router(gating_output, topk, **_):  # in place of vLLM's, which would be compiled
+        return gating_output.topk(topk)
+
+    module = "vllm.model_executor.layers.fused_moe.router.grouped_topk_router"
+    monkeypatch.setattr(f"{module}.grouped_topk", torch_router)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    bias = torch.zeros(32, dtype=torch.float32)
+    layer = make_experts(vllm, 32, **GROUPED, scoring_func="sigmoid", e_score_correction_bias=bias)
+    entry = finish_start_up(vllm, layer)["model.layers.0.mlp.experts"]
+    assert [(s.first, s.last, s.backend) for s in entry.swaps] == [(1, 1, "triton")], said(entry)
+
+    ran, run = [], hook.run_router
+    monkeypatch.setattr(hook, "run_router", lambda *call: ran.append(call[0]) or run(*call))
+    for tokens in 1, 3:
+        layer.router._compute_routing(x := logits(tokens, experts=32), x, None)
+    assert ran == ["triton", "aiter"][: 1 + (rival == "aiter")]
+
+
+def test_the_race_leaves_vllms_workspace_empty_and_explain_recalls_it(
+    rocm, workspace, aiter_experts, monkeypatch, capsys
+):
+    from rocm_moe_plugin.cli import main
+
+    set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
+    model = model_config("qwen", replace(TINY, experts=4, width=128, top_k=2))
+    vllm = rocm(MI300X, AITER | {"ROCM_MOE_ROUTER": "off"}, model=model, **TOKENS)
+    workspace()
+    aiter_experts()
+    from vllm.v1.worker.workspace import current_workspace_manager
+
+    layer = make_experts(vllm)
+    load_experts(layer)
+    served = finish_start_up(vllm, layer)["model.layers.0.mlp.experts.routed_experts"]
+    assert current_workspace_manager()._current_workspaces == [None]
+
+    capsys.readouterr()
+    command = [vllm.config.model_config.model, "--engine=vllm", "--max-tokens=4", "--json"]
+    assert main(["explain", *command]) == 0
+    entries = json.loads(capsys.readouterr().out)["entries"]
+    (explained,) = (entry for entry in entries if entry["operator"] == "experts")
+    assert served.swaps and explained["notes"] == list(served.notes)
