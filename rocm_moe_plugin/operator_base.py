@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .timed_case import TimedCase
 
 
-class Problem(Protocol):
+class Problem(Hashable, Protocol):
     """Everything about a layer but its tensors, as a frozen dataclass."""
 
     @property

@@ -106,7 +106,9 @@ class Deployment:
     def engine_kernel(self, work: Work, host: Host) -> EngineKernel | str:
         """Return what the engine would run, or why the layers are left to it."""
         measured = work.operator.measurement(work.problem, self.tuning, host.device)
-        situation = replace(self.situation(host), timed=measured and measured.engine_kernel)
+        situation = replace(
+            self.situation(host), timed=measured.engine_kernel if measured else None
+        )
         return self.policy.kernel(work.operator_name, work.problem, situation)
 
     def forecast(self, work: Work, host: Host, tables: AiterTables) -> tuple[Plan | None, Entry]:

@@ -49,7 +49,7 @@ class KernelBench:
         own = self._operator.layouts(self._problem)
         self._layouts = tuple(dict.fromkeys((*own, engines_layout or own[0])))
         self._case = self._operator.timed_case()(self._problem, self._layouts, env.where)
-        self.spans = self._operator.spans(self._problem)
+        self.spans: Sequence[range] = self._operator.spans(self._problem)
         self.notes: list[str] = []
         self._engine_runs: list[Run] = []
         self._engine_forms = 1
