@@ -73,8 +73,11 @@ class Decision:
 class Planner:
     """One process's decisions. Each check runs once, so a reloaded weight keeps its plan."""
 
-    def __init__(self, settings: Settings, engine: str, aiter_off: str | None) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Settings, engine: str, aiter_off: str | None, package: str = "engine"
+    ) -> None:
+        """`engine` is its name and version for the report, and `package` names its races' cache."""
+        self.settings, self._package = settings, package
         self.tuning = load_tuning(settings.tuning)
         self.report = Report(engine)
         self.missing_hooks: dict[str, str] = {}  # by operator, why the engine could not be hooked
@@ -156,7 +159,7 @@ class Planner:
         entrants, self._entrants = list(self._entrants.values()), {}
         start, where = time.perf_counter(), self._where
         host = self.host(where) if entrants else Host.assumed(device.describe(where))
-        cache = RaceCache(self.settings.cache, host, self.report.engine.partition(" ")[0].lower())
+        cache = RaceCache(self.settings.cache, host, self._package)
         cost = self.report.race or RaceCost(str(cache.path))
 
         def run(mine: list[Entrant]) -> None:

@@ -36,7 +36,7 @@ def install(settings: Settings) -> Planner | None:
 
     uninstall()
     aiter_off = None if is_on(os.environ, "SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
-    planner = Planner(settings, f"SGLang {sglang.__version__}", aiter_off)
+    planner = Planner(settings, f"SGLang {sglang.__version__}", aiter_off, "sglang")
     if not _attach("loading", planner, hooks):
         return None
     for operator in OPERATORS:

@@ -33,7 +33,7 @@ def install(settings: Settings) -> list[str]:
     aiter_off = (
         None if POLICY.flag(os.environ, POLICY.aiter_flag) else f"{POLICY.aiter_flag} is not 1"
     )
-    own = planner = Planner(settings, f"vLLM {vllm.__version__}", aiter_off)
+    own = planner = Planner(settings, f"vLLM {vllm.__version__}", aiter_off, "vllm")
     # Without the first two, stale graphs could load and ranks could disagree.
     if _apply("cache_key", planner) and _apply("worker", planner):
         for operator in ("router", "linear", "experts"):
