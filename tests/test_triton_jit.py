@@ -9,7 +9,8 @@ from pathlib import Path
 SCRIPT = """
 import json, torch, triton, triton.language as tl
 import emulator
-from rocm_moe_plugin.triton_jit import jit_kernel, lint_amd_builds
+from rocm_moe_plugin.cli.check.kernels import library_faults  # what `rocm-moe check` reports
+from rocm_moe_plugin.triton_jit import jit_kernel
 
 def total(x_ptr):
     tl.store(x_ptr + 512, tl.sum(tl.load(x_ptr + tl.arange(0, 512))))
@@ -23,12 +24,12 @@ for owner, kernel in ("ours", jit_kernel()(total)), ("another's", triton.jit(tot
     except emulator.LdsRace:
         outcome = "race"
     results[owner] = outcome, gpu.builds[-1].kernel.hex()
-results["findings"] = lint_amd_builds()
+results["findings"] = library_faults()
 ours = gpu.builds[0].asm
 ours["amdgcn"] = gpu.builds[1].asm["amdgcn"]
-results["findings if unmended"] = lint_amd_builds()
+results["findings if unmended"] = library_faults()
 del ours["amdgcn"]
-results["findings with no assembly"] = lint_amd_builds()
+results["findings with no assembly"] = library_faults()
 print(json.dumps(results))
 """
 

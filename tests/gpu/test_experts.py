@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from harness import oracles
+from harness.formats import make_weight
+from harness.grouped import assert_gradients, assert_right
 from harness.oracles import random_input, worst_row
 from rocm_moe_plugin import fused_experts, grouped_gemm, prepare_weight
 
 from ..experts.test_fused_experts import Layer
-from ..gemm.grouped.test_gradients import assert_gradients
-from ..gemm.grouped.test_grouped_gemm import assert_right, kinds, make_weight
+from ..gemm.grouped.test_grouped_gemm import kinds
 
 pytestmark = pytest.mark.gpu
 
