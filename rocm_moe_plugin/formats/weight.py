@@ -58,7 +58,8 @@ class Weight(ABC):
             raise ValueError(f"{name}'s K must be a multiple of {spec.group}; got {k}")
         grid = (*stack, *spec.scale_shape(n, k)[: 2 if spec.group else 1])
         fields = ("scale", self.SCALE_DTYPES, grid), ("global_scale", FLOATS, tuple(stack))
-        for tensor, (field, dtypes, shape) in zip(tensors[1:], fields, strict=False):
+        for index, tensor in enumerate(tensors[1:]):  # torch 2.9 cannot trace an uneven `zip`
+            field, dtypes, shape = fields[index]
             check_tensor(f"{name}.{field}", tensor, dtypes, shape=shape, device=self.data.device)
 
     def flatten(self) -> tuple[list[torch.Tensor], list[int]]:

@@ -1,4 +1,4 @@
-"""Speed-ups for Triton's interpreter, none of which changes a result."""
+"""Speed-ups for Triton's interpreter, and a type that Triton 3.6's lacks. No result changes."""
 
 import dataclasses
 import functools
@@ -9,8 +9,10 @@ import os
 def quicken():
     if not os.environ.get("TRITON_INTERPRET"):
         return
+    import triton.language as tl
     from triton.runtime import interpreter
 
+    tl.float8e4b8.to_ir = lambda builder: builder.get_fp8e4b8_ty()  # for tests that pretend gfx942
     _patch_language_once(interpreter)
     _remember_numpy_types(interpreter)
     # It repeats each integer operation in 64 bits, for an assertion that it then does not make.
