@@ -42,8 +42,13 @@ def write_untuned(
     lines = [f"wrote {counted(len(missing), 'untuned row')} of the {family.name} family to {path}"]
     if missing:
         tuner = "python", *AITER_TUNERS[family.name], "-i", real_path(path), "-o", "tuned.csv"
+        shipped = real_path(tables.folder) if tables.folder else "aiter/configs"
+        merge = "tables", "merge", shipped, "tuned.csv", "--family", family.name, "-o", "merged.csv"
         lines += [
             "to tune them, on that GPU and in aiter's source tree:",
             f"  {shell_command(*tuner)}",
+            f"  {shell_command('rocm-moe', *merge)}",
+            f'  export {family.variable}="$PWD/merged.csv"',
+            "then start once with AITER_REBUILD=1, so that aiter builds the kernels that they name",
         ]
     return {"file": path, "family": family.name, "rows": len(missing)}, lines

@@ -69,9 +69,10 @@ def activation(config: Config) -> Activation | str:
         if name in ("silu", "swish"):
             return Activation("silu", limit)
         if name == "swigluoai":
-            return Activation(name, limit, alpha, interleaved=config.family.interleaved_experts)
+            interleaved = config.family.interleaved_experts
+            return Activation("swigluoai", limit, alpha, interleaved=interleaved)
         if name == "situ":
-            return Activation(name, limit, beta=beta, linear_beta=linear_beta)
+            return Activation("situ", limit, beta=beta, linear_beta=linear_beta)
     except ValueError as error:
         raise InputError(f"{config.name} describes no valid activation: {error}") from None
     return f"{name!r:.40}"

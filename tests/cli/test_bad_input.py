@@ -68,6 +68,7 @@ ODD_FILES = {
         "check ./odd",
         "tune ./odd -o out.json",
         "tune model -o odd",
+        "merge-tuning odd -o out.json",
         "tables lint odd",
         f"tables diff {TABLE} odd",
         "tables merge odd -o out.csv",
@@ -113,7 +114,10 @@ def test_no_command_overwrites_an_input(command, source, spelling, rocm_moe):
 
 def test_printed_commands_are_quoted(rocm_moe, tmp_path):
     model, todo = Path("model").rename("my $(model)"), tmp_path / "a b;c.csv"
-    flags = "--no-aiter", "--untuned-csv", todo
-    first, *_, last = rocm_moe(*EXPLAIN.split(), model, *flags).out.splitlines()
+    tables = Path("configs").rename(tmp_path / "aiter's tables")
+    flags = "--no-aiter", "--untuned-csv", todo, "--aiter-tables", tables
+    first, *_, tuner, merge, _, _ = rocm_moe(*EXPLAIN.split(), model, *flags).out.splitlines()
     assert shlex.split(first.partition("run: ")[2]) == ["rocm-moe", "bench", str(model)]
-    assert shlex.split(last)[-3:] == [str(todo), "-o", "tuned.csv"]
+    assert shlex.split(tuner)[-3:] == [str(todo), "-o", "tuned.csv"]
+    write_table(Path("tuned.csv"), MI355X, [(512, 6144)])
+    assert "wrote 4 rows" in rocm_moe(*shlex.split(merge)[1:]).out

@@ -136,7 +136,10 @@ class VllmPolicy(Policy):
         if operator == "experts" and problem.format == BLOCK_FP8:
             refined = math.gcd(BLOCK, problem.width) if situation.quant_method == "fp8" else BLOCK
             return replace(problem, format=BLOCK_FP8_BY_SIZE.get(refined, BLOCK_FP8))
-        if operator != "linear" or not family_of(situation.architecture).vllm_compiles:
+        if operator != "linear":
+            return problem
+        problem = replace(problem, has_bias=False)  # the hook adds it after the GEMM
+        if not family_of(situation.architecture).vllm_compiles:
             return problem
         fused = situation.tp > 1 and situation.runs_aiter
         return replace(problem, copies_scales=copies_scales(layer, fused_all_reduce=fused))
