@@ -13,6 +13,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -27,8 +28,8 @@ from emulator.driver import AbsentDriver
 from rocm_moe_plugin import (
     Activation,
     BlockScaleWeight,
+    ChannelScaleWeight,
     device,
-    prepare_channel_weight,
     prepare_fp4_weight,
     prepare_int4_weight,
     prepare_weight,
@@ -109,14 +110,16 @@ def _other_format_calls(gpu: Device) -> Iterator[Call]:
         return prepare_fp4_weight(*parts, format="mxfp4")
 
     def channel(e: int, n: int, k: int) -> Weight:
-        return prepare_channel_weight(new(e, n, k, dtype=getattr(torch, gpu.fp8)), new(e, n))
+        layout = "bpreshuffle" if gpu.facts.has_aiter else "plain"
+        return ChannelScaleWeight(new(e, n, k, dtype=getattr(torch, gpu.fp8)), new(e, n), layout)
 
     gpt_oss = {"w13_bias": new(128, 2880, dtype=BF16), "w2_bias": new(128, 2880, dtype=BF16)}
     gpt_oss["activation"] = Activation("swigluoai", limit=7, interleaved=True)
     for make, (e, hidden, width), m, options in [
-        (_int4, (384, 7168, 256), 1, {}),
+        (_int4, (384, 7168, 256), 16, {}),
+        (mxfp4, (128, 2880, 1440), 16, gpt_oss),
         (mxfp4, (128, 2880, 1440), 4096, gpt_oss),
-        (channel, (160, 5120, 192), 1, {}),
+        (channel, (160, 5120, 192), 16, {}),
     ]:
         x, routed = new(m, hidden, dtype=BF16), (new(m, 8), new(m, 8, dtype=torch.int32), None)
         weights = make(e, 2 * width, hidden), make(e, hidden, width)
@@ -153,6 +156,16 @@ def _grouped_calls(gpu: Device) -> Iterator[Call]:
     yield case, partial(grouped.weight_grad, new(len(x), n, dtype=BF16), x, sizes, None)
 
 
+def _k_loop(code: str) -> Counter[str]:
+    """Count the opcodes of the innermost loop with a matrix instruction, if there is one."""
+    loops = [
+        code[code.index(f"\n{branch[1]}:") : branch.end()]
+        for branch in re.finditer(r"s_c?branch\w* (\.LBB\w+)", code)
+    ]
+    loops = [loop for loop in loops if re.search("v_mfma|v_wmma", loop)]
+    return Counter(re.findall(r"\n\t([a-z]\w+)", min(loops, key=len, default="")))
+
+
 def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
     code = kernel.asm["amdgcn"]
 
@@ -171,6 +184,7 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
         "waves_per_simd": number("Occupancy"),
         "lds": kernel.metadata.shared,
         "matrix_instructions": sorted(set(re.findall(r"v_(?:mfma|wmma)\w+", code))),
+        "k_loop": _k_loop(code),
         "loads": sorted(set(re.findall(r"(?:buffer|global)_load_(\w+)", code))),
         "loads_of_128_bits": len(
             re.findall(

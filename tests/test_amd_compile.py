@@ -88,6 +88,37 @@ def test_shuffled_decode_tiles_bypass_the_lds(arch):
         assert kernel["lds"] < 128 * (settings["BLOCK_M"] + settings["BLOCK_N"]), kernel
 
 
+def four_bit_loops(arch, **settings):
+    """The four-bit builds whose K loop is not unrolled, among which are decode and prefill."""
+    found = [k for k in variants(arch, FOUR_BIT, **settings) if k["k_loop"]]
+    assert {k["m"] <= 64 for k in found} == {True, False}
+    return found
+
+
+def test_four_bit_weights_are_decoded_in_registers(arch):
+    """A step writes no more to LDS than the input's tile and the scales."""
+    if arch not in ("gfx942", "gfx90a"):
+        pytest.skip("gfx950 loads packed weights straight into LDS, and Radeons stage them there")
+    for kernel in four_bit_loops(arch):
+        settings, written = kernel["settings"], 0
+        for opcode, count in kernel["k_loop"].items():
+            if store := re.match(r"ds_write(2?)\w*?_b(\d+)", opcode):
+                written += count * int(store[1] or 1) * int(store[2]) // 8
+        weight, x = tile_bytes(kernel)
+        assert x <= written * 64 * settings["num_warps"] <= x + weight // 4, kernel
+
+
+def test_mxfp4_is_decoded_by_the_hardware_that_can(arch):
+    if arch != "gfx950":
+        pytest.skip("only gfx950 converts FP4")
+    for kernel in four_bit_loops(arch, FORMAT="mxfp4"):
+        settings, loop = kernel["settings"], kernel["k_loop"]
+        steps = settings["BLOCK_N"] * settings["BLOCK_K"] / (16 * 128 * settings["num_warps"])
+        valu = sum(n for opcode, n in loop.items() if re.match("v_(?!mfma)", opcode))
+        assert loop["v_cvt_scalef32_pk_bf16_fp4"] == 16 * steps, kernel
+        assert valu <= 50 * steps, kernel  # a step is 16 rows by 128 weights, for one wave
+
+
 def test_split_k_stores_are_waited_for_then_released_and_acquired(arch):
     for name, unsplit in ("blockscale_linear", 1), ("gate_up", 0):
         split = [k for k in variants(arch, [name]) if k["settings"]["SPLITS"] > unsplit]

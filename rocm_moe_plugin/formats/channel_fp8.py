@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ..tensors import check_tensor, dense
-from .fp8 import FP8_LIMITS, SCALE_DTYPES, check_no_nan, to_native_fp8
+from .fp8 import FP8_LIMITS, SCALE_DTYPES, to_native_fp8
 from .layout import unshuffle
 from .spec import BPRESHUFFLE, CHANNEL_FP8, LAYOUTS, PLAIN, WeightFormat
 from .weight import Weight, check_layout, check_matrices
@@ -59,6 +59,5 @@ def prepare_channel_weight(weight: torch.Tensor, scale: torch.Tensor) -> Channel
     rows = tuple(weight.shape[:-1])
     if scale.shape not in (rows, (*rows, 1)):
         raise ValueError(f"scale must have shape {rows} or {(*rows, 1)}; got {tuple(scale.shape)}")
-    check_no_nan("weight", weight)
     data, scale = to_native_fp8(weight, scale.reshape(rows))
     return ChannelScaleWeight(dense(data), dense(scale))

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ..device import Device
-from ..formats.spec import BLOCK_FP8, MXFP4, WeightFormat
+from ..formats.spec import BLOCK_FP8, MXFP4, PLAIN, WeightFormat
 from ..formats.weight import Weight
 from ..libraries import triton_interprets
 from .triton_backend import tile_constants
 from .triton_launch import Launch
 
 Constants = dict[str, Any]
+MAX_ROW_STRIDE = 1 << 21
 
 
 class WeightKind(NamedTuple):
@@ -71,9 +72,9 @@ def weight_arguments(weight: Weight, constants: Constants) -> tuple[Any, ...]:
     Those are the values' between matrices and between rows, and the scales' three.
     """
     data, scale, *global_scale = weight.flatten()[0]
-    if data.stride(2) != 1:  # `prepare_*` never leaves it so
-        data = data.contiguous()
-    if constants["FORMAT"] == "block":
+    if not _is_addressable(weight):  # it was built by hand
+        data = data.clone(memory_format=torch.contiguous_format)
+    if constants["FORMAT"] == "block" or _span(scale) >= 1 << 31:
         scale = scale.contiguous()
     if weight.spec.is_four_bit:
         data = data.view(torch.uint8 if constants["DECODE"] == "scaled" else torch.int32)
@@ -81,4 +82,21 @@ def weight_arguments(weight: Weight, constants: Constants) -> tuple[Any, ...]:
         data = data.view(torch.uint8)
     dense_words = weight.spec.is_four_bit and data.stride(1) == data.shape[2]
     strides = data.stride(0), None if dense_words else data.stride(1), *scale.stride(), 1
-    return data, scale, global_scale[0] if global_scale else None, *strides[:5]
+    return data, scale, global_scale[0].contiguous() if global_scale else None, *strides[:5]
+
+
+def _span(stack: torch.Tensor) -> int:
+    """Return the offset from a matrix's first element to its last."""
+    return sum((n - 1) * step for n, step in zip(stack.shape[1:], stack.stride()[1:], strict=True))
+
+
+def _is_addressable(weight: Weight) -> bool:
+    """Whether the kernels can read the values where they lie, with 32-bit offsets in a tile."""
+    data = weight.data
+    matrices, rows, columns = data.stride()
+    if columns != 1 or rows >= MAX_ROW_STRIDE:
+        return False
+    if weight.layout != PLAIN:
+        return rows == data.shape[2]
+    in_words = (matrices | rows | data.storage_offset()) * data.itemsize % 4 == 0
+    return in_words or weight.spec.is_fp8

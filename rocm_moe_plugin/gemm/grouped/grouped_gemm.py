@@ -49,9 +49,10 @@ def grouped_gemm(
     BACKENDS.check_name(backend)
 
     if quantized:
-        return ops.quantized_op(
-            x, weight.spec.name, *weight.flatten(), group_sizes, num_cu, backend
-        )
+        with torch.no_grad():  # a hand-built weight may hold parameters
+            return ops.quantized_op(
+                x, weight.spec.name, *weight.flatten(), group_sizes, num_cu, backend
+            )
     if (
         not torch.compiler.is_compiling()
         and ops.chosen(x, weight, num_cu, backend) == "primus_turbo"
