@@ -117,6 +117,8 @@ class Operator(ABC, Generic[P]):
     def _shared_layout(self, plan: Plan, problem: P, context: Context) -> str | None:
         """Return the engine's layout, if the weight is to keep it so that both sides can race."""
         layout = context.engine.layout if context.engine else None
+        if context.engine and context.engine.prepares:
+            return layout
         if context.shared is not None or layout is None:
             return layout if context.shared else None
         if plan.backend == "aiter" and plan.layout != layout:
@@ -147,12 +149,14 @@ class Operator(ABC, Generic[P]):
     def _follow(self, measurement: Measurement, default: str, problem: P, context: Context) -> Plan:
         layout, measured = measurement.layout, measurement.backends
         is_ours, mixed = layout in self.layouts(problem), len(measured) > 1
+        prepares = bool(context.engine and context.engine.prepares)
         shared = bool(context.engine and context.engine.layout == layout) and (
-            not is_ours
+            prepares
+            or not is_ours
             or (mixed and not self.owns_layout)
             or (ENGINE in measured and (mixed or layout != PLAIN))
         )
-        if not (shared or is_ours):
+        if not shared and (prepares or not is_ours):
             raise UnfitError(f"this weight cannot be laid out as {layout!r:.40}")
         if not shared and layout != PLAIN and ENGINE in measured:
             raise UnfitError("the engine cannot read a weight that we have shuffled")
@@ -194,6 +198,8 @@ class Operator(ABC, Generic[P]):
             entry = left_to_engine(self.name, str(problem), reason)
             plan = plan if plan.shared else Plan(ENGINE)
             return replace(plan, backend=ENGINE, passed_over=entry.passed_over, steps=()), entry
+        if engine and engine.caveat and plan.backend != ENGINE:
+            notes = (*notes, engine.caveat)
         if engine and ENGINE in plan.backends:
             note = self.engine_note.format(engine.name)
             notes = (*notes, note if plan.backend == ENGINE else f"{note} as the engine")

@@ -79,6 +79,8 @@ class EngineKernel:
     same_as: str | None = None  # the backend that calls this very kernel
     # How it leaves the weight, if our kernels can read that and the hook can send a call to either.
     layout: str | None = None
+    prepares: bool = False  # it lays the weight out so whatever the plan, and every plan is shared
+    caveat: str | None = None  # a note for the report, if one of our backends replaces it
 
 
 class Step(NamedTuple):

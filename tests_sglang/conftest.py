@@ -1,11 +1,13 @@
 """Real SGLang on the CPU, with our Triton kernels interpreted. Run with `make test-sglang`."""
 
 import functools
+import inspect
 import os
 import sys
 from contextlib import nullcontext
 
 import pytest
+import torch
 
 from sglang_harness.server import OFFLINE, ON_THE_CPU, write_site
 
@@ -29,11 +31,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    @functools.cache
-    def write(family, compressed_tensors=False, seed=0, size=TINY):
-        quantization = COMPRESSED_TENSORS if compressed_tensors else FP8
-        folder = tmp_path_factory.mktemp(family)
-        return write_checkpoint(folder, family, size, quantization, seed)
+    written = {}
+
+    def write(family, compressed_tensors=False, seed=0, size=TINY, quantization=None):
+        quantization = quantization or (COMPRESSED_TENSORS if compressed_tensors else FP8)
+        if (key := repr((family, seed, size, quantization))) not in written:
+            folder = tmp_path_factory.mktemp(family)
+            written[key] = write_checkpoint(folder, family, size, quantization, seed)
+        return written[key]
 
     return write
 
@@ -75,6 +80,42 @@ def start(engine, pretend, tables, monkeypatch):  # noqa: F811
         return engine
 
     return restart
+
+
+@pytest.fixture
+def experts_with(engine, monkeypatch):
+    """`experts_with(activation="situ")` passes that to each `FusedMoE` built from now on."""
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+
+    build = FusedMoE.__init__
+
+    def change(**changes):
+        if unknown := changes.keys() - inspect.signature(build).parameters.keys():
+            pytest.skip(f"this SGLang's experts have no {unknown}")
+        monkeypatch.setattr(FusedMoE, "__init__", lambda *a, **given: build(*a, **given | changes))
+
+    return change
+
+
+@pytest.fixture
+def sglangs_triton(engine, monkeypatch):
+    """Lets SGLang's Triton experts run in the interpreter."""
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+
+    monkeypatch.setattr(fused_moe, "moe_align_block_size", _aligned)
+    # The ops are registered for GPUs alone, but their bodies are Python and Triton.
+    as_if_on_a_gpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    for name in ("outplace_fused_experts", "inplace_fused_experts"):
+        op = getattr(torch.ops.sglang, name).default
+        monkeypatch.setattr(fused_moe, name, functools.partial(op.redispatch, as_if_on_a_gpu))
+
+
+def _aligned(ids, block, experts, *_, **__):
+    """In place of SGLang's compiled sort: each expert's picks, padded to whole blocks."""
+    picks = [(ids.flatten() == expert).nonzero()[:, 0] for expert in range(experts)]
+    padded = [torch.nn.functional.pad(p, (0, -len(p) % block), value=ids.numel()) for p in picks]
+    owners = torch.cat([torch.full((len(p) // block,), e) for e, p in enumerate(padded)])
+    return torch.cat(padded).int(), owners.int(), torch.tensor([len(owners) * block]).int()
 
 
 def _set_options(monkeypatch, options):

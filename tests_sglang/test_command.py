@@ -1,16 +1,24 @@
 """What `rocm-moe` uses of SGLang: its own kernels, to time ours beside, and its hook registry."""
 
-import functools
-
 import pytest
 import torch
 
 from harness.machines import MI355X
-from rocm_moe_plugin.engines.sglang.policy import AITER_LINEAR, TRITON_LINEAR
+from rocm_moe_plugin.engines.sglang.policy import (
+    AITER_EXPERTS,
+    AITER_LINEAR,
+    TRITON_EXPERTS,
+    TRITON_LINEAR,
+)
 from rocm_moe_plugin.experts.problem import ExpertsProblem
 from rocm_moe_plugin.experts.self_check import OWN_ROUNDING, ExpertsCheck
+from rocm_moe_plugin.formats.spec import BLOCK_FP8, CHANNEL_FP8, INT4_BY_GROUP
 from rocm_moe_plugin.gemm.problem import LinearProblem
 from rocm_moe_plugin.gemm.self_check import LinearCheck
+from rocm_moe_plugin.topk.problem import RouterProblem
+from rocm_moe_plugin.topk.routing import Routing
+from rocm_moe_plugin.topk.self_check import RouterCheck
+from sglang_harness.runner import RELEASE
 
 CPU = torch.device("cpu")
 
@@ -33,31 +41,42 @@ def test_sglangs_own_linear_runs_outside_a_model(gpu, name, start, standalone):
     assert built.kernel.name == name and check.judge(built.run, 3, (False,)) is None
 
 
-def aligned(ids, block, experts, *_, **__):
-    """In place of SGLang's compiled sort: each expert's picks, padded to whole blocks."""
-    picks = [(ids.flatten() == expert).nonzero()[:, 0] for expert in range(experts)]
-    padded = [torch.nn.functional.pad(p, (0, -len(p) % block), value=ids.numel()) for p in picks]
-    owners = torch.cat([torch.full((len(p) // block,), e) for e, p in enumerate(padded)])
-    return torch.cat(padded).int(), owners.int(), torch.tensor([len(owners) * block]).int()
-
-
-def test_sglangs_own_experts_run_outside_a_model(start, standalone, monkeypatch):
-    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
-
-    start()
-    monkeypatch.setattr(fused_moe, "moe_align_block_size", aligned)
-    # The op is registered for GPUs alone, but its body is Python and Triton.
-    op, as_if_on_a_gpu = torch.ops.sglang.outplace_fused_experts.default, torch._C.DispatchKey.CUDA
-    on_the_cpu = functools.partial(op.redispatch, torch._C.DispatchKeySet(as_if_on_a_gpu))
-    monkeypatch.setattr(fused_moe, "outplace_fused_experts", on_the_cpu)
-    problem = ExpertsProblem(experts=2, hidden=128, width=128, top_k=2, fp8=MI355X.fp8)
+@pytest.mark.parametrize(
+    ("gpu", "format", "name"),
+    [
+        (None, BLOCK_FP8, TRITON_EXPERTS),
+        (None, CHANNEL_FP8, TRITON_EXPERTS),
+        (None, INT4_BY_GROUP[32], TRITON_EXPERTS),
+        (MI355X, BLOCK_FP8, AITER_EXPERTS),
+    ],
+    ids=["block", "channel", "int4", "aiter"],
+)
+def test_sglangs_own_experts_run_outside_a_model(
+    gpu, format, name, start, standalone, sglangs_triton
+):
+    if RELEASE < (1, 0) and (gpu or format != BLOCK_FP8):
+        pytest.skip("the harness runs these on SGLang 1.0 only")
+    start(gpu=gpu)
+    sizes = {"experts": 2, "hidden": 128, "width": 128, "top_k": 2}
+    problem = ExpertsProblem(**sizes, fp8=MI355X.fp8, dtype="float16", format=format)
     check = ExpertsCheck(problem, CPU, like_a_model=True)
     built = standalone.experts(problem, *check.weights)
-    assert check.judge(built.run, 2, OWN_ROUNDING) is None
-    x = torch.randn(2, 128).bfloat16()
+    assert built.kernel.name == name and check.judge(built.run, 2, OWN_ROUNDING) is None
+    x = torch.randn(2, 128).half()
     before = x.clone()
     built.run(x, torch.rand(2, 2), torch.tensor([[0, 1], [1, 0]]).int())
     assert torch.equal(x, before)  # `tune` times the same input again and again
+
+
+@pytest.mark.skipif(RELEASE < (1, 0), reason="older ones cannot be asked to apply the scale")
+@pytest.mark.parametrize(("gpu", "shared"), [(MI355X, 0), (None, 0), (None, 1)])
+def test_sglangs_own_router_runs_outside_a_model(gpu, shared, start, standalone):
+    start(gpu=gpu)
+    routing = Routing(32, 4, num_groups=8, topk_groups=4, scale=2.5, shared_experts=shared)
+    problem = RouterProblem(routing=routing, max_tokens=8)
+    check = RouterCheck(problem, CPU)
+    with torch.compiler.set_stance("force_eager"):
+        assert check.judge(standalone.router(problem, check.bias).run, 8, torch.float32) is None
 
 
 def test_check_tells_which_hook_sglang_could_not_apply(start, monkeypatch):

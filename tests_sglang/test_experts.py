@@ -1,6 +1,5 @@
 """SGLang's own MoE blocks, with our experts in them."""
 
-import dataclasses
 import re
 from pathlib import Path
 from unittest import mock
@@ -11,12 +10,13 @@ from safetensors.torch import load_file
 
 from harness import oracles
 from harness.machines import MI300X, MI355X
-from sglang_harness.runner import RELEASE, why
+from sglang_harness.runner import RELEASE
 
 BLOCKS = {"minimax": "model.layers.1.block_sparse_moe", "deepseek": "model.layers.1.mlp"}
 PARTS = {"minimax": ("w1", "w3", "w2"), "deepseek": ("gate_proj", "up_proj", "down_proj")}
 # The activation between the two GEMMs is FP8, and rounding it to bf16 first tips some values.
 ROW_ERROR = 0.02
+REQUANTIZED_ERROR = 0.08  # gfx942 and aiter round the activations to another FP8 grid
 
 
 def routed_sum(folder, family, x, weights, ids):
@@ -43,27 +43,13 @@ def routed_sum(folder, family, x, weights, ids):
     )
 
 
-def random_picks():
+def random_picks(absent=True):
     from sglang.srt.layers.moe.topk import StandardTopKOutput
 
     ids = torch.rand(3, 32).topk(4).indices.int()
-    ids[0, 1] = -1  # another rank's expert
+    if absent:
+        ids[0, 1] = -1  # another rank's expert
     return StandardTopKOutput(torch.rand(3, 4), ids, None)
-
-
-def direct_call(layer, x, picks, **config):
-    """The arguments that SGLang's runner gives `fused_experts`."""
-    return {
-        "hidden_states": x,
-        "w1": layer.w13_weight,
-        "w2": layer.w2_weight,
-        "topk_output": picks,
-        "moe_runner_config": dataclasses.replace(layer.moe_runner_config, **config),
-        "use_fp8_w8a8": True,
-        "w1_scale": layer.w13_weight_scale_inv,
-        "w2_scale": layer.w2_weight_scale_inv,
-        "block_shape": [128, 128],
-    }
 
 
 @pytest.mark.parametrize(("compressed", "backend"), [(False, "triton"), (True, "torch")])
@@ -98,58 +84,54 @@ def test_a_deepseek_block_applies_its_scale_once(aiter, start, checkpoint, monke
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("inplace", [False, True])
-def test_the_runners_settings_are_honoured(inplace, compiled, start, checkpoint):
-    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
-
+def test_the_routed_scale_is_ours_to_apply_unless_the_model_does(compiled, start, checkpoint):
     folder = checkpoint("minimax")
     model = start("experts", ROCM_MOE_EXPERTS="torch").load(folder)
     layer, picks = model.get_submodule(BLOCKS["minimax"]).experts, random_picks()
+    layer.moe_runner_config.routed_scaling_factor = 2.5
     x = oracles.random_input(3, 256)
-    before = x.clone()
-    call = direct_call(layer, x, picks, inplace=inplace, routed_scaling_factor=2.5)
-    call["a1_q"], call["a1_scale"] = oracles.quantized(x, oracles.FN)
+    expected = 2.5 * routed_sum(folder, "minimax", x, *picks[:2])
 
-    def run():
-        return fused_moe.fused_experts(**call)
+    def run(x):  # as MiniMax-M3 calls it, past the layer's own `forward`
+        dispatched = layer.dispatcher.dispatch(x, picks)
+        return layer.quant_method.apply(layer, dispatched).hidden_states
 
-    y = (torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run)()
-    assert torch.equal(x, y if inplace else before)
-    assert oracles.worst_row(y, 2.5 * routed_sum(folder, "minimax", before, *picks[:2])) < ROW_ERROR
+    y = (torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run)(x)
+    assert oracles.worst_row(y, expected) < ROW_ERROR
 
 
 @pytest.mark.parametrize(
-    ("config", "arguments", "reason"),
+    ("config", "reason"),
     [
-        ({"activation": "gelu"}, {}, "the model sets activation='gelu'"),
-        ({"no_combine": True}, {}, "the model sets no_combine=True"),
-        ({}, {"b2": torch.zeros(1)}, "it passes b2"),
-        ({}, {"a1_scale": torch.ones(1)}, "it passes a1_scale"),
-        ({}, {"w2_block_shape": [128, 64]}, "its blocks are not 128x128"),
+        ({"activation": "gelu"}, "their activation is gated gelu"),
+        ({"no_combine": True}, "the model sets no_combine"),
+        ({"gemm1_clamp_limit": 7.0}, "the model clamps the gate after its SiLU"),
     ],
 )
-def test_a_call_for_anything_else_is_handed_back_aloud(
-    config, arguments, reason, start, checkpoint, caplog
+def test_experts_that_compute_anything_else_are_left_to_sglang(
+    config, reason, start, checkpoint, experts_with
 ):
-    from rocm_moe_plugin.engines.sglang.experts import _fused_experts
-
-    model = start("experts", ROCM_MOE_EXPERTS="torch").load(checkpoint("minimax"))
-    layer = model.get_submodule(BLOCKS["minimax"]).experts
-    call = direct_call(layer, oracles.random_input(3, 256), random_picks(), **config) | arguments
-    assert _fused_experts(lambda **call: "SGLang's", **call) == "SGLang's"
-    assert f"leaves a call of the experts to SGLang: {reason}" in caplog.text
+    experts_with(**config)
+    engine = start("experts")
+    layer = engine.load(checkpoint("minimax")).get_submodule(BLOCKS["minimax"]).experts
+    assert engine.why(".experts") == f"engine; not the plugin: {reason}"
+    assert "apply" not in vars(layer.quant_method)
 
 
-def test_aiters_experts_are_left_to_sglang_even_when_ours_are_named(start, checkpoint, monkeypatch):
-    from sglang.srt.layers.moe.utils import MoeRunnerBackend
-
-    from rocm_moe_plugin.engines.sglang.experts import plan_experts, served
-
-    block = start().load(checkpoint("minimax")).get_submodule(BLOCKS["minimax"])
-    monkeypatch.setattr(block.experts.quant_method.runner, "runner_backend", MoeRunnerBackend.AITER)
-    engine = start("experts", gpu=MI355X, ROCM_MOE_EXPERTS="triton")
-    entry = plan_experts(engine.planner, engine.runner, block.experts)
-    assert "SGLang runs them on aiter" in why(entry) and not served
+@pytest.mark.skipif(RELEASE < (1, 0), reason="older releases do not mark what they shuffle")
+@pytest.mark.parametrize("gpu", [MI300X, MI355X], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("mode", ["auto", "triton"])
+def test_aiters_experts_stay_unless_ours_are_named_which_read_its_layout(
+    mode, gpu, start, checkpoint
+):
+    engine, folder = start("experts", gpu=gpu, ROCM_MOE_EXPERTS=mode), checkpoint("minimax")
+    layer = engine.load(folder).get_submodule(BLOCKS["minimax"]).experts
+    x, picks = oracles.random_input(3, 256), random_picks(absent=False)
+    engine.aiter.calls.clear()
+    error = oracles.worst_row(layer(x, picks), routed_sum(folder, "minimax", x, *picks[:2]))
+    assert layer.w13_weight.is_shuffled and error < REQUANTIZED_ERROR
+    assert engine.entry(".experts").backend == ("engine" if mode == "auto" else "triton")
+    assert ("fused_moe" in engine.aiter.calls) == (mode == "auto")
 
 
 def test_experts_that_sglang_has_tuned_are_left_to_it(start, checkpoint, monkeypatch):
@@ -172,12 +154,12 @@ def test_the_double_scale_is_repaired_whoever_runs_the_experts(
 ):
     from sglang.srt.models import deepseek_v2
 
-    from rocm_moe_plugin.engines.sglang import experts
+    from rocm_moe_plugin.engines.sglang import expert_formats
 
     request.addfinalizer(lambda: setattr(deepseek_v2.DeepseekV2MoE, "__name__", "DeepseekV2MoE"))
     deepseek_v2.DeepseekV2MoE.__name__ = block
     if refused == "layer":
-        monkeypatch.setattr(experts, "_is_block_fp8", lambda *_: False)
+        monkeypatch.setattr(expert_formats, "_FORMATS", {})
     engine = start("experts", options={"enable_lora": refused == "option"})
     layer = engine.load(checkpoint("deepseek")).get_submodule(BLOCKS["deepseek"]).experts
     assert (engine.entry(".experts").backend == "engine") == (refused != "no")
@@ -211,19 +193,6 @@ def test_with_the_experts_off_the_double_scale_is_only_reported(start, checkpoin
     assert "wrong results ahead, as ROCM_MOE_EXPERTS=off" in caplog.text
 
 
-def test_a_positional_call_is_ours_too(start, checkpoint):
-    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
-
-    folder = checkpoint("minimax")
-    model = start("experts", ROCM_MOE_EXPERTS="torch").load(folder)
-    x, picks = oracles.random_input(3, 256), random_picks()
-    expected = routed_sum(folder, "minimax", x, *picks[:2])
-    call = direct_call(model.get_submodule(BLOCKS["minimax"]).experts, x, picks)
-    args = [call.pop(name) for name in list(call)[:5]]
-    with mock.patch.object(fused_moe, "inplace_fused_experts", side_effect=AssertionError):
-        assert oracles.worst_row(fused_moe.fused_experts(*args, **call), expected) < ROW_ERROR
-
-
 def test_under_expert_parallelism_launches_are_sized_for_all_the_experts(start, checkpoint):
     from rocm_moe_plugin.engines.sglang import experts
     from rocm_moe_plugin.experts import triton_backend
@@ -232,7 +201,9 @@ def test_under_expert_parallelism_launches_are_sized_for_all_the_experts(start, 
     layer = start().load(folder).get_submodule(BLOCKS["minimax"]).experts
     layer.moe_runner_config.num_experts = 256
     engine = start("experts")
-    assert experts.plan_experts(engine.planner, engine.runner, layer).shape.startswith("32 of 256")
+    assert experts.plan_experts(engine.planner, engine.runner, layer, "").shape.startswith(
+        "32 of 256"
+    )
     x, picks = oracles.random_input(3, 256), random_picks()
     expected = routed_sum(folder, "minimax", x, *picks[:2])
     with mock.patch.object(

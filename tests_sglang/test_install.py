@@ -73,7 +73,7 @@ print(json.dumps([sorted(set(sys.modules) - before), list(plugins.HookRegistry._
 
 def test_an_operator_that_is_off_is_not_hooked(registry):
     hooked = registry(ROCM_MOE_PLUGIN="1", ROCM_MOE_ROUTER="off", ROCM_MOE_LINEAR="off")
-    assert hooked == ["load_model", "fused_experts"]
+    assert "load_model" in hooked and not {"fused_topk", "_initialize_model"} & set(hooked)
 
 
 def test_a_misspelt_value_stops_the_process(registry):
@@ -93,13 +93,13 @@ def test_an_unknown_sglang_is_a_warning_or_a_stop(version, registry, monkeypatch
 def test_an_untagged_build_is_taken_for_the_stated_release(registry, monkeypatch, caplog):
     monkeypatch.setattr("sglang.__version__", "0.0.0.dev0")
     assert registry(ROCM_MOE_PLUGIN="1") == [] and "set ROCM_MOE_ENGINE_VERSION" in caplog.text
-    assert "fused_experts" in registry(ROCM_MOE_ENGINE_VERSION="1.0.1", ROCM_MOE_STRICT="1")
+    assert "fused_topk" in registry(ROCM_MOE_ENGINE_VERSION="1.0.1", ROCM_MOE_STRICT="1")
 
 
 def test_a_missing_seam_costs_only_its_operator(registry, monkeypatch, caplog):
     monkeypatch.delattr("sglang.srt.layers.moe.topk.fused_topk_native")
     hooked = registry(ROCM_MOE_PLUGIN="1")
-    assert "fused_experts" in hooked and "biased_grouped_topk" not in hooked
+    assert "_initialize_model" in hooked and "biased_grouped_topk" not in hooked
     assert "router hook stands aside" in caplog.text
     with pytest.raises(SystemExit, match="router hook stands aside"):
         registry(ROCM_MOE_STRICT="1")
@@ -109,7 +109,7 @@ def test_a_missing_module_is_a_missing_seam(registry, monkeypatch, caplog):
     monkeypatch.delitem(sys.modules, "rocm_moe_plugin.engines.sglang.linear")
     schemes = "sglang.srt.layers.quantization.compressed_tensors.schemes"
     monkeypatch.setitem(sys.modules, schemes, None)
-    assert "process_weights_after_loading" not in registry(ROCM_MOE_PLUGIN="1")
+    assert "_initialize_model" not in registry(ROCM_MOE_PLUGIN="1")
     assert "linear hook stands aside: this SGLang lacks a seam" in caplog.text
 
 

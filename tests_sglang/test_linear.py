@@ -187,12 +187,16 @@ def test_it_compiles_into_one_graph_and_adds_a_bias(start, checkpoint):
     assert torch.equal(apply(layer, x, bias), expected)
 
 
-def test_an_unlisted_model_stays_plain_or_stays_sglangs(start, checkpoint):
+def test_an_unlisted_model_keeps_the_layout_that_sglang_gives_it(start, checkpoint):
     engine, folder = start("linear"), checkpoint("qwen")
     assert is_right(engine.load(folder), folder) and runs(engine) == ("triton", "plain")
+    engine = start("linear", gpu=MI355X)
+    assert is_right(engine.load(folder), folder) and runs(engine)[0] == "engine"
     engine = start("linear", gpu=MI355X, ROCM_MOE_LINEAR="triton")
-    assert is_right(engine.load(folder), folder)
-    assert "not on the allow-list, and may count on aiter_w8a8" in engine.why("o_proj")
+    model = engine.load(folder)
+    engine.aiter.calls.clear()
+    assert is_right(model, folder) and runs(engine) == ("triton", "bpreshuffle")
+    assert not engine.aiter.calls and "not shuffled" not in engine.why("o_proj")
 
 
 @pytest.mark.parametrize(

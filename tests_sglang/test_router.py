@@ -45,7 +45,7 @@ def configure(topk, top_k=4, experts=32, shared=0, **fields):
 def plan(engine, config):
     from rocm_moe_plugin.engines.sglang.router import plan_router
 
-    return plan_router(engine.planner, engine.runner, config, alone)
+    return plan_router(engine.planner, engine.runner, config, alone, "topk")
 
 
 def select(topk, config, logits, **options):

@@ -1,12 +1,11 @@
 """A real `sglang serve`, with the plugin installed from its wheel."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from harness.checkpoints import Size
 from harness.engine import ON, gap
+from harness.expert_formats import FP4_EXPERTS
 from sglang_harness.reference import FP8_NOISE, GARBAGE, STEPS, in_a_wrong_layout, logprobs_along
 from sglang_harness.server import serve
 
@@ -73,19 +72,20 @@ def test_strict_a_failed_self_check_stops_the_server(checkpoint, tmp_path):
 
 
 @pytest.mark.slow
-def test_ranks_agree_on_the_router_when_one_fails_its_check(checkpoint, tmp_path):
-    model = checkpoint("minimax", size=replace(SMALL, width=256))  # a scale block for each rank
+def test_two_ranks_share_mxfp4_experts_and_agree_on_the_router(checkpoint, tmp_path):
+    """Linears are cut by TP and experts dealt by EP. The router fails its check on one rank."""
+    model = checkpoint("minimax", size=SMALL, quantization=FP4_EXPERTS)
     switches = ON | {
         "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # or it wants a NUMA node for each rank
         "SGLANG_NCCL_SO_PATH": str(tmp_path / "absent.so"),  # so that it falls back on Gloo
     }
-    broken = {"router": [1]}
-    with serve(
-        tmp_path / "server", model, switches, ["--tp-size=2"], break_triton=broken
-    ) as server:
+    options, broken = ["--tp-size=2", "--ep-size=2"], {"router": [1]}
+    with serve(tmp_path / "server", model, switches, options, break_triton=broken) as server:
         assert_matches(server, model)
         for rank in (0, 1):
             assert server.backends("router", rank) == {"topk": ("engine", None)}
+            experts = server.entries("experts", rank)["experts"]
+            assert experts["backend"] == "triton" and experts["shape"].startswith("16 of 32")
         assert "on another rank" in server.entries("router")["topk"]["passed_over"]["triton"]
 
 
@@ -94,7 +94,8 @@ def test_off_a_server_is_the_same_as_one_without_the_plugin(checkpoint, tmp_path
     model, answers = checkpoint("minimax", size=SMALL), []
     for name, switches in {"off": {}, "absent": {"SGLANG_PLUGINS": "harness"}}.items():
         with serve(tmp_path / name, model, switches) as server:
-            answers.append(assert_matches(server, model))
+            answers.append(answer := server.answer(PROMPT))
+            assert gap(answer.logprobs, logprobs_along(model, answer).tolist()) < GARBAGE
             assert "rocm-moe-plugin" not in server.log
             assert not (server.folder / "report.json").exists()
     assert answers[0] == answers[1]

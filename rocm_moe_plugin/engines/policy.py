@@ -16,6 +16,8 @@ from ..models.shard import SharedExperts, SharedLayout
 from ..selection import EngineKernel, Host
 from ..settings import Settings
 
+SIXTEEN_BIT_INPUTS = "the checkpoint asks for FP4 activations; they stay in 16 bits here"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Situation:

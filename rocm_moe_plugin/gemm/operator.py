@@ -92,7 +92,7 @@ class LinearOperator(Operator[LinearProblem]):
         self, plan: Plan, problem: LinearProblem, context: Context, *, forced: bool
     ) -> Plan:
         """Cut aiter's steps wherever its kernel changes, and give Triton the M that it lacks."""
-        if plan.backend != ENGINE and problem.keep_plain:
+        if plan.backend != ENGINE and problem.keep_plain and plan.layout == PLAIN:
             plan = replace(plan, notes=(*plan.notes, f"not shuffled: {problem.keep_plain}"))
         if "aiter" not in plan.backends:
             return plan

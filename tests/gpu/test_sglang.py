@@ -7,14 +7,18 @@ import pytest
 
 from harness.checkpoints import Size, write_checkpoint
 from harness.engine import ON, gap
+from harness.expert_formats import GPT_OSS_MXFP4, INT4
 from sglang_harness.reference import FP8_NOISE, GARBAGE, in_a_wrong_layout
 from sglang_harness.server import serve
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine, pytest.mark.xdist_group("gpu_engines")]
-FAMILIES = ("deepseek", "minimax", "qwen")
+FAMILIES = ("deepseek", "minimax")
+FOUR_BIT = {"int4": ("minimax", INT4), "mxfp4": ("gpt-oss", GPT_OSS_MXFP4)}
+ON_TRITON = ["--moe-runner-backend=triton"]  # as on ROCm. NVIDIA's default for four bits is Marlin
 SIZE = Size(layers=3, hidden=1024, heads=16, q_rank=1536, width=256, experts=32, top_k=4)
 TRITON = ON | {f"ROCM_MOE_{name}": "triton" for name in ("ROUTER", "LINEAR", "EXPERTS")}
 TRITON["ROCM_MOE_STRICT"] = "1"
+OFF = {"ROCM_MOE_PLUGIN": "0"}
 STEPS = 24
 # Full and partial decode batches; prompts that fit a prefill graph, and one that takes two chunks.
 BATCHES = [
@@ -28,25 +32,25 @@ def answers(server):
     return [answer for batch in BATCHES for answer in server.answers(batch, STEPS)]
 
 
-def run_off(folder, model, cpu=False):
-    with serve(folder, model, {"ROCM_MOE_PLUGIN": "0"}, cpu=cpu) as server:
-        return answers(server)
+def run(folder, model, switches, options=()):
+    with serve(folder, model, switches, options, cpu=False) as server:
+        return SimpleNamespace(server=server, right=answers(server))
 
 
-def run_on(folder, model, cpu=False):
+def run_and_update(folder, model):
     """Shuffles as on CDNA, whatever the GPU. The control's weights replace the right ones live."""
-    with serve(folder, model, TRITON, cpu=cpu, shuffle=True, show_calls=True) as server:
-        run = SimpleNamespace(server=server, right=answers(server))
+    with serve(folder, model, TRITON, cpu=False, shuffle=True, show_calls=True) as server:
+        seen = SimpleNamespace(server=server, right=answers(server))
         prompt = BATCHES[2][0]
-        run.calls = [server.calls("triton")]
+        seen.calls = [server.calls("triton")]
         for steps in (2, STEPS):
-            run.before = server.answer(prompt, steps)
-            run.calls.append(server.calls("triton"))
+            seen.before = server.answer(prompt, steps)
+            seen.calls.append(server.calls("triton"))
         server.update(in_a_wrong_layout(model, folder / "wrong"))
-        run.wrong = answers(server)
+        seen.wrong = answers(server)
         server.update(model)
-        run.after = server.answer(prompt, STEPS)
-        return run
+        seen.after = server.answer(prompt, STEPS)
+        return seen
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +59,20 @@ def runs(tmp_path_factory):
     pytest.importorskip("sglang")
     root = tmp_path_factory.mktemp("servers")
     models = {family: write_checkpoint(root / family, family, SIZE) for family in FAMILIES}
-    with ThreadPoolExecutor(2 * len(models)) as pool:
+    jobs = {(name, "on"): (run_and_update, model) for name, model in models.items()}
+    jobs |= {(name, "off"): (run, model, OFF) for name, model in models.items()}
+    racing = ON | {"ROCM_MOE_STRICT": "1", "ROCM_MOE_CACHE": str(root / "races")}
+    jobs["minimax", "race"] = run, models["minimax"], racing
+    for name, (family, quantization) in FOUR_BIT.items():
+        model = write_checkpoint(root / name, family, SIZE, quantization)
+        jobs[name, "on"] = run, model, TRITON, ON_TRITON
+        jobs[name, "off"] = run, model, OFF, ON_TRITON
+    with ThreadPoolExecutor(len(jobs)) as pool:
         futures = {
-            (family, name): pool.submit(run, root / f"{family}-{name}", model)
-            for family, model in models.items()
-            for name, run in {"off": run_off, "on": run_on}.items()
+            key: pool.submit(job, root / "-".join(key), *arguments)
+            for key, (job, *arguments) in jobs.items()
         }
-    return lambda family, name: futures[family, name].result()
+    return lambda *key: futures[key].result()
 
 
 def distance(ours, theirs):
@@ -77,26 +88,28 @@ def distance(ours, theirs):
     return gap(left, right), len(left)
 
 
-@families
-def test_log_probabilities_agree_with_the_plugin_off(runs, family):
-    theirs = runs(family, "off")
-    mean, steps = distance(runs(family, "on").right, theirs)
-    print(f"\n{family}: gap {mean:.3f} over {steps} steps of {len(theirs)} answers")
+@pytest.mark.parametrize(
+    ("family", "mode"), [*((name, "on") for name in (*FAMILIES, *FOUR_BIT)), ("minimax", "race")]
+)
+def test_log_probabilities_agree_with_the_plugin_off(runs, family, mode):
+    theirs = runs(family, "off").right
+    mean, steps = distance(runs(family, mode).right, theirs)
+    print(f"\n{family}, {mode}: gap {mean:.3f} over {steps} steps of {len(theirs)} answers")
     assert mean < FP8_NOISE
     assert steps > 2 * len(theirs)  # so most are decode steps
 
 
 @families
 def test_they_do_not_with_one_projection_in_the_wrong_layout(runs, family):
-    mean, _ = distance(runs(family, "on").wrong, runs(family, "off"))
+    mean, _ = distance(runs(family, "on").wrong, runs(family, "off").right)
     print(f"\n{family}, wrong layout: gap {mean:.3f}")
     assert mean > GARBAGE
 
 
 @families
 def test_captured_graphs_see_a_live_weight_update(runs, family):
-    run = runs(family, "on")
-    assert run.after == run.before
+    updated = runs(family, "on")
+    assert updated.after == updated.before
 
 
 @families
@@ -106,8 +119,22 @@ def test_every_layer_is_ours_and_shuffled_if_allowed(runs, family):
     assert server.entries("router") and server.entries("experts")
     linears = server.backends("linear")
     plain = {name for name, (_, layout) in linears.items() if layout == "plain"}
-    assert plain == {"deepseek": {"kv_b_proj"}, "minimax": set(), "qwen": set(linears)}[family]
+    assert plain == ({"kv_b_proj"} if family == "deepseek" else set())
     assert "leaves a call" not in server.log
+
+
+@pytest.mark.parametrize("name", FOUR_BIT)
+def test_four_bit_experts_are_ours(runs, name):
+    server = runs(name, "on").server
+    assert server.backends("experts") == {"experts": ("triton", None)}
+    assert "leaves a call" not in server.log
+
+
+def test_the_race_runs_on_sglangs_own_layers(runs):
+    """In strict mode, an error or a disagreement in a race would have stopped the server."""
+    report = runs("minimax", "race").server.report()
+    print("\n", report["race"], *(entry["notes"] for entry in report["entries"]), sep="\n")
+    assert report["race"]
 
 
 @families

@@ -20,7 +20,7 @@ def register():
     if scenario().get("show_calls"):
         _show_calls("router", "router")
         _show_calls("linear_op", "linear")
-        _show_calls("experts", "experts")
+        _show_calls("experts_op", "experts")
 
 
 def _show_calls(module, operator):
@@ -42,6 +42,7 @@ def _run_without_a_gpu():
     base._is_cpu = True  # or it imports vLLM's kernel
     factory.get_rope_cpu = lambda *args: factory.get_rope(*args[:-1])  # that one knows YaRN only
     compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
+    compressed_tensors._is_hip = True  # or INT4 experts go to Marlin
     for name, module in list(sys.modules.items()):
         if name.startswith("sglang.") and name.endswith((".fp8_kernel", "_triton_config")):
             module.get_device_name = lambda *_: "CPU"  # its Triton kernels look up their settings

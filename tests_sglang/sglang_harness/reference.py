@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 
 from harness.checkpoints import write_config
+from harness.expert_formats import FP4_EXPERTS, decode
 from harness.oracles import FN, dequantized, quantized
 from rocm_moe_plugin.formats.layout import shuffle, unshuffle
 
@@ -47,8 +48,9 @@ def _unquantized_model(checkpoint):
 
     tensors = load_file(checkpoint / "model.safetensors")
     for name in [name for name in tensors if ".weight_scale" in name]:
-        weight = name.partition("_scale")[0]
-        tensors[weight] = dequantized(tensors[weight], tensors.pop(name), 128)
+        linear = name.partition(".weight_scale")[0]
+        tensors[f"{linear}.weight"] = decode(tensors, linear)
+        del tensors[name]
     config = json.loads((checkpoint / "config.json").read_text())
     del config["quantization_config"]
     if "rotary_dim" in config:
@@ -66,13 +68,18 @@ def _unquantized_model(checkpoint):
 class _Fp8Inputs(TorchFunctionMode):
     """Rounds the input of each FP8 layer, as the checkpoint's format prescribes."""
 
-    def __init__(self, model):
+    def __init__(self, model, four_bit_experts):
         super().__init__()
         exact = ("lm_head.weight", ".gate.weight", ".kv_b_proj.weight")  # MLA absorbs the last
-        self._exact = {p.data_ptr() for name, p in model.named_parameters() if name.endswith(exact)}
+        self._exact = {
+            parameter.untyped_storage().data_ptr()
+            for name, parameter in model.named_parameters()
+            if name.endswith(exact) or (four_bit_experts and ".experts." in name)
+        }
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.nn.functional.linear and args[1].data_ptr() not in self._exact:
+        is_linear = function is torch.nn.functional.linear
+        if is_linear and args[1].untyped_storage().data_ptr() not in self._exact:
             x, *rest = args
             args = dequantized(*quantized(x.flatten(0, -2), FN)).float().view_as(x), *rest
         return function(*args, **kwargs or {})
@@ -87,5 +94,6 @@ def logprobs_along(checkpoint, answer):
     """
     model = _unquantized_model(checkpoint)
     ids = torch.tensor([answer.prompt + answer.tokens[:-1]])
-    with _Fp8Inputs(model):
+    config = json.loads((checkpoint / "config.json").read_text())
+    with _Fp8Inputs(model, config["quantization_config"] == FP4_EXPERTS):
         return model(ids).logits[0, -len(answer.tokens) :].log_softmax(-1)

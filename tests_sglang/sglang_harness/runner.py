@@ -1,5 +1,6 @@
 """SGLang's real `ModelRunner` in this process, loading one model after another."""
 
+import functools
 import gc
 import os
 import sys
@@ -64,7 +65,7 @@ class Engine:
 
     def restart(self, switches):
         """Forget every decision, as a new process with these switches would have."""
-        from rocm_moe_plugin.engines.sglang import experts, router
+        from rocm_moe_plugin.engines.sglang import router
 
         aiter_off = None if switches.get("SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
         self.planner.__init__(Settings.read(os.environ | switches), "SGLang", aiter_off)
@@ -74,7 +75,6 @@ class Engine:
         self.planner.run_check = lambda backend, *rest: (
             check(self.planner, backend, *rest) if backend == "aiter" else None
         )
-        experts.served.clear()
 
     def load(self, model):
         from sglang.srt.configs.model_config import ModelConfig
@@ -87,6 +87,38 @@ class Engine:
         finally:
             torch.set_default_dtype(torch.float32)  # older releases leave theirs after a failure
         return runner.model
+
+    def report_on_dummy_weights(self, model, gpu, monkeypatch):
+        """The start-up report for a config alone. No weight is prepared, and no kernel runs."""
+        from sglang.srt.model_executor import model_runner
+        from sglang.srt.model_loader import loader
+        from sglang.srt.models import deepseek_v2, glm4_moe
+
+        def skip(process, method, layer):
+            return process(method, layer) if _is_cheap(method) else None
+
+        for hook in self.hooks("experts"):
+            if hook.target.endswith(".process_weights_after_loading"):
+                spy = functools.partial(_with_original, hook.wrapper, skip)
+                monkeypatch.setattr(hook, "wrapper", spy)
+        monkeypatch.setattr(loader.DefaultModelLoader, "_get_all_weights", lambda *_: iter(()))
+        for model_class in (deepseek_v2.DeepseekV2ForCausalLM, glm4_moe.Glm4MoeForCausalLM):
+            name = "shared_experts_fusion_disable_reason"
+            as_on_rocm = mock.patch.object(sys.modules[model_class.__module__], "_is_hip", True)
+            monkeypatch.setattr(
+                model_class, name, classmethod(as_on_rocm(getattr(model_class, name).__func__))
+            )
+        monkeypatch.setattr(model_runner, "model_execution_config", lambda _: None)  # ask again
+        capability = (9, 0) if gpu.arch == "gfx90a" else (9, 4)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+        monkeypatch.setattr(self.planner, "run_check", lambda *_: None)
+        self.load(model)
+        return self.planner.report.as_json()
+
+    def hooks(self, module):
+        from rocm_moe_plugin.engines.sglang import hooks, install
+
+        return [hook for hook in install.hooks[module] if isinstance(hook, hooks.Hook)]
 
     @property
     def updater(self):
@@ -110,6 +142,15 @@ class Engine:
         return why(self.entry(suffix))
 
 
+def _with_original(wrapper, change, original, *args):
+    return wrapper(functools.partial(change, original), *args)
+
+
+def _is_cheap(method):
+    """All but MXFP4, which the double cannot lay out as aiter does."""
+    return type(method).__name__ == "Fp8MoEMethod" and not method.is_fp4_expert
+
+
 def why(entry):
     return "; ".join([str(Plan(entry.backend, entry.passed_over)), *entry.notes])
 
@@ -121,12 +162,14 @@ def switch_aiter_on(monkeypatch, gpu, aiter):
     from sglang.srt.layers.quantization import fp8, fp8_utils
 
     def shuffle_weight(weight, layout):
-        n, k = weight.shape
-        tiles = weight.view(torch.uint8).view(n // 16, 16, k // 16, 16)
-        return tiles.transpose(1, 2).reshape(n, k).view(weight.dtype)
+        *stack, n, k = weight.shape
+        tiles = weight.view(torch.uint8).view(*stack, n // 16, 16, k // 16, 16)
+        return tiles.transpose(-3, -2).reshape(weight.shape).view(weight.dtype)
 
     gfx950 = gpu.arch == "gfx950"
     linear = {"_use_aiter_bpreshuffle_gfx95": gfx950, "_is_fp8_fnuz": not gfx950}
+    if RELEASE >= (1, 0):
+        linear["_use_aiter_gfx942"] = not gfx950
     names = {
         topk: {"_use_aiter": True, "aiter_biased_grouped_topk": aiter.biased_grouped_topk},
         fused_moe: {"_use_aiter": True},
@@ -150,6 +193,38 @@ def switch_aiter_on(monkeypatch, gpu, aiter):
             ),
         },
     }
+    if RELEASE >= (1, 0):
+        names[fp8] |= {"_use_aiter": True, "_is_hip": True}
+        names |= _aiters_experts(shuffle_weight, gpu)
     for module, values in names.items():
         for name, value in values.items():
             monkeypatch.setattr(module, name, value, raising=False)
+
+
+def _aiters_experts(shuffle_weight, gpu):
+    """SGLang's aiter runner on the double, which has block-FP8 experts only."""
+    from aiter import QuantType
+    from aiter.fused_moe import fused_moe
+    from sglang.srt.layers.moe.fused_moe_triton import layer
+    from sglang.srt.layers.moe.moe_runner import aiter as runner
+    from sglang.srt.layers.quantization import mxfp4
+    from sglang.srt.layers.quantization.compressed_tensors.schemes import (
+        compressed_tensors_w8a8_fp8_moe as compressed,
+    )
+    from sglang.srt.layers.quantization.quark.schemes import quark_w8a8_fp8_moe as quark
+
+    def run(core, given, weights, *_, **__):
+        routed = given.topk_weights, given.topk_ids
+        scales = {"w1_scale": weights.w13_scale, "w2_scale": weights.w2_scale}
+        operands = given.hidden_states, weights.w13_weight, weights.w2_weight, *routed
+        y = fused_moe(*operands, quant_type=QuantType.per_1x128, **scales)
+        return runner.AiterRunnerOutput(hidden_states=y)
+
+    on, fnuz = {"_use_aiter": True, "shuffle_weight": shuffle_weight}, gpu.arch == "gfx942"
+    return {
+        runner.AiterRunnerCore: {"run": run},
+        layer: {"_use_aiter": True},
+        mxfp4: {"_use_aiter": True},
+        compressed: on | {"is_fp8_fnuz": lambda: fnuz},
+        quark: on | {"_is_fp8_fnuz": fnuz},
+    }

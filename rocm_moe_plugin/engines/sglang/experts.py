@@ -1,54 +1,44 @@
-"""Our fused experts, where SGLang would run its Triton ones. The weights stay SGLang's."""
+"""Planning SGLang's `FusedMoE` layers, and taking over those that the plugin serves.
+
+FP8 and INT4 weights are planned as SGLang has prepared them, so either side can run any call.
+MXFP4 is planned before SGLang would expand or swizzle it, and stays as the checkpoint has it.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.layers.moe import utils
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe, fused_moe_triton_config
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
 
 from ... import device
-from ...experts.dispatch import run_experts
 from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
-from ...formats.fp8 import FP8_LIMITS
-from ...gemm.problem import BLOCK, PLAIN, blocks
-from ...gemm.weight import BlockScaleWeight
+from ...formats.spec import BPRESHUFFLE, CHANNEL_FP8, MXFP4, PLAIN, WeightFormat
 from ...report import Entry, left_to_engine
-from ...selection import ENGINE, EngineKernel, Plan
+from ...selection import ENGINE
 from ...tensors import dtype_name
+from ..patches import Patch, set_item
 from ..planner import Planner
-from . import policy
-from .hooks import Wrappers, by_name, hand_back
+from . import expert_formats, model_load, policy
+from .expert_formats import GEMMS, NotServedError
+from .experts_op import ServedExperts
+from .hooks import Wrappers, find
 from .server_facts import compute_device, max_tokens, release
 
-Shape = tuple[int, int, int, int]  # experts, hidden, width, top_k
-
-# The settings of SGLang's runner that make it compute anything but a plain SwiGLU MLP.
-_PLAIN_SWIGLU = {
-    "activation": "silu",
-    "apply_router_weight_on_input": False,
-    "gemm1_alpha": None,
-    "gemm1_clamp_limit": None,
-    "is_gated": True,
-    "no_combine": False,
-    "swiglu_limit": None,
-}
-# Arguments that may be set. `a1_q` is an FP8 copy of the input, and `a1_scale` then its scales.
-_UNDERSTOOD = {
-    "a1_q",
-    "block_shape",
-    "hidden_states",
-    "moe_runner_config",
-    "topk_output",
-    "use_fp8_w8a8",
-    "w1",
-    "w1_scale",
-    "w2",
-    "w2_block_shape",
-    "w2_scale",
-}
+_QUANTIZATION = "sglang.srt.layers.quantization"
+_MXFP4_METHODS = (
+    f"{_QUANTIZATION}.mxfp4.Mxfp4MoEMethod",
+    f"{_QUANTIZATION}.fp8.Fp8MoEMethod",
+    f"{_QUANTIZATION}.quark.schemes.QuarkW4A4MXFp4MoE",
+)
+_REFINE_BLOCKS = f"{_QUANTIZATION}.fp8._tp_refined_moe_block_sizes"
+# Only where a layer states its runner do we know which ids and padding MXFP4 experts get.
+_KNOWS_MXFP4 = bool(find(f"{_QUANTIZATION}.base_config.FusedMoEMethodBase.get_moe_runner_backend"))
 # Except on NVIDIA or with aiter on, these multiply the experts' sum by the routed scale themselves.
 _SCALING_BLOCKS = {
     "DeepseekV2MoE",
@@ -57,155 +47,184 @@ _SCALING_BLOCKS = {
     "MiniCPM5Moe",
 }
 
-served: dict[Shape, tuple[Plan, torch.Tensor | None]] = {}  # with the expert map
-
 
 def wrappers(planner: Planner) -> Wrappers:
-    return {f"{fused_moe.__name__}.fused_experts": _fused_experts}
+    found: dict[str, Callable[..., Any]] = {}
+    if find(_REFINE_BLOCKS):
+        found[_REFINE_BLOCKS] = _square_blocks
+    if _KNOWS_MXFP4:
+        found |= {f"{cls}.process_weights_after_loading": _keep_mxfp4 for cls in _MXFP4_METHODS}
+        found[f"{_MXFP4_METHODS[0]}.create_weights"] = _without_aiters_padding
+        found[f"{_QUANTIZATION}.mxfp4.Mxfp4Config.from_config"] = _accept_mxfp4
+    return found
 
 
-def plan_experts(planner: Planner, runner: Any, layer: Any) -> Entry:
-    """Choose a backend for a `FusedMoE` layer."""
-    config = layer.moe_runner_config
-    if reason := _layer_refusal(planner, layer) or _config_refusal(config):
-        return left_to_engine("experts", f"{config.num_local_experts} experts", reason)
-    experts, hidden, width, top_k = shape = _shape(layer.w2_weight, config.top_k)
-    problem = ExpertsProblem(
-        experts=experts,
-        hidden=hidden,
-        width=width,
-        top_k=top_k,
-        fp8=dtype_name(layer.w2_weight.dtype),
-        dtype=dtype_name(runner.model_config.dtype),
-        max_tokens=max_tokens(runner),
-        global_experts=config.num_experts if config.num_experts > experts else None,
-    )
+def patches() -> list[Patch]:
+    """Return the patch that lists MXFP4 on GPUs where SGLang does not know the name."""
+    package, config = find(_QUANTIZATION), find(f"{_QUANTIZATION}.mxfp4.Mxfp4Config")
+    if not _KNOWS_MXFP4 or "mxfp4" in package.QUANTIZATION_METHODS:
+        return []
+    return [set_item(package, "QUANTIZATION_METHODS", "mxfp4", config)]
+
+
+def _accept_mxfp4(from_config: Callable[..., Any], cls: Any, config: dict[str, Any]) -> Any:
+    """Accept an MXFP4 checkpoint on any AMD GPU. SGLang does on gfx950 only."""
+    if find(f"{cls.__module__}._is_hip") and config.get("quant_method") == "mxfp4":
+        return cls(is_checkpoint_mxfp4_serialized=True)
+    return from_config(cls, config)
+
+
+def _without_aiters_padding(
+    create: Callable[..., None], method: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Put MXFP4 experts on the Triton runner where aiter has no kernel, or another is named."""
+    if (load := model_load.current.get()) and utils.get_moe_runner_backend().is_auto():
+        named = not load.off["experts"] and policy.names_our_experts(load.planner.settings)
+        gpu = device.describe(compute_device(load.runner))
+        if gpu.arch not in policy.MXFP4_ARCHS or named:
+            method.use_aiter_moe = False
+    create(method, *args, **kwargs)
+
+
+def _square_blocks(refine: Callable[..., Any], **arguments: Any) -> Any:
+    """Where TP cuts the scale blocks, have SGLang repeat the scales onto a square grid."""
+    sizes = refine(**arguments)
+    if not (sizes and arguments["runner_backend"].is_triton() and model_load.serving("experts")):
+        return sizes
+    side = math.gcd(*sizes[0], *sizes[1])
+    return [side, side], [side, side]
+
+
+def _keep_mxfp4(process: Callable[[Any, Any], None], method: Any, layer: Any) -> None:
+    """Plan an MXFP4 layer at its first post-load call. If it is ours, skip SGLang's step."""
+    load = model_load.serving("experts")
+    if load and not hasattr(layer, "rocm_moe_entry") and _stays_mxfp4(method, layer):
+        layer.rocm_moe_entry = _plan(load.planner, load.runner, layer)
+        if layer.rocm_moe_entry.backend != ENGINE:
+            expert_formats.lay_out_scales(layer, MXFP4)
+            layer.rocm_moe_keeps_mxfp4 = True
+    if not hasattr(layer, "rocm_moe_keeps_mxfp4"):
+        process(method, layer)
+
+
+def _stays_mxfp4(method: Any, layer: Any) -> bool:
+    """Whether the layer has MXFP4 weights, which SGLANG_DSV4_FP4_DEQUANT does not turn into FP8."""
+    try:
+        is_mxfp4 = expert_formats.format_of(layer) == MXFP4
+    except NotServedError:
+        return False
+    return is_mxfp4 and not getattr(method, "dequant_fp4_to_fp8", False)
+
+
+def plan_experts(planner: Planner, runner: Any, layer: Any, name: str) -> Entry:
+    """Plan a loaded `FusedMoE` layer, and send its calls to the kernels that were chosen."""
+    entry = getattr(layer, "rocm_moe_entry", None) or _plan(planner, runner, layer)
+    if planned := getattr(layer, "rocm_moe_decision", None):
+        decision, problem = planned
+        served = ServedExperts(layer, decision.key, problem, _runner_of(layer))
+        layer.quant_method.apply = served
+        if problem.format != MXFP4:
+            expert_formats.lay_out_scales(layer, problem.format)
+        planner.enter(decision, name, served.bind)
+    return entry
+
+
+def _plan(planner: Planner, runner: Any, layer: Any) -> Entry:
     where = compute_device(runner)
-    decision = planner.plan(EXPERTS, problem, describe_experts(problem, where), where)
-    if decision.plan.backend != ENGINE:
-        served[shape] = decision.plan, _expert_map(problem, where)
+    try:
+        problem = _problem(planner, runner, layer)
+    except NotServedError as reason:
+        return left_to_engine("experts", f"{layer.num_local_experts} experts", str(reason))
+    engine = policy.experts_kernel(
+        problem,
+        _runner_of(layer),
+        tuned=is_tuned(problem, where),
+        four_bit_inputs=expert_formats.asks_for_four_bit_inputs(layer),
+    )
+    decision = planner.plan(EXPERTS, problem, engine, where)
+    if decision.plan.backends != {ENGINE} or decision.race:
+        layer.rocm_moe_decision = decision, problem
     return decision.entry
 
 
-def describe_experts(problem: ExpertsProblem, where: torch.device) -> EngineKernel:
-    """SGLang's Triton experts, and whether it has tuned them for this AMD GPU and shape."""
-    lookup = (problem.experts, problem.width, "fp8_w8a8", BLOCK, BLOCK)
-    tuned = device.describe(where).is_amd and fused_moe_triton_config.get_moe_configs(*lookup)
-    return EngineKernel(policy.TRITON_EXPERTS, is_tuned=bool(tuned))
+def _problem(planner: Planner, runner: Any, layer: Any) -> ExpertsProblem:
+    """Return what a layer computes, or raise `NotServedError`."""
+    config, dtype = layer.moe_runner_config, runner.model_config.dtype
+    format = expert_formats.format_of(layer)
+    gpu, named = device.describe(compute_device(runner)), policy.names_our_experts(planner.settings)
+    if reason := policy.runner_refusal(_runner_of(layer), format, gpu, named):
+        raise NotServedError(reason)
+    if type(layer.dispatcher) is not StandardDispatcher:
+        raise NotServedError("an all-to-all backend arranges their tokens")
+    if format == MXFP4 and not _KNOWS_MXFP4:
+        raise NotServedError("the plugin serves MXFP4 from SGLang 1.0 on")
+    # No name tells this. A nightly's number is too low, which errs on the safe side.
+    if format.is_fp8 and fused_moe._use_aiter and release(planner.settings) < (1, 0):
+        raise NotServedError("with aiter on, SGLang before 1.0 may shuffle them for any runner")
+    activation, biases = expert_formats.activation_of(config), expert_formats.biases(layer)
+    if [bias.dtype for bias in biases] not in ([], [dtype, dtype]):
+        raise NotServedError(f"their biases are not a pair in {dtype_name(dtype)}")
+    experts, hidden, width = _shape(layer, format)
+    fp8 = expert_formats.parameters(layer, "w2")[0].dtype
+    return ExpertsProblem(
+        experts=experts,
+        hidden=hidden,
+        width=width,
+        top_k=config.top_k,
+        fp8=dtype_name(fp8) if format.is_fp8 else gpu.fp8,
+        dtype=dtype_name(dtype),
+        max_tokens=max_tokens(runner),
+        global_experts=config.num_experts if config.num_experts > experts else None,
+        format=format,
+        activation=activation,
+        has_bias=bool(biases),
+    )
+
+
+def _shape(layer: Any, format: WeightFormat) -> tuple[int, ...]:
+    """Return w2's logical shape, once both weights are found to be as their format prescribes."""
+    if format == MXFP4:  # its scales get their type only once the layer is ours
+        w13, w2 = (expert_formats.parameters(layer, gemm)[0] for gemm in GEMMS)
+        shapes = [(*data.shape[:2], 2 * data.shape[2]) for data in (w13, w2)]
+    else:
+        layout = BPRESHUFFLE if _runner_of(layer) == "aiter" else PLAIN
+        shapes = []
+        for gemm in GEMMS:
+            try:
+                (weight := expert_formats.weight(layer, gemm, format)).check(gemm)
+            except (TypeError, ValueError) as error:
+                raise NotServedError(f"SGLang does not store them as {format}: {error}") from None
+            if weight.layout != layout:
+                raise NotServedError(f"SGLang has not laid them out as {layout}")
+            shapes.append(weight.shape)
+    experts, hidden, width = shapes[1]
+    if hidden != layer.moe_runner_config.hidden_size or shapes[0] != (experts, 2 * width, hidden):
+        raise NotServedError("SGLang has padded their hidden size")
+    return shapes[1]
+
+
+def is_tuned(problem: ExpertsProblem, where: torch.device) -> bool:
+    """Whether SGLang has tuned its Triton experts for this AMD GPU, shape and format."""
+    if problem.format == MXFP4 or not device.describe(where).is_amd:
+        return False
+    width, dtype, block = policy.triton_config_key(problem)
+    per_channel = {"per_channel_quant": True} if problem.format == CHANNEL_FP8 else {}
+    lookup = fused_moe_triton_config.get_moe_configs
+    return bool(lookup(problem.experts, width, dtype, block, block, **per_channel))
 
 
 def scales_twice(layer: Any, block: torch.nn.Module) -> bool:
     """Whether both SGLang's Triton experts and the `block` that holds them apply the scale."""
     block_scales = any(cls.__name__ in _SCALING_BLOCKS for cls in type(block).__mro__)
-    experts_scale = not _runner_refusal(layer) and _scale(layer.moe_runner_config) != 1
-    return block_scales and experts_scale and not fused_moe._is_cuda
+    experts_scale = (
+        _runner_of(layer) == "triton"
+        and type(layer.dispatcher) is StandardDispatcher
+        and layer.moe_runner_config.routed_scaling_factor not in (None, 1)
+    )
+    return block_scales and experts_scale and not (fused_moe._is_cuda or fused_moe._use_aiter)
 
 
-def _shape(w2: torch.Tensor, top_k: int) -> Shape:
-    experts, hidden, width = w2.shape
-    return experts, hidden, width, top_k
-
-
-def _expert_map(problem: ExpertsProblem, where: torch.device) -> torch.Tensor | None:
-    """An identity map, since SGLang's ids are local already. Its length sizes the launches."""
-    if problem.global_experts is None:
-        return None
-    ids = torch.arange(problem.global_experts, dtype=torch.int32, device=where)
-    return ids.masked_fill(ids >= problem.experts, -1)
-
-
-def _scale(config: Any) -> float:
-    """The factor by which SGLang's kernel multiplies the sum. With aiter on, it does not."""
-    factor = config.routed_scaling_factor
-    return 1.0 if fused_moe._use_aiter or factor is None else factor
-
-
-def _runner_refusal(layer: Any) -> str | None:
-    """Why this layer never calls the `fused_experts` that we hook."""
-    method = getattr(layer, "scheme", None) or layer.quant_method
-    runner: Any = getattr(method, "runner", None)
-    name = runner.runner_backend.value if runner else type(method).__name__
-    if reason := policy.runner_refusal(name):
-        return reason
-    return "an all-to-all backend arranges their tokens" if runner.fused_func is None else None
-
-
-def _layer_refusal(planner: Planner, layer: Any) -> str | None:
-    if reason := _runner_refusal(layer):
-        return reason
-    # No name tells this. A nightly's number is too low, which errs on the safe side.
-    if fused_moe._use_aiter and release(planner.settings) < (1, 0):
-        return "with aiter on, SGLang before 1.0 may shuffle their weights for any runner"
-    for name in ("w13_weight", "w2_weight"):
-        weight = getattr(layer, name, None)
-        scale = getattr(layer, f"{name}_scale_inv", getattr(layer, f"{name}_scale", None))
-        if weight is None or not _is_block_fp8(weight, scale):
-            return f"their weights are not FP8 in blocks of {BLOCK}x{BLOCK}"
-        if getattr(layer, f"{name}_bias", None) is not None:
-            return "they have biases"
-    return None
-
-
-def _is_block_fp8(weight: torch.Tensor, scale: torch.Tensor | None) -> bool:
-    if weight.dtype not in FP8_LIMITS or scale is None:
-        return False
-    experts, n, k = weight.shape
-    return (scale.dtype, scale.shape) == (torch.float32, (experts, blocks(n), blocks(k)))
-
-
-def _config_refusal(config: Any) -> str | None:
-    for name, plain in _PLAIN_SWIGLU.items():
-        if (value := getattr(config, name, plain)) != plain:
-            return f"the model sets {name}={value!r}"
-    return None
-
-
-def _fused_experts(
-    stock: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any
-) -> torch.Tensor:
-    call = by_name(stock, args, kwargs) if served else {}
-    if not call.get("use_fp8_w8a8"):
-        return stock(*args, **kwargs)
-    x, config = call["hidden_states"], call["moe_runner_config"]
-    weights, ids = call["topk_output"][:2]
-    if _shape(call["w2"], ids.shape[1]) not in served:
-        return stock(*args, **kwargs)
-    if reason := _config_refusal(config) or _call_refusal(call):
-        hand_back("experts", reason)
-        return stock(*args, **kwargs)
-    if (scale := _scale(config)) != 1:
-        weights = weights * scale
-    out = x if config.inplace else torch.empty_like(x)
-    run = _experts_op if torch.compiler.is_compiling() else _experts
-    w13, w13_scale, w2, w2_scale = (call[n].data for n in ("w1", "w1_scale", "w2", "w2_scale"))
-    run(out, None if config.inplace else x, w13, w13_scale, w2, w2_scale, weights, ids)
-    return out
-
-
-def _call_refusal(call: dict[str, Any]) -> str | None:
-    for name, value in call.items():
-        understood = name in _UNDERSTOOD or (name == "a1_scale" and call.get("a1_q") is not None)
-        if not (understood or value is None or value is False):
-            return f"it passes {name}"
-    sizes = (*(call.get("block_shape") or [None]), *(call.get("w2_block_shape") or []))
-    return None if all(size == BLOCK for size in sizes) else f"its blocks are not {BLOCK}x{BLOCK}"
-
-
-def _experts(
-    out: torch.Tensor,
-    x: torch.Tensor | None,  # None to work in place
-    w13: torch.Tensor,
-    w13_scale: torch.Tensor,
-    w2: torch.Tensor,
-    w2_scale: torch.Tensor,
-    topk_weights: torch.Tensor,
-    topk_ids: torch.Tensor,  # this rank's own, and -1 for another's
-) -> None:
-    plan, expert_map = served[_shape(w2, topk_ids.shape[1])]
-    weights = BlockScaleWeight(w13, w13_scale, PLAIN), BlockScaleWeight(w2, w2_scale, PLAIN)
-    source = out if x is None else x
-    _, backend, launch, _ = plan.at(len(out))
-    run_experts(backend, source, None, *weights, topk_weights, topk_ids, expert_map, out, launch)
-
-
-_experts_op = torch.library.custom_op("rocm_moe::sglang_experts", _experts, mutates_args=("out",))
+def _runner_of(layer: Any) -> str:
+    """Return the name of a layer's MoE runner, as --moe-runner-backend spells it."""
+    runner = getattr(expert_formats.method_of(layer), "runner", None)
+    return runner.runner_backend.value if runner else policy.NO_RUNNER

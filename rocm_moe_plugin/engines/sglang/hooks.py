@@ -6,13 +6,14 @@ import functools
 import inspect
 import logging
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from ..patches import Patch
 from ..planner import Planner, warn_or_raise
 
 logger = logging.getLogger(__name__)
@@ -42,14 +43,16 @@ class Hook:
         self.active = False
 
 
-def register(wrappers: Wrappers) -> list[Hook]:
-    """Register all the wrappers, or raise ImportError and register none if a target is missing."""
+def register(wrappers: Wrappers, patches: Sequence[Patch]) -> list[Hook | Patch]:
+    """Register the wrappers and apply the patches, or raise ImportError if a target is missing."""
     if missing := [target for target in wrappers if find(target) is None]:
         raise ImportError(f"no {missing[0]}", name=missing[0])
     hooks = [Hook(target, wrapper) for target, wrapper in wrappers.items()]
     for hook in hooks:
         HookRegistry.register(hook.target, hook, HookType.AROUND)
-    return hooks
+    for patch in patches:
+        patch.apply()
+    return [*hooks, *patches]
 
 
 def stand_down(planner: Planner, operator: str, reason: str) -> None:
@@ -58,10 +61,11 @@ def stand_down(planner: Planner, operator: str, reason: str) -> None:
     warn_or_raise(planner.settings, f"rocm-moe-plugin's {operator} hook stands aside: {reason}")
 
 
-def stand_down_if_unapplied(planner: Planner, hooks: Mapping[str, list[Hook]]) -> None:
+def stand_down_if_unapplied(planner: Planner, hooks: Mapping[str, list[Hook | Patch]]) -> None:
     """Verify the hooks. SGLang applies them once every plugin has run, and only logs failures."""
     for operator, wanted in hooks.items():
-        if failed := [hook.target for hook in wanted if hook.target not in HookRegistry._patched]:
+        targets = (hook.target for hook in wanted if isinstance(hook, Hook))
+        if failed := [target for target in targets if target not in HookRegistry._patched]:
             stand_down(planner, operator, f"SGLang did not apply the hook on {failed[0]}")
 
 

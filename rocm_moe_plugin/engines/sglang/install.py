@@ -13,6 +13,7 @@ import sglang
 
 from ...operators import OPERATORS
 from ...settings import Settings
+from ..patches import Patch
 from ..planner import Planner, warn_or_raise
 from .flags import is_on
 from .hooks import Hook, HookRegistry, register, stand_down, stand_down_if_unapplied
@@ -21,7 +22,7 @@ from .server_facts import release
 OLDEST, FIRST_UNKNOWN = (0, 5, 11), (1, 1)
 
 # Everything that is hooked, by module. A module is absent if SGLang lacks one of its seams.
-hooks: dict[str, list[Hook]] = {}
+hooks: dict[str, list[Hook | Patch]] = {}
 
 
 @functools.cache
@@ -63,8 +64,9 @@ def uninstall() -> None:
 def _attach(module: str, planner: Planner, *arguments: object, off: bool = False) -> bool:
     """Register a module's hooks, or say what SGLang lacks. Any other error is ours, and raises."""
     try:
-        wrappers = import_module(f".{module}", __package__).wrappers(planner, *arguments)
-        hooks[module] = [] if off else register(wrappers)
+        adapter = import_module(f".{module}", __package__)
+        wrappers = adapter.wrappers(planner, *arguments)
+        hooks[module] = [] if off else register(wrappers, getattr(adapter, "patches", list)())
     except ImportError as error:
         if not (error.name or "").startswith("sglang."):
             raise

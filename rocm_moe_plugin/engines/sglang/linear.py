@@ -12,7 +12,7 @@ from sglang.srt.layers.quantization.compressed_tensors.schemes import Compressed
 
 from ...device import E4M3FN, E4M3FNUZ
 from ...gemm.operator import LINEAR
-from ...gemm.problem import BLOCK, LinearProblem
+from ...gemm.problem import BLOCK, BPRESHUFFLE, LinearProblem
 from ...report import Entry, left_to_engine
 from ...selection import ENGINE
 from ...tensors import dtype_name
@@ -46,9 +46,42 @@ def _process_weights(process: Callable[[Any, Any], None], method: Any, layer: An
     unplanned = weights.block_fp8_method(layer) is method and not hasattr(layer, "rocm_moe_entry")
     if load and unplanned:
         layer.rocm_moe_entry = _plan(load.planner, load.runner, method, layer)
-    process(method, layer)
+    served = getattr(method, "w8a8_block_fp8_linear", None)
+    if isinstance(served, linear_op.ServedLinear) and served.stock:
+        method.w8a8_block_fp8_linear = served.stock  # SGLang prepares a weight for its own kernels
+        process(method, layer)
+        _share(method, layer, served)
+    else:
+        process(method, layer)
     if weights.is_served(layer):
         layer.small_m_w8a16 = False  # a path that bypasses the method's kernel
+
+
+def _share(method: Any, layer: Any, served: linear_op.ServedLinear) -> None:
+    """Take the calls of a layer that SGLang has prepared, if it did so as the plan expects."""
+    shuffled = getattr(layer, "aiter_bpreshuffled", getattr(layer.weight, "is_shuffled", False))
+    as_planned = shuffled == (served.plan.layout == BPRESHUFFLE)
+    if as_planned and not hasattr(layer.weight, "_mxscale_w_scale"):
+        method.w8a8_block_fp8_linear = served
+        return
+    reason = "SGLang has prepared the weight in a form that the plugin does not know"
+    layer.rocm_moe_entry = left_to_engine("linear", layer.rocm_moe_entry.shape, reason)
+    vars(layer).pop("rocm_moe_decision", None)
+
+
+def enter_race(planner: Planner, layer: Any, name: str) -> None:
+    """Offer a loaded layer to the race, on each form of input that SGLang may give it."""
+    if (decision := getattr(layer, "rocm_moe_decision", None)) is None:
+        return
+    method, by_column = layer.quant_method, stock.producers_transpose_scales()
+    bias = None if layer.skip_bias_add else layer.bias
+
+    def bind(x: torch.Tensor, scale: torch.Tensor | None) -> Callable[[], torch.Tensor]:
+        given = x if scale is None else (x, scale.T.contiguous().T)
+        return lambda: method.apply(layer, given, bias)
+
+    takes_fp8 = by_column and type(method) is fp8.Fp8LinearMethod  # only gfx950 fuses quantisers
+    planner.enter(decision, name, bind, forms=2 if takes_fp8 else 1)
 
 
 def is_misread(method: Any, layer: Any) -> bool:
@@ -69,12 +102,15 @@ def _plan(planner: Planner, runner: Any, method: Any, layer: Any) -> Entry:
     n, k = weight.shape
     layer.rocm_moe_misread = is_misread(method, layer)
     kernel = stock.plain_linear if layer.rocm_moe_misread else method.w8a8_block_fp8_linear
+    is_fp8 = type(method) is fp8.Fp8LinearMethod  # the only one that shuffles for aiter
     engine = _refusal(method, layer) or policy.linear_kernel(
-        stock.describe_linear(kernel, weight), architecture(runner)
+        stock.describe_linear(kernel, weight),
+        architecture(runner),
+        shuffles=is_fp8 and stock.shuffles(kernel, weight),
     )
     if isinstance(engine, str):
         return left_to_engine("linear", f"{n}x{k}", engine)
-    if engine.is_aiter and type(method) is fp8.Fp8LinearMethod:  # which shuffles for itself
+    if engine.is_aiter and is_fp8:
         engine = replace(engine, same_as="aiter")
     problem = LinearProblem(
         n=n,
@@ -86,7 +122,12 @@ def _plan(planner: Planner, runner: Any, method: Any, layer: Any) -> Entry:
         has_bias=layer.bias is not None and not layer.skip_bias_add,
     )
     decision = planner.plan(LINEAR, problem, engine, weight.device)
-    if decision.plan.backend != ENGINE:
+    if decision.plan.backends == {ENGINE} and not decision.race:
+        return decision.entry
+    layer.rocm_moe_decision = decision
+    if decision.plan.shared and engine.is_aiter:
+        method.w8a8_block_fp8_linear = linear_op.share(decision.key, kernel)
+    else:
         method.w8a8_block_fp8_linear = linear_op.ServedLinear(decision.key)
         layer.rocm_moe_layout = decision.plan.layout
     return decision.entry
@@ -95,6 +136,8 @@ def _plan(planner: Planner, runner: Any, method: Any, layer: Any) -> Entry:
 def _refusal(method: Any, layer: Any) -> str | None:
     if type(method) not in METHODS:
         return f"the model has a method of its own, {type(method).__name__}"
+    if getattr(layer, "keep_plain_weight_layout", False):
+        return "the model reads it directly"
     for scheme in ("use_mxfp8", "block_fp8_as_mxfp8", "use_marlin"):
         if getattr(method, scheme, False):
             return f"SGLang runs it as {scheme.rpartition('_')[2]}"
@@ -108,8 +151,6 @@ def _refusal(method: Any, layer: Any) -> str | None:
 
 
 def _keep_plain_reason(runner: Any, layer: Any) -> str | None:
-    if getattr(layer, "keep_plain_weight_layout", False):
-        return "the model reads it directly"
     layers = 0 if runner.is_draft_worker else runner.model_config.hf_text_config.num_hidden_layers
     name = getattr(layer, "rocm_moe_name", "").removesuffix("_with_mqa")  # of fused_qkv_a_proj
     return allow_list.keep_plain_reason(architecture(runner), name, layers)

@@ -15,13 +15,19 @@ from ..planner import PLANS
 from . import stock
 
 _ON_SGLANGS_TRITON = Plan(ENGINE)
+_shared_kernels: dict[str, stock.Linear] = {}  # by a plan's key, for compiled graphs
 
 
 @dataclass(frozen=True)
 class ServedLinear:
-    """A layer's kernel. SGLang rearranges weights only for its own, so this one's stay plain."""
+    """A layer's kernel, which sends each call to the backend that its plan has for that M."""
 
     key: str | None  # of its plan in PLANS; None runs SGLang's Triton GEMM
+    stock: stock.Linear | None = None  # SGLang's aiter linear, if the weight is prepared for it
+
+    @property
+    def plan(self) -> Plan:
+        return PLANS[self.key] if self.key else _ON_SGLANGS_TRITON
 
     def __call__(
         self,
@@ -30,15 +36,22 @@ class ServedLinear:
         weight_scale: torch.Tensor,
         input_scale: torch.Tensor | None = None,
         bias: torch.Tensor | None = None,
-        **known_from_the_plan: Any,  # block_size and bpreshuffled
+        bpreshuffled: bool = False,
+        **known_from_the_plan: Any,  # block_size
     ) -> torch.Tensor:
         run = _linear_op if torch.compiler.is_compiling() else _linear
         x = input.reshape(-1, input.shape[-1])
-        y = run(x, input_scale, weight.data, weight_scale.data, bias, self.key)
+        y = run(x, input_scale, weight.data, weight_scale.data, bias, self.key, bpreshuffled)
         return y.view(*input.shape[:-1], weight.shape[0])
 
 
 REPAIRED = ServedLinear(None)
+
+
+def share(key: str, kernel: stock.Linear) -> ServedLinear:
+    """Return a layer's kernel for a plan whose ENGINE steps run SGLang's `kernel`."""
+    _shared_kernels[key] = kernel
+    return ServedLinear(key, kernel)
 
 
 def _linear(
@@ -48,14 +61,20 @@ def _linear(
     weight_scale: torch.Tensor,
     bias: torch.Tensor | None,
     key: str | None,
+    bpreshuffled: bool,  # SGLang's word to its own kernel on gfx942
 ) -> torch.Tensor:
     plan, m = PLANS[key] if key else _ON_SGLANGS_TRITON, x.shape[0]
+    _, backend, launch, _ = plan.at(m, quantized=x_scale is not None)
+    operands = x, weight, [BLOCK, BLOCK], weight_scale
+    if m and backend == ENGINE and plan.shared and key in _shared_kernels:
+        extra = {"bpreshuffled": True} if bpreshuffled else {}
+        return _shared_kernels[key](*operands, x_scale, bias, **extra)
     if x_scale is not None:
         x_scale = _logical_scale(x, x_scale, weight.dtype)
-    _, backend, launch, _ = plan.at(m)
     if m and backend == ENGINE:
-        x_scale = None if x_scale is None else x_scale.contiguous()
-        return stock.plain_linear(x, weight, [BLOCK, BLOCK], weight_scale, x_scale, bias)
+        return stock.plain_linear(
+            *operands, None if x_scale is None else x_scale.contiguous(), bias
+        )
     prepared = BlockScaleWeight(weight, weight_scale, plan.layout)
     return run_linear(backend, x, x_scale, prepared, bias, _out_dtype(x, x_scale), launch)
 

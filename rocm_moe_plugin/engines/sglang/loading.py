@@ -12,7 +12,8 @@ from sglang.srt.layers.moe.topk import TopK
 from torch import distributed
 
 from ...report import Entry, left_to_engine
-from ..planner import Planner, Vote, alone, warn_or_raise
+from ..patches import Patch
+from ..planner import Gather, Planner, alone, warn_or_raise
 from . import model_load, policy
 from .hooks import Hook, Wrappers, stand_down_if_unapplied
 from .server_facts import compute_device, option, replica, tp_group
@@ -22,13 +23,16 @@ MISREAD = "SGLang's aiter kernel would read this plain weight as a shuffled one"
 SCALED_TWICE = "SGLang would apply the routed scale twice, here and in the model"
 
 
-def wrappers(planner: Planner, hooks: Mapping[str, list[Hook]]) -> Wrappers:
+def wrappers(planner: Planner, hooks: Mapping[str, list[Hook | Patch]]) -> Wrappers:
     target = "sglang.srt.model_executor.model_runner.ModelRunner.load_model"
     return {target: functools.partial(_load_model, planner, hooks)}
 
 
 def _load_model(
-    planner: Planner, hooks: Mapping[str, list[Hook]], load: Callable[[Any], None], runner: Any
+    planner: Planner,
+    hooks: Mapping[str, list[Hook | Patch]],
+    load: Callable[[Any], None],
+    runner: Any,
 ) -> None:
     stand_down_if_unapplied(planner, hooks)
     token = model_load.current.set(this := model_load.ModelLoad(planner, runner))
@@ -40,6 +44,7 @@ def _load_model(
     lay_out(runner.model)
 
     _Survey(this, importable=hooks).run()
+    planner.race(_gather_for(runner))
     planner.report.rank = replica(runner) * distributed.get_world_size() + distributed.get_rank()
     planner.publish(log=tp_group().rank_in_group == 0)
 
@@ -59,33 +64,35 @@ class _Survey:
         """Ranks that share tokens hold the same routers in the same order, as gathering needs."""
         planner, runner = self._planner, self._runner
         planner.host(compute_device(runner))
-        for name, layer in runner.model.named_modules():
+        for path, layer in runner.model.named_modules():
+            name = f"draft.{path}" if runner.is_draft_worker else path
             if isinstance(layer, TopK):
-                entry = self._router(layer.topk_config)
+                entry = self._router(layer, name)
             elif hasattr(layer, "tid2eid"):
                 entry = left_to_engine("router", f"top-{layer.topk}", policy.HASH_ROUTER)
             elif isinstance(layer, FusedMoE):
-                entry = self._experts(layer, runner.model.get_submodule(name.rpartition(".")[0]))
+                entry = self._experts(
+                    layer, name, runner.model.get_submodule(path.rpartition(".")[0])
+                )
             elif method := block_fp8_method(layer):
-                entry = self._linear(method, layer)
+                entry = self._linear(method, layer, name)
             else:
                 continue
-            planner.report.layers[f"draft.{name}" if runner.is_draft_worker else name] = entry
+            planner.report.layers[name] = entry
         for operator, fault in self._unrepaired.items():
             warn_or_raise(
                 planner.settings, f"wrong results ahead, as {self.off[operator]}: {fault}"
             )
 
-    def _router(self, config: Any) -> Entry:
+    def _router(self, layer: Any, name: str) -> Entry:
         if reason := self.off["router"]:
-            return left_to_engine("router", f"top-{config.top_k}", reason)
+            return left_to_engine("router", f"top-{layer.topk_config.top_k}", reason)
         from .router import plan_router
 
-        # A rank that joins an elastic deployment loads alone, and would wait for ever to gather.
-        gather = alone if option(self._runner, "elastic_ep_backend") else _gather
-        return plan_router(self._planner, self._runner, config, gather)
+        gather = _gather_for(self._runner)
+        return plan_router(self._planner, self._runner, layer.topk_config, gather, name)
 
-    def _experts(self, layer: Any, block: Any) -> Entry:
+    def _experts(self, layer: Any, name: str, block: Any) -> Entry:
         entry = left_to_engine(
             "experts", f"{layer.num_local_experts} experts", self.off["experts"] or ""
         )
@@ -94,14 +101,14 @@ class _Survey:
         from . import experts
 
         if not self.off["experts"]:
-            entry = experts.plan_experts(self._planner, self._runner, layer)
+            entry = experts.plan_experts(self._planner, self._runner, layer, name)
         if not experts.scales_twice(layer, block):
             return entry
         if self._may_repair("experts", SCALED_TWICE):
             layer.moe_runner_config.routed_scaling_factor = None
         return self._noted(entry, SCALED_TWICE)
 
-    def _linear(self, method: Any, layer: Any) -> Entry:
+    def _linear(self, method: Any, layer: Any, name: str) -> Entry:
         reason = self.off["linear"] or "the model has a method of its own"
         unplanned = left_to_engine("linear", "x".join(map(str, layer.weight.shape)), reason)
         entry = getattr(layer, "rocm_moe_entry", unplanned)
@@ -109,6 +116,7 @@ class _Survey:
             return entry
         from . import linear
 
+        linear.enter_race(self._planner, layer, name)
         if not (getattr(layer, "rocm_moe_misread", False) or linear.is_misread(method, layer)):
             return entry
         if not is_served(layer) and self._may_repair("linear", MISREAD):
@@ -126,7 +134,12 @@ class _Survey:
         return replace(entry, notes=(*entry.notes, f"{outcome}: {fault}"))
 
 
-def _gather(own: Vote) -> list[Vote]:
+def _gather_for(runner: Any) -> Gather:
+    """A rank that joins an elastic deployment loads alone, and would wait for ever to gather."""
+    return alone if option(runner, "elastic_ep_backend") else _gather
+
+
+def _gather(own: Any) -> list[Any]:
     group = tp_group()
     heard = [own] * group.world_size
     if group.world_size > 1:

@@ -5,10 +5,24 @@ The hooks call these with facts from the running server, and the commands with p
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
+from ...device import Device
 from ...experts.problem import ExpertsProblem
+from ...formats.spec import (
+    BLOCK,
+    BLOCK_FP8,
+    BLOCK_FP8_BY_SIZE,
+    BPRESHUFFLE,
+    CHANNEL_FP8,
+    MXFP4,
+    NVFP4,
+    PLAIN,
+    WeightFormat,
+)
 from ...gemm.problem import LinearProblem
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
@@ -17,11 +31,14 @@ from ...settings import Settings
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
 from ..allow_list import SHUFFLEABLE
-from ..policy import Policy, Situation, width_refusal
+from ..policy import SIXTEEN_BIT_INPUTS, Policy, Situation
 from .flags import TRUE_VALUES, is_on
 
 AITER_LINEAR, TRITON_LINEAR = "aiter_w8a8_block_fp8_linear", "triton_w8a8_block_fp8_linear"
-TRITON_EXPERTS = "SGLang's Triton experts"
+AITER_EXPERTS, TRITON_EXPERTS = "aiter's experts", "SGLang's Triton experts"
+MXFP4_EXPERTS = "SGLang's MXFP4 experts"
+MXFP4_ARCHS = ("gfx950", "gfx1250")  # on which aiter has MXFP4 experts
+NO_RUNNER = "a kernel of their method's own"
 AITER_TRITON = (
     "SGLang runs this shape on aiter's Triton GEMM, and nothing shows another kernel to be faster "
     "(`rocm-moe tune` times them)"
@@ -46,6 +63,7 @@ AITER_TRITON_SHAPES = frozenset(
     for n in widths
 )
 
+_METHODS_READ = ("fp8", "compressed-tensors", "mxfp4", "quark")
 # Loaders that hand over a checkpoint's own bytes. Others bring weights in SGLang's layout.
 _CHECKPOINT_LOADERS = (
     "auto",
@@ -141,7 +159,7 @@ def router_kernel(
     # SGLang also sends biased groups to aiter, but without the guards that keep it right.
     on_aiter = aiter and routing.scoring != "sigmoid" and routing.num_groups == 1
     keep = _specialised_router(routing, architecture, host, environ)
-    return EngineKernel("SGLang", is_aiter=on_aiter, keep=keep)
+    return EngineKernel("SGLang", is_aiter=on_aiter, keep=keep, layout=None if keep else PLAIN)
 
 
 def _specialised_router(
@@ -164,22 +182,68 @@ def _specialised_router(
     return None
 
 
-def linear_kernel(kernel: EngineKernel, architecture: str) -> EngineKernel | str:
-    """Return SGLang's linear with the terms on which it is replaced, or why it must stay."""
-    if architecture not in SHUFFLEABLE and kernel.name != TRITON_LINEAR:
+def linear_kernel(kernel: EngineKernel, architecture: str, *, shuffles: bool) -> EngineKernel | str:
+    """Return SGLang's linear with the terms on which it is replaced, or why it must stay.
+
+    `shuffles` says whether SGLang shuffles this weight for it. A model that is not on the
+    allow-list may count on that, so its weights are only ever prepared by SGLang.
+    """
+    is_listed, kernel = architecture in SHUFFLEABLE, with_layout(kernel, shuffles)
+    if not (is_listed or kernel.layout):
         return f"{architecture} is not on the allow-list, and may count on {kernel.name}"
+    return replace(kernel, prepares=kernel.is_aiter and not is_listed)
+
+
+def with_layout(kernel: EngineKernel, shuffles: bool) -> EngineKernel:
+    """Return SGLang's linear with the weight layout on which ours can share its calls."""
+    is_known = kernel.name in (AITER_LINEAR, TRITON_LINEAR)
     return replace(
         kernel,
         accepts_plain_weight=kernel.name == TRITON_LINEAR,
         keep=AITER_TRITON if kernel.is_aiter_triton else None,
+        layout=(BPRESHUFFLE if shuffles else PLAIN) if is_known else None,
     )
 
 
-def runner_refusal(runner: str) -> str | None:
-    """Return why experts on this MoE runner are left to SGLang, or None."""
-    if runner == "triton":
+def shuffles_linear(kernel: EngineKernel, n: int, device: Device) -> bool:
+    """Whether SGLang shuffles an `fp8` checkpoint's weight for this kernel, from 1.0 on."""
+    if not kernel.is_aiter or kernel.is_aiter_triton:
+        return False
+    return n % 64 == 0 if device.arch == "gfx942" else (device.rocm or (0, 0)) >= (7, 2)
+
+
+def runner_refusal(runner: str, format: WeightFormat, device: Device, named: bool) -> str | None:
+    """Return why experts on this MoE runner are left to SGLang, or None.
+
+    `named` says that the user asks for a backend other than aiter.
+    """
+    if format == MXFP4 and runner == "aiter" and device.arch in MXFP4_ARCHS and not named:
+        return "SGLang runs aiter's own MXFP4 experts; ROCM_MOE_EXPERTS=triton replaces them"
+    if runner in ("aiter", "triton") or (runner == NO_RUNNER and format == MXFP4):
         return None
-    return f"SGLang runs them on {runner}; ours take the place of --moe-runner-backend triton"
+    return f"SGLang runs them on {runner}; ours take the place of its triton and aiter runners"
+
+
+def names_our_experts(settings: Settings) -> bool:
+    return settings.preferred("experts") not in (None, "aiter")
+
+
+def experts_kernel(
+    problem: ExpertsProblem, runner: str, *, tuned: bool, four_bit_inputs: bool = False
+) -> EngineKernel:
+    """Return SGLang's experts. Only for FP8 and INT4 can ours read the weights that it prepares."""
+    if problem.format == MXFP4:
+        return EngineKernel(MXFP4_EXPERTS, caveat=SIXTEEN_BIT_INPUTS if four_bit_inputs else None)
+    if runner == "aiter":
+        return EngineKernel(AITER_EXPERTS, is_aiter=True, layout=BPRESHUFFLE, prepares=True)
+    return EngineKernel(TRITON_EXPERTS, is_tuned=tuned, layout=PLAIN, prepares=True)
+
+
+def triton_config_key(problem: ExpertsProblem) -> tuple[int, str, int]:
+    """Return the N, dtype and block size under which SGLang files its experts' tuning."""
+    if problem.format.is_four_bit:
+        return problem.width // 2, "int4_w4a16", 0
+    return problem.width, "fp8_w8a8", problem.format.group or 0
 
 
 class SglangPolicy(Policy):
@@ -208,13 +272,23 @@ class SglangPolicy(Policy):
         return "whole" if whole and family.sglang_scaling_block == "DeepseekV2MoE" else "cut"
 
     def finest_scale_block(self, situation: Situation) -> int:
-        if runs_aiter(situation.host):  # it pads the width
-            return 1
-        return 32 if situation.host.device.is_nvidia else 128
+        if situation.quant_method != "fp8":
+            return BLOCK
+        return 1 if runs_aiter(situation.host) else 32  # it pads the width, or refines the blocks
+
+    def problem(self, operator: str, problem: Any, layer: str, situation: Situation) -> Any:
+        if operator == "experts":
+            return _as_stored(problem, situation)
+        if operator == "router" and not runs_aiter(situation.host):
+            routing = replace(problem.routing, shared_experts=situation.shared_experts)
+            return replace(problem, routing=routing)
+        return problem
 
     def router(self, problem: RouterProblem, situation: Situation) -> EngineKernel | str:
         model, host = situation.architecture, situation.host
-        return router_kernel(problem, situation.shared_experts, model, host, situation.environ)
+        return router_kernel(
+            problem, bool(situation.shared_experts), model, host, situation.environ
+        )
 
     def linear(self, problem: LinearProblem, situation: Situation) -> EngineKernel | str:
         config, device = f"**/configs/N={problem.n},K={problem.k}", situation.host.device
@@ -227,16 +301,65 @@ class SglangPolicy(Policy):
                 if device.arch == "gfx950"
                 else not self.flag(situation.environ, GFX942_CK, default=True)
             )
-            kernel = replace(kernel, is_aiter_triton=on_triton, same_as="aiter")
-        return linear_kernel(kernel, situation.architecture)
+            kernel = replace(kernel, is_aiter_triton=on_triton)
+        shuffles = shuffles_linear(kernel, problem.n, device)
+        if situation.quant_method == "fp8":
+            kernel = replace(kernel, same_as="aiter" if kernel.is_aiter else None)
+        elif situation.quant_method != "compressed-tensors":
+            return f"the plugin does not read SGLang's {situation.quant_method} linears"
+        elif shuffles and device.arch == "gfx950":  # misread: that scheme never shuffles
+            kernel, shuffles = EngineKernel(TRITON_LINEAR), False
+        else:
+            shuffles = False
+        return linear_kernel(kernel, situation.architecture, shuffles=shuffles)
 
     def experts(self, problem: ExpertsProblem, situation: Situation) -> EngineKernel | str:
-        config = f"srt/layers/moe/**/configs/*/E={problem.experts},N={problem.width}"
-        return (
-            runner_refusal("aiter" if runs_aiter(situation.host) else "triton")
-            or width_refusal(problem.width)
-            or self._by_device("aiter", TRITON_EXPERTS, config, situation)
+        if problem.format == NVFP4 or situation.quant_method not in _METHODS_READ:
+            return f"the plugin does not read SGLang's {situation.quant_method} {problem.format}"
+        runner = _runner(problem.format, situation)
+        named = names_our_experts(situation.settings)
+        return runner_refusal(
+            runner, problem.format, situation.host.device, named
+        ) or experts_kernel(
+            problem,
+            runner,
+            tuned=self._has_tuned(problem, situation.host),
+            four_bit_inputs=situation.four_bit_inputs,
         )
+
+    def _has_tuned(self, problem: ExpertsProblem, host: Host) -> bool:
+        width, dtype, block = triton_config_key(problem)
+        name = f"E={problem.experts},N={width},device_name={host.device.name.replace(' ', '_')}"
+        name += f",dtype={dtype}" + (f",block_shape=?{block}, {block}?" if block else "")
+        name += ",per_channel_quant=True" if problem.format == CHANNEL_FP8 else ""
+        folder = self.folder if host.device.is_amd else None
+        return bool(folder and any(folder.glob(f"srt/layers/moe/**/configs/*/{name}.json")))
+
+
+def _runner(format: WeightFormat, situation: Situation) -> str:
+    """Return the MoE runner that SGLang, with our hooks, gives experts by default."""
+    device, method = situation.host.device, situation.quant_method
+    if format.is_four_bit and device.is_nvidia:
+        return "marlin"
+    if format == MXFP4:
+        has_kernel = device.arch in MXFP4_ARCHS and not names_our_experts(situation.settings)
+        on_aiter = has_kernel and (runs_aiter(situation.host) or method == "quark")
+    else:
+        by_method = format == CHANNEL_FP8 or (format.is_fp8 and method == "fp8")
+        on_aiter = by_method and runs_aiter(situation.host) and device.arch != "gfx1250"
+    return "aiter" if on_aiter else "triton"
+
+
+def _as_stored(problem: ExpertsProblem, situation: Situation) -> ExpertsProblem:
+    """Return the experts with the padding, or the finer scale blocks, that SGLang gives them."""
+    format, method, step = problem.format, situation.quant_method, 1
+    if format.is_fp8 and runs_aiter(situation.host) and method != "quark":
+        step = BLOCK
+    elif format == BLOCK_FP8:
+        format = BLOCK_FP8_BY_SIZE.get(math.gcd(problem.width, BLOCK), format)
+    elif format == MXFP4 and method in ("mxfp4", "compressed-tensors"):
+        step = 64
+    return replace(problem, format=format, width=math.ceil(problem.width / step) * step)
 
 
 POLICY = SglangPolicy()

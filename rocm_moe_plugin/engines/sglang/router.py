@@ -15,16 +15,17 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.moe import topk
+from torch.compiler import is_compiling
 
 from ...report import Entry, left_to_engine
-from ...selection import ENGINE, Plan
+from ...selection import ENGINE
 from ...tensors import dtype_name
 from ...topk.dispatch import run_router
 from ...topk.operator import ROUTER
 from ...topk.outputs import empty_outputs
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
-from ..planner import Gather, Planner
+from ..planner import PLANS, Gather, Planner
 from . import policy
 from .hooks import Wrappers, by_name, hand_back
 from .server_facts import architecture, compute_device, max_tokens
@@ -62,7 +63,7 @@ _UNDERSTOOD = {
 }
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 
-plans: dict[Shape, Plan] = {}
+plans: dict[Shape, str] = {}  # keys of PLANS
 
 
 def wrappers(planner: Planner) -> Wrappers:
@@ -70,7 +71,7 @@ def wrappers(planner: Planner) -> Wrappers:
     return {f"{topk.__name__}.{gate}": functools.partial(_gate, gates[gate]) for gate in gates}
 
 
-def plan_router(planner: Planner, runner: Any, config: Any, gather: Gather) -> Entry:
+def plan_router(planner: Planner, runner: Any, config: Any, gather: Gather, name: str) -> Entry:
     """Choose a backend for the router that a `TopKConfig` describes."""
     shared = getattr(config, "num_shared_topk_slots", None)
     shared = config.num_fused_shared_experts if shared is None else shared
@@ -93,14 +94,20 @@ def plan_router(planner: Planner, runner: Any, config: Any, gather: Gather) -> E
     if isinstance(engine, str):
         return left_to_engine("router", str(routing), engine)
     decision = planner.plan(ROUTER, problem, engine, where, gather)
-    if decision.plan.backend != ENGINE:
-        plans[_shape(routing)] = decision.plan
+    if decision.plan.backends != {ENGINE} or decision.race:
+        if plans.setdefault(_shape(routing), decision.key) == decision.key:
+            planner.enter(decision, name, functools.partial(_bind, config))
         if problem.bias_dtype == "float32":  # before 1.0, this rounds it on the way to the gate
             config.correction_bias_for_dtype = lambda _: config.correction_bias
     if problem.bias_dtype in (None, "float32"):
         return decision.entry
     note = f"SGLang stores the correction bias as {problem.bias_dtype}, which rounds it"
     return replace(decision.entry, notes=(*decision.entry.notes, note))
+
+
+def _bind(config: Any, logits: torch.Tensor) -> Callable[[], Any]:
+    """Return a call for the race. No gate reads the hidden states, so the logits stand in."""
+    return lambda: topk.select_experts(logits, logits, config, layer_id=0)
 
 
 def _routing(runner: Any, config: Any, shared: int) -> Routing:
@@ -170,9 +177,12 @@ def _gate(
         return stock(*args, **kwargs)
     bias, asked = call.get("correction_bias"), call.get("apply_routed_scaling_factor_on_output")
     biased_groups = "num_expert_group" in call and bias is not None
-    factor, (_, *shape, shared, _) = call.get("routed_scaling_factor"), _call_shape(call, scoring)
+    factor, planned = call.get("routed_scaling_factor"), _call_shape(call, scoring)
+    plan, compiling, (_, *shape, shared, _) = PLANS[plans[planned]], is_compiling(), planned
+    if (plan if compiling else plan.at(len(call["gating_output"]))).backend == ENGINE:
+        return stock(*args, **kwargs)
     scales = _scale(biased_groups, scoring, asked, factor), _shared_weight(shared, asked, factor)
-    run = _route_op if torch.compiler.is_compiling() else _route
+    run = _route_op if compiling else _route
     return run(call["gating_output"], bias, *shape, shared, *scales)
 
 
@@ -223,7 +233,9 @@ def _route(
         shared_experts=shared,
         shared_weight=shared_weight,
     )
-    backend = plans[_shape(routing)].at(len(logits)).backend
+    plan = PLANS[plans[_shape(routing)]]
+    if (backend := plan.at(len(logits)).backend) == ENGINE:  # a compiled graph cannot go back
+        backend = plan.backend
     return run_router(backend, logits, None if bias is None else bias.data, routing)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.layers.quantization import fp8_utils
+from sglang.srt.layers.quantization import fp8, fp8_utils
 
 from ... import device
 from ...gemm.problem import BLOCK
@@ -52,6 +52,13 @@ def runs_aiter_triton(kernel: Linear, weight: torch.Tensor) -> bool:
         return fp8_utils.use_aiter_triton_gemm_w8a8_tuned_gfx950(*weight.shape)
     use_ck = find(f"sglang.srt.environ.envs.{policy.GFX942_CK}")
     return use_ck is None or not use_ck.get()
+
+
+def shuffles(kernel: Linear, weight: torch.Tensor) -> bool:
+    """Whether `Fp8LinearMethod` is going to shuffle this weight for `kernel`."""
+    on_ck = name_of(kernel) == policy.AITER_LINEAR and not runs_aiter_triton(kernel, weight)
+    on_gfx942 = getattr(fp8, "_use_aiter_gfx942", False) and len(weight) % 64 == 0
+    return on_ck and (on_gfx942 or fp8_utils._use_aiter_bpreshuffle_gfx95)
 
 
 def reads_as_shuffled(kernel: Linear, weight: torch.Tensor) -> bool:

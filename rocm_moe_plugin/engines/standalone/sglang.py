@@ -1,18 +1,27 @@
-"""SGLang's own linear and Triton experts, with no server. Its router runs only in one."""
+"""SGLang's own router, linear and experts, with no server."""
 
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
+from typing import Any
 
 import torch
 from sglang.srt import server_args
 from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe import MoeRunner, MoeRunnerBackend, MoeRunnerConfig, topk
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
 from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod
 
 from ...experts.problem import ExpertsProblem
-from ...gemm.problem import BLOCK, LinearProblem
-from ...gemm.weight import BlockScaleWeight
-from ..sglang import stock
+from ...formats.block_fp8 import BlockScaleWeight
+from ...formats.layout import shuffle
+from ...formats.spec import BLOCK, BLOCK_FP8, CHANNEL_FP8, PLAIN, SILU
+from ...gemm.problem import LinearProblem
+from ...selection import EngineKernel
+from ...topk.problem import RouterProblem
+from ..sglang import policy, stock
+from ..sglang.experts import is_tuned
 from .kernel import Standalone, as_in_a_checkpoint
 
 
@@ -24,6 +33,31 @@ def _take_default_options() -> None:
     server_args.set_global_server_args_for_scheduler(options)
 
 
+def router(problem: RouterProblem, bias: torch.Tensor | None) -> Standalone:
+    _take_default_options()
+    routing, grouped = problem.routing, problem.grouped
+    shared: dict[str, Any] = {"num_fused_shared_experts": routing.shared_experts}
+    if hasattr(topk, "SharedExpertsConfig"):
+        shared = {"shared_experts": topk.SharedExpertsConfig(**shared)}
+    config = topk.TopKConfig(
+        top_k=routing.columns,
+        use_grouped_topk=grouped,
+        num_expert_group=routing.num_groups if grouped else None,
+        topk_group=routing.topk_groups if grouped else None,
+        renormalize=routing.renormalize,
+        scoring_func=routing.scoring,
+        correction_bias=bias,
+        routed_scaling_factor=routing.scale,
+        apply_routed_scaling_factor_on_output=routing.scale != 1,
+        **shared,
+    )
+
+    def run(logits: torch.Tensor) -> Any:
+        return topk.select_experts(logits, logits, config, layer_id=0)[:2]
+
+    return Standalone(EngineKernel("SGLang", layout=PLAIN), run, takes_every_form=True)
+
+
 def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:
     _take_default_options()
     method = Fp8LinearMethod(Fp8Config(True, weight_block_size=[BLOCK, BLOCK]))
@@ -33,25 +67,59 @@ def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:
         method.create_weights(layer, k, [n], k, n, dtype, skip_block_quant_check=True)
     layer.weight.data, layer.weight_scale_inv.data = as_in_a_checkpoint(weight)
     kernel = stock.describe_linear(method.w8a8_block_fp8_linear, layer.weight)
+    shuffles = stock.shuffles(method.w8a8_block_fp8_linear, layer.weight)
     method.process_weights_after_loading(layer)
-    return Standalone(kernel, lambda x, _: method.apply(layer, x))
+    kernel = replace(kernel, same_as="aiter" if kernel.is_aiter else None)
+    return Standalone(policy.with_layout(kernel, shuffles), lambda x, _: method.apply(layer, x))
 
 
-def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight) -> Standalone:
-    from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
-    from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import fused_experts
-
-    from ..sglang.experts import describe_experts
-
-    if problem.global_experts:
-        raise NotImplementedError("under expert parallelism it needs a server's dispatcher")
+def experts(problem: ExpertsProblem, w13: Any, w2: Any, *biases: torch.Tensor) -> Standalone:
+    """Build the runner that SGLang gives FP8 or INT4 experts by default."""
+    plain_mlp = problem.activation == SILU and not biases
+    if problem.global_experts or problem.format.element == "e2m1" or not plain_mlp:
+        raise NotImplementedError("only a server builds these experts")
     _take_default_options()
     counts = {"num_experts": problem.experts, "num_local_experts": problem.experts}
     config = MoeRunnerConfig(**counts, top_k=problem.top_k, inplace=False)  # x is timed again
-    scales = {"w1_scale": w13.scale, "w2_scale": w2.scale, "block_shape": [BLOCK, BLOCK]}
+    on_aiter = topk._use_aiter and problem.format in (BLOCK_FP8, CHANNEL_FP8)
+    name = "aiter" if on_aiter else "triton"
+    weights = (_for_aiter if on_aiter else _for_triton)(w13, w2)
+    runner = MoeRunner(MoeRunnerBackend(name), config)
 
     def run(x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor) -> torch.Tensor:
-        routed = topk_weights, topk_ids, None
-        return fused_experts(x, w13.data, w2.data, routed, config, use_fp8_w8a8=True, **scales)
+        picks = topk.StandardTopKOutput(topk_weights, topk_ids, None)
+        call = StandardDispatchOutput(hidden_states=x, hidden_states_scale=None, topk_output=picks)
+        return runner.run(call, weights).hidden_states
 
-    return Standalone(describe_experts(problem, w13.data.device), run)
+    tuned = not on_aiter and is_tuned(problem, w13.data.device)
+    return Standalone(policy.experts_kernel(problem, name, tuned=tuned), run)
+
+
+def _scales(w13: Any, w2: Any) -> dict[str, torch.Tensor]:
+    """Return the scales in the shapes that SGLang's parameters have."""
+    scales = {"w13_scale": w13.scale, "w2_scale": w2.scale}
+    return {name: s[..., None] if w13.spec == CHANNEL_FP8 else s for name, s in scales.items()}
+
+
+def _for_aiter(w13: Any, w2: Any) -> Any:
+    from sglang.srt.layers.moe.moe_runner.aiter import AiterMoeQuantInfo, AiterQuantType
+
+    kind = AiterQuantType.PER_TOKEN if w13.spec == CHANNEL_FP8 else AiterQuantType.PER_128X128
+    first, second = shuffle(w13.data), shuffle(w2.data)
+    first.is_shuffled = second.is_shuffled = True  # type: ignore[attr-defined]
+    return AiterMoeQuantInfo(first, second, quant_type=kind, **_scales(w13, w2))
+
+
+def _for_triton(w13: Any, w2: Any) -> Any:
+    from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
+
+    format = w13.spec
+    data = [w.data if format.is_fp8 else w.data.view(torch.uint8) for w in (w13, w2)]
+    return TritonMoeQuantInfo(
+        *data,
+        use_fp8_w8a8=format.is_fp8,
+        use_int4_w4a16=format.is_four_bit,
+        per_channel_quant=format == CHANNEL_FP8,
+        block_shape=format.group and [format.group if format.is_fp8 else 0, format.group],
+        **_scales(w13, w2),
+    )

@@ -1,0 +1,130 @@
+"""What a served `FusedMoE` layer calls in place of its quantisation method's `apply`."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+from sglang.srt.layers.moe.token_dispatcher.standard import (
+    StandardCombineInput,
+    StandardDispatchOutput,
+)
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+
+from ...experts.dispatch import run_experts
+from ...experts.problem import ExpertsProblem
+from ...selection import ENGINE
+from ..planner import PLANS
+from . import expert_formats
+from .hooks import hand_back
+
+_numbers = itertools.count()
+_served: weakref.WeakValueDictionary[int, ServedExperts] = weakref.WeakValueDictionary()
+
+
+class ServedExperts:
+    """Sends each call to the kernel that the plan has for its batch size."""
+
+    def __init__(self, layer: Any, key: str, problem: ExpertsProblem, runner: str) -> None:
+        self.layer, self.key, self.problem = layer, key, problem
+        self.stock = layer.quant_method.apply
+        # Whether the routed scale is the experts' to apply, as in SGLang's Triton runner.
+        self.scales = not fused_moe._use_aiter and (runner == "triton" or fused_moe._is_cuda)
+        self.expert_map = _expert_map(layer, problem, global_ids=runner == "aiter")
+        self.number = next(_numbers)  # how a compiled graph names this layer
+        _served[self.number] = self
+
+    def __call__(self, layer: Any, dispatch_output: Any) -> Any:
+        x, picks = dispatch_output.hidden_states, dispatch_output.topk_output
+        if dispatch_output.hidden_states_scale is not None:
+            return self._on_quantized_input(dispatch_output)
+        if torch.compiler.is_compiling():
+            y = _experts_op(x, picks.topk_weights, picks.topk_ids, self.number)
+        elif self._is_sglangs(len(x)):
+            return self.stock(layer=layer, dispatch_output=dispatch_output)
+        else:
+            y = self._ours(x, picks.topk_weights, picks.topk_ids)
+        return StandardCombineInput(hidden_states=y)
+
+    def run(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """Return the experts' sum, and leave x as it is. The ids are the dispatcher's."""
+        if not self._is_sglangs(len(x)):
+            return self._ours(x, weights, ids)
+        picks = StandardTopKOutput(weights, ids, None)
+        call = StandardDispatchOutput(hidden_states=x, hidden_states_scale=None, topk_output=picks)
+        config = self.layer.moe_runner_config
+        inplace, config.inplace = config.inplace, False
+        try:
+            return self.stock(layer=self.layer, dispatch_output=call).hidden_states
+        finally:
+            config.inplace = inplace
+
+    def bind(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
+    ) -> Callable[[], torch.Tensor]:
+        """Return a call for the race, from the ids that a router would give."""
+        picks = self.layer.dispatcher.dispatch(
+            x, StandardTopKOutput(weights, ids, None)
+        ).topk_output
+        return lambda: self.run(x, picks.topk_weights, picks.topk_ids)
+
+    def _is_sglangs(self, tokens: int) -> bool:
+        return tokens > 0 and PLANS[self.key].at(tokens).backend == ENGINE
+
+    def _ours(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        layer, problem, step = self.layer, self.problem, PLANS[self.key].at(len(x))
+        if self.scales and (scale := layer.moe_runner_config.routed_scaling_factor or 1) != 1:
+            weights = weights * scale
+        w13, w2 = (expert_formats.weight(layer, n, problem.format) for n in expert_formats.GEMMS)
+        options: dict[str, Any] = {"activation": problem.activation}
+        if problem.has_bias:
+            options["w13_bias"], options["w2_bias"] = expert_formats.biases(layer)
+        x = x[:, : problem.hidden]  # gpt-oss's norm may have padded it for aiter
+        launch = step.launch if ids.shape[1] == problem.top_k else None
+        return run_experts(
+            step.backend, x, None, w13, w2, weights, ids, self.expert_map, None, launch, **options
+        )
+
+    def _on_quantized_input(self, dispatch_output: Any) -> Any:
+        if self.problem.format.element == "e2m1":  # SGLang has not prepared the weights
+            raise ValueError(
+                "the plugin's MXFP4 experts take 16-bit input; "
+                f"got {dispatch_output.hidden_states.dtype}. "
+                "ROCM_MOE_EXPERTS=off leaves them to SGLang."
+            )
+        hand_back("experts", "its input is quantised")
+        return self.stock(layer=self.layer, dispatch_output=dispatch_output)
+
+
+def _expert_map(layer: Any, problem: ExpertsProblem, *, global_ids: bool) -> torch.Tensor | None:
+    """Return this rank's index of each id that its dispatcher passes on, or -1.
+
+    Ids are local already unless the runner is aiter. The map's length then only sizes the launches.
+    """
+    if problem.global_experts is None:
+        return None
+    total, shared = problem.global_experts, layer.moe_runner_config.num_fused_shared_experts or 0
+    held, routed = list(range(problem.experts)), problem.experts - shared
+    if global_ids:
+        first = layer.moe_ep_rank * routed
+        held = [*range(first, first + routed), *range(total - shared, total)]
+    where = expert_formats.parameters(layer, "w2")[0].device
+    local = torch.full((total,), -1, dtype=torch.int32, device=where)
+    local[held] = torch.arange(problem.experts, dtype=torch.int32, device=where)
+    return local
+
+
+@torch.library.custom_op("rocm_moe::sglang_experts", mutates_args=())
+def _experts_op(
+    x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, number: int
+) -> torch.Tensor:
+    return _served[number].run(x, weights, ids)
+
+
+@_experts_op.register_fake
+def _(x: torch.Tensor, weights: Any, ids: Any, number: int) -> torch.Tensor:
+    return x.new_empty((x.shape[0], _served[number].problem.hidden))
