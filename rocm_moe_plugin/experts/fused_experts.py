@@ -173,10 +173,10 @@ def _op(
     interleaved: bool,
     backend: str | None,
 ) -> torch.Tensor:
-    weights = unflatten(w13_format, w13, w13_options), unflatten(w2_format, w2, w2_options)
+    first, second = unflatten(w13_format, w13, w13_options), unflatten(w2_format, w2, w2_options)
     activation = Activation(kind, limit, alpha, beta, linear_beta, interleaved)  # type: ignore[arg-type]
     routed = topk_weights, topk_ids, expert_map
-    return _run(x, *weights, *routed, w13_bias, w2_bias, activation, backend)
+    return _run(x, first, second, *routed, w13_bias, w2_bias, activation, backend)
 
 
 _op.register_fake(lambda x, *_: x.new_empty(x.shape))

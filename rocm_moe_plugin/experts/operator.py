@@ -36,7 +36,7 @@ class ExpertsOperator(Operator[ExpertsProblem]):
     tuning_share = 4.0
 
     fits = staticmethod(tuned.fits)  # type: ignore[assignment]
-    nearby_launches = staticmethod(tuned.nearby_launches)  # type: ignore[assignment]
+    nearby_launches = staticmethod(tuned.nearby_launches)
 
     def rule(self, backend: str, problem: ExpertsProblem, context: Context) -> str | None:
         if backend != "aiter":

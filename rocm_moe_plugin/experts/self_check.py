@@ -91,7 +91,8 @@ class ExpertsCheck(SelfCheck):
     def _run(
         self, backend: str, launch: ExpertsLaunch | None, x: torch.Tensor, *routed: torch.Tensor
     ) -> torch.Tensor:
-        return self.run(backend, launch, x, *routed[:2], torch.full_like(x, torch.nan))
+        topk_weights, topk_ids = routed
+        return self.run(backend, launch, x, topk_weights, topk_ids, torch.full_like(x, torch.nan))
 
     def fault(self, backend: str, tokens: int, launch: ExpertsLaunch | None = None) -> str | None:
         """Describe what the backend gets wrong at this batch size, or return None."""

@@ -177,7 +177,8 @@ def _stack(
     weight: Weight, bias: torch.Tensor | None, shared: Weight | None, constants: Constants
 ) -> Stack:
     routed = weight_arguments(weight, constants)
-    stack = Stack(*routed[:5], *map(tl.constexpr, routed[5:]), _dense(bias))
+    fields = *routed[:5], *map(tl.constexpr, routed[5:]), _dense(bias)
+    stack = Stack(*fields)
     if shared is None:
         return stack
     data, scale, *global_scale = shared.flatten()[0]

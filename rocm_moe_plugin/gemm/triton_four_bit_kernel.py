@@ -101,14 +101,12 @@ def _decode_int4(
     word: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr, DECODE: tl.constexpr
 ) -> tl.tensor:
     """Return (code - 8) * scale, by one fma of the subnormal code that rounds only once."""
+    SLOPE: tl.constexpr = 2.0 ** (133 - HEADROOM) if DECODE == "bf16" else 2.0**24
+    OFFSET: tl.constexpr = -(2.0 ** (3 - HEADROOM)) if DECODE == "bf16" else -8.0
     if DECODE == "bf16":
         codes = _unpack(word, "int4", tl.bfloat16)
-        SLOPE: tl.constexpr = 2.0 ** (133 - HEADROOM)
-        OFFSET: tl.constexpr = -(2.0 ** (3 - HEADROOM))
     else:
         codes, scale = _unpack(word, "int4", tl.float16).to(tl.float32), scale.to(tl.float32)
-        SLOPE: tl.constexpr = 2.0**24
-        OFFSET: tl.constexpr = -8.0
     slope, offset = _times(scale, SLOPE), _times(scale, OFFSET)
     slope = _for_each_value(slope, _times(scale, SLOPE / 16))
     values = _fma(codes, slope, _for_each_value(offset, offset))

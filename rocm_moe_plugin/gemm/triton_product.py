@@ -98,5 +98,5 @@ def _is_addressable(weight: Weight) -> bool:
         return False
     if weight.layout != PLAIN:
         return rows == data.shape[2]
-    in_words = (matrices | rows | data.storage_offset()) * data.itemsize % 4 == 0
+    in_words = (matrices | rows | int(data.storage_offset())) * data.itemsize % 4 == 0
     return in_words or weight.spec.is_fp8

@@ -99,7 +99,7 @@ def _check_shared(x: torch.Tensor, shared: Pair) -> None:
 def _run(
     x: torch.Tensor, w: MoeWeights, options: tuple[Any, ...], backend: str | None
 ) -> torch.Tensor:
-    fields = len(w.gate), *options, w.bias is not None
+    fields: tuple[Any, ...] = len(w.gate), *options, w.bias is not None
     shared = w.shared and (w.shared[0].layout, w.shared[1].layout)
     kinds = w.w2.shape, w.w13.spec, dtype_name(x.dtype), w.expert_map is not None, shared
     try:

@@ -7,7 +7,7 @@ plan's layout is that of the routed experts.
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..device import Device
 from ..experts.backends import format_refusal
@@ -33,13 +33,13 @@ if TYPE_CHECKING:
 class MoeOperator(Operator[MoeProblem]):
     name = "block"
     backends = BACKENDS
-    launch_type = MoeLaunch
+    launch_types: ClassVar = {"triton": MoeLaunch}
     ranks_must_agree = True  # it routes, and on fp32 logits where an engine may round them
     tuning_share = 4.0
     engine_note = "runs {}, with the router and experts that are listed"
 
-    fits = staticmethod(tuned.fits)  # type: ignore[assignment]
-    nearby_launches = staticmethod(tuned.nearby_launches)  # type: ignore[assignment]
+    fits = staticmethod(tuned.fits)
+    nearby_launches = staticmethod(tuned.nearby_launches)
 
     def rule(self, backend: str, problem: MoeProblem, context: Context) -> str | None:
         return context.engine_stays(backend) or self.unable(backend, problem, PLAIN, context)

@@ -178,16 +178,17 @@ def _gate(
     bias, asked = call.get("correction_bias"), call.get("apply_routed_scaling_factor_on_output")
     biased_groups = "num_expert_group" in call and bias is not None
     factor, planned = call.get("routed_scaling_factor"), _call_shape(call, scoring)
-    plan, compiling, (_, *shape, shared, _) = PLANS[plans[planned]], is_compiling(), planned
+    plan, compiling = PLANS[plans[planned]], is_compiling()
     if (plan if compiling else plan.at(len(call["gating_output"]))).backend == ENGINE:
         return stock(*args, **kwargs)
+    options, shared = planned[1:6], planned[6]
     scales = _scale(biased_groups, scoring, asked, factor), _shared_weight(shared, asked, factor)
     run = _route_op if compiling else _route
-    return run(call["gating_output"], bias, *shape, shared, *scales)
+    return run(call["gating_output"], bias, *options, shared, *scales)
 
 
 def _call_shape(call: dict[str, Any], scoring: str) -> Shape:
-    groups, kept = call.get("num_expert_group"), call.get("topk_group")
+    groups, kept = call.get("num_expert_group") or 1, call.get("topk_group") or 1
     if groups == kept:  # as in `Routing`, groups that are all kept count as one
         groups = kept = 1
     experts, has_bias = call["gating_output"].shape[1], call.get("correction_bias") is not None

@@ -43,7 +43,8 @@ def choose(planner: Planner, config: Any, spec: WeightFormat, stock: type | None
     """Plan a layer. Return our class for its experts, or None if `stock`, vLLM's own, stays."""
     problem, named = experts_problem(config, spec), planner.settings.preferred("experts")
     if reason := policy.experts_refusal(problem) or config_refusal(config, spec, stock, named):
-        return decline(config, reason, spec)
+        decline(config, reason, spec)
+        return None
     where = compute_device(torch.device(config.device))
     engine = engine_kernel(stock, problem, planner.host(where).device)
     if engine.is_aiter:  # it has vLLM send 16-bit tokens

@@ -95,7 +95,7 @@ def _get_quant_method(
     elif stored:
         ours = choose(planner, moe_config, stored.format, None if refused else _experts_cls(method))
     if ours:
-        method.__class__, method.experts_cls = _served_class(type(method)), ours
+        method.__class__, method.experts_cls = _served_class(method.__class__), ours
         method.mxfp4_backend = Mxfp4MoeBackend.EMULATION  # if a model asks: bytes as loaded
     elif refused:
         entry = getattr(moe_config, "rocm_moe_entry", None)

@@ -101,9 +101,9 @@ class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
         def bind(x: torch.Tensor, x_scale: torch.Tensor | None) -> Callable[[], Any]:
             if x_scale is not None and self.quant_fp8.column_major_scales:
                 x_scale = x_scale.T.contiguous().T
-            operands = layer.weight, getattr(layer, weights.scale_name(layer))
-            options = self.config.out_dtype, self.decision.key, False
-            return functools.partial(linear_op.linear, x, x_scale, *operands, *options)
+            operands = x, x_scale, layer.weight, getattr(layer, weights.scale_name(layer))
+            dtype = self.config.out_dtype
+            return functools.partial(linear_op.linear, *operands, dtype, self.decision.key, False)
 
         if self.plan and is_resident(layer.weight):
             # Only a traced linear can be fed FP8, by a norm or SiLU that vLLM has fused.
