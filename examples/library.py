@@ -5,9 +5,12 @@ import logging
 import torch
 
 from rocm_moe_plugin import (
+    Activation,
     blockscale_linear,
     fused_experts,
+    fused_moe,
     grouped_gemm,
+    prepare_int4_weight,
     prepare_weight,
     quantize,
     select_experts,
@@ -43,6 +46,22 @@ w13, w2 = (
     for n, k in ((2 * 128, 256), (256, 128))
 )
 print("experts' sum:", tuple(fused_experts(x[:, :256], w13, w2, weights, ids).shape))
+
+# Four-bit experts stay packed. These are INT4: eight values to an int32, and a scale for each 32.
+int4 = [
+    prepare_int4_weight(
+        torch.randint(-(2**31), 2**31, (256, n, k // 8), dtype=torch.int32),
+        torch.rand(256, n, k // 32, dtype=torch.bfloat16) / 50,
+    )
+    for n, k in ((2 * 128, 256), (256, 128))
+]
+y = fused_experts(x[:, :256], *int4, weights, ids, activation=Activation(limit=10))
+print("from INT4, with a clamped SiLU:", tuple(y.shape), y.dtype)
+
+# The whole block in one call: the gate, the router, the routed experts and a shared one.
+gate, shared = torch.randn(256, 256, dtype=torch.bfloat16) / 16, (w13.expert(0), w2.expert(0))
+y = fused_moe(x[:, :256], gate, bias, w13, w2, 8, shared=shared, num_groups=8, topk_groups=4)
+print("the block's output:", tuple(y.shape))
 
 # For training: rows sorted by group, times each group's own bf16 weight, with gradients.
 stack = torch.randn(3, 64, 7168, dtype=torch.bfloat16, requires_grad=True)
