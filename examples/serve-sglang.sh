@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Serve an FP8 MoE model with SGLang and the plugin. Options after the model go to SGLang:
+# Serve a quantised MoE model with SGLang and the plugin. Options after the model go to SGLang:
 #   examples/serve-sglang.sh MiniMaxAI/MiniMax-M2.5 --tp-size 4 --trust-remote-code
 set -euo pipefail
 

@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
-# Serve an FP8 MoE model with vLLM and the plugin. Options after the recipe go to `vllm serve`:
+# Serve a quantised MoE model with vLLM and the plugin. Options after the recipe go to `vllm serve`:
 #   examples/serve-vllm.sh deepseek-tp8 --max-model-len 32768
 set -euo pipefail
 
 case "${1:-}" in
 deepseek-tp8) recipe=(deepseek-ai/DeepSeek-V3 --tensor-parallel-size 8) ;;
 deepseek-dp8) recipe=(deepseek-ai/DeepSeek-V3 --data-parallel-size 8 --enable-expert-parallel) ;;
-# At TP8 this model's experts would be 192 wide, which cuts a scale block.
 minimax-tp4) recipe=(MiniMaxAI/MiniMax-M2.5 --tensor-parallel-size 4 --trust-remote-code) ;;
+kimi-k2.5-tp8) recipe=(moonshotai/Kimi-K2.5 --tensor-parallel-size 8 --trust-remote-code) ;;
 *)
-    echo "usage: $0 deepseek-tp8|deepseek-dp8|minimax-tp4 [vllm serve options]" >&2
+    echo "usage: $0 deepseek-tp8|deepseek-dp8|minimax-tp4|kimi-k2.5-tp8 [vllm serve options]" >&2
     exit 2
     ;;
 esac
