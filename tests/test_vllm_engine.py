@@ -154,6 +154,7 @@ def test_what_is_switched_off_is_reported_as_the_engines(minimax_off):
         ("router", "engine", "ROCM_MOE_ROUTER=off"),
         ("linear", "engine", "ROCM_MOE_LINEAR=off"),
         ("experts", "engine", "ROCM_MOE_EXPERTS=off"),
+        ("block", "engine", "its router is left to the engine"),
     }
 
 
@@ -212,4 +213,5 @@ def test_vllm_serve_with_an_idle_data_parallel_rank(root, minimax, minimax_off):
     answer, run = serve_one_request(root / "dp2", minimax, request, ON, {"data_parallel_size": 2})
     assert answer["choices"][0]["token_ids"] == greedy["tokens"]
     for rank in (0, 1):
-        assert {entry["backend"] for entry in run.report(rank)["entries"]} == {"triton"}
+        backends = {entry["operator"]: entry["backend"] for entry in run.report(rank)["entries"]}
+        assert backends.pop("block") == "engine" and set(backends.values()) == {"triton"}

@@ -43,7 +43,7 @@ def compare(start, tables, tmp_path, monkeypatch, capsys):
         write_table(tables["bpreshuffle"], MI355X, TUNED, ms=(16, 32), us=10.0)
         folder = write_config(tmp_path / family, model_config(base, SIZE, quantization) | changes)
         switches |= {"SGLANG_USE_AITER": aiter, "ROCM_MOE_AUTOTUNE": "0"}
-        engine = start("router", "linear", "experts", gpu=gpu, **switches)
+        engine = start("router", "linear", "experts", "block", gpu=gpu, **switches)
         served = by_layer(engine.report_on_dummy_weights(folder, gpu, monkeypatch))
 
         capsys.readouterr()

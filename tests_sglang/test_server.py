@@ -44,7 +44,7 @@ def test_it_generates_the_references_tokens_with_our_kernels(
         if family == "deepseek":
             assert served.pop("kv_b_proj") == ("triton", "plain")
         assert set(served.values()) == {("triton", "bpreshuffle")}
-        layers = {"router": moe_layers, "experts": moe_layers, "linear": linears}
+        layers = {"router": 0, "experts": 0, "moe": moe_layers, "linear": linears}
         assert server.calls("triton") == {name: STEPS * count for name, count in layers.items()}
 
         server.update(in_a_wrong_layout(model, tmp_path / "wrong"))

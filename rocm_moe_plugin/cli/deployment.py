@@ -33,6 +33,7 @@ class Work:
     operator_name: str
     problem: Any
     layers: tuple[str, ...]
+    engine: EngineKernel | None = None  # of a fused block, which follows from its parts
 
     @property
     def operator(self) -> Operator[Any]:
@@ -105,29 +106,37 @@ class Deployment:
 
     def engine_kernel(self, work: Work, host: Host) -> EngineKernel | str:
         """Return what the engine would run, or why the layers are left to it."""
+        if work.engine:
+            return work.engine
         measured = work.operator.measurement(work.problem, self.tuning, host.device)
         situation = replace(
             self.situation(host), timed=measured.engine_kernel if measured else None
         )
         return self.policy.kernel(work.operator_name, work.problem, situation)
 
+    def switched_off(self, operator: str, host: Host) -> str | None:
+        return self.policy.switched_off(operator, self.settings, self.situation(host).environ)
+
+    def before_race(self, work: Work, host: Host, tables: AiterTables) -> tuple[Plan | None, Entry]:
+        """Return the plan, if the plugin makes one, and its entry, by the rules and tuning file."""
+        operator = work.operator
+        engine = self.switched_off(operator.name, host) or self.engine_kernel(work, host)
+        if isinstance(engine, str):
+            return None, left_to_engine(operator.name, str(work.problem), engine)
+        prefer = self.settings.preferred(operator.name)
+        races = self.settings.autotune and host.device.is_gpu
+        context = Context(host, tables, engine, prefer, {}, self.tuning, races)
+        return operator.conclude(work.problem, operator.choose(work.problem, context), context)
+
     def forecast(self, work: Work, host: Host, tables: AiterTables) -> tuple[Plan | None, Entry]:
         """Return the plan, if the plugin makes one, and the start-up report's entry.
 
         A remembered race is followed. The plan names contenders if any race is still to be run.
         """
-        operator, environ = work.operator, self.situation(host).environ
-        kernel = self.policy.switched_off(operator.name, self.settings, environ)
-        if isinstance(engine := kernel or self.engine_kernel(work, host), str):
-            return None, left_to_engine(operator.name, str(work.problem), engine)
-        prefer = self.settings.preferred(operator.name)
-        races = self.settings.autotune and host.device.is_gpu
-        context = Context(host, tables, engine, prefer, {}, self.tuning, races)
-        plan, entry = operator.conclude(
-            work.problem, operator.choose(work.problem, context), context
-        )
-        if plan.contenders:
-            race = Race(operator, work.problem, plan, engine)
+        plan, entry = self.before_race(work, host, tables)
+        engine = self.engine_kernel(work, host)
+        if plan and plan.contenders and isinstance(engine, EngineKernel):
+            race = Race(work.operator, work.problem, plan, engine)
             remembered = RaceCache(self.settings.cache, host, self.policy.package).read()
             if any(results := race.recall(remembered, host.device)):
                 left = plan.contenders if any(map(race.pending, results)) else ()

@@ -12,21 +12,23 @@ from pathlib import Path
 from typing import Any
 
 from ..device import KNOWN_DEVICES, ROCM, Device
+from ..engines import block_policy
 from ..engines.policies import ENGINES, VLLM
 from ..files import InputError, check_output
 from ..libraries import triton_interprets
 from ..models.shard import Shard
 from ..operators import OPERATORS
-from ..report import Entry, batch_sizes, joined
+from ..report import Entry, batch_sizes, joined, left_to_engine
 from ..selection import Host
 from ..tuning.aiter_tables import AiterTables, installed_tables
 from ..tuning.tables.families import ALL_FAMILIES, FAMILIES
 from . import machine, workload
 from .arguments import add_command
+from .blocks import blocks_of
 from .child import Child, ChildFailedError
 from .deployment import Deployment, Work
 from .loading import LoadError, as_loaded
-from .output import FINDING, OK, Outcome
+from .output import FINDING, OK, Outcome, counted
 from .untuned import table_rows, write_untuned
 from .verdict import changes_kernel, verdict
 
@@ -110,6 +112,8 @@ def _explain(arguments: argparse.Namespace) -> Outcome:
     notes += _assumptions(deployment, host, tables)
 
     works = workload.works_of(arguments, shard, deployment, host)
+    blocks = blocks_of(works, shard, deployment, host, tables)
+    works += blocks.works
     works.sort(key=lambda work: list(OPERATORS).index(work.operator_name))
     plans, entries, lines = {}, [], []
     for work in works:
@@ -131,6 +135,11 @@ def _explain(arguments: argparse.Namespace) -> Outcome:
             }
         )
         lines += ["", *_paragraph(work, entry, contenders, tuned)]
+    for reason, layers in blocks.refused.items():
+        entry = left_to_engine("block", block_policy.SHAPE, reason)
+        unplanned = {"changes": False, "contenders": (), "problem": {}, "aiter_tuned": {}}
+        entries.append(entry.as_json(layers) | unplanned)
+        lines += ["", f"block ({counted(len(layers), 'layer')}): not fused", f"  {reason}"]
     said = verdict(arguments, shard, deployment, host, plans)
     outcome = _outcome(OK, said, shard, deployment, host, notes)
     data = outcome.data | {"entries": entries}

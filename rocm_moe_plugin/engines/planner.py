@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import device
+from ..moe.operator import MOE
 from ..operator_base import Context, Operator, P, Trial
 from ..operators import OPERATORS
 from ..race import timer
@@ -29,6 +30,7 @@ from ..tuning.aiter_tables import installed_tables
 from ..tuning.following import TUNING
 from ..tuning.tuning_file import load_tuning
 from ..versions import installed_versions
+from .block_policy import Block
 
 logger = logging.getLogger(__name__)
 
@@ -144,6 +146,15 @@ class Planner:
         PLANS[key] = plan
         race = Race(operator, problem, plan, engine) if plan.contenders else None
         return Decision(key, intended, plan, entry, race)
+
+    def plan_block(self, posed: Block | str, where: torch.device, gather: Gather) -> Decision | str:
+        """Plan a fused block, or return why this rank or another cannot fuse it."""
+        reasons = gather(posed if isinstance(posed, str) else None)
+        if isinstance(posed, str):
+            return posed
+        if reason := next(filter(None, reasons), None):
+            return f"on another rank, {reason}"
+        return self.plan(MOE, posed.problem, posed.kernel, where, gather)
 
     def enter(self, decision: Decision, layer: str, bind: Bind, forms: int = 1) -> None:
         """Offer a loaded layer to the race. `forms` is how many forms of input `bind` takes."""

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 from ..models.shard import SharedExperts, SharedLayout
 from ..selection import EngineKernel, Host
 from ..settings import Settings
+from .block_policy import Block, Parts
 
 SIXTEEN_BIT_INPUTS = "the checkpoint asks for FP4 activations; they stay in 16 bits here"
 
@@ -90,6 +91,10 @@ class Policy:
     def kernel(self, operator: str, problem: Any, situation: Situation) -> EngineKernel | str:
         """Return what the engine would run for a problem, or why it is left to the engine."""
         return getattr(self, operator)(problem, situation)
+
+    def block(self, parts: Parts, dtype: str, situation: Situation) -> Block | str:
+        """Return the fused block for these layers, or why they run apart."""
+        raise NotImplementedError
 
     def _by_device(
         self, aiter: str, triton: str, config: str, situation: Situation

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
 # When an engine runs the shared expert as one more routed expert, given that its switch is on.
 Fusion = Literal["never", "always", "without EP", "with 256 experts", "with aiter", "on gfx950"]
@@ -29,6 +29,9 @@ class Family:
     sglang_fusion: Fusion = "never"  # unless --disable-shared-experts-fusion
     # SGLang's block that applies the routed scale, which its Triton experts then apply again.
     sglang_scaling_block: str | None = None
+
+    # The gate's type, if the engines' MoE block for this family is one that can be fused.
+    fused_gate: Literal["model's", "float32"] | None = None
 
     # Names within a layer: vLLM's for the modules, and the checkpoint's for one expert's weight.
     dense_mlp: str = "mlp"
@@ -59,6 +62,7 @@ FAMILIES = (
     Family(
         architectures=("DeepseekV2ForCausalLM",),
         model_types=("deepseek_v2",),
+        fused_gate="model's",
         grouped_router=True,
         vllm_fusion="always",
         sglang_scaling_block="DeepseekV2MoE",
@@ -67,6 +71,7 @@ FAMILIES = (
     Family(
         architectures=("DeepseekV3ForCausalLM",),
         model_types=("deepseek_v3", "kimi_k2"),
+        fused_gate="model's",
         shuffleable=_MLA | _MLP,
         grouped_router=True,
         vllm_fusion="always",
@@ -76,6 +81,7 @@ FAMILIES = (
     Family(
         architectures=("DeepseekV32ForCausalLM",),
         model_types=("deepseek_v32",),
+        fused_gate="model's",
         vllm_compiles=False,
         shuffleable=_MLA | _MLP,
         grouped_router=True,
@@ -103,6 +109,7 @@ FAMILIES = (
     Family(
         architectures=("Glm4MoeForCausalLM",),
         model_types=("glm4_moe",),
+        fused_gate="float32",
         shuffleable=_GQA | _MLP,
         grouped_router=True,
         vllm_fusion="always",
@@ -121,6 +128,7 @@ FAMILIES = (
     Family(
         architectures=("GlmMoeDsaForCausalLM",),
         model_types=("glm_moe_dsa",),
+        fused_gate="model's",
         vllm_compiles=False,
         shuffleable=_MLA | _MLP,
         grouped_router=True,
@@ -157,6 +165,7 @@ FAMILIES = (
     Family(
         architectures=("MiniMaxM2ForCausalLM",),
         model_types=("minimax_m2",),
+        fused_gate="float32",
         shuffleable=_GQA,
         checkpoint_expert=_W1,
         fixed={"norm_topk_prob": True},
@@ -202,3 +211,10 @@ def family_of(architecture: str) -> Family:
         if any(fnmatchcase(architecture, pattern) for pattern in family.architectures):
             return family
     return UNKNOWN
+
+
+def served_family(architecture: str, text_config: Any) -> Family:
+    """Return the record of a model that an engine has loaded, or that of its language model."""
+    if (family := family_of(architecture)) is not UNKNOWN:
+        return family
+    return next((each for each in FAMILIES if text_config.model_type in each.model_types), UNKNOWN)

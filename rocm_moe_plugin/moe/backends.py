@@ -10,8 +10,8 @@ from .problem import MoeProblem
 
 
 def _triton_refusal(problem: MoeProblem, layout: str, host: Host) -> str | None:
-    if problem.routing.shared_experts:
-        return "takes a shared expert in tensors of its own, not stacked with the routed ones"
+    if problem.routing.shared_experts and problem.shared_layouts:
+        return "takes shared experts stacked with the routed ones or apart, but not both"
     refusal = ROUTERS.refusal("triton", problem.routing, PLAIN, host)
     return refusal or EXPERTS.refusal("triton", problem.all_experts, layout, host)
 

@@ -36,7 +36,7 @@ class MoeOperator(Operator[MoeProblem]):
     launch_types: ClassVar = {"triton": MoeLaunch}
     ranks_must_agree = True  # it routes, and on fp32 logits where an engine may round them
     tuning_share = 4.0
-    engine_note = "runs {}, with the router and experts that are listed"
+    engine_note = "runs {}, on the kernels that are listed for its layers"
 
     fits = staticmethod(tuned.fits)
     nearby_launches = staticmethod(tuned.nearby_launches)

@@ -39,9 +39,10 @@ class MoeCheck(SelfCheck):
         super().__init__(where)
         p, routing = problem.experts, problem.routing
         self._routing, dtype = routing, getattr(torch, p.dtype)
-        count = p.experts if like_a_model else min(p.experts, 2 * p.top_k)
-        filled = [(p.experts - 1) * i // max(count - 1, 1) for i in range(count)]
-        first = routing.experts - p.experts  # this rank has the last ones
+        routed = p.experts - routing.shared_experts
+        count = routed if like_a_model else min(routed, 2 * p.top_k)
+        filled = [(routed - 1) * i // max(count - 1, 1) for i in range(count)]
+        first = routing.experts - routed  # this rank has the last ones
 
         # As in the experts' check, x has few bits, so that it is quantised exactly.
         x = self._signs(4 * DISTINCT_TOKENS, p.hidden) * 1.75
@@ -57,8 +58,8 @@ class MoeCheck(SelfCheck):
             getattr(torch, problem.bias_dtype or "float32")
         )
 
-        every = torch.arange(routing.experts, dtype=torch.int32, device=where)
-        w13, w2 = sample_weights(p, layout, filled, self._rng)
+        every = torch.arange(first + p.experts, dtype=torch.int32, device=where)
+        w13, w2 = sample_weights(p, layout, [*filled, *range(routed, p.experts)], self._rng)
         shared = [
             sample_weights(replace(p, experts=1), own, [0], self._rng)[index].expert(0)
             for index, own in enumerate(problem.shared_layouts or ())

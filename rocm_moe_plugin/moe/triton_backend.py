@@ -38,8 +38,8 @@ def fused_moe(
     if shared:
         routing = _with_shared_column(routing)
     if launch is None:
-        (experts, hidden, width), more = w.w2.shape, routing.shared_experts
-        sizes = bucket(len(x)), experts + more, routing.experts + more, hidden, width
+        (experts, hidden, width), known = w.w2.shape, routing.experts + routing.shared_experts
+        sizes = bucket(len(x)), experts + bool(shared), known, hidden, width
         gpu = device.describe(x.device)
         launch = launch_settings(gpu, (*sizes, routing.columns), w.w13.spec, w.w2.spec)
 

@@ -16,7 +16,7 @@ FAMILIES = ("deepseek", "minimax")
 FOUR_BIT = {"int4": ("minimax", INT4), "mxfp4": ("gpt-oss", GPT_OSS_MXFP4)}
 ON_TRITON = ["--moe-runner-backend=triton"]  # as on ROCm. NVIDIA's default for four bits is Marlin
 SIZE = Size(layers=3, hidden=1024, heads=16, q_rank=1536, width=256, experts=32, top_k=4)
-TRITON = ON | {f"ROCM_MOE_{name}": "triton" for name in ("ROUTER", "LINEAR", "EXPERTS")}
+TRITON = ON | {f"ROCM_MOE_{name}": "triton" for name in ("ROUTER", "LINEAR", "EXPERTS", "BLOCK")}
 TRITON["ROCM_MOE_STRICT"] = "1"
 OFF = {"ROCM_MOE_PLUGIN": "0"}
 STEPS = 24
@@ -116,7 +116,7 @@ def test_captured_graphs_see_a_live_weight_update(runs, family):
 def test_every_layer_is_ours_and_shuffled_if_allowed(runs, family):
     server = runs(family, "on").server
     assert {entry["backend"] for entry in server.report()["entries"]} == {"triton"}
-    assert server.entries("router") and server.entries("experts")
+    assert server.entries("router") and server.entries("experts") and server.entries("block")
     linears = server.backends("linear")
     plain = {name for name, (_, layout) in linears.items() if layout == "plain"}
     assert plain == ({"kv_b_proj"} if family == "deepseek" else set())
@@ -141,6 +141,6 @@ def test_the_race_runs_on_sglangs_own_layers(runs):
 def test_decode_replays_graphs_that_hold_our_kernels(runs, family):
     """Python launches every operator during capture, and no more for a longer answer."""
     start, short, long = runs(family, "on").calls
-    for operator in start:
+    for operator in "linear", "moe":
         assert start[operator] > 0
         assert long[operator] - short[operator] == short[operator] - start[operator]

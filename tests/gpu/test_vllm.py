@@ -6,14 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.checkpoints import SHARD, write_checkpoint
+from harness.checkpoints import SHARD, Size, write_checkpoint
 from harness.engine import ON, gap, run_engine
+from harness.expert_formats import GPT_OSS_MXFP4, INT4
 from harness.server import serve_one_request
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine, pytest.mark.xdist_group("gpu_engines")]
 STEPS = 40
-TRITON = ON | {f"ROCM_MOE_{name}": "triton" for name in ("ROUTER", "LINEAR", "EXPERTS")}
+TRITON = ON | {f"ROCM_MOE_{name}": "triton" for name in ("ROUTER", "LINEAR", "EXPERTS", "BLOCK")}
 TRITON["ROCM_MOE_STRICT"] = "1"
+SMALL = Size(layers=3, hidden=1024, heads=16, q_rank=1536, width=256, experts=32, top_k=4)
+FOUR_BIT = {  # on the Triton kernels that ROCm has. NVIDIA's default for INT4 is Marlin
+    "int4": ("minimax", INT4, {"moe_backend": "triton"}),
+    "mxfp4": ("gpt-oss", GPT_OSS_MXFP4, {}),
+}
+ROUNDING = 0.1  # no activation is quantised, but a last bit can tip a router's near-tie
 REQUEST = {"prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
 
 
@@ -37,7 +44,7 @@ def runs(tmp_path_factory):
         "shuffled": {"switches": TRITON, "options": noting, "scenario": {"shuffle": True}},
         "sabotaged": {"switches": TRITON, "scenario": {"shuffle": True, "shuffle_kv_b_proj": True}},
     }
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(20) as pool:
         futures = {
             (family, name): pool.submit(
                 run_engine, root / f"{family}{i}", model, steps=STEPS, **how
@@ -46,6 +53,15 @@ def runs(tmp_path_factory):
             for i, (name, how) in enumerate(variants.items())
             if (family, name) != ("minimax", "sabotaged")
         }
+        racing = ON | {"ROCM_MOE_STRICT": "1", "ROCM_MOE_CACHE": str(root / "races")}
+        futures["deepseek", "race"] = pool.submit(
+            run_engine, root / "race", models["deepseek"], steps=STEPS, switches=racing
+        )
+        for name, (family, quantization, options) in FOUR_BIT.items():
+            model = write_checkpoint(root / name, family, SMALL, quantization)
+            for mode, switches in ("off", {}), ("on", TRITON):
+                how = {"steps": STEPS, "switches": switches, "options": options}
+                futures[name, mode] = pool.submit(run_engine, root / f"{name}-{mode}", model, **how)
         futures["serve", "on"] = pool.submit(
             serve_one_request, root / "serve", models["deepseek"], REQUEST, TRITON
         )
@@ -72,6 +88,21 @@ def test_log_probabilities_agree_with_the_plugin_off(runs, family, name):
     assert agrees(runs, family, name)
 
 
+def test_they_agree_after_a_race_on_vllms_own_layers(runs):
+    """In strict mode, an error or a disagreement in a race would have stopped the engine."""
+    report = runs("deepseek", "race").report()
+    print("\n", report["race"], *(entry["notes"] for entry in report["entries"]), sep="\n")
+    assert report["race"] and agrees(runs, "deepseek", "race")
+
+
+@pytest.mark.parametrize("name", FOUR_BIT)
+def test_four_bit_experts_agree_with_vllms(runs, name):
+    off, on = runs(name, "off"), runs(name, "on")
+    assert on.entries("experts")["routed_experts"]["backend"] == "triton"
+    print(f"\n{name}: gap {(apart := gap(on.result['logprobs'], off.result['logprobs'])):.4f}")
+    assert apart < ROUNDING and on.result["compiled_while_serving"] == 0
+
+
 def test_log_probabilities_disagree_if_kv_b_proj_is_shuffled(runs):
     assert runs("deepseek", "sabotaged").entries("linear")["kv_b_proj"]["layout"] == "bpreshuffle"
     assert not agrees(runs, "deepseek", "sabotaged")
@@ -81,7 +112,7 @@ def test_log_probabilities_disagree_if_kv_b_proj_is_shuffled(runs):
 def test_our_kernels_ran_compiled_and_captured(runs, family):
     run = runs(family, "shuffled")
     assert {entry["backend"] for entry in run.report()["entries"]} == {"triton"}
-    assert run.entries("router") and run.entries("experts")
+    assert run.entries("router") and run.entries("experts") and run.entries("block")
     plain = {name for name, entry in run.entries("linear").items() if entry["layout"] == "plain"}
     assert plain == ({"kv_b_proj"} if family == "deepseek" else set())
     assert "torch.compile" in run.log and "Graph capturing finished" in run.log

@@ -32,9 +32,14 @@ SMALL = problem(Routing(16, 2, 4, 2, scale=2.5))
 DEEPSEEK = problem(Routing(256, 8, 8, 4, scale=2.5), 7168, 256)
 
 
-@pytest.mark.parametrize(
-    "case", [SMALL, problem(SMALL.routing, spec=MXFP4, experts=4, global_experts=16, has_bias=True)]
+STACKED = MoeProblem(
+    routing=replace(SMALL.routing, shared_experts=1, shared_weight=0.4),
+    experts=replace(SMALL.experts, experts=17, top_k=3),
 )
+ONE_RANK = problem(SMALL.routing, spec=MXFP4, experts=4, global_experts=16, has_bias=True)
+
+
+@pytest.mark.parametrize("case", [SMALL, STACKED, ONE_RANK])
 def test_our_kernels_pass_the_self_check(case):
     assert MOE.self_check(case, "plain", torch.device(DEVICE)).fault("triton", 2) is None
 

@@ -46,8 +46,7 @@ def test_which_layers_may_be_shuffled(name, rocm, monkeypatch):
     monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)  # never called
     from vllm.model_executor.model_loader.utils import initialize_model
 
-    from rocm_moe_plugin.engines.vllm.layer_facts import keep_plain_reason
-    from rocm_moe_plugin.engines.vllm.survey import linear_kernel
+    from rocm_moe_plugin.engines.vllm.layer_facts import keep_plain_reason, linear_kernel
 
     with torch.device("meta"):
         model = initialize_model(vllm.config)

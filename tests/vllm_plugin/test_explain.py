@@ -91,7 +91,8 @@ def start_up_report(vllm, monkeypatch):
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from rocm_moe_plugin.engines.planner import alone
-    from rocm_moe_plugin.engines.vllm.survey import linear_kernel, survey
+    from rocm_moe_plugin.engines.vllm.layer_facts import linear_kernel
+    from rocm_moe_plugin.engines.vllm.survey import survey
 
     monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 0)
     monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)  # never called

@@ -78,7 +78,7 @@ def test_exports_are_plain_in_every_checkpoint_format(quantization, rocm, tables
     vllm = rocm(env=AITER, quantization=quantization, plug_in=False)
     if quantization in (QUARK, MODELOPT) and vllm.is_older:
         pytest.skip("this vLLM may not load the format's block-FP8 linears")
-    from rocm_moe_plugin.engines.vllm.survey import linear_kernel
+    from rocm_moe_plugin.engines.vllm.layer_facts import linear_kernel
     from rocm_moe_plugin.engines.vllm.weights import unshuffled
 
     layer = vllm.plug_in().linear(n=N, k=K)

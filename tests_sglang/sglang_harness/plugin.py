@@ -21,6 +21,7 @@ def register():
         _show_calls("router", "router")
         _show_calls("linear_op", "linear")
         _show_calls("experts_op", "experts")
+        _show_calls("block", "moe")
 
 
 def _show_calls(module, operator):

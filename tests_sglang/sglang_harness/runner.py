@@ -90,9 +90,7 @@ class Engine:
 
     def report_on_dummy_weights(self, model, gpu, monkeypatch):
         """The start-up report for a config alone. No weight is prepared, and no kernel runs."""
-        from sglang.srt.model_executor import model_runner
         from sglang.srt.model_loader import loader
-        from sglang.srt.models import deepseek_v2, glm4_moe
 
         def skip(process, method, layer):
             return process(method, layer) if _is_cheap(method) else None
@@ -102,15 +100,7 @@ class Engine:
                 spy = functools.partial(_with_original, hook.wrapper, skip)
                 monkeypatch.setattr(hook, "wrapper", spy)
         monkeypatch.setattr(loader.DefaultModelLoader, "_get_all_weights", lambda *_: iter(()))
-        for model_class in (deepseek_v2.DeepseekV2ForCausalLM, glm4_moe.Glm4MoeForCausalLM):
-            name = "shared_experts_fusion_disable_reason"
-            as_on_rocm = mock.patch.object(sys.modules[model_class.__module__], "_is_hip", True)
-            monkeypatch.setattr(
-                model_class, name, classmethod(as_on_rocm(getattr(model_class, name).__func__))
-            )
-        monkeypatch.setattr(model_runner, "model_execution_config", lambda _: None)  # ask again
-        capability = (9, 0) if gpu.arch == "gfx90a" else (9, 4)
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+        fuse_shared_experts(monkeypatch, gpu)
         monkeypatch.setattr(self.planner, "run_check", lambda *_: None)
         self.load(model)
         return self.planner.report.as_json()
@@ -140,6 +130,22 @@ class Engine:
 
     def why(self, suffix):
         return why(self.entry(suffix))
+
+
+def fuse_shared_experts(monkeypatch, gpu):
+    """Let models stack their shared expert with the routed ones, as on this AMD GPU."""
+    from sglang.srt.model_executor import model_runner
+    from sglang.srt.models import deepseek_v2, glm4_moe
+
+    for model_class in (deepseek_v2.DeepseekV2ForCausalLM, glm4_moe.Glm4MoeForCausalLM):
+        name = "shared_experts_fusion_disable_reason"
+        as_on_rocm = mock.patch.object(sys.modules[model_class.__module__], "_is_hip", True)
+        monkeypatch.setattr(
+            model_class, name, classmethod(as_on_rocm(getattr(model_class, name).__func__))
+        )
+    monkeypatch.setattr(model_runner, "model_execution_config", lambda _: None)  # ask again
+    capability = (9, 0) if gpu.arch == "gfx90a" else (9, 4)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
 
 
 def _with_original(wrapper, change, original, *args):

@@ -137,7 +137,7 @@ class Server(Run):
 
     def calls(self, backend):
         """How often Python has launched each operator so far. Needs the `show_calls` scenario."""
-        operators = ("router", "experts", "linear")
+        operators = ("router", "experts", "linear", "moe")
         return {name: self.log.count(f"harness: {name} on {backend}") for name in operators}
 
 

@@ -142,7 +142,8 @@ def _plan(planner: Planner, runner: Any, layer: Any) -> Entry:
         four_bit_inputs=expert_formats.asks_for_four_bit_inputs(layer),
     )
     decision = planner.plan(EXPERTS, problem, engine, where)
-    if decision.plan.backends != {ENGINE} or decision.race:
+    in_block = decision.plan.shared and planner.settings.preferred("block")
+    if decision.plan.backends != {ENGINE} or decision.race or in_block:
         layer.rocm_moe_decision = decision, problem
     return decision.entry
 

@@ -32,11 +32,15 @@ class ServedExperts:
     def __init__(self, layer: Any, key: str, problem: ExpertsProblem, runner: str) -> None:
         self.layer, self.key, self.problem = layer, key, problem
         self.stock = layer.quant_method.apply
-        # Whether the routed scale is the experts' to apply, as in SGLang's Triton runner.
-        self.scales = not fused_moe._use_aiter and (runner == "triton" or fused_moe._is_cuda)
+        self._scales = not fused_moe._use_aiter and (runner == "triton" or fused_moe._is_cuda)
         self.expert_map = _expert_map(layer, problem, global_ids=runner == "aiter")
         self.number = next(_numbers)  # how a compiled graph names this layer
         _served[self.number] = self
+
+    @property
+    def scale(self) -> float:
+        """The routed scale, where it is the experts' to apply, as in SGLang's Triton runner."""
+        return (self._scales and self.layer.moe_runner_config.routed_scaling_factor) or 1.0
 
     def __call__(self, layer: Any, dispatch_output: Any) -> Any:
         x, picks = dispatch_output.hidden_states, dispatch_output.topk_output
@@ -77,8 +81,8 @@ class ServedExperts:
 
     def _ours(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         layer, problem, step = self.layer, self.problem, PLANS[self.key].at(len(x))
-        if self.scales and (scale := layer.moe_runner_config.routed_scaling_factor or 1) != 1:
-            weights = weights * scale
+        if self.scale != 1:
+            weights = weights * self.scale
         w13, w2 = (expert_formats.weight(layer, n, problem.format) for n in expert_formats.GEMMS)
         options: dict[str, Any] = {"activation": problem.activation}
         if problem.has_bias:

@@ -44,7 +44,14 @@ def _load_model(
     lay_out(runner.model)
 
     _Survey(this, importable=hooks).run()
+    blocks = []
+    if hooks.keys() >= {"router", "experts", "block"}:
+        from .block import plan_blocks
+
+        blocks = plan_blocks(planner, runner, _gather_for(runner), this.off["block"])
     planner.race(_gather_for(runner))
+    for block in blocks:
+        block.attach()
     planner.report.rank = replica(runner) * distributed.get_world_size() + distributed.get_rank()
     planner.publish(log=tp_group().rank_in_group == 0)
 

@@ -31,6 +31,7 @@ from ...settings import Settings
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
 from ..allow_list import SHUFFLEABLE
+from ..block_policy import Block, Parts, pose_block
 from ..policy import SIXTEEN_BIT_INPUTS, Policy, Situation
 from .flags import TRUE_VALUES, is_on
 
@@ -104,6 +105,17 @@ HARMLESS_OPTIONS: dict[str, Mapping[str, tuple[object, ...]]] = {
         "dwdp_size": (1,),
         "enable_lora": (False,),
         "enable_paged_experts": (False,),
+    },
+    "block": {
+        **_EVERY_OPERATOR,
+        "enable_eplb": (False,),
+        "enable_lora": (False,),
+        "enable_return_routed_experts": (False,),
+        "enable_waterfill": (False,),
+        "ep_dispatch_algorithm": (),
+        "ep_num_redundant_experts": (0,),
+        "expert_distribution_recorder_mode": (),
+        "init_expert_location": ("trivial",),
     },
 }
 
@@ -239,6 +251,10 @@ def experts_kernel(
     return EngineKernel(TRITON_EXPERTS, is_tuned=tuned, layout=PLAIN, prepares=True)
 
 
+def block_refusal(ep: int) -> str | None:
+    return "under expert parallelism, SGLang maps the router's picks" if ep > 1 else None
+
+
 def triton_config_key(problem: ExpertsProblem) -> tuple[int, str, int]:
     """Return the N, dtype and block size under which SGLang files its experts' tuning."""
     if problem.format.is_four_bit:
@@ -326,6 +342,10 @@ class SglangPolicy(Policy):
             tuned=self._has_tuned(problem, situation.host),
             four_bit_inputs=situation.four_bit_inputs,
         )
+
+    def block(self, parts: Parts, dtype: str, situation: Situation) -> Block | str:
+        routed = parts._replace(shared=())  # a shared expert that is not stacked stays the model's
+        return block_refusal(situation.ep) or pose_block(routed, situation.settings)
 
     def _has_tuned(self, problem: ExpertsProblem, host: Host) -> bool:
         width, dtype, block = triton_config_key(problem)

@@ -25,6 +25,7 @@ from ...topk.operator import ROUTER
 from ...topk.outputs import empty_outputs
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
+from ..block_policy import Part
 from ..planner import PLANS, Gather, Planner
 from . import policy
 from .hooks import Wrappers, by_name, hand_back
@@ -94,6 +95,7 @@ def plan_router(planner: Planner, runner: Any, config: Any, gather: Gather, name
     if isinstance(engine, str):
         return left_to_engine("router", str(routing), engine)
     decision = planner.plan(ROUTER, problem, engine, where, gather)
+    config.rocm_moe_part = Part(problem, decision.plan)
     if decision.plan.backends != {ENGINE} or decision.race:
         if plans.setdefault(_shape(routing), decision.key) == decision.key:
             planner.enter(decision, name, functools.partial(_bind, config))

@@ -62,7 +62,7 @@ def choose(planner: Planner, config: Any, spec: WeightFormat, stock: type | None
 
 def enter(planner: Planner, name: str, routed: Any) -> None:
     """Offer a layer's loaded experts to the start-up race."""
-    experts, config = _served_experts(routed), routed.moe_config
+    experts, config = served_experts(routed), routed.moe_config
     if experts is None or experts.refusal() or not config.rocm_moe_decision.race:
         return
     local = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), experts)  # so no collective
@@ -124,11 +124,12 @@ def engine_kernel(stock: type | None, problem: ExpertsProblem, device: Device) -
 def report_entry(routed: Any) -> Entry | None:
     """Return what was decided for a layer's loaded experts, or None if no hook saw them."""
     entry = getattr(routed.moe_config, "rocm_moe_entry", None)
-    if entry and (experts := _served_experts(routed)) and (reason := experts.refusal()):
+    if entry and (experts := served_experts(routed)) and (reason := experts.refusal()):
         return left_to_engine("experts", entry.shape, reason)
     return entry
 
 
-def _served_experts(routed: Any) -> ServedExperts | None:
+def served_experts(routed: Any) -> ServedExperts | None:
+    """Return the object that runs a layer's experts, if it is ours."""
     experts = getattr(getattr(routed.quant_method, "moe_kernel", None), "fused_experts", None)
     return experts if isinstance(experts, ServedExperts) else None

@@ -80,7 +80,7 @@ class ServedExperts:
             return self._stock.workspace_shapes(M, N, K, *args, **kwargs)
         return (0,), (0,), (M, K)
 
-    def _expert_map(self, given: torch.Tensor | None) -> torch.Tensor | None:
+    def local_ids(self, given: torch.Tensor | None) -> torch.Tensor | None:
         """Return the map from global ids to local ones. For aiter's sake vLLM may give a mask."""
         is_mask = given is not None and self.moe_config.rocm_aiter_fmoe_enabled
         return layer_of(self.moe_config)._expert_map if is_mask else given
@@ -101,7 +101,7 @@ class ServedExperts:
             as_weight(spec, call["w2"], config.w2_scale, plan.layout),
             weights,
             call["topk_ids"].int(),
-            self._expert_map(call["expert_map"]),
+            self.local_ids(call["expert_map"]),
             output,
             step.launch,
             activation=self.problem.activation,

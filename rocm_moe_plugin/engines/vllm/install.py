@@ -8,6 +8,7 @@ from importlib import import_module
 
 import vllm
 
+from ...operators import OPERATORS
 from ...settings import Settings
 from ..patches import MissingSeamError, Patch
 from ..planner import Planner, warn_or_raise
@@ -36,7 +37,7 @@ def install(settings: Settings) -> list[str]:
     own = planner = Planner(settings, f"vLLM {vllm.__version__}", aiter_off, "vllm")
     # Without the first two, stale graphs could load and ranks could disagree.
     if _apply("cache_key", planner) and _apply("worker", planner):
-        for operator in ("router", "linear", "experts"):
+        for operator in OPERATORS:
             if not POLICY.switched_off(operator, settings, os.environ):
                 _apply(operator, planner)
         return _faults(planner)

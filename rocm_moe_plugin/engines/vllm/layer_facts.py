@@ -185,3 +185,13 @@ def compute_device(where: torch.device) -> torch.device:
     if where.type == "cuda" or torch.cuda.is_initialized():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def linear_kernel(layer: torch.nn.Module) -> Any:
+    """Return the layer's FP8 linear kernel, or None. Each checkpoint format keeps it elsewhere."""
+    for owner in ("scheme", "quant_method"):
+        for name in ("fp8_linear", "kernel"):
+            kernel = getattr(getattr(layer, owner, None), name, None)
+            if hasattr(getattr(kernel, "config", None), "weight_shape"):
+                return kernel
+    return None

@@ -35,10 +35,12 @@ from ...selection import AITER_ARCHS, EngineKernel
 from ...settings import Settings
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
+from ..block_policy import Block, Parts, pose_block
 from ..policy import Policy, Situation, width_refusal
 
 OTHER_FORMAT = "they are not INT4, MXFP4, or FP8 with block or per-channel scales"
 SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts for aiter"
+FUSED_ROUTING = "shared experts are fused into the routing"
 MONOLITHIC = "the experts' kernel does its own routing"
 NO_KERNEL = "nothing: vLLM has no kernel for them"
 _EXPERTS_METHODS = {  # the checkpoints' `quant_method`s that the hooks take, by element
@@ -94,6 +96,12 @@ def experts_kernel(
     if is_aiter and problem.format.is_fp8 and device.facts.has_aiter:
         layout = BPRESHUFFLE
     return EngineKernel(name, is_aiter=is_aiter, is_tuned=is_tuned, keep=keep, layout=layout)
+
+
+def block_refusal(dtype: str, has_shared_expert: bool) -> str | None:
+    if has_shared_expert and dtype == "float16":
+        return "in fp16, vLLM may scale the shared expert's output on its own"
+    return None
 
 
 def triton_config_key(spec: WeightFormat) -> tuple[str, int]:
@@ -156,6 +164,8 @@ class VllmPolicy(Policy):
 
     def router(self, problem: RouterProblem, situation: Situation) -> EngineKernel | str:
         routing, device = problem.routing, situation.host.device
+        if situation.shared_experts:
+            return FUSED_ROUTING
         dsv4 = (
             (device.arch == "gfx950" or device.is_nvidia)
             and (routing.experts, routing.top_k) in ((256, 6), (384, 6))
@@ -203,6 +213,9 @@ class VllmPolicy(Policy):
         tuned = bool(self.folder and (self.folder / f"{path}{name}").exists())
         triton = "TritonExperts" if spec.is_fp8 else "TritonWNA16Experts"
         return kernel(triton, is_tuned=tuned)
+
+    def block(self, parts: Parts, dtype: str, situation: Situation) -> Block | str:
+        return block_refusal(dtype, bool(parts.shared)) or pose_block(parts, situation.settings)
 
     def inputs_refusal(self, environ: Mapping[str, str]) -> str | None:
         """Return why 16-bit activations may not stand in for those that a checkpoint asks for."""

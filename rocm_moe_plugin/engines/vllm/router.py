@@ -27,6 +27,7 @@ from ...topk.operator import ROUTER
 from ...topk.outputs import empty_outputs
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
+from ..block_policy import Part
 from ..patches import Patch, require, wrap
 from ..planner import PLANS, Gather, Planner, alone
 from . import policy
@@ -44,6 +45,7 @@ class RouterPlan(NamedTuple):
     entry: Entry
     routing: Routing | None = None  # None where vLLM routes every batch
     key: str = ""
+    part: Part | None = None
 
 
 def patches(planner: Planner) -> list[Patch]:
@@ -61,11 +63,11 @@ def _compute_routing(
     indices_type: torch.dtype | None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    logits, bias = router_logits, _bias(router)
+    logits, bias = router_logits, correction_bias(router)
     if not hasattr(router, "rocm_moe_plan"):  # a layer used on its own, outside any worker
         config = get_current_vllm_config_or_none()
         plan_router(planner, router, logits.shape[1], logits.device, config, alone)
-    _, routing, key = router.rocm_moe_plan
+    _, routing, key, _ = router.rocm_moe_plan
     backend = PLANS[key].at(len(logits)).backend if routing else ENGINE
     if backend == ENGINE or logits.shape[1] != routing.experts:
         return stock(router, hidden_states, logits, indices_type, **kwargs)
@@ -76,7 +78,7 @@ def _compute_routing(
     scale = getattr(router, "routed_scaling_factor", 1.0)
     if (scale, router.top_k) != (routing.scale, routing.top_k):  # changed since loading
         routing = routing_of(router, routing.experts)
-    return run_router(backend, logits, bias, routing, _padding(router, len(logits)))
+    return run_router(backend, logits, bias, routing, padding_mask(router, len(logits)))
 
 
 def plan_router(
@@ -95,7 +97,7 @@ def plan_router(
     if reason := _refusal(router, experts):
         router.rocm_moe_plan = RouterPlan(left_to_engine("router", type(router).__name__, reason))
         return router.rocm_moe_plan.entry
-    routing, bias = routing_of(router, experts), _bias(router)
+    routing, bias = routing_of(router, experts), correction_bias(router)
     dtype = getattr(getattr(vllm_config, "model_config", None), "dtype", torch.bfloat16)
     problem = RouterProblem(
         routing=routing,
@@ -119,7 +121,9 @@ def plan_router(
         rounded = f"vLLM rounds the correction bias to {problem.bias_dtype}"
         entry = replace(entry, notes=(*entry.notes, rounded))
     served = plan.shared or plan.backend != ENGINE
-    router.rocm_moe_plan = RouterPlan(entry, routing if served else None, decision.key)
+    router.rocm_moe_plan = RouterPlan(
+        entry, routing if served else None, decision.key, Part(problem, plan)
+    )
     if race:
         planner.enter(decision, race[0], functools.partial(_bind, router, race[1]))
     return entry
@@ -134,7 +138,7 @@ def _refusal(router: Any, experts: int) -> str | None:
     if type(router) not in ROUTERS:
         return f"it serves {', '.join(cls.__name__ for cls in ROUTERS)} only"
     if getattr(router, "num_fused_shared_experts", 0):
-        return "shared experts are fused into the routing"
+        return policy.FUSED_ROUTING
     if getattr(router, "_hash_indices_table", None) is not None:
         return "experts come from a table of token ids"
     if getattr(router, "bias_vl", None) is not None:
@@ -148,12 +152,12 @@ def _refusal(router: Any, experts: int) -> str | None:
     return None
 
 
-def _bias(router: Any) -> torch.Tensor | None:
+def correction_bias(router: Any) -> torch.Tensor | None:
     bias = getattr(router, "e_score_correction_bias", None)
     return None if bias is None else bias.data
 
 
-def _padding(router: Any, tokens: int) -> torch.Tensor | None:
+def padding_mask(router: Any, tokens: int) -> torch.Tensor | None:
     """Return the mask of the padding rows that must get id -1, if this router masks them."""
     if not (
         _masks_padding(router) and envs.VLLM_MOE_SKIP_PADDING and is_forward_context_available()
@@ -170,7 +174,7 @@ def _masks_padding(router: Any) -> bool:
     # Before 0.35, each class had its own rule, or none.
     if isinstance(router, GroupedTopKRouter):
         return getattr(router, "skip_padding", False)
-    module = unbiased if _bias(router) is None else biased
+    module = unbiased if correction_bias(router) is None else biased
     masks = hasattr(module, "_get_padding_mask") or hasattr(module, "get_moe_padding_mask")
     return masks and not _aiter_is_on()
 

@@ -10,11 +10,12 @@ import torch
 
 from ...report import Entry, left_to_engine
 from ..planner import Gather, Planner
-from .layer_facts import compute_device, experts_problem, linear_refusal, routing_of
+from .layer_facts import compute_device, experts_problem, linear_kernel, linear_refusal, routing_of
 from .policy import MONOLITHIC, OTHER_FORMAT, POLICY
 
 
-def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: Gather) -> None:
+def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: Gather) -> list[Any]:
+    """Return the fused blocks, each of which is to be attached once the race has been run."""
     entries, where = planner.report.layers, compute_device(next(model.parameters()).device)
     planner.host(where)
 
@@ -53,6 +54,12 @@ def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: G
             shape = "{}x{}".format(*kernel.config.weight_shape)
             entries[name] = left_to_engine("linear", shape, reason)
 
+    if planner.missing_hooks.keys() & {"router", "experts", "block"}:  # it imports their modules
+        return []
+    from .block import plan_blocks
+
+    return plan_blocks(planner, model, vllm_config, gather, unhooked("block"))
+
 
 def _router_shape(router: Any, experts: int) -> str:
     with suppress(AttributeError, TypeError, ValueError):  # a class that we do not know
@@ -69,13 +76,3 @@ def _experts_entry(planner: Planner, name: str, routed: Any, unhooked: str | Non
             return entry
     reason = unhooked or OTHER_FORMAT
     return left_to_engine("experts", str(experts_problem(routed.moe_config)), reason)
-
-
-def linear_kernel(layer: torch.nn.Module) -> Any:
-    """Return the layer's FP8 linear kernel, or None. Each checkpoint format keeps it elsewhere."""
-    for owner in ("scheme", "quant_method"):
-        for name in ("fp8_linear", "kernel"):
-            kernel = getattr(getattr(layer, owner, None), name, None)
-            if hasattr(getattr(kernel, "config", None), "weight_shape"):
-                return kernel
-    return None

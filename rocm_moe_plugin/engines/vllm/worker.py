@@ -34,8 +34,10 @@ def _hook(worker: Any, planner: Planner) -> None:
         result = load_model(*args, **kwargs)
         parallel = worker.vllm_config.parallel_config
         gather = functools.partial(_gather, parallel)
-        survey(planner, worker.get_model(), worker.vllm_config, gather)
+        blocks = survey(planner, worker.get_model(), worker.vllm_config, gather)
         race(planner, gather)
+        for block in blocks:
+            block.attach()
         replica = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
         planner.report.rank = replica * parallel.world_size + worker.rank % parallel.world_size
         planner.publish(log=worker.rank % parallel.tensor_parallel_size == 0)

@@ -1,0 +1,150 @@
+"""Serving an MoE block's gate, router and experts in one call.
+
+Each model has its own code round these three, for its shared expert, streams and all-reduce. That
+code stays. For a batch that is ours, the gate and the router hand on a `Deferred` in place of
+their results, and the experts' call does all the work.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers.moe import topk
+from sglang.srt.layers.moe.fused_moe_triton import layer as fused_moe_layer
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+
+from ...models.families import served_family
+from ...moe.dispatch import run_moe
+from ...moe.layer import MoeWeights
+from ...report import left_to_engine
+from ...selection import ENGINE
+from ...tensors import dtype_name
+from .. import block_policy
+from ..block_policy import Block, Part, Parts
+from ..planner import PLANS, Gather, Planner
+from . import expert_formats, policy
+from .experts_op import ServedExperts
+from .hooks import Wrappers
+from .server_facts import architecture, compute_device, release
+
+# Nothing but the router reads their logits, and nothing but the experts their picks.
+_MODULES = ("DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "MiniMaxM2MoE")
+
+
+def wrappers(planner: Planner) -> Wrappers:
+    """Return no wrapper, since only loaded layers are changed."""
+    return {}
+
+
+def plan_blocks(
+    planner: Planner, runner: Any, gather: Gather, off: str | None
+) -> list[ServedBlock]:
+    """Plan a model's blocks and enter them in the race. `off` is why none is to be fused."""
+    family, blocks = served_family(architecture(runner), runner.model_config.hf_text_config), []
+    if runner.is_draft_worker or not family.fused_gate:
+        return []
+    for name, module in runner.model.named_modules():
+        if type(module).__name__ not in _MODULES:
+            continue
+        posed = off or _refusal(planner, module) or _pose(planner, module)
+        decision = planner.plan_block(posed, compute_device(runner), gather)
+        if isinstance(decision, str):
+            planner.report.layers[name] = left_to_engine("block", block_policy.SHAPE, decision)
+            continue
+        assert isinstance(posed, Block)
+        planner.report.layers[name] = decision.entry
+        blocks.append(block := ServedBlock(module, posed, decision.key))
+        planner.enter(decision, name, block.bind)
+    return blocks
+
+
+def _refusal(planner: Planner, module: Any) -> str | None:
+    if release(planner.settings) < (1, 0):
+        return "the plugin fuses it from SGLang 1.0 on"
+    if getattr(module.gate, "e_score_correction_bias_vl", None) is not None:
+        return "image tokens have a bias of their own"
+    return policy.block_refusal(module.experts.moe_ep_size)
+
+
+def _pose(planner: Planner, module: Any) -> Block | str:
+    experts = module.experts.quant_method.apply
+    parts = Parts(
+        getattr(module.topk.topk_config, "rocm_moe_part", None),
+        Part(experts.problem, PLANS[experts.key]) if isinstance(experts, ServedExperts) else None,
+        gate_dtype=dtype_name(module.gate.weight.dtype),
+    )
+    if isinstance(block := block_policy.pose_block(parts, planner.settings), str):
+        return block
+    return block_policy.rescaled(block, experts.scale, shared_too=True)
+
+
+class Deferred(NamedTuple):
+    """In place of logits. It is no tensor, so that any other reader fails, and loudly."""
+
+    hidden_states: torch.Tensor | None = None
+
+
+class ServedBlock:
+    """Sends each call to the fused kernels or to the block's own layers, by its batch size."""
+
+    def __init__(self, module: Any, block: Block, key: str) -> None:
+        self.module, self.problem, self.key = module, block.problem, key
+        self.experts: ServedExperts = module.experts.quant_method.apply
+        self.gate, self.topk = module.gate.forward, module.topk.forward
+        self.gate_is_a_linear = hasattr(module.gate, "skip_bias_add")  # which returns a pair
+
+    def attach(self) -> None:
+        """Take over the three layers' calls, unless no batch size is ours."""
+        if PLANS[self.key].backends != {ENGINE}:
+            self.module.gate.forward, self.module.topk.forward = self._gate, self._topk
+            self.module.experts.quant_method.apply = self._experts
+
+    def _gate(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        traced = torch.compiler.is_compiling() or fused_moe_layer.is_in_tc_piecewise_cuda_graph()
+        if traced or PLANS[self.key].at(len(x)).backend == ENGINE:
+            return self.gate(x, *args, **kwargs)
+        return (Deferred(), None) if self.gate_is_a_linear else Deferred()
+
+    def _topk(self, x: torch.Tensor, logits: Any, **kwargs: Any) -> Any:
+        if isinstance(logits, Deferred):
+            return topk.StandardTopKOutput(None, None, Deferred(x))
+        return self.topk(x, logits, **kwargs)
+
+    def _experts(self, layer: Any, dispatch_output: Any) -> Any:
+        if isinstance(logits := dispatch_output.topk_output.router_logits, Deferred):
+            return StandardCombineInput(hidden_states=self.run(logits.hidden_states))
+        return self.experts(layer, dispatch_output)
+
+    def run(self, x: Any) -> torch.Tensor:
+        """Return the experts' sum for the tokens x, and leave x as it is."""
+        step, config = PLANS[self.key].at(len(x)), self.module.topk.topk_config
+        if step.backend != ENGINE:
+            return run_moe(
+                step.backend, x, self._weights(), self.problem.routing, None, step.launch
+            )
+        logits = self.gate(x.to(self.module.gate.weight.dtype))
+        logits = logits[0] if self.gate_is_a_linear else logits
+        picks = topk.select_experts(x, logits, config, layer_id=0)
+        return self.experts.run(x, picks.topk_weights, picks.topk_ids)
+
+    def _weights(self) -> MoeWeights:
+        layer, p = self.module.experts, self.problem.experts
+        bias = self.module.topk.topk_config.correction_bias
+        w13, w2 = (expert_formats.weight(layer, name, p.format) for name in expert_formats.GEMMS)
+        return MoeWeights(
+            self.module.gate.weight.data,
+            None if bias is None else bias.data,
+            w13,
+            w2,
+            None,
+            None,
+            p.activation,
+            *expert_formats.biases(layer),
+        )
+
+    def bind(self, x: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Return a call for the race."""
+        return functools.partial(self.run, x)

@@ -1,0 +1,139 @@
+"""The fused block in the MoE modules of vLLM's own models, against those modules unfused."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from harness.checkpoints import TINY, model_config
+from harness.launches import triton_launches
+from harness.machines import MI300X
+from harness.oracles import random_input, random_weight, worst_row
+from harness.racing import set_speeds
+from harness.vllm_layers import NO_AITER, load_experts, said
+from rocm_moe_plugin.engines.planner import alone
+
+SIZE = replace(TINY, experts=8, top_k=2, width=128)
+ONE_GROUP = {"n_group": 1, "topk_group": 1}
+GLM = {"architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe", "head_dim": 128}
+GLM |= {"n_routed_experts": 8, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
+MODELS = {
+    "deepseek": model_config("deepseek", SIZE) | ONE_GROUP,
+    "glm": model_config("qwen", SIZE) | ONE_GROUP | GLM,
+    "minimax": model_config("minimax", SIZE),
+}
+TOKENS = {"max_num_batched_tokens": 4, "max_model_len": 4}
+NAME = "model.layers.1.mlp"
+# The unfused block rounds to bf16 before it quantises, and so tips some FP8 roundings.
+ROUNDING = 0.06
+
+
+def build(vllm, family):
+    from vllm.model_executor.layers.fused_moe import config
+    from vllm.model_executor.models import deepseek_v2, glm4_moe, minimax_m2
+
+    hf, options = vllm.config.model_config.hf_config, {"quant_config": vllm.config.quant_config}
+    if family == "deepseek":
+        options["parallel_config"] = vllm.config.parallel_config
+        if hasattr(config, "RoutedScaleMode"):
+            options["routed_scale_mode"] = config.RoutedScaleMode.OUTPUT
+    classes = deepseek_v2.DeepseekV2MoE, glm4_moe.Glm4MoE, minimax_m2.MiniMaxM2MoE
+    module = dict(zip(MODELS, classes, strict=True))[family](hf, prefix=NAME, **options)
+    load_experts(module.experts)
+    module.gate.weight.normal_(0, 0.1)
+    module.experts.router.e_score_correction_bias.normal_(0, 0.1)
+    if shared := getattr(module, "shared_experts", None):
+        shared.act_fn.forward = shared.act_fn.forward_native  # vLLM's own needs a GPU
+    for linear in module.modules():
+        if hasattr(linear, "weight_scale_inv"):
+            values, scale = random_weight(*linear.weight.shape)
+            linear.weight.data.copy_(values)
+            linear.weight_scale_inv.data.copy_(scale)
+            linear.quant_method.process_weights_after_loading(linear)
+    return module
+
+
+@pytest.fixture
+def start(rocm, workspace, monkeypatch):
+    """Return a function that gives a loaded module's forward, its blocks and its report entry."""
+
+    def run(family, env=None, changes=None, **options):
+        model = MODELS[family] | (changes or {})
+        vllm = rocm(MI300X, NO_AITER | (env or {}), model=model, **TOKENS, **options)
+        from vllm.forward_context import set_forward_context
+
+        from rocm_moe_plugin.engines.vllm.survey import survey
+        from rocm_moe_plugin.engines.vllm.worker import race
+
+        workspace()
+        monkeypatch.setattr(vllm.planner, "run_check", lambda *_: None)  # tests/moe has that
+        monkeypatch.setattr("vllm.envs.VLLM_DISABLE_SHARED_EXPERTS_STREAM", True)
+        module = build(vllm, family)
+        monkeypatch.setattr(module.experts, "_maybe_reduce_final_output", lambda y, *_: y)
+        blocks = survey(vllm.planner, torch.nn.ModuleDict({"mlp": module}), vllm.config, alone)
+        for key in [key for key in vllm.planner._entrants if not key.startswith("block")]:
+            del vllm.planner._entrants[key]  # vLLM's own kernels do not run here
+        race(vllm.planner, alone)
+
+        def forward(x):
+            with set_forward_context(None, vllm.config):
+                return module(x)
+
+        return forward, blocks, vllm.planner.report.layers["mlp"]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("family", "parallel"),
+    [*((name, {}) for name in MODELS), ("minimax", {"tp": 2, "enable_expert_parallel": True})],
+    ids=[*MODELS, "EP"],
+)
+def test_four_launches_give_the_unfused_modules_result(family, parallel, start):
+    forward, [block], entry = start(family, **parallel)
+    x = random_input(3, 256)
+    unfused = forward(x)
+    block.attach()
+    assert entry.backend == "triton" and worst_row(forward(x), unfused) < ROUNDING
+    with triton_launches() as launched:
+        forward(x)
+    assert len(launched) == 4, launched
+
+
+@pytest.mark.parametrize("family", ["deepseek", "glm"])
+def test_batches_that_it_loses_go_back_to_the_runner(family, start, monkeypatch):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
+    forward, [block], entry = start(family)
+    assert [(swap.first, swap.last) for swap in entry.swaps] == [(1, 1)], said(entry)
+    x = random_input(3, 256)
+    unfused = forward(x)
+    block.attach()
+    assert worst_row(forward(x), unfused) < 0.01
+    for tokens in 1, 3:
+        with triton_launches() as launched:
+            forward(x[:tokens])
+        assert ("gate_logits" in launched) == (tokens == 1)
+
+
+def test_a_block_that_never_wins_leaves_the_model_as_it_is(start, monkeypatch):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 10})
+    _, [block], entry = start("minimax")
+    before = dict(vars(block.module)), dict(vars(block.runner))
+    block.attach()
+    assert entry.backend == "engine" and (vars(block.module), vars(block.runner)) == before
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [
+        ({"env": {"ROCM_MOE_BLOCK": "off"}}, "ROCM_MOE_BLOCK=off"),
+        ({"env": {"ROCM_MOE_ROUTER": "torch"}}, "ROCM_MOE_ROUTER=torch"),
+        ({"env": {"ROCM_MOE_EXPERTS": "off"}}, "its experts are left to the engine"),
+        ({"env": {"ROCM_MOE_LINEAR": "off"}}, "its shared expert is left to the engine"),
+        ({"changes": {"n_shared_experts": 2}}, "of the routed ones' size"),
+        ({"dtype": "float16"}, "in fp16"),
+    ],
+)
+def test_the_report_says_why_a_block_is_not_fused(how, reason, start):
+    _, blocks, entry = start("deepseek", **how)
+    assert not blocks and entry.backend == "engine" and reason in said(entry)
