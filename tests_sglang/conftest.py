@@ -14,6 +14,7 @@ from sglang_harness.server import OFFLINE, ON_THE_CPU, write_site
 os.environ.update(OFFLINE | ON_THE_CPU)
 
 from harness.checkpoints import COMPRESSED_TENSORS, FP8, TINY, write_checkpoint
+from harness.oracles import aligned
 from rocm_moe_plugin.settings import Settings
 from sglang_harness.runner import Engine, start_runner, switch_aiter_on
 from tests.conftest import _seeded, pretend, tables  # noqa: F401
@@ -102,7 +103,7 @@ def sglangs_triton(engine, monkeypatch):
     """Lets SGLang's Triton experts run in the interpreter."""
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 
-    monkeypatch.setattr(fused_moe, "moe_align_block_size", _aligned)
+    monkeypatch.setattr(fused_moe, "moe_align_block_size", aligned)
     # The ops are registered for GPUs alone, but their bodies are Python and Triton.
     as_if_on_a_gpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     for name in ("outplace_fused_experts", "inplace_fused_experts"):
@@ -110,18 +111,10 @@ def sglangs_triton(engine, monkeypatch):
         monkeypatch.setattr(fused_moe, name, functools.partial(op.redispatch, as_if_on_a_gpu))
 
 
-def _aligned(ids, block, experts, *_, **__):
-    """In place of SGLang's compiled sort: each expert's picks, padded to whole blocks."""
-    picks = [(ids.flatten() == expert).nonzero()[:, 0] for expert in range(experts)]
-    padded = [torch.nn.functional.pad(p, (0, -len(p) % block), value=ids.numel()) for p in picks]
-    owners = torch.cat([torch.full((len(p) // block,), e) for e, p in enumerate(padded)])
-    return torch.cat(padded).int(), owners.int(), torch.tensor([len(owners) * block]).int()
-
-
 def _set_options(monkeypatch, options):
     """For the plugin's eyes only: SGLang itself could not run most of them on a CPU."""
-    from rocm_moe_plugin.engines.sglang import loading, model_load, server_facts
+    from rocm_moe_plugin.engines.sglang import experts, loading, model_load, server_facts
 
     real = server_facts.option
-    for module in (server_facts, loading, model_load):
+    for module in (server_facts, experts, loading, model_load):
         monkeypatch.setattr(module, "option", lambda r, name: options.get(name, real(r, name)))

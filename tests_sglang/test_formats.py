@@ -250,3 +250,10 @@ def test_mxfp4_is_reloaded_in_place(start, checkpoint):
     assert engine.updater.update_weights_from_disk(str(new), "auto")[0]
     assert error(layer, new) < FOUR_BIT_ERROR
     assert [parameter.data_ptr() for parameter in layer.parameters()] == addresses
+
+
+def test_mxfp4_is_not_exported_in_our_layout(start, model, tmp_path):
+    engine = start("experts")
+    engine.load(model(FP4_EXPERTS))
+    with pytest.raises(RuntimeError, match="ROCM_MOE_EXPERTS=off"):
+        engine.exporter.save_sharded_model(str(tmp_path))

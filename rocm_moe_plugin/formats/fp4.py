@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from dataclasses import dataclass
 from numbers import Real
@@ -11,6 +12,8 @@ import torch
 from ..tensors import FLOATS, check_tensor, dense
 from .spec import FORMATS, WeightFormat
 from .weight import Weight, check_unshuffled, column_major, nibbles
+
+logger = logging.getLogger(__name__)
 
 SCALE_TYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 _BYTES = (torch.uint8, torch.int8)
@@ -112,6 +115,13 @@ def _has_small_scales(scale: torch.Tensor, format: str) -> bool:
     if format != "mxfp4" or largest not in _SMALL_SCALES:
         return False
     return int((scale - 1).min()) + 1 in _SMALL_SCALES  # byte 0, which pads with zeros, wraps round
+
+
+def warn_of_large_scales(scale: torch.Tensor, name: str) -> None:
+    """Warn of MXFP4 scale bytes that serving would misread, as it assumes `small_scales`."""
+    if not scale.is_meta and (largest := int(scale.max())) >= _SMALL_SCALES.stop:
+        found = "NaN" if largest == 0xFF else f"2^{largest - 127}"
+        logger.warning("%s has a scale of %s; those above 2^32 count as infinite", name, found)
 
 
 def _for_each_group(

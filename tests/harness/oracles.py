@@ -129,3 +129,11 @@ def grouped(x, weight, sizes):
     runs = x.double().split([*sizes, len(x) - sum(sizes)])
     products = [run @ w.double().T for run, w in zip(runs, weight.unbind(), strict=False)]
     return torch.cat([*products, products[0].new_zeros(len(runs[-1]), weight.shape[1])])
+
+
+def aligned(ids, block, experts, *_, **__):
+    """In place of the engines' compiled sort: each expert's picks, padded to whole blocks."""
+    picks = [(ids.flatten() == expert).nonzero()[:, 0] for expert in range(experts)]
+    padded = [torch.nn.functional.pad(p, (0, -len(p) % block), value=ids.numel()) for p in picks]
+    owners = torch.cat([torch.full((len(p) // block,), e) for e, p in enumerate(padded)])
+    return torch.cat(padded).int(), owners.int(), torch.tensor([len(owners) * block]).int()

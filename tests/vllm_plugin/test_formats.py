@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 from harness import expert_formats as formats
 from harness.checkpoints import FP8, TINY, model_config, write_checkpoint
 from harness.machines import MI250X, MI300X, MI355X, R9700
-from harness.oracles import random_input, random_picks, worst_row
-from harness.vllm_layers import AITER, NO_AITER, said
+from harness.oracles import aligned, random_input, random_picks, worst_row
+from harness.racing import set_speeds
+from harness.vllm_layers import AITER, NO_AITER, said, warnings
 
 SIZE = replace(TINY, layers=1, width=128, experts=4, top_k=2)
 FEW_TOKENS = {"max_num_batched_tokens": 2, "max_model_len": 2}
@@ -186,3 +187,53 @@ def test_other_int4_stays_with_vllm(declared, reason, build):
 def test_where_vllm_has_no_kernel_a_refusal_gives_both_reasons(build):
     with pytest.raises(NotImplementedError, match=r"No MXFP4.*Nor does.*LoRA"):
         build(formats.GPT_OSS_MXFP4, MI250X, enable_lora=True)
+
+
+def test_int4_races_vllms_tuned_kernel_on_the_same_weights(build, monkeypatch):
+    """vLLM's own Triton GEMM runs, in the interpreter, which has no bf16."""
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
+    choice = "rocm_moe_plugin.engines.vllm.experts_choice"
+    build(formats.INT4)  # the platform must be in place before vLLM's layers are imported
+    from vllm.model_executor.layers.fused_moe.experts import triton_moe
+
+    from rocm_moe_plugin.engines.vllm import install
+    from rocm_moe_plugin.engines.vllm.experts_choice import enter
+
+    def silu_and_mul(_, kind, out, both):
+        gate, up = both.float().chunk(2, 1)
+        out.copy_(gate * gate.sigmoid() * up)
+        calls.append(len(out))
+
+    calls, stock = [], triton_moe.TritonWNA16Experts
+    monkeypatch.setattr(f"{choice}.get_moe_configs", lambda *_: {})
+    monkeypatch.setattr(triton_moe, "moe_align_block_size", aligned)
+    monkeypatch.setattr(stock, "activation", silu_and_mul)
+    monkeypatch.setattr(stock, "moe_sum", lambda _, picks, out: out.copy_(picks.sum(1)))
+    served = build(formats.INT4, env=NO_AITER | {"ROCM_MOE_STRICT": "1"}, dtype="float16").load()
+    assert served.entry.backend == "engine"
+    enter(install.planner, "experts", served.routed)
+    install.planner.race()
+
+    x, weights, ids = inputs()
+    for tokens in 1, 2:
+        calls.clear()
+        call = x[:tokens].half(), weights[:tokens], ids[:tokens]
+        assert worst_row(served(*call), served.expected(*call)) < SIXTEEN_BIT
+        assert bool(calls) == (tokens == 2)
+
+
+def test_the_report_says_when_fp4_activations_stay_in_16_bits(build):
+    assert "they stay in 16 bits" in said(build(formats.QUARK_MXFP4).entry)
+
+
+def test_four_bit_weights_that_may_be_processed_already_stay_with_vllm(build):
+    served = build(formats.INT4, load_format="sharded_state")
+    assert served.entry.backend == "engine" and "--load-format sharded_state" in said(served.entry)
+
+
+def test_a_scale_that_would_be_misread_is_warned_of(build, caplog):
+    served = build(formats.GPT_OSS_MXFP4).load()
+    assert not warnings(caplog)
+    served.routed.w2_weight_scale.data[1, 2, 0] = 0xFF
+    served.routed.quant_method.process_weights_after_loading(served.routed)
+    assert "w2_weight_scale has a scale of NaN" in warnings(caplog)[0]

@@ -13,7 +13,7 @@ import torch
 from ...formats import spec
 from ...formats.block_fp8 import BlockScaleWeight
 from ...formats.channel_fp8 import ChannelScaleWeight
-from ...formats.fp4 import Fp4Weight
+from ...formats.fp4 import Fp4Weight, warn_of_large_scales
 from ...formats.int4 import Int4Weight
 from ...formats.spec import BLOCK, BPRESHUFFLE, PLAIN, Activation, WeightFormat
 from ...formats.weight import Weight, column_major
@@ -124,6 +124,7 @@ def lay_out_scales(layer: Any, format: WeightFormat) -> None:
             continue
         exponents = scale.data if scale.element_size() == 1 else scale.to(torch.float8_e8m0fnu)
         scale.data = column_major(exponents.view(torch.uint8)).view(exponents.dtype)
+        warn_of_large_scales(scale.data.view(torch.uint8), f"{gemm} of layer {layer.layer_id}")
 
 
 def biases(layer: Any) -> list[torch.Tensor]:

@@ -24,11 +24,11 @@ from ...selection import ENGINE
 from ...tensors import dtype_name
 from ..patches import Patch, set_item
 from ..planner import Planner
-from . import expert_formats, model_load, policy
+from . import expert_formats, model_load, policy, weights
 from .expert_formats import GEMMS, NotServedError
 from .experts_op import ServedExperts
 from .hooks import Wrappers, find
-from .server_facts import compute_device, max_tokens, release
+from .server_facts import compute_device, max_tokens, option, release
 
 _QUANTIZATION = "sglang.srt.layers.quantization"
 _MXFP4_METHODS = (
@@ -56,6 +56,7 @@ def wrappers(planner: Planner) -> Wrappers:
         found |= {f"{cls}.process_weights_after_loading": _keep_mxfp4 for cls in _MXFP4_METHODS}
         found[f"{_MXFP4_METHODS[0]}.create_weights"] = _without_aiters_padding
         found[f"{_QUANTIZATION}.mxfp4.Mxfp4Config.from_config"] = _accept_mxfp4
+        found |= weights.export_wrappers()
     return found
 
 
@@ -159,6 +160,8 @@ def _problem(planner: Planner, runner: Any, layer: Any) -> ExpertsProblem:
         raise NotServedError("an all-to-all backend arranges their tokens")
     if format == MXFP4 and not _KNOWS_MXFP4:
         raise NotServedError("the plugin serves MXFP4 from SGLang 1.0 on")
+    if format == MXFP4 and (reason := policy.loader_refusal(option(runner, "load_format"))):
+        raise NotServedError(reason)
     # No name tells this. A nightly's number is too low, which errs on the safe side.
     if format.is_fp8 and fused_moe._use_aiter and release(planner.settings) < (1, 0):
         raise NotServedError("with aiter on, SGLang before 1.0 may shuffle them for any runner")

@@ -132,14 +132,21 @@ def option_refusal(
             return f"it stands aside under --{name.replace('_', '-')}"
     if operator != "linear":
         return None
-    if (loader := option("load_format")) not in (None, *_CHECKPOINT_LOADERS):
-        return f"--load-format {loader} may bring weights that SGLang has laid out already"
+    if reason := loader_refusal(option("load_format")):
+        return reason
     if option("moe_a2a_backend") == "megamoe":  # it takes in the shared experts
         return "it stands aside under --moe-a2a-backend megamoe"
     named = option("fp8_gemm_runner_backend")
     if named not in (None, "auto", "aiter") and not settings.preferred("linear"):
         return f"--fp8-gemm-backend {named} names another kernel"
     return None
+
+
+def loader_refusal(loader: object) -> str | None:
+    """Return why the loaded bytes may not be the checkpoint's own, or None."""
+    if loader in (None, *_CHECKPOINT_LOADERS):
+        return None
+    return f"--load-format {loader} may bring weights that SGLang has laid out already"
 
 
 def runs_aiter(host: Host) -> bool:

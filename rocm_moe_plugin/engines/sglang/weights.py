@@ -16,7 +16,7 @@ from ...formats.layout import shuffle, unshuffle
 from ...gemm.problem import BPRESHUFFLE, PLAIN
 from .hooks import Wrappers, find
 
-_REMEDY = "Start the server with ROCM_MOE_LINEAR=off to allow it."
+_REMEDY = "Start the server with ROCM_MOE_LINEAR=off and ROCM_MOE_EXPERTS=off to allow it."
 NO_UPDATE = (
     "rocm-moe-plugin refuses this weight update: SGLang cannot load e4m3fn weights over the "
     "e4m3fnuz ones that it has made for this GPU. Restart the server on the new weights."
@@ -27,19 +27,27 @@ NO_EXPORT = (
 )
 
 
-def wrappers() -> Wrappers:
+def _component(name: str) -> str:
+    """Return the dotted name of a part of the model runner. Older runners do it all themselves."""
     runner = "sglang.srt.model_executor.model_runner"
-    updater = f"{runner}_components.weight_updater.WeightUpdater"
-    exporter = f"{runner}_components.weight_exporter.WeightExporter"
-    updater, exporter = (
-        name if find(name) else f"{runner}.ModelRunner" for name in (updater, exporter)
-    )
+    return part if find(part := f"{runner}_components.{name}") else f"{runner}.ModelRunner"
+
+
+def wrappers() -> Wrappers:
+    updater = _component("weight_updater.WeightUpdater")
     distributed = f"{updater}.load_weights_from_distributed"
     return {
         f"{updater}.update_weights_from_disk": _update,
         f"{updater}.update_weights_from_ipc": _update,
         f"{updater}.update_weights_from_tensor": _update,
         distributed if find(distributed) else distributed.replace("load_", "update_"): _update,
+        **export_wrappers(),
+    }
+
+
+def export_wrappers() -> Wrappers:
+    exporter = _component("weight_exporter.WeightExporter")
+    return {
         f"{exporter}.save_remote_model": _save,
         f"{exporter}.save_sharded_model": _save,
         f"{exporter}.send_weights_to_remote_instance": _send,
@@ -87,11 +95,17 @@ def _update(update: Callable[..., Any], updater: Any, *args: Any, **kwargs: Any)
         lay_out(model)
 
 
+def _is_laid_out(exporter: Any) -> bool:
+    """Whether any weight is in a layout of ours: a served linear, or MXFP4 experts."""
+    layers = _model_of(exporter).modules()
+    return any(is_served(layer) or hasattr(layer, "rocm_moe_keeps_mxfp4") for layer in layers)
+
+
 def _save(save: Callable[..., Any], exporter: Any, *args: Any, **kwargs: Any) -> Any:
-    if _served(_model_of(exporter)):
+    if _is_laid_out(exporter):
         raise RuntimeError(NO_EXPORT)
     return save(exporter, *args, **kwargs)
 
 
 def _send(send: Callable[..., Any], exporter: Any, *args: Any, **kwargs: Any) -> Any:
-    return (False, NO_EXPORT) if _served(_model_of(exporter)) else send(exporter, *args, **kwargs)
+    return (False, NO_EXPORT) if _is_laid_out(exporter) else send(exporter, *args, **kwargs)

@@ -14,6 +14,7 @@ from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
 
 from ... import device
 from ...experts.problem import ExpertsProblem
+from ...formats.spec import BLOCK_FP8, SILU
 from ...gemm.problem import BLOCK, LinearProblem
 from ...gemm.weight import BlockScaleWeight
 from ...selection import EngineKernel
@@ -96,6 +97,8 @@ def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight
 
     from ..vllm.experts_choice import engine_kernel
 
+    if problem.format != BLOCK_FP8 or problem.activation != SILU or problem.has_bias:
+        raise NotImplementedError("only block-FP8 experts with SiLU and no biases are built alone")
     where, total = w13.data.device, problem.global_experts or problem.experts
     _start_one_rank(where)
     ranks = total // problem.experts

@@ -36,17 +36,20 @@ from .layer_facts import (
     is_resident,
     layer_of,
     values_name,
+    values_of,
 )
 
 
-def choose(planner: Planner, config: Any, spec: WeightFormat, stock: type | None) -> type | None:
+def choose(
+    planner: Planner, config: Any, spec: WeightFormat, stock: type | None, input_bits: int = 16
+) -> type | None:
     """Plan a layer. Return our class for its experts, or None if `stock`, vLLM's own, stays."""
     problem, named = experts_problem(config, spec), planner.settings.preferred("experts")
     if reason := policy.experts_refusal(problem) or config_refusal(config, spec, stock, named):
         decline(config, reason, spec)
         return None
     where = compute_device(torch.device(config.device))
-    engine = engine_kernel(stock, problem, planner.host(where).device)
+    engine = engine_kernel(stock, problem, planner.host(where).device, input_bits == 4)
     if engine.is_aiter:  # it has vLLM send 16-bit tokens
         problem = replace(problem, quantized_input=False)
     if layer_of(config).apply_router_weight_on_input:  # each kernel wants that done its own way
@@ -66,7 +69,7 @@ def enter(planner: Planner, name: str, routed: Any) -> None:
     if experts is None or experts.refusal() or not config.rocm_moe_decision.race:
         return
     local = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), experts)  # so no collective
-    w13, w2 = (getattr(routed, values_name(routed, part)) for part in ("w13", "w2"))
+    w13, w2 = (values_of(routed, part) for part in ("w13", "w2"))
     options = {"activation": routed.activation, "apply_router_weight_on_input": False}
     options |= {"global_num_experts": routed.global_num_experts, "expert_map": routed.expert_map}
 
@@ -76,7 +79,7 @@ def enter(planner: Planner, name: str, routed: Any) -> None:
             ids[:, -shared:] = torch.arange(len(w13) - shared, len(w13), device=ids.device)
         return functools.partial(local.apply, x, w13, w2, weights, ids, **options)
 
-    if is_resident(w13):
+    if is_resident(getattr(routed, values_name(routed, "w13"))):
         planner.enter(config.rocm_moe_decision, name, bind)
 
 
@@ -108,7 +111,9 @@ def config_refusal(config: Any, spec: WeightFormat, stock: Any, named: str | Non
     return None
 
 
-def engine_kernel(stock: type | None, problem: ExpertsProblem, device: Device) -> EngineKernel:
+def engine_kernel(
+    stock: type | None, problem: ExpertsProblem, device: Device, four_bit_inputs: bool = False
+) -> EngineKernel:
     """Describe vLLM's class of experts. It has none for MXFP4 on some GPUs."""
     name = stock.__name__ if stock else policy.NO_KERNEL
     dtype, block = policy.triton_config_key(problem.format)
@@ -118,7 +123,9 @@ def engine_kernel(stock: type | None, problem: ExpertsProblem, device: Device) -
         and get_moe_configs(problem.experts, problem.width, dtype, block, block) is not None
     )
     is_aiter = name.startswith("Aiter") and not missing("aiter")
-    return policy.experts_kernel(name, problem, device, is_aiter=is_aiter, is_tuned=tuned)
+    return policy.experts_kernel(
+        name, problem, device, is_aiter=is_aiter, is_tuned=tuned, four_bit_inputs=four_bit_inputs
+    )
 
 
 def report_entry(routed: Any) -> Entry | None:

@@ -25,7 +25,7 @@ def as_weight(spec: WeightFormat, data: torch.Tensor, scale: torch.Tensor, layou
     if spec == MXFP4:
         return Fp4Weight(data, scale, None, spec.name, small_scales=True)
     if spec.is_four_bit:
-        return Int4Weight(data, scale)
+        return Int4Weight(data.view(torch.int32), scale)
     if spec == CHANNEL_FP8:
         return ChannelScaleWeight(data, scale.view(data.shape[:2]), layout)
     return BlockScaleWeight(data, scale, layout, spec.scale_rows)

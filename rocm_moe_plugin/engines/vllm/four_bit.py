@@ -14,21 +14,26 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
-from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.config import (
+    FusedMoEQuantConfig,
+    int4_w4a16_moe_quant_config,
+)
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.utils import replace_parameter
 
+from ...formats.fp4 import warn_of_large_scales
 from ...formats.spec import INT4_BY_GROUP, MXFP4, PLAIN, WeightFormat
 from ..patches import Patch, wrap
 from ..planner import Planner
 from . import policy, weights
 from .experts_choice import choose, decline
 from .experts_kernel import as_weight
-from .layer_facts import remember_layer, values_name
+from .layer_facts import loader_refusal, remember_layer, values_name, values_of
 
 _MXFP4_SELECTORS = (  # by the module that has imported each
     ("mxfp4", "select_mxfp4_moe_backend"),
@@ -93,7 +98,8 @@ def _get_quant_method(
     elif stored and (reason := _refusal(layer, stored)):
         decline(moe_config, reason, stored.format)
     elif stored:
-        ours = choose(planner, moe_config, stored.format, None if refused else _experts_cls(method))
+        own = None if refused else _experts_cls(method)
+        ours = choose(planner, moe_config, stored.format, own, stored.input_bits)
     if ours:
         method.__class__, method.experts_cls = _served_class(method.__class__), ours
         method.mxfp4_backend = Mxfp4MoeBackend.EMULATION  # if a model asks: bytes as loaded
@@ -125,6 +131,8 @@ def _refusal(layer: Any, stored: Stored) -> str | None:
     seams = "_get_quant_method", "forward_modular"
     if any(getattr(type(layer), name) is not getattr(RoutedExperts, name) for name in seams):
         return f"the model runs them through its own {type(layer).__name__}"
+    if reason := loader_refusal(get_current_vllm_config()):
+        return reason
     return policy.POLICY.inputs_refusal(os.environ) if stored.input_bits < 16 else None
 
 
@@ -153,15 +161,21 @@ class ServedMethod(FusedMoEMethodBase):
             weights.prepare_scale(layer, scale)
             parts = getattr(layer, values).data, getattr(layer, scale).data
             as_weight(self.experts_cls.problem.format, *parts, PLAIN).check(name)
+            if self.experts_cls.problem.format == MXFP4:
+                warn_of_large_scales(parts[1], f"{layer.layer_name}.{scale}")
         config = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         tables = layer._expert_routing_tables()
         prepare = maybe_make_prepare_finalize(self.moe, config, tables, allow_new_interface=True)
         self.moe_kernel = FusedMoEKernel(prepare, self.experts_cls(self.moe, config))
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        spec = self.experts_cls.problem.format
+        if spec != MXFP4 and not self.moe.has_bias:  # as vLLM's own kernel needs it, to take calls
+            scales = layer.w13_weight_scale, layer.w2_weight_scale
+            return int4_w4a16_moe_quant_config(*scales, None, None, block_shape=[0, spec.group])
         # vLLM's loaders have zeroed w2's bias on every tensor-parallel rank but the first.
         return FusedMoEQuantConfig.make(
-            weight_dtype="mxfp4" if self.experts_cls.problem.format == MXFP4 else "int4",
+            weight_dtype="mxfp4" if spec == MXFP4 else "int4",
             w1_scale=layer.w13_weight_scale,
             w2_scale=layer.w2_weight_scale,
             w1_bias=getattr(layer, "w13_bias", None),
@@ -179,8 +193,8 @@ class ServedMethod(FusedMoEMethodBase):
     ) -> torch.Tensor:
         return self.moe_kernel.apply(
             x,
-            getattr(layer, values_name(layer, "w13")),
-            getattr(layer, values_name(layer, "w2")),
+            values_of(layer, "w13"),
+            values_of(layer, "w2"),
             topk_weights,
             topk_ids,
             activation=layer.activation,

@@ -72,10 +72,16 @@ def _scales_refusal(weight_key: Any, activation_key: Any) -> str | None:
     return "its scales are not dynamic 1x128 for inputs and 128x128 for weights"
 
 
+def loader_refusal(vllm_config: Any) -> str | None:
+    """Return why the loaded bytes may not be the checkpoint's own, or None."""
+    if (load_format := vllm_config.load_config.load_format) in _CHECKPOINT_LOADERS:
+        return None
+    return f"--load-format {load_format} may bring weights that were processed already"
+
+
 def keep_plain_reason(vllm_config: Any, layer: Any) -> str | None:
-    load_format = vllm_config.load_config.load_format
-    if load_format not in _CHECKPOINT_LOADERS:
-        return f"--load-format {load_format} may bring weights that were processed already"
+    if reason := loader_refusal(vllm_config):
+        return reason
     transfer = getattr(vllm_config, "weight_transfer_config", None)
     if transfer is not None and transfer.backend not in _WHOLE_WEIGHT_TRANSFERS:
         return f"the {transfer.backend} weight transfer may write into it directly"
@@ -158,6 +164,12 @@ def values_name(layer: Any, name: str) -> str:
     """Return the name of the parameter that has the values of "w13" or "w2"."""
     packed = f"{name}_weight_packed"  # as compressed-tensors has it
     return packed if hasattr(layer, packed) else f"{name}_weight"
+
+
+def values_of(layer: Any, name: str) -> torch.Tensor:
+    """Return the values of "w13" or "w2" as vLLM's kernels take them: INT4 in bytes."""
+    values = getattr(layer, values_name(layer, name))
+    return values.view(torch.uint8) if values.dtype == torch.int32 else values
 
 
 def is_resident(weight: torch.Tensor) -> bool:

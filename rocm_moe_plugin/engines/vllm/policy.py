@@ -26,6 +26,7 @@ from ...formats.spec import (
     MXFP4,
     NVFP4,
     PLAIN,
+    SILU,
     WeightFormat,
 )
 from ...gemm.problem import LinearProblem
@@ -36,7 +37,7 @@ from ...settings import Settings
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
 from ..block_policy import Block, Parts, pose_block
-from ..policy import Policy, Situation, width_refusal
+from ..policy import SIXTEEN_BIT_INPUTS, Policy, Situation, width_refusal
 
 OTHER_FORMAT = "they are not INT4, MXFP4, or FP8 with block or per-channel scales"
 SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts for aiter"
@@ -89,13 +90,17 @@ def experts_kernel(
     *,
     is_aiter: bool = False,
     is_tuned: bool = False,
+    four_bit_inputs: bool = False,
 ) -> EngineKernel:
     """Describe the class of experts that vLLM would run."""
     keep = "vLLM has a HIP kernel for this GPU" if name.startswith("Rdna3") else None
-    layout = PLAIN if name == "TritonExperts" else None
+    is_plain_mlp = problem.activation == SILU and not problem.has_bias
+    reads_ours = name == "TritonExperts" or (name == "TritonWNA16Experts" and is_plain_mlp)
+    layout = PLAIN if reads_ours else None
     if is_aiter and problem.format.is_fp8 and device.facts.has_aiter:
         layout = BPRESHUFFLE
-    return EngineKernel(name, is_aiter=is_aiter, is_tuned=is_tuned, keep=keep, layout=layout)
+    caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
+    return EngineKernel(name, is_aiter, is_tuned, keep=keep, layout=layout, caveat=caveat)
 
 
 def block_refusal(dtype: str, has_shared_expert: bool) -> str | None:
@@ -199,7 +204,12 @@ class VllmPolicy(Policy):
             return EngineKernel(situation.timed or "vLLM's own kernel")
         if situation.shared_experts and situation.ep > 1:
             return SHARED_UNDER_EP
-        kernel = functools.partial(experts_kernel, problem=problem, device=device)
+        kernel = functools.partial(
+            experts_kernel,
+            problem=problem,
+            device=device,
+            four_bit_inputs=situation.four_bit_inputs,
+        )
         if own.runs_aiter and (aiter := _aiter_experts(problem, situation)):
             return kernel(aiter, is_aiter=True)
         if spec == MXFP4:
