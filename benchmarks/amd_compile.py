@@ -58,6 +58,7 @@ RAGGED = (5120, 192, None)
 TOKENS = (1, 32, 64, 256, 4096)
 ROUTINGS = [Routing(256, 8, 8, 4), Routing(256, 8), Routing(384, 8), Routing(1024, 32, 32, 5)]
 # Cache write-backs and invalidations, atomics, and full waits for memory.
+WIDE_LOAD = r"(?:buffer|global)_load_\w*(?:dwordx4|b128)"
 FENCE = r"(?:buffer|global)_(?:wb|inv|gl\d_inv)\w*(?: sc1)?|atomic_add|vmcnt\(0\)"
 BF16, new = torch.bfloat16, partial(torch.empty, device="meta")
 Call = tuple[dict[str, Any], Callable[[], object]]  # what it stands for, and the call
@@ -175,6 +176,9 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
     # Wherever a wave stores its part of a split sum, it must wait for that before the barrier.
     before_atomic = code.partition("_atomic_add")[0]
     last_stores = re.split(r"(?:buffer|global)_store", before_atomic)[-1].partition("s_barrier")[0]
+    # The compiler may put a loop's last product at the top, so take the first stretch that loads.
+    stretches = re.split("v_mfma|v_wmma", code)[:-1] or [code]
+    wide_loads = (len(re.findall(WIDE_LOAD, part)) for part in stretches)
     four_bit = settings.get("FORMAT") in ("int4", "mxfp4", "nvfp4")
     return {
         "kernel": kernel.name.removesuffix("_kernel") + ("_four_bit" if four_bit else ""),
@@ -186,12 +190,7 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
         "matrix_instructions": sorted(set(re.findall(r"v_(?:mfma|wmma)\w+", code))),
         "k_loop": _k_loop(code),
         "loads": sorted(set(re.findall(r"(?:buffer|global)_load_(\w+)", code))),
-        "loads_of_128_bits": len(
-            re.findall(
-                r"(?:buffer|global)_load_\w*(?:dwordx4|b128)",
-                code.partition("v_mfma")[0].partition("v_wmma")[0],
-            )
-        ),
+        "loads_of_128_bits": next(filter(None, wide_loads), 0),
         "unwaited_barriers": unwaited_barriers(code),
         "linted_by_check": any(build is kernel for build in amd_builds()),
         "fences": re.findall(FENCE, code),

@@ -83,7 +83,7 @@ def model_config(family, size=TINY, quantization=FP8):
             "num_local_experts": size.experts,
             "attention_bias": True,
             "sliding_window": 128,
-            "layer_types": ["full_attention"] * size.layers,
+            "layer_types": ["full_attention", *["sliding_attention"] * (size.layers - 1)],
             "swiglu_limit": 7.0,
         }
     if family == "qwen":

@@ -97,6 +97,7 @@ def switch_to(gpu):
     """Have vLLM read the architecture and its switches again."""
     from vllm import _aiter_ops
     from vllm._aiter_ops import rocm_aiter_ops
+    from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
     from vllm.model_executor.layers.quantization.utils import fp8_utils
     from vllm.platforms import current_platform, rocm
 
@@ -108,3 +109,4 @@ def switch_to(gpu):
     rocm_aiter_ops.refresh_env_variables()
     fp8_utils.get_device_name_as_file_name = lambda: name
     fp8_utils.get_w8a8_block_fp8_configs.cache_clear()
+    get_moe_configs.cache_clear()

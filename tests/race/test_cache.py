@@ -2,7 +2,6 @@
 
 import errno
 import os
-import signal
 from contextlib import suppress
 from dataclasses import replace
 
@@ -89,15 +88,20 @@ def test_a_cache_that_cannot_be_written_costs_a_warning(
     assert caplog.text.count("so the next start races again") == 1
 
 
-def test_a_contender_that_killed_a_start_is_skipped_by_the_next(server, monkeypatch, caplog):
-    set_speeds(monkeypatch, FAST_DECODE | {"triton": lambda m: signal.raise_signal(signal.SIGKILL)})
-    loaded = server().load()
-    if (child := os.fork()) == 0:
-        try:
-            loaded.planner.race()
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+def test_a_contender_that_killed_a_start_is_skipped_by_the_next(
+    server, monkeypatch, caplog, tmp_path
+):
+    left = {}
+
+    def die(tokens):  # a killed process leaves the files that it had, and none of its locks
+        left.update({path: path.read_bytes() for path in (tmp_path / "cache").iterdir()})
+        raise KeyboardInterrupt
+
+    set_speeds(monkeypatch, FAST_DECODE | {"triton": die})
+    with pytest.raises(KeyboardInterrupt):
+        server().start()
+    for path, content in left.items():
+        path.write_bytes(content)
 
     timed = set_speeds(monkeypatch, FAST_DECODE)
     skipping = server().start()
