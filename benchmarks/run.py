@@ -25,6 +25,7 @@ from tests_trained.model import DownloadError
 
 from . import (
     blockscale_linear,
+    expert_formats,
     fused_experts,
     grouped_gemm,
     overheads,
@@ -40,6 +41,7 @@ OPERATORS = {
     "select_experts": select_experts,
     "blockscale_linear": blockscale_linear,
     "fused_experts": fused_experts,
+    "expert_formats": expert_formats,
     "grouped_gemm": grouped_gemm,
     "trained_layer": trained_layer,
 }

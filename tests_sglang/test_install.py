@@ -121,16 +121,21 @@ def test_a_bug_of_ours_stops_the_process_with_its_traceback(bug, registry, monke
     assert "in _attach" in capsys.readouterr().err
 
 
-def test_hooks_are_listed_and_can_be_undone(start, checkpoint, monkeypatch):
+def test_hooks_are_listed_and_can_be_undone(start, checkpoint, monkeypatch, request):
     from sglang.srt.plugins.hook_registry import HookRegistry
 
+    from rocm_moe_plugin.engines.patches import Patch
     from rocm_moe_plugin.engines.sglang import install
 
     hooks = [hook for listed in install.hooks.values() for hook in listed]
-    assert {hook.target for hook in hooks} == HookRegistry._patched
+    patches = [hook for hook in hooks if isinstance(hook, Patch)]
+    assert {hook.target for hook in hooks if hook not in patches} == HookRegistry._patched
     monkeypatch.setattr(install, "hooks", dict(install.hooks))
-    for hook in hooks:
-        monkeypatch.setattr(hook, "active", True)  # so that it is restored
+    for hook in hooks:  # so that each is restored
+        if hook in patches:
+            request.addfinalizer(hook.apply)
+        else:
+            monkeypatch.setattr(hook, "active", True)
     install.uninstall()
     engine = start("router", "linear", "experts")
     model = engine.load(checkpoint("minimax"))
@@ -173,9 +178,10 @@ def test_a_hook_that_did_not_take_is_found_before_loading(start, checkpoint, mon
 
 def test_deterministic_inference_is_left_to_sglang(start, checkpoint, caplog):
     caplog.set_level(logging.INFO, "rocm_moe_plugin")
-    engine = start("router", "linear", "experts", options={"enable_deterministic_inference": True})
+    operators = "router", "linear", "experts", "block"
+    engine = start(*operators, options={"enable_deterministic_inference": True})
     engine.load(checkpoint("minimax"))
-    for operator in ("router", "linear", "experts"):
+    for operator in operators:
         assert f"  {operator}: engine: " in caplog.text
     assert {why(entry) for entry in engine.planner.report.layers.values()} == {
         "engine; not the plugin: it stands aside under --enable-deterministic-inference"

@@ -1,6 +1,7 @@
 """SGLang's own `select_experts`, with our gates in it."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -42,10 +43,12 @@ def configure(topk, top_k=4, experts=32, shared=0, **fields):
     return topk.TopKConfig(top_k + shared, **fields)
 
 
-def plan(engine, config):
+def plan(engine, config, experts=32):
     from rocm_moe_plugin.engines.sglang.router import plan_router
 
-    return plan_router(engine.planner, engine.runner, config, alone, "topk")
+    # A router with no bias takes its size from the model that was loaded last.
+    with mock.patch(f"{plan_router.__module__}._count_experts", return_value=experts):
+        return plan_router(engine.planner, engine.runner, config, alone, "topk")
 
 
 def select(topk, config, logits, **options):
@@ -246,17 +249,14 @@ K3 = {"experts": 896, "top_k": 16, **KIMI}
         (SOFTMAX | {"top_k": 10}, "SGLANG_UNRELATED", "by batch size"),
     ],
 )
-def test_a_specialised_router_stays_unless_a_backend_is_named(
-    fields, flag, reason, start, topk, monkeypatch
-):
+def test_a_specialised_router_stays_unless_a_backend_is_named(fields, flag, reason, start, topk):
     from rocm_moe_plugin.engines.sglang import router
 
-    monkeypatch.setattr(router, "_count_experts", lambda _: 512)
     config = configure(topk, **fields)
-    entry = plan(start("router", gpu=MI355X, **{flag: "1"}), config)
+    entry = plan(start("router", gpu=MI355X, **{flag: "1"}), config, 512)
     assert entry.backend == "engine" and reason in why(entry) and not router.plans
     named = start("router", gpu=MI355X, ROCM_MOE_ROUTER="triton")
-    assert plan(named, config).backend == "triton"
+    assert plan(named, config, 512).backend == "triton"
 
 
 def test_the_radix_flag_leaves_other_shapes_on_aiter(start, topk):

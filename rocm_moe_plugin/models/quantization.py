@@ -49,7 +49,7 @@ class Quantization:
             default = Scheme("not quantised, going by config.json")
         elif self.method == "fp8":
             default = schemes.fp8(declared)
-            stored = declared.word("store_dtype", "expert_dtype")
+            stored = declared.word("store_dtype", "expert_dtype", "routed_experts_quant_method")
             if (stored or config.word("expert_dtype")) in ("fp4", "mxfp4"):
                 return default, Scheme.of(MXFP4), ()
         elif self.method in ("mxfp4", "gpt_oss_mxfp4"):  # which leaves every linear in 16 bits

@@ -37,9 +37,11 @@ def _show_calls(module, operator):
 
 
 def _run_without_a_gpu():
+    from sglang.srt.layers.moe.token_dispatcher import standard
     from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
     from sglang.srt.layers.rotary_embedding import base, factory
 
+    standard.get_device = lambda: "cpu"  # for the map of a rank's experts
     base._is_cpu = True  # or it imports vLLM's kernel
     factory.get_rope_cpu = lambda *args: factory.get_rope(*args[:-1])  # that one knows YaRN only
     compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True

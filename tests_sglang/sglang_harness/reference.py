@@ -49,7 +49,7 @@ def _unquantized_model(checkpoint):
     tensors = load_file(checkpoint / "model.safetensors")
     for name in [name for name in tensors if ".weight_scale" in name]:
         linear = name.partition(".weight_scale")[0]
-        tensors[f"{linear}.weight"] = decode(tensors, linear)
+        tensors[f"{linear}.weight"] = decode(tensors, linear).contiguous()
         del tensors[name]
     config = json.loads((checkpoint / "config.json").read_text())
     del config["quantization_config"]
