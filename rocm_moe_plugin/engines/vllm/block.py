@@ -119,12 +119,15 @@ class ServedBlock:
         self.module, self.problem, self.key = module, block.problem, key
         self.runner, self.vllm_config = module.experts, vllm_config
         self.stock, self.scale = self.runner._forward_impl, self.runner.routed_scaling_factor
+        self._unreserved = 0  # the longest unfused batch, until it has been run once
 
     def attach(self) -> None:
         """Move the gate, the scale and the final add from the traced graph into vLLM's MoE op."""
         if PLANS[self.key].backends == {ENGINE}:
             return
         runner, one_output = self.runner, types.SimpleNamespace(_shared_experts=None)
+        spans = PLANS[self.key].spans(self.problem.max_tokens)
+        self._unreserved = max((m[-1] for m, step in spans if step.backend == ENGINE), default=0)
         runner._forward_impl, runner.routed_scaling_factor = self, 1.0
         runner._forward_entry = MoERunner._select_forward(one_output)
         if runner.gate is None:
@@ -133,6 +136,10 @@ class ServedBlock:
 
     def __call__(self, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         step, router = PLANS[self.key].at(len(x)), self.runner.router
+        if tokens := self._unreserved:
+            # vLLM locks its workspace at the size that its first runs took, and they may be ours.
+            self._unreserved = 0
+            self._unfused(x.new_zeros(tokens, x.shape[1]))
         if step.backend == ENGINE:
             return self._unfused(x)
         padding = padding_mask(router, len(x))
