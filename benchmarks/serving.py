@@ -118,7 +118,9 @@ def _race_alone(folder: Path, memory: dict[str, int]) -> None:
     """Pause round the plugin's race, which gives no verdict on a busy GPU, and weigh it."""
     from vllm.v1.worker.gpu_worker import Worker
 
-    race, size_cache = Planner.race, Worker.determine_available_memory
+    from rocm_moe_plugin.engines.vllm import worker as hooks
+
+    race, size_cache = hooks.race, Worker.determine_available_memory
 
     def weighed_race(planner: Planner, *args: Any) -> None:
         _pause(folder, "loaded")
@@ -130,7 +132,7 @@ def _race_alone(folder: Path, memory: dict[str, int]) -> None:
         _pause(folder, "raced")
         return size_cache(worker)
 
-    Planner.race, Worker.determine_available_memory = weighed_race, after_the_races
+    hooks.race, Worker.determine_available_memory = weighed_race, after_the_races
 
 
 def _engine(shard: str, mode: str, folder: Path) -> None:

@@ -80,6 +80,7 @@ class Operator(ABC, Generic[P]):
     launch_types: ClassVar[Mapping[str, type]] = {}  # by backend, the settings that `tune` varies
     owns_layout: ClassVar[bool] = False  # it lays out its weight, and may mix backends on it
     ranks_must_agree: ClassVar[bool] = False
+    races_last: ClassVar[bool] = False  # its baseline is the other operators' winners
     tuning_share: ClassVar[float] = 1.0  # of `tune`'s budget, for each problem
     engine_note: ClassVar[str] = "runs {}"
     input_forms: ClassVar[tuple[str, ...]] = ("16-bit",)  # each has a race of its own

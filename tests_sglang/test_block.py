@@ -72,6 +72,20 @@ def test_with_aiter_on_it_takes_only_the_batches_that_it_wins(load, monkeypatch)
         assert bool(engine.aiter.calls) == (tokens == 2)
 
 
+def test_it_races_the_winners_of_its_layers_races(load, monkeypatch):
+    from rocm_moe_plugin.engines.planner import PLANS
+
+    def speed(tokens):
+        seen.append({key.partition("-")[0]: PLANS[key].at(1).backend for key in PLANS})
+        return 10
+
+    seen = []
+    PLANS.clear()
+    set_speeds(monkeypatch, {"engine": speed, "triton": lambda tokens: 5})
+    load("minimax", tokens=1, gpu=MI300X)
+    assert seen[0]["experts"] == "engine" and seen[-1]["experts"] == "triton"
+
+
 def test_it_stands_aside_where_the_picks_are_recorded(load):
     engine, module = load("minimax", options={"enable_return_routed_experts": True})
     assert "--enable-return-routed-experts" in engine.why(BLOCKS["minimax"])

@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 # here, so a cached graph is right whatever this start's self-check finds.
 PLANS: dict[str, Plan] = {}
 
+FIRST_ROUND = 0.8  # of the race's time, if a second round needs the rest
 Failures = dict[str, str]  # by backend, why it is ruled out
 
 
@@ -167,7 +168,13 @@ class Planner:
 
         Every rank that `gather` reaches must make this call, also one with nothing to race.
         """
-        entrants, self._entrants = list(self._entrants.values()), {}
+        entrants, self._entrants = self._entrants.values(), {}
+        last = [entrant for entrant in entrants if entrant.race.operator.races_last]
+        first = [entrant for entrant in entrants if not entrant.race.operator.races_last]
+        self._race(first, gather, FIRST_ROUND if last else 1.0)
+        self._race(last, gather, 1.0)
+
+    def _race(self, entrants: list[Entrant], gather: Gather, budget: float) -> None:
         start, where = time.perf_counter(), self._where
         host = self.host(where) if entrants else Host.assumed(device.describe(where))
         cache = RaceCache(self.settings.cache, host, self._package)
@@ -175,7 +182,7 @@ class Planner:
 
         def run(mine: list[Entrant]) -> None:
             with torch.no_grad():
-                Heats(where, cache, PLANS, self._check_contender, cost).run(mine)
+                Heats(where, cache, PLANS, self._check_contender, cost, budget).run(mine)
 
         settle(entrants, gather, run, self._check_contender, cache)
         cost.seconds += time.perf_counter() - start

@@ -83,7 +83,8 @@ class ExpertsOperator(Operator[ExpertsProblem]):
         return doubling_spans(1, tuned.longest_launch(problem))
 
     def bytes_per_token(self, problem: ExpertsProblem) -> int:
-        return 2 * problem.top_k * (problem.hidden + 3 * problem.width) + 8 * problem.hidden
+        workspace = 2 * problem.top_k * (problem.hidden + 3 * problem.width)
+        return 3 * workspace + 8 * problem.hidden  # ours in a graph and outside, and the engine's
 
     def timed_case(self) -> type[TimedExperts]:
         from .timed_case import TimedExperts

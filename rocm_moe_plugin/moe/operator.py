@@ -35,6 +35,7 @@ class MoeOperator(Operator[MoeProblem]):
     backends = BACKENDS
     launch_types: ClassVar = {"triton": MoeLaunch}
     ranks_must_agree = True  # it routes, and on fp32 logits where an engine may round them
+    races_last = True
     tuning_share = 4.0
     engine_note = "runs {}, on the kernels that are listed for its layers"
 

@@ -28,6 +28,8 @@ COMPILING_SECONDS = 120.0  # self-checks included. A compilation that has begun 
 DECODE_TOKENS = 128  # most is gained up to here, so these batches are raced first
 MAX_CALLS = 64  # in a replay
 TOKENS_PER_REPLAY = 1 << 14
+MAX_DISTURBED = 3  # races in a row with noisy samples, after which no other is tried
+_BUSY = "the GPU is busy"
 
 # From one call's inputs, a call that runs a layer as serving does: by its plan in `plans`.
 Bind = Callable[..., Callable[[], Any]]
@@ -51,6 +53,11 @@ class Entrant:
         results = enumerate(self.results[: self.forms])
         heats = [(form, span) for form, result in results for span in self.race.pending(result)]
         return sorted(heats, key=lambda heat: heat[1].start)
+
+    def postpone(self, reason: str) -> None:
+        """Leave what is still to be raced for the next start."""
+        if (pending := self.pending()) and not self.unfinished:
+            self.unfinished = f"M={pending[0][1].start} and up wait for the next start: {reason}"
 
     def expected_gain(self) -> tuple[float, int]:
         """Return a sort key that grows with the layers' share of a step."""
@@ -89,6 +96,10 @@ class _NoVerdictError(Exception):
     """No more can be timed at this start. The message says why."""
 
 
+class _DisturbedError(Exception):
+    """The samples of one race are too noisy."""
+
+
 class _FaultError(Exception):
     """A contender is wrong."""
 
@@ -101,12 +112,15 @@ class Heats:
         plans: MutableMapping[str, Plan],
         check: Check,
         cost: RaceCost,
+        budget: float = 1.0,  # the share of the time limits that `cost` may reach
     ) -> None:
+        self._limits = TIMING_SECONDS * budget, COMPILING_SECONDS * budget
         self._cache, self._plans, self._check, self._cost = cache, plans, check, cost
         self._timer, self._versions = timer.cold_timer(where), installed_versions()
         self._rng = torch.Generator(where).manual_seed(0)  # the engine's own seed is left alone
         self._behind: set[tuple[str, int]] = set()  # races far behind in their last heat
         self._longest = 0.0  # timing, in seconds
+        self._disturbed = 0  # races in a row
 
     def run(self, entrants: Sequence[Entrant]) -> None:
         """Race in order, first decode batches and then longer ones, and remember the results."""
@@ -116,18 +130,21 @@ class Heats:
                     self._advance(entrant, decode_only)
         except _NoVerdictError as reason:
             for entrant in entrants:
-                if entrant.pending() and not entrant.unfinished:
-                    first = entrant.pending()[0][1].start
-                    entrant.unfinished = f"M={first} and up wait for the next start: {reason}"
+                entrant.postpone(str(reason))
 
     def _advance(self, entrant: Entrant, decode_only: bool) -> None:
         before = list(entrant.results)
         try:
-            while not entrant.fault and (pending := entrant.pending()):
+            while not (entrant.fault or entrant.unfinished) and (pending := entrant.pending()):
                 form, span = pending[0]
                 if decode_only and span.start > DECODE_TOKENS:
                     break
                 self._heat(entrant, form, span)
+        except _DisturbedError:
+            entrant.postpone(_BUSY)
+            self._disturbed += 1
+            if self._disturbed == MAX_DISTURBED:
+                raise _NoVerdictError(_BUSY) from None
         except _NoVerdictError:
             raise
         except Exception as error:
@@ -196,15 +213,16 @@ class Heats:
             for _ in range(2):
                 samples = self._timer(pair)
                 if not any(is_disturbed(each, len(runs)) for each in samples):
+                    self._disturbed = 0
                     return samples
-        raise _NoVerdictError("the GPU is busy")
+        raise _DisturbedError
 
     @contextmanager
     def _spending(self, *, timing: bool) -> Iterator[None]:
         # The next batch is twice as long as the last, at most.
-        if self._cost.timing_seconds + 2 * self._longest >= TIMING_SECONDS:
+        if self._cost.timing_seconds + 2 * self._longest >= self._limits[0]:
             raise _NoVerdictError(f"the {TIMING_SECONDS:g} s for timing are spent")
-        if self._cost.compiling_seconds >= COMPILING_SECONDS:
+        if self._cost.compiling_seconds >= self._limits[1]:
             raise _NoVerdictError(f"the {COMPILING_SECONDS:g} s for compiling are spent")
         start = time.monotonic()
         try:

@@ -11,6 +11,8 @@ from ..timed_case import Calls, cache_bytes
 
 Timer = Callable[[Sequence[Calls]], list[list[float]]]  # gives each contender's samples
 SAMPLES = 5
+FEW_CALLS = 16  # the GPU may replay fewer than this faster than the host can launch them
+HEAD_START = 128  # evictions, which keep the GPU busy while the host queues every replay
 
 
 def can_time(where: torch.device) -> bool:
@@ -21,7 +23,7 @@ def cold_timer(where: torch.device) -> Timer:
     """Return a timer that evicts the GPU's last-level cache before each replay."""
     # It is read, not written: dirty lines would be written back during the next replay.
     filler = torch.empty(cache_bytes(where) * 3 // 2 // 4, dtype=torch.int32, device=where)
-    return GraphTimer(evict=filler.max)
+    return GraphTimer(evict=filler.max, head_start=HEAD_START)
 
 
 def wall_timer(contenders: Sequence[Calls]) -> list[list[float]]:
@@ -36,8 +38,8 @@ def wall_timer(contenders: Sequence[Calls]) -> list[list[float]]:
 
 
 class GraphTimer:
-    def __init__(self, evict: Callable[[], object] = lambda: None) -> None:
-        self._stream, self._evict = torch.cuda.Stream(), evict
+    def __init__(self, evict: Callable[[], object] = lambda: None, head_start: int = 0) -> None:
+        self._stream, self._evict, self._head_start = torch.cuda.Stream(), evict, head_start
         # Each graph takes over the last one's memory, which must outlive it to be shared.
         self._last: torch.cuda.CUDAGraph | None = None
 
@@ -48,6 +50,8 @@ class GraphTimer:
             graphs = [self._capture(calls) for calls in contenders]
             turns = graphs * (SAMPLES if len(graphs) == 1 else 2 * SAMPLES)
             marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in turns]
+            if self._head_start and len(contenders[0]) < FEW_CALLS:
+                self._capture([self._evict] * self._head_start).replay()  # `_last` keeps it alive
             for graph in graphs * 2:  # warms up, and lets the host run ahead of the GPU
                 self._evict()
                 graph.replay()

@@ -121,6 +121,24 @@ def test_a_busy_gpu_gives_no_verdict_and_the_next_start_races(server, monkeypatc
     assert server().start().runs() == [(16, "triton"), (64, "engine")]
 
 
+def test_one_noisy_shape_does_not_end_the_other_races(server, monkeypatch):
+    noisy = iter([[100.0, 300.0] * 5] * 2)
+    set_speeds(
+        monkeypatch, FAST_DECODE | {"engine": lambda m: next(noisy, FAST_DECODE["engine"](m))}
+    )
+    started = server(shapes=((128, 256), (128, 128))).start()
+    first, second = started.planner.report.layers.values()
+    assert "the GPU is busy" in first.notes[-1] and not first.swaps
+    assert second.swaps and "busy" not in str(second.notes)
+
+
+def test_a_gpu_that_stays_busy_is_not_tried_for_every_shape(server, monkeypatch):
+    timed = set_speeds(monkeypatch, FAST_DECODE | {"engine": lambda m: [100.0, 300.0] * 5})
+    started = server(shapes=[(128 * n, 128) for n in range(1, 6)]).start()
+    assert timed.count(("engine", 8)) == 3 * 2
+    assert all("the GPU is busy" in e.notes[-1] for e in started.planner.report.layers.values())
+
+
 def test_a_kernel_far_behind_is_not_compiled_for_longer_batches(server, monkeypatch):
     timed = set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: 20.0})
     untuned = EngineKernel("Stock", layout="plain")

@@ -50,3 +50,7 @@ def test_contenders_take_turns_and_each_gets_its_own_time_a_call(monkeypatch):
     monkeypatch.setattr("rocm_moe_plugin.race.timer.torch", SimpleNamespace(cuda=cuda))
     samples = GraphTimer()([[partial(launch, 125)] * 4, [partial(launch, 500)] * 3])
     assert samples == [[125] * 10, [500] * 10] and gpu.replays == [125, 500] * 12
+
+    gpu.replays.clear()
+    samples = GraphTimer(partial(launch, 1), head_start=8)([[partial(launch, 125)] * 4] * 2)
+    assert samples == [[125] * 10] * 2 and gpu.replays == [1] + [125] * 24

@@ -115,6 +115,18 @@ def test_batches_that_it_loses_go_back_to_the_runner(family, start, monkeypatch)
         assert ("gate_logits" in launched) == (tokens == 1)
 
 
+def test_a_first_run_that_is_ours_reserves_the_workspace_for_those_that_are_not(start, monkeypatch):
+    """vLLM sizes its workspace on the longest batch, and then locks it."""
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda m: 20 if m == 2 else 5})
+    forward, [block], _ = start("minimax")
+    from vllm.v1.worker.workspace import current_workspace_manager
+
+    block.attach()
+    forward(random_input(4, 256))
+    current_workspace_manager().lock()
+    assert forward(random_input(2, 256)).isfinite().all()
+
+
 def test_a_block_that_never_wins_leaves_the_model_as_it_is(start, monkeypatch):
     set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 10})
     _, [block], entry = start("minimax")
