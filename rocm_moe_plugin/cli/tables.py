@@ -215,7 +215,7 @@ def _merge(arguments: argparse.Namespace) -> Outcome:
     if family is ANY_BLOCKSCALE:
         choices = ", ".join(each.name for each in BLOCKSCALE_FAMILIES)
         lines.append(f"the rows may be for any of {choices}; with --family, the variable is named")
-    elif output.is_file():
+    elif output.is_file() and merged.winners:  # an empty table would only hide aiter's own
         lines += ["to use it:", f"  export {family.variable}={shell_command(real_path(output))}"]
     return Outcome(OK, data, lines)
 

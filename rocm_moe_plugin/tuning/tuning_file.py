@@ -143,7 +143,9 @@ def _measurement(entry: _Fields) -> Measurement:
         entry.get("versions", dict, {}),
     )
     if (said := entry.get("backend", str, measurement.backend)) != measurement.backend:
-        raise InputError(f"{entry.where}: backend is {said!r}, but its steps say otherwise")
+        raise InputError(
+            f"{entry.where}: backend is {said!r}, but its steps name {measurement.backends!r:.80}"
+        )
     return measurement
 
 
