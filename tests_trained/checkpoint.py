@@ -1,5 +1,6 @@
 """Quantised checkpoints of the trained model. Every entry of `FORMATS` is served and scored."""
 
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+
+from tests.harness.expert_formats import INT4, encode
 
 from .model import cached, download
 
@@ -42,6 +45,12 @@ FORMATS = {
         operators=("router", "linear", "experts"),
         max_perplexity_ratio=1.1,
     ),
+    "int4": Format(  # as Kimi-K2.5 is stored, but rounded to the nearest with no training
+        quantization_config=INT4 | {"ignore": ["lm_head", "re:.*self_attn.*", r"re:.*\.gate$"]},
+        quantize=functools.partial(encode, INT4),
+        operators=("router", "experts"),
+        max_perplexity_ratio=1.2,
+    ),
 }
 
 
@@ -59,7 +68,7 @@ def _write(folder, weight_format):
             if not matrices:
                 tensors[name] = tensor
             for module, matrix in matrices.items():
-                parts = weight_format.quantize(matrix)
+                parts = weight_format.quantize(matrix.float())
                 tensors |= {f"{module}.{part}": value for part, value in parts.items()}
     save_file(tensors, folder / "model.safetensors")
     config = json.loads((original / "config.json").read_text())

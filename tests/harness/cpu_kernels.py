@@ -5,6 +5,7 @@ import vllm.model_executor.layers.fused_moe.modular_kernel as modular
 from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
+from .expert_formats import decode
 from .oracles import quantized
 
 
@@ -104,3 +105,22 @@ class TorchExperts(modular.FusedMoEExpertsModular):
             )
             total[tokens] += (y * topk_weights[tokens, slots, None]).to(output.dtype)
         output.copy_(total)
+
+
+def int4_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
+    """In place of `TritonWNA16Experts.apply`, on compressed-tensors' own decoder."""
+
+    def linear(x, packed, scale):
+        shape = torch.tensor([len(packed), x.shape[1]])
+        parts = {"w.weight_packed": packed.view(torch.int32), "w.weight_scale": scale}
+        weight = decode(parts | {"w.weight_shape": shape}, "w").to(x.dtype)
+        return x.float() @ weight.float().T
+
+    total, dtype = torch.zeros(output.shape, dtype=torch.float32), output.dtype
+    for expert in topk_ids[topk_ids >= 0].unique().tolist():
+        tokens, slots = torch.where(topk_ids == expert)
+        both = linear(hidden_states[tokens], w1[expert], self.w1_scale[expert])
+        gate, up = both.to(dtype).float().chunk(2, 1)
+        y = linear((functional.silu(gate) * up).to(dtype), w2[expert], self.w2_scale[expert])
+        total[tokens] += (y * topk_weights[tokens, slots, None]).to(dtype)
+    output.copy_(total)

@@ -42,6 +42,18 @@ def use_stock_linear_on_aiter():
     )
 
 
+def use_stock_int4_experts():
+    """The stock class is vLLM's Triton one, as on an AMD GPU, with its launches replaced."""
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonWNA16Experts
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+        compressed_tensors_moe_wna16 as method,
+    )
+
+    TritonWNA16Experts.apply = cpu_kernels.int4_experts
+    choice = method.WNA16MoEBackend.TRITON, TritonWNA16Experts
+    method.select_wna16_moe_backend = lambda **_: choice
+
+
 def sum_dots_in_fp64():
     """Make `tl.dot` on FP8 values exact, and so the same on every CPU. The interpreter leaves it
     to numpy's BLAS, whose order of fp32 sums depends on the instruction set."""
@@ -82,6 +94,7 @@ class HarnessWorker(cpu_worker.CPUWorker):
             nodes(None)
         )
         use_stock_linear()
+        use_stock_int4_experts()
         if os.environ.get("VLLM_ROCM_USE_AITER") == "1":
             use_stock_linear_on_aiter()
         sum_dots_in_fp64()
