@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from . import expert_formats
 from .fused_experts import SHARDS
 from .grouped_gemm import TRAINING
 from .markdown import DOCS, fill, table
@@ -76,6 +77,17 @@ def _experts(work: str, *tokens: int, peer: str = "vLLM fused_experts") -> Compa
     return Comparison(f"experts, {work}", peer, "fused_experts", covers, [peer])
 
 
+def _formats(prefix: str, label: str, decode: bool, peer: str, held_out: bool) -> Comparison:
+    shards = expert_formats.HELD_OUT if held_out else expert_formats.SHARDS
+
+    def covers(cell: Result) -> bool:
+        shard = shards.get(cell["shard"])
+        return bool(shard and shard.format.startswith(prefix) and (cell["tokens"] <= 64) == decode)
+
+    work = f"{label} experts, {'decode' if decode else 'prefill'}{', held out' * held_out}"
+    return Comparison(work, peer, "expert_formats", covers, [peer])
+
+
 def _grouped(work: str, weights: str, peer: str = "torch._grouped_mm") -> Comparison:
     return Comparison(
         f"grouped GEMM, {work}", peer, "grouped_gemm", lambda c: c["weights"] == weights, [peer]
@@ -107,6 +119,16 @@ COMPARISONS = [
     _experts("1024 and 8192 tokens", 1024, 8192),
     _experts("other shards"),
     _experts("1 to 8192 tokens", 1, 16, 64, 256, 1024, 8192, peer="aiter"),
+    *(
+        _formats(prefix, label, decode, peer, held_out)
+        for prefix, label, peer in (
+            ("int4", "INT4", "vLLM Triton"),
+            ("mxfp4", "MXFP4", "triton_kernels"),
+            ("fp8_channel", "per-channel FP8", "vLLM Triton"),
+        )
+        for held_out in (False, True)
+        for decode in (True, False)
+    ),
     _grouped("bf16, 16 rows a group", "bf16"),
     _grouped(TRAINING, TRAINING),
     _grouped(TRAINING, TRAINING, "Primus-Turbo"),
@@ -133,6 +155,14 @@ def _cells(cells: Sequence[Result], keys: Sequence[str], **extras: Callable[[Res
         for cell in cells
     ]
     return table([*keys, *names, *extras], rows, 1)
+
+
+def _best_swept(cell: Result) -> Result:
+    """Return the cell with one time, the lowest, for all the tile sizes that were swept."""
+    us = {name: time for name, time in cell["us"].items() if not name.startswith("vLLM Triton (")}
+    if swept := [time for name, time in cell["us"].items() if name not in us]:
+        us["vLLM Triton, best swept"] = min(swept)
+    return cell | {"us": us}
 
 
 def _provenance(results: Result) -> str:
@@ -245,6 +275,13 @@ def sections(results: Result) -> dict[str, str]:
     def experts(cells: Sequence[Result]) -> str:
         return _cells(cells, ("shard", "routing", "tokens"), bandwidth=bandwidth("fused_experts"))
 
+    def formats(cells: Sequence[Result]) -> str:
+        def held_out(cell: Result) -> str:
+            return "yes" if cell["shard"] in expert_formats.HELD_OUT else ""
+
+        extras = {"bandwidth": bandwidth("expert_formats"), "held out": held_out}
+        return _cells(list(map(_best_swept, cells)), ("shard", "tokens"), **extras)
+
     def grouped(cells: Sequence[Result]) -> str:
         cells = [cell for cell in cells if cell["weights"] != TRAINING]
         return _cells(cells, ("weights", "n", "k"), bandwidth=bandwidth("grouped_gemm"))
@@ -261,6 +298,7 @@ def sections(results: Result) -> dict[str, str]:
         "router": section("select_experts", router),
         "linear": section("blockscale_linear", linear),
         "experts": section("fused_experts", experts),
+        "formats": section("expert_formats", formats),
         "grouped": section("grouped_gemm", grouped),
         "training": section("grouped_gemm", training),
         "self_check": section("self_check", _self_check),

@@ -77,6 +77,24 @@ def test_measuring_one_part_again_keeps_the_others_and_their_provenance(tmp_path
         Results(path, {"card": "MI300X"})
 
 
+def test_other_formats_show_the_best_swept_tile_and_keep_held_out_shards_apart():
+    swept = {"vLLM Triton (16, 32, 64, 4)": 50, "vLLM Triton (16, 64, 64, 4)": 40}
+    cell = {"tokens": 1, "bytes_moved": 10**7}
+    results = {
+        "runs": json.loads((DOCS / "benchmark.json").read_text())["runs"][:1],
+        "expert_formats": [
+            cell | {"shard": "Kimi-K2.5 TP8", "us": {"ours": 20, "vLLM Triton": 100} | swept},
+            cell | {"shard": "Kimi-K2.5 EP8", "us": {"ours": 40, "vLLM Triton": 80}},
+        ],
+    }
+    results["runs"][0] |= {"parts": ["expert_formats"], "copy_bytes_per_s": 10**12}
+    sections = render.sections(results)
+    assert "| Kimi-K2.5 TP8 | 1 | **20.0** | 100.0 | 40.0 | 50.0% |  |" in sections["formats"]
+    assert "| Kimi-K2.5 EP8 | 1 | **40.0** | 80.0 |  | 25.0% | yes |" in sections["formats"]
+    assert "| INT4 experts, decode | vLLM Triton | 1 | **5.00x** |" in sections["summary"]
+    assert "| INT4 experts, decode, held out | vLLM Triton | 1 | **2.00x** |" in sections["summary"]
+
+
 def test_the_performance_page_shows_the_recorded_figures():
     page = (DOCS / "performance.md").read_text()
     assert filled(page, render.sections(json.loads((DOCS / "benchmark.json").read_text()))) == page

@@ -319,6 +319,12 @@ def test_no_variable_is_named_for_rows_that_fit_several_families(rocm_moe):
     assert f"export {GEMM.variable}=" in told.out
 
 
+def test_an_empty_table_is_not_offered_in_place_of_aiters(rocm_moe):
+    table("a.csv")
+    result = rocm_moe("tables", "merge", "a.csv", "-o", "out.csv", "--family", "gemm")
+    assert result.status == 0 and Path("out.csv").exists() and "export" not in result.out
+
+
 def test_a_folders_lint_names_what_it_did_not_read(rocm_moe):
     table(f"configs/{GEMM.stem}.csv", row(1))
     names = [f"{FMOE.stem}.csv", "model_configs/x_untuned.csv", f"{GEMM.stem}_mine.csv", "old/a"]
