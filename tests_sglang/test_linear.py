@@ -195,7 +195,11 @@ def test_an_unlisted_model_keeps_the_layout_that_sglang_gives_it(start, checkpoi
     engine = start("linear", gpu=MI355X, ROCM_MOE_LINEAR="triton")
     model = engine.load(folder)
     engine.aiter.calls.clear()
-    assert is_right(model, folder) and runs(engine) == ("triton", "bpreshuffle")
+    assert is_right(model, folder)
+    if not hasattr(model.get_submodule(O_PROJ), "aiter_bpreshuffled") and RELEASE < (1, 0):
+        assert runs(engine)[0] == "engine" and "does not know" in engine.why("o_proj")
+        return  # this SGLang does not mark what it shuffles
+    assert runs(engine) == ("triton", "bpreshuffle")
     assert not engine.aiter.calls and "not shuffled" not in engine.why("o_proj")
 
 

@@ -49,11 +49,11 @@ class Block(NamedTuple):
 def pose_block(parts: Parts, settings: Settings) -> Block | str:
     """Return the block's problem and what runs without it, or why its layers must run apart."""
     router, experts = parts.router, parts.experts
-    if router is None:
-        return "its router is left to the engine"
     named = settings.preferred("block")
     if not (experts and experts.is_readable and (named or experts.may_be_ours)):
         return "its experts are left to the engine"
+    if router is None:
+        return "its router is left to the engine"
     p, shared = experts.problem, [part for part in parts.shared if part and part.is_readable]
     shapes = [(part.problem.n, part.problem.k) for part in shared]
     if parts.shared and p.format != BLOCK_FP8:

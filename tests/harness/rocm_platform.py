@@ -107,6 +107,6 @@ def switch_to(gpu):
     type(current_platform).get_device_name = classmethod(lambda cls, device_id=0: name)
     _aiter_ops.FP8_DTYPE = current_platform.fp8_dtype()
     rocm_aiter_ops.refresh_env_variables()
-    fp8_utils.get_device_name_as_file_name = lambda: name
+    fp8_utils.get_device_name_as_file_name.cache_clear()
     fp8_utils.get_w8a8_block_fp8_configs.cache_clear()
     get_moe_configs.cache_clear()

@@ -68,6 +68,7 @@ def start(rocm, workspace, monkeypatch):
         workspace()
         monkeypatch.setattr(vllm.planner, "run_check", lambda *_: None)  # tests/moe has that
         monkeypatch.setattr("vllm.envs.VLLM_DISABLE_SHARED_EXPERTS_STREAM", True)
+        monkeypatch.setattr("vllm.envs.VLLM_ROCM_USE_SKINNY_GEMM", False)  # compiled for a GPU
         module = build(vllm, family)
         monkeypatch.setattr(module.experts, "_maybe_reduce_final_output", lambda y, *_: y)
         blocks = survey(vllm.planner, torch.nn.ModuleDict({"mlp": module}), vllm.config, alone)

@@ -91,6 +91,7 @@ def start_up_report(vllm, monkeypatch):
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from rocm_moe_plugin.engines.planner import alone
+    from rocm_moe_plugin.engines.vllm.experts_kernel import ServedExperts
     from rocm_moe_plugin.engines.vllm.layer_facts import linear_kernel
     from rocm_moe_plugin.engines.vllm.survey import survey
 
@@ -100,9 +101,11 @@ def start_up_report(vllm, monkeypatch):
     model = initialize_model(vllm.config)
     for layer in filter(linear_kernel, model.modules()):
         layer.quant_method.process_weights_after_loading(layer)
-    for layer in model.modules():  # Quark's method tells that it routes only once it has a kernel
-        cls = getattr(getattr(layer, "quant_method", None), "experts_cls", None)
-        if cls and cls.is_monolithic():
+    for layer in filter(lambda module: hasattr(module, "forward_modular"), model.modules()):
+        cls = getattr(layer.quant_method, "experts_cls", None)
+        if cls and issubclass(cls, ServedExperts):
+            layer.quant_method.process_weights_after_loading(layer)
+        elif cls and cls.is_monolithic():  # Quark's method tells so only once it has a kernel
             layer.quant_method.moe_kernel = SimpleNamespace(is_monolithic=True)
     survey(vllm.planner, model, vllm.config, alone)
     return vllm.planner.report.as_json()
@@ -113,7 +116,11 @@ def by_layer(report):
     return {
         (entry["operator"], name if entry["operator"] == "linear" else name.split(".")[2]): {
             **{key: entry[key] for key in ("shape", "backend", "layout", "passed_over")},
-            "notes": [note for note in entry["notes"] if "rounds the correction bias" not in note],
+            "notes": [
+                note.replace("AiterFp8BlockExperts", "AiterExperts")  # its older name
+                for note in entry["notes"]
+                if "rounds the correction bias" not in note
+            ],
         }
         for entry in report["entries"]
         for name in entry["layers"]

@@ -4,6 +4,7 @@ The right answers come from compressed-tensors' and transformers' decoders.
 """
 
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -35,8 +36,8 @@ class Served:
     def load(self):
         # DeepSeek-V4's own loader makes this change of name.
         scale = "scale_inv" if hasattr(self.routed, "w2_weight_scale_inv") else "scale"
-        self.model.load_weights(
-            (name.replace("scale_inv", scale) if ".experts." in name else name, tensor)
+        self.model.load_weights(  # on copies, as older loaders zero gpt-oss's bias in place
+            (name.replace("scale_inv", scale) if ".experts." in name else name, tensor.clone())
             for name, tensor in self.tensors.items()
         )
         self.routed.quant_method.process_weights_after_loading(self.routed)
@@ -82,14 +83,19 @@ def build(rocm, workspace, tmp_path):
         family = "gpt-oss" if quantization is formats.GPT_OSS_MXFP4 else "qwen"
         if not (folder := tmp_path / "checkpoint").exists():
             write_checkpoint(folder, family, size, quantization)
-        if quantization is formats.FP4_EXPERTS:  # vLLM's spelling, outside DeepSeek-V4 itself
-            declared = quantization | {"expert_dtype": "mxfp4"}
+        if quantization is formats.FP4_EXPERTS:  # vLLM's spellings, outside DeepSeek-V4 itself
+            declared = quantization | dict.fromkeys(("expert_dtype", "store_dtype"), "mxfp4")
         config = model_config(family, size, declared or quantization)
         vllm = rocm(gpu, env, model=config, **FEW_TOKENS, **options)
         workspace()
         return Served(vllm, folder)
 
     return run
+
+
+def skip_before(release, lack):
+    if tuple(map(int, version("vllm").split(".")[:2])) < release:
+        pytest.skip(f"this vLLM {lack}")
 
 
 def inputs():
@@ -135,6 +141,8 @@ def test_each_format_is_served_from_its_one_copy(quantization, gpu, env, named, 
     ids=["gpt-oss", "gpt-oss-ep", "int4", "cut-blocks"],
 )
 def test_two_ranks_add_up_to_the_whole(quantization, width, ep, shape, build):
+    if quantization is FP8:
+        skip_before((0, 30), "refuses to cut a scale block")
     call, total = inputs(), 0
     for rank in 0, 1:
         size = replace(SIZE, width=width)
@@ -169,6 +177,8 @@ def test_exports_and_repeated_hooks_leave_four_bit_scales_right(build):
     ],
 )
 def test_aiters_own_kernels_stay(quantization, gpu, build):
+    if (quantization, gpu) == (formats.GPT_OSS_MXFP4, MI300X):
+        skip_before((0, 28), "has no aiter kernel for that")
     served = build(quantization, gpu, AITER)
     assert served.entry.backend == "engine" and "runs Aiter" in said(served.entry)
     assert served.routed.quant_method.experts_cls.__name__.startswith("Aiter")
@@ -179,12 +189,15 @@ def test_aiters_own_kernels_stay(quantization, gpu, build):
     [(formats.int4(16), "not 16"), (formats.int4(symmetric=False), "zero points")],
 )
 def test_other_int4_stays_with_vllm(declared, reason, build):
+    if reason == "zero points":
+        skip_before((0, 30), "refuses zero points")
     served = build(formats.INT4, declared=declared)
     assert served.entry.backend == "engine" and reason in said(served.entry)
     assert type(served.routed.quant_method).__module__.startswith("vllm.")
 
 
 def test_where_vllm_has_no_kernel_a_refusal_gives_both_reasons(build):
+    skip_before((0, 28), "falls back to an unfused kernel")
     with pytest.raises(NotImplementedError, match=r"No MXFP4.*Nor does.*LoRA"):
         build(formats.GPT_OSS_MXFP4, MI250X, enable_lora=True)
 

@@ -41,9 +41,10 @@ def aiter_experts(monkeypatch):
     """Call it to stand in for aiter's experts. It returns the batch sizes that they are given."""
     batches = []
 
-    def run(hidden_states, w1, w2, topk_weights, topk_ids, *, expert_mask, quant_config, **_):
+    def run(hidden_states, w1, w2, topk_weights, topk_ids, *, quant_config, **options):
         from aiter.gemm import unshuffled
 
+        expert_mask = options.get("expert_mask", options.get("expert_map"))  # its older name
         batches.append(len(hidden_states))
         if expert_mask is not None:
             topk_ids = (expert_mask.cumsum(0) * expert_mask - 1)[topk_ids]

@@ -146,7 +146,7 @@ class ServedBlock:
         return run_moe(step.backend, x, self.weights(), self.problem.routing, padding, step.launch)
 
     def _unfused(self, x: torch.Tensor) -> torch.Tensor:
-        logits = self.module.gate(x)[0] if self.runner.gate is None else x
+        logits = _logits(self.module.gate, x) if self.runner.gate is None else x
         if self.problem.shared_layouts:
             shared, routed = self.stock(x, logits, x)
             return torch.add(shared, routed, alpha=self.scale)
@@ -183,6 +183,13 @@ class ServedBlock:
                 return self(x)
 
         return call
+
+
+def _logits(gate: Any, x: torch.Tensor) -> torch.Tensor:
+    if isinstance(gate, torch.nn.Linear):  # GLM-4's, in older releases
+        return gate(x.to(gate.weight.dtype))
+    logits, _ = gate(x)
+    return logits
 
 
 def _linear_weight(layer: Any, layout: str) -> Weight:
