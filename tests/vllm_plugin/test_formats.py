@@ -34,14 +34,17 @@ class Served:
         (self.routed,) = (m for m in self.model.modules() if hasattr(m, "forward_modular"))
 
     def load(self):
-        # DeepSeek-V4's own loader makes this change of name.
-        scale = "scale_inv" if hasattr(self.routed, "w2_weight_scale_inv") else "scale"
-        self.model.load_weights(  # on copies, as older loaders zero gpt-oss's bias in place
-            (name.replace("scale_inv", scale) if ".experts." in name else name, tensor.clone())
-            for name, tensor in self.tensors.items()
-        )
+        self.model.load_weights(self._as_loaded(*item) for item in self.tensors.items())
         self.routed.quant_method.process_weights_after_loading(self.routed)
         return self
+
+    def _as_loaded(self, name, tensor):
+        # DeepSeek-V4's own loader renames the experts' scales, and reads them as bytes.
+        if ".experts." in name and not hasattr(self.routed, "w2_weight_scale_inv"):
+            name = name.replace("scale_inv", "scale")
+        if tensor.dtype == torch.float8_e8m0fnu and ".experts." in name:
+            tensor = tensor.view(torch.uint8)
+        return name, tensor.clone()  # older loaders zero gpt-oss's bias in place
 
     @property
     def entry(self):
