@@ -40,7 +40,9 @@ def _fp8(method: Any, layer: Any) -> WeightFormat:
     if getattr(layer, "w13_input_scale", None) is not None:
         raise NotServedError("their activations have static scales")
     # Older releases keep it in the configuration alone. Newer ones may refine it for the layer.
-    owner = method if hasattr(method, "weight_block_size") else getattr(method, "quant_config", None)
+    owner = (
+        method if hasattr(method, "weight_block_size") else getattr(method, "quant_config", None)
+    )
     sizes = getattr(owner, "weight_block_size", None)
     if not sizes and scale.shape[:2] == data.shape[:2]:
         return spec.CHANNEL_FP8
