@@ -109,7 +109,7 @@ def test_it_never_writes_over_a_table(rocm_moe, configs):
 )
 def test_entries_name_their_format_and_notes_the_rest(model, unserved, format, explain):
     found = explain("mi300x", model=model)
-    assert unserved in found.pop("notes") and set(found) == {"router", "experts"}
+    assert unserved in found.pop("notes") and set(found) - {"block"} == {"router", "experts"}
     assert found["experts"]["format"] == format and "format" not in found["router"]
     assert explain("mi300x")["2112x7168"]["format"] == "fp8_block"
 
@@ -129,7 +129,7 @@ def test_the_experts_problem_has_the_activation_and_bias(explain):
         (["--device", "mi355x"], "changes 1 of 10 kernels here (1 linear to aiter); "),
         (
             ["--device", "mi300x", "--no-aiter"],
-            "changes 10 of 10 kernels here (the router to triton, 8 linears to triton, the experts",
+            "changes 11 of 11 kernels here (the router to triton, 8 linears to triton, the experts",
         ),
     ],
 )

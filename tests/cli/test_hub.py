@@ -13,6 +13,7 @@ from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
 
 BF16 = BUILTIN_MODELS["glm-5"] | {"quantization_config": None, "num_hidden_layers": 4}
 FLAGS = "--device=mi300x", "--max-tokens=8", "--json"
+WITHOUT_FP8 = {"router", "block"}  # the operators that an unquantised model has entries for
 
 
 def operators(data):
@@ -38,7 +39,7 @@ def test_the_cached_main_revision_comes_before_a_built_in(
         (folder / name).parent.mkdir(parents=True)
         (folder / name).write_text(text)
     data = rocm_moe("explain", "zai-org/GLM-5", *FLAGS).json
-    assert data["model"] == "zai-org/GLM-5" and operators(data) == {"router"}
+    assert data["model"] == "zai-org/GLM-5" and operators(data) == WITHOUT_FP8
     cached = folder / "snapshots/bbb/config.json"
     result = rocm_moe("explain", "zai-org/GLM-5", "--untuned-csv", cached)
     assert result.status == 2 and json.loads(cached.read_text()) == BF16
@@ -84,6 +85,6 @@ def test_only_the_config_is_fetched_and_then_found_without_the_library(tmp_path)
         for python in [sys.executable], [sys.executable, "-S"]:
             command = [*python, "-m", "rocm_moe_plugin", "explain", "zai-org/GLM-5", *FLAGS]
             result = subprocess.run(command, env=environ, capture_output=True, check=True)
-            assert operators(json.loads(result.stdout)) == {"router"}
+            assert operators(json.loads(result.stdout)) == WITHOUT_FP8
         server.shutdown()
     assert asked == {"/zai-org/GLM-5/resolve/main/config.json"}
