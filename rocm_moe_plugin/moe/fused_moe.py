@@ -77,7 +77,7 @@ def fused_moe(
 
 
 def _check_shared(x: torch.Tensor, shared: Pair) -> None:
-    if not isinstance(shared, tuple | list) or len(shared) != 2:
+    if not isinstance(shared, (tuple, list)) or len(shared) != 2:  # torch 2.9 traces no `|`
         raise TypeError(f"shared must be None or a pair (w13, w2); got {shared!r:.60}")
     for name, weight in zip(("shared[0]", "shared[1]"), shared, strict=True):
         if not isinstance(weight, Weight) or weight.spec == UNQUANTIZED:
