@@ -154,7 +154,7 @@ def test_what_is_switched_off_is_reported_as_the_engines(minimax_off):
         ("router", "engine", "ROCM_MOE_ROUTER=off"),
         ("linear", "engine", "ROCM_MOE_LINEAR=off"),
         ("experts", "engine", "ROCM_MOE_EXPERTS=off"),
-        ("block", "engine", "its router is left to the engine"),
+        ("block", "engine", "its experts are left to the engine"),
     }
 
 
