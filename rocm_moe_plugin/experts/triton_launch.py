@@ -171,6 +171,9 @@ def _amd(device: Device, rows: float) -> Launch:
     native = device.has_fp8_matmul(device.fp8)
     if device.is_cdna and native:
         return Launch(block_m, BLOCK, warps=8 if block_m == 64 else 4)
-    if device.is_cdna or native or block_m == 16:  # each wave on its own 16 rows of the weight
+    if device.is_cdna or native:  # each wave on its own 16 rows of the weight
         return Launch(block_m, BLOCK, warps=8)
-    return Launch(32, BLOCK, warps=16)  # RDNA 3 holds each fp16 operand twice: 16 x 16 a wave
+    # RDNA 3 holds each fp16 operand twice, so a wave has registers for only 16 x 16.
+    if block_m == 16:  # with the weight on the right, per-channel FP8 spills
+        return Launch(16, BLOCK, warps=8, weight_left=True)
+    return Launch(32, BLOCK, warps=16)

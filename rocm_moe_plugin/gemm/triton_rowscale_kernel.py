@@ -36,12 +36,13 @@ def rowscale_tile(
     tl.static_assert(x.scale_ptr is not None or STEP == 128)
     k, column = tl.arange(0, STEP)[None, :], tl.arange(0, BLOCK_N)
     live = column < columns
+    row = tl.minimum(column, columns - 1)[:, None]  # past the edge, the last row again: no mask
     if SHUFFLED:
-        n = (n0 % 16 + column)[:, None]
+        n = n0 % 16 + row  # negative in a tile that lies wholly past the edge
         w_ptr = w.ptr + (n0 // 16).to(tl.int64) * 16 * w.stride
-        w_offsets = n // 16 * 16 * w.stride + n % 16 * 16 + k // 16 * 256 + k % 16
+        w_offsets = (n & -16) * w.stride + (n & 15) * 16 + k // 16 * 256 + k % 16
     else:
-        w_ptr, w_offsets = w.ptr + n0.to(tl.int64) * w.stride, column[:, None] * w.stride + k
+        w_ptr, w_offsets = w.ptr + n0.to(tl.int64) * w.stride, row * w.stride + k
     scale_row = n0 + column if GROUP is None else (n0 + column) // GROUP
     w_scale_ptrs = w.scale_ptr + scale_row * w.scale_stride_n
 
@@ -50,7 +51,7 @@ def rowscale_tile(
     for step in tl.range(first * STEPS, last, num_stages=STAGES):
         inside = k < (K - step * STEP if K % STEP else STEP)
         w_ptrs = w_ptr + step * (16 * STEP if SHUFFLED else STEP) + w_offsets
-        values = tl.load(w_ptrs, live[:, None] & inside, 0.0)
+        values = tl.load(w_ptrs, inside, 0.0) if K % STEP else tl.load(w_ptrs)
         q = tl.load(x.ptr + step * STEP + (x.offsets[:, None] + k), x.live[:, None] & inside, 0.0)
         if x.scale_ptr is None:
             q, scale = quantize_rows(q, FP8, NATIVE)
