@@ -17,6 +17,7 @@ slow = pytest.mark.slow
         ("int4_g32", 768, 64, 5, None, torch.bfloat16),
         ("mxfp4", 352, 96, 5, GPT_OSS, torch.bfloat16),
         ("fp8_channel_shuffled", 384, 192, 5, None, torch.bfloat16),
+        ("fp8_channel_shuffled", 128, 160, 5, GPT_OSS, torch.bfloat16),  # a tile past the last row
         pytest.param("int4_g128", 384, 128, 40, Activation(limit=1), torch.bfloat16, marks=slow),
         pytest.param("int4_g64", 256, 64, 5, None, torch.float16, marks=slow),
         pytest.param("mxfp4", 384, 160, 40, GPT_OSS, torch.bfloat16, marks=slow),
