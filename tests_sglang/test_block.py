@@ -15,6 +15,7 @@ from .test_experts import BLOCKS, REQUANTIZED_ERROR
 
 pytestmark = pytest.mark.skipif(RELEASE < (1, 0), reason="the block is fused from 1.0 on")
 SIZES = {"deepseek": replace(TINY, width=128), "minimax": replace(TINY, experts=8, width=128)}
+SIZES["granite"] = SIZES["minimax"]
 STACKED = replace(TINY, experts=256, top_k=2, width=128)  # SGLang stacks the shared expert
 
 

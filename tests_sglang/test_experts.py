@@ -12,7 +12,11 @@ from harness import oracles
 from harness.machines import MI300X, MI355X
 from sglang_harness.runner import RELEASE
 
-BLOCKS = {"minimax": "model.layers.1.block_sparse_moe", "deepseek": "model.layers.1.mlp"}
+BLOCKS = {
+    "granite": "model.layers.0.block_sparse_moe",
+    "minimax": "model.layers.1.block_sparse_moe",
+    "deepseek": "model.layers.1.mlp",
+}
 PARTS = {"minimax": ("w1", "w3", "w2"), "deepseek": ("gate_proj", "up_proj", "down_proj")}
 # The activation between the two GEMMs is FP8, and rounding it to bf16 first tips some values.
 ROW_ERROR = 0.02

@@ -2,7 +2,7 @@
 
 options        for vLLM's `LLM`
 requests       by name: prompts (token ids), max_tokens, and wrong_scales for the control
-triton_rows    if given, Triton's linear and experts leave larger batches to the reference
+triton_rows    if given, Triton's linear, experts and block leave larger batches to the reference
 """
 
 import inspect
@@ -36,6 +36,7 @@ def limit_triton(rows):
 
         setattr(triton, name, run)
 
+    limit("moe", "fused_moe")  # first, so that it imports the experts without their limit
     limit("gemm", "blockscale_linear")
     limit("experts", "fused_experts")
 

@@ -22,9 +22,9 @@ QUESTION = "Which planet is the largest in the solar system? Answer in one sente
 OPENINGS = ("Monday, Tuesday, Wednesday, Thursday", "Ice melts and turns")
 
 
-def switches(backend):
+def switches(backend, fused=True):
     operators = {f"ROCM_MOE_{name}": backend for name in ("ROUTER", "LINEAR", "EXPERTS")}
-    return ON | operators | {"ROCM_MOE_STRICT": "1"}
+    return ON | operators | {"ROCM_MOE_BLOCK": backend if fused else "off", "ROCM_MOE_STRICT": "1"}
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -69,9 +69,14 @@ def reference(start):
     return start(["text", "question", "control"], switches=switches("torch"))
 
 
+@pytest.fixture(scope="module", params=[True, False], ids=["fused", "unfused"])
+def fused(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def triton(start):
-    return start(["openings"], switches=switches("triton"), triton_rows=len(OPENINGS))
+def triton(start, fused):
+    return start(["openings"], switches=switches("triton", fused), triton_rows=len(OPENINGS))
 
 
 def scored(engine, request):
@@ -84,15 +89,16 @@ def cost_of_quantizing(original, off):
     return kl(original[1], scored(off, "text"))
 
 
-def assert_served_by(backend, run, weight_format):
+def assert_served_by(backend, run, weight_format, fused=True):
     layers = {}
     for entry in run.report()["entries"]:
         print(f"\n{entry['operator']}: {entry['backend']}: {entry['shape']}", end="")
-        assert entry["backend"] == backend, entry
+        is_off = entry["operator"] == "block" and not fused
+        assert entry["backend"] == ("engine" if is_off else backend), entry
         layers.setdefault(entry["operator"], []).extend(entry["layers"])
-    expected = {"router": LAYERS, "linear": 2 * LAYERS, "experts": LAYERS}
+    expected = {"router": LAYERS, "linear": 2 * LAYERS, "experts": LAYERS, "block": LAYERS}
     assert {operator: len(names) for operator, names in layers.items()} == {
-        operator: expected[operator] for operator in FORMATS[weight_format].operators
+        operator: expected[operator] for operator in ("block", *FORMATS[weight_format].operators)
     }
 
 
@@ -133,13 +139,17 @@ def test_the_answer_is_readable(reference, tokenizer):
     assert "Jupiter" in answer
 
 
-def test_a_decode_step_runs_on_the_triton_kernels(triton, weight_format):
+def test_a_decode_step_runs_on_the_triton_kernels(triton, weight_format, fused):
     run, results = triton
-    assert_served_by("triton", run, weight_format)
+    assert_served_by("triton", run, weight_format, fused)
     launches = results["openings"]["launches"]
     print(f"\nlaunches: {launches}")
-    assert launches["select_experts_kernel"] == 2 * LAYERS  # the prefill's too
-    assert launches["gate_up_kernel"] == launches["down_kernel"] == LAYERS
+    if fused:
+        for kernel in "gate_logits", "select_experts", "gate_up_gemv", "down_gemv":
+            assert launches[f"{kernel}_kernel"] == LAYERS
+    else:
+        assert launches["select_experts_kernel"] == 2 * LAYERS  # the prefill's too
+        assert launches["gate_up_kernel"] == launches["down_kernel"] == LAYERS
     if "linear" in FORMATS[weight_format].operators:
         assert launches["blockscale_linear_kernel"] == 2 * LAYERS
 

@@ -145,8 +145,9 @@ FAMILIES = (
         interleaved_experts=True,
     ),
     Family(
-        architectures=("GraniteMoeForCausalLM", "MixtralForCausalLM"),
-        model_types=("granitemoe", "mixtral"),
+        architectures=("GraniteMoeForCausalLM",),
+        model_types=("granitemoe",),
+        fused_gate="model's",
         moe="block_sparse_moe",
         checkpoint_expert=_W1,
         fixed={"norm_topk_prob": True},
@@ -182,6 +183,13 @@ FAMILIES = (
         fixed={"hidden_act": "swigluoai", "scoring_func": "sigmoid", "norm_topk_prob": True},
         defaults=_BIASED_SIGMOID,
         known_attention=False,
+    ),
+    Family(
+        architectures=("MixtralForCausalLM",),
+        model_types=("mixtral",),
+        moe="block_sparse_moe",
+        checkpoint_expert=_W1,
+        fixed={"norm_topk_prob": True},
     ),
     Family(
         architectures=("Qwen3MoeForCausalLM",),

@@ -96,6 +96,13 @@ def model_config(family, size=TINY, quantization=FP8):
             "num_experts": size.experts,
             "norm_topk_prob": True,
         }
+    if family == "granite":
+        return common | {
+            "architectures": ["GraniteMoeForCausalLM"],
+            "model_type": "granitemoe",
+            "num_key_value_heads": 2,
+            "num_local_experts": size.experts,
+        }
     common["scoring_func"] = "sigmoid"
     if family == "minimax":
         return common | {
@@ -137,7 +144,7 @@ def write_config(folder, config):
 
 
 def write_checkpoint(folder, family, size=TINY, quantization=FP8, seed=0):
-    """`family` is "deepseek", "minimax", "qwen" (softmax) or "gpt-oss" (with GPT_OSS_MXFP4)."""
+    """`family` is "deepseek", "minimax", "qwen", "granite" or "gpt-oss" (with GPT_OSS_MXFP4)."""
     weights = _Weights(seed, quantization)
     weights.floats("model.embed_tokens.weight", 1.0, VOCABULARY, size.hidden)
     weights.floats("lm_head.weight", 2 * size.hidden**-0.5, VOCABULARY, size.hidden)
@@ -151,6 +158,8 @@ def write_checkpoint(folder, family, size=TINY, quantization=FP8, seed=0):
             _minimax_layer(weights, layer, size)
         elif family == "gpt-oss":
             _gpt_oss_layer(weights, layer, size)
+        elif family == "granite":
+            _granite_layer(weights, layer, size)
         elif family == "qwen":
             _qwen_layer(weights, layer, size)
         else:
@@ -195,6 +204,15 @@ def _qwen_layer(weights, layer, size):
     weights.floats(f"{mlp}.gate.weight", size.hidden**-0.5, size.experts, size.hidden)
     for expert in range(size.experts):
         weights.mlp(f"{mlp}.experts.{expert}", size, gain=0.25)
+
+
+def _granite_layer(weights, layer, size):
+    moe = f"{layer}.block_sparse_moe"
+    for name, heads in (("q", size.heads), ("k", 2), ("v", 2)):
+        weights.linear(f"{layer}.self_attn.{name}_proj", heads * 128, size.hidden)
+    weights.floats(f"{moe}.router.layer.weight", size.hidden**-0.5, size.experts, size.hidden)
+    for expert in range(size.experts):
+        weights.mlp(f"{moe}.experts.{expert}", size, gain=0.25)
 
 
 def _gpt_oss_layer(weights, layer, size):

@@ -21,6 +21,7 @@ MODELS = {
     "deepseek": model_config("deepseek", SIZE) | ONE_GROUP,
     "glm": model_config("qwen", SIZE) | ONE_GROUP | GLM,
     "minimax": model_config("minimax", SIZE),
+    "granite": model_config("granite", SIZE),
 }
 TOKENS = {"max_num_batched_tokens": 4, "max_model_len": 4}
 NAME = "model.layers.1.mlp"
@@ -30,7 +31,7 @@ ROUNDING = 0.06
 
 def build(vllm, family):
     from vllm.model_executor.layers.fused_moe import config
-    from vllm.model_executor.models import deepseek_v2, glm4_moe, minimax_m2
+    from vllm.model_executor.models import deepseek_v2, glm4_moe, granitemoe, minimax_m2
 
     hf, options = vllm.config.model_config.hf_config, {"quant_config": vllm.config.quant_config}
     if family == "deepseek":
@@ -38,10 +39,13 @@ def build(vllm, family):
         if hasattr(config, "RoutedScaleMode"):
             options["routed_scale_mode"] = config.RoutedScaleMode.OUTPUT
     classes = deepseek_v2.DeepseekV2MoE, glm4_moe.Glm4MoE, minimax_m2.MiniMaxM2MoE
-    module = dict(zip(MODELS, classes, strict=True))[family](hf, prefix=NAME, **options)
+    classes = dict(zip(MODELS, (*classes, granitemoe.GraniteMoeMoE), strict=True))
+    sizes = (SIZE.experts, SIZE.top_k, SIZE.hidden, SIZE.width) if family == "granite" else (hf,)
+    module = classes[family](*sizes, prefix=NAME, **options)
     load_experts(module.experts)
     module.gate.weight.normal_(0, 0.1)
-    module.experts.router.e_score_correction_bias.normal_(0, 0.1)
+    if family != "granite":
+        module.experts.router.e_score_correction_bias.normal_(0, 0.1)
     if shared := getattr(module, "shared_experts", None):
         shared.act_fn.forward = shared.act_fn.forward_native  # vLLM's own needs a GPU
     for linear in module.modules():

@@ -31,7 +31,7 @@ from .hooks import Wrappers
 from .server_facts import architecture, compute_device, release
 
 # Nothing but the router reads their logits, and nothing but the experts their picks.
-_MODULES = ("DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "MiniMaxM2MoE")
+_MODULES = ("DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "GraniteMoeMoE", "MiniMaxM2MoE")
 
 
 def wrappers(planner: Planner) -> Wrappers:

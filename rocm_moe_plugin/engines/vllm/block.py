@@ -33,7 +33,7 @@ from .layer_facts import compute_device, is_resident, linear_kernel, values_name
 from .router import correction_bias, padding_mask
 
 # Their forward is the gate, if the runner does not hold it, and then the runner.
-_MODULES = ("DeepseekV2MoE", "Glm4MoE", "MiniMaxM2MoE")
+_MODULES = ("DeepseekV2MoE", "Glm4MoE", "GraniteMoeMoE", "MiniMaxM2MoE")
 
 
 def patches(planner: Planner) -> list[Patch]:
