@@ -5,6 +5,8 @@ FP8 runs may differ, since one tipped rounding changes those after it. The bound
 cost of quantising: the plugin must move the model less than quantising it did.
 """
 
+import functools
+
 import pytest
 import torch
 
@@ -69,14 +71,20 @@ def reference(start):
     return start(["text", "question", "control"], switches=switches("torch"))
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["fused", "unfused"])
+@pytest.fixture(params=[True, False], ids=["fused", "unfused"])
 def fused(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def triton(start, fused):
-    return start(["openings"], switches=switches("triton", fused), triton_rows=len(OPENINGS))
+def triton_runs(start):
+    run = functools.partial(start, ["openings"], triton_rows=len(OPENINGS))
+    return functools.cache(lambda fused: run(switches=switches("triton", fused)))
+
+
+@pytest.fixture
+def triton(triton_runs, fused):
+    return triton_runs(fused)
 
 
 def scored(engine, request):
