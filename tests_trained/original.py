@@ -14,12 +14,23 @@ def original_run():
 
 
 @torch.no_grad()
-def _write(folder):
-    from transformers import AutoModel, AutoTokenizer
+def last_hidden_states(prompts):
+    """Return the hidden state at the end of each list of tokens."""
+    model = _model()
+    return torch.stack([model(torch.tensor([ids])).last_hidden_state[0, -1] for ids in prompts])
 
-    original = download()
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(original).encode(TEXT))
-    model = AutoModel.from_pretrained(original, dtype=torch.float32)
+
+def _model():
+    from transformers import AutoModel
+
+    return AutoModel.from_pretrained(download(), dtype=torch.float32)
+
+
+@torch.no_grad()
+def _write(folder):
+    from transformers import AutoTokenizer
+
+    model, tokens = _model(), torch.tensor(AutoTokenizer.from_pretrained(download()).encode(TEXT))
     layer, kept = model.layers[LAYER], {"tokens": tokens}
 
     def keep(name, module):

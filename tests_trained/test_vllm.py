@@ -2,19 +2,19 @@
 
 With the plugin off, the harness's torch stand-ins run in place of vLLM's CUDA kernels. Two right
 FP8 runs may differ, since one tipped rounding changes those after it. The bound on that is the
-cost of quantising: the plugin must move the model less than quantising it did.
+cost of quantising: the plugin must move the model less than quantising it did. That cost varies
+a hundredfold from token to token, so both are measured on the same tokens.
 """
 
 import functools
 
 import pytest
-import torch
 
 from harness.engine import ON
 
 from .checkpoint import FORMATS, quantized_checkpoint
 from .engine import serve
-from .original import original_run
+from .original import last_hidden_states, original_run
 from .scores import kl, log_probabilities, perplexity
 
 pytestmark = pytest.mark.engine
@@ -97,6 +97,13 @@ def cost_of_quantizing(original, off):
     return kl(original[1], scored(off, "text"))
 
 
+@pytest.fixture(scope="module")
+def cost_on_openings(off, tokenizer):
+    answers = zip(OPENINGS, off[1]["openings"]["tokens"], strict=True)
+    hidden = last_hidden_states([*tokenizer.encode(words), first] for words, (first, _) in answers)
+    return kl(log_probabilities(hidden), scored(off, "openings"))
+
+
 def assert_served_by(backend, run, weight_format, fused=True):
     layers = {}
     for entry in run.report()["entries"]:
@@ -162,13 +169,13 @@ def test_a_decode_step_runs_on_the_triton_kernels(triton, weight_format, fused):
         assert launches["blockscale_linear_kernel"] == 2 * LAYERS
 
 
-def test_the_triton_kernels_decode_what_vllm_does(off, triton, tokenizer, cost_of_quantizing):
+def test_the_triton_kernels_decode_what_vllm_does(off, triton, tokenizer, cost_on_openings):
     tokens = triton[1]["openings"]["tokens"]
     for words, (first, second) in zip(OPENINGS, tokens, strict=True):
         print(f"\n{words}{tokenizer.decode(first)}[{tokenizer.decode(second)}]", end="")
     ours = scored(triton, "openings")
     moved = kl(scored(off, "openings"), ours)
-    print(f"\nKL of Triton's [tokens] from the plugin-off run: {moved:.2g}")
+    print(f"\nKL of [these] from plugin off: {moved:.2g}; quantising costs {cost_on_openings:.2g}")
     assert tokens == off[1]["openings"]["tokens"]
-    assert sorted(ours.argmax(1).tolist()) == sorted(torch.tensor(tokens)[:, 1].tolist())
-    assert moved < cost_of_quantizing
+    assert ours.argmax(1).tolist() == [second for _, second in tokens]  # rows follow the prompts
+    assert moved < cost_on_openings
