@@ -181,7 +181,7 @@ def test_exports_and_repeated_hooks_leave_four_bit_scales_right(build):
 )
 def test_aiters_own_kernels_stay(quantization, gpu, build):
     if (quantization, gpu) == (formats.GPT_OSS_MXFP4, MI300X):
-        skip_before((0, 28), "has no aiter kernel for that")
+        skip_before((0, 30), "has no aiter kernel for that")
     served = build(quantization, gpu, AITER)
     assert served.entry.backend == "engine" and "runs Aiter" in said(served.entry)
     assert served.routed.quant_method.experts_cls.__name__.startswith("Aiter")

@@ -66,7 +66,8 @@ def test_the_aiter_path_makes_no_more_launches_than_stock(rocm, tables):
         stock(x)
     with launches() as after:
         ours(x)
-    assert before == ["per_group_quant_hip", "gemm_a8w8_blockscale"]
+    layout = "_bpreshuffle" if vllm.release == (0, 30) else ""  # it shuffles tuned shapes itself
+    assert before == ["per_group_quant_hip", f"gemm_a8w8_blockscale{layout}"]
     assert after == ["per_group_quant_hip", "gemm_a8w8_blockscale_bpreshuffle"]
 
 

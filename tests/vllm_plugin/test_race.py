@@ -93,7 +93,7 @@ def test_fused_shared_experts_race_as_more_picks(rocm, workspace, aiter_experts,
     from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 
     monkeypatch.setattr(ExpertMapManager, "_init_aiter_shared_experts_topK_buffer", lambda _: None)
-    fuse = {} if vllm.release < (0, 28) else {"fuse_shared_experts": True}
+    fuse = {} if vllm.release < (0, 30) else {"fuse_shared_experts": True}
     layer = make_experts(vllm, n_shared_experts=1, **fuse)
     load_experts(layer)
     entry = finish_start_up(vllm, layer)["model.layers.0.mlp.experts.routed_experts"]
