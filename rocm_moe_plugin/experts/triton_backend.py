@@ -24,10 +24,11 @@ from .triton_gemv_launch import gemv_columns
 from .triton_kernel import down_kernel, gate_up_kernel, prepare_kernel, sum_picks_kernel
 from .triton_launch import ExpertsLaunch, bucket, chunk_tokens, launch_settings
 from .triton_operands_kernel import Ids, Stack
+from .triton_tiling_kernel import Sort
 
 SUM_COLUMNS = 1024
 PREPARE_WARPS = 8
-SORT_DEPTH = 16
+SORT_CHUNK = 2048  # picks for each program of the sort
 QUANTIZE_ROWS = 64
 
 
@@ -134,14 +135,7 @@ def _run_tiles(
     tiles, block_m = launch.tiles(picks, experts), launch.down.block_m
     table = x.new_empty(tiles, dtype=torch.int32), x.new_empty(tiles * block_m, dtype=torch.int32)
     if not launch.search:
-        source, programs = None, experts
-        if x_fp8:
-            source, x = x, x.new_empty(x.shape, dtype=x_fp8)
-            x_scale = x.new_empty((tokens, blocks(hidden)), dtype=torch.float32)
-            programs += math.ceil(tokens / QUANTIZE_ROWS) * blocks(hidden)
-        prepare_kernel[(programs,)](
-            source, as_operand(x, prepare), x_scale, ids, *table, picks, tiles, tokens, **prepare
-        )
+        x, x_scale = _prepare(x, x_scale, x_fp8, ids, table, picks, prepare)
 
     programs, splits = tiles * launch.column_blocks(width), launch.gate_up.splits
     h = as_operand(x.new_empty((tiles * block_m, width), dtype=h_fp8 or out.dtype), down)
@@ -150,11 +144,14 @@ def _run_tiles(
     if splits:
         size = programs * 2 * splits * block_m * launch.gate_up.block_n
         partials = x.new_empty(size, dtype=torch.float32)
-        counters = arrivals.counters(programs, partials)
-    gate_up_kernel[(programs, 2 * splits or 1)](
+        counters = None if launch.gate_up.sums_apart else arrivals.counters(programs, partials)
+    arguments = (
         as_operand(x, gate_up), x_scale, w13, h, h_scale, ids, *table, partials, counters, picks,
-        hidden, *_strides(x_scale), **gate_up,
+        hidden, *_strides(x_scale),
     )  # fmt: skip
+    gate_up_kernel[(programs, 2 * splits or 1)](*arguments, SUMS=False, **gate_up)
+    if splits and counters is None:
+        gate_up_kernel[(programs,)](*arguments, SUMS=True, **gate_up)
 
     y = out.new_empty((picks, hidden))
     down_kernel[(tiles * math.ceil(hidden / (launch.down.block_n * launch.run)),)](
@@ -163,6 +160,31 @@ def _run_tiles(
     sum_picks_kernel[(tokens, math.ceil(hidden / SUM_COLUMNS))](
         y, out, ids, picks, HIDDEN=hidden, TOP_K=top_k, BLOCK=SUM_COLUMNS
     )
+
+
+def _prepare(
+    x: torch.Tensor,
+    x_scale: torch.Tensor | None,
+    fp8: torch.dtype | None,
+    ids: Ids,
+    table: tuple[torch.Tensor, torch.Tensor],
+    picks: int,
+    constants: Constants,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Fill the tile table, and return x and its scales, quantised to `fp8` if that is given."""
+    (tokens, hidden), tiles = x.shape, len(table[0])
+    programs = chunks = math.ceil(picks / constants["CHUNK"])
+    scratch = (table[0].new_empty(chunks * constants[side]) for side in ("BLOCK_E", "CHUNK"))
+    operands, source = (ids, Sort(*table, *scratch), picks, tiles, tokens), None
+    if not constants["RANKS"]:
+        first_pass = constants | {"RANKS": True, "PLACES": False}
+        prepare_kernel[(chunks,)](None, None, None, *operands, **first_pass)
+    if fp8:
+        source, x = x, x.new_empty(x.shape, dtype=fp8)
+        x_scale = x.new_empty((tokens, blocks(hidden)), dtype=torch.float32)
+        programs += math.ceil(tokens / QUANTIZE_ROWS) * blocks(hidden)
+    prepare_kernel[(programs,)](source, as_operand(x, constants), x_scale, *operands, **constants)
+    return x, x_scale
 
 
 def _dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -200,7 +222,8 @@ def _settings(
     activation: Activation,
     launch: ExpertsLaunch | None,
 ) -> _Settings:
-    gpu, (*_, hidden, width, top_k), (w13, w2) = device.describe(where), sizes, kinds
+    tokens, experts, _, hidden, width, top_k = sizes
+    gpu, (w13, w2) = device.describe(where), kinds
     launch = launch or launch_settings(gpu, *sizes, w13.spec, w2.spec)
     gate_up = product_constants(gpu, launch.gate_up, w13, aligned=width % BLOCK == 0)
     down = product_constants(gpu, launch.down, w2)
@@ -221,10 +244,17 @@ def _settings(
         gate_up |= {"FP8": down["FP8"], "NATIVE": down["NATIVE"]}
     if down["FORMAT"] == "block":  # its loop masks no rows, so no tile may lie past the edge
         launch = replace(launch, run=math.gcd(launch.run, math.ceil(hidden / launch.down.block_n)))
-    lanes, depth = (PREPARE_WARPS * gpu.wave_size, SORT_DEPTH) if gpu.is_gpu else (1024, 2)
-    prepare = conversion(gpu, w13.dtype) | {"HIDDEN": hidden, "BLOCK_M": launch.down.block_m}
-    prepare |= {"SORT_LANES": lanes, "SORT_DEPTH": depth, "QUANTIZE_ROWS": QUANTIZE_ROWS}
-    prepare["num_warps"] = PREPARE_WARPS
+    prepare = conversion(gpu, w13.dtype) | {
+        "HIDDEN": hidden,
+        "QUANTIZE_ROWS": QUANTIZE_ROWS,
+        "RANKS": tokens * top_k <= SORT_CHUNK,
+        "PLACES": True,
+        "BLOCK_M": launch.down.block_m,
+        "BLOCK_E": 1 << (experts - 1).bit_length(),
+        "CHUNK": SORT_CHUNK,
+        "CDNA": gpu.is_cdna,
+        "num_warps": PREPARE_WARPS,
+    }
     return _Settings(launch, prepare, gate_up, down | {"RUN": launch.run})
 
 

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..gemm.triton_four_bit_kernel import _load_indices, four_bit_tile
+from ..gemm.triton_four_bit_kernel import four_bit_tile
 from ..gemm.triton_fp8 import narrow, quantize_rows
 from ..gemm.triton_operands_kernel import Matrix, Rows
-from ..gemm.triton_tile_kernel import _widen_operands
+from ..gemm.triton_tile_kernel import _widen_operands, load_indices, unshuffled
 from ..triton_jit import jit_kernel
 from .triton_activation_kernel import activate
 from .triton_operands_kernel import Ids, Stack, either, expert_start, global_scale, local_experts
@@ -44,9 +44,9 @@ def _tile_rows(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the tile's rows in the order and shape of its loads: of values, and of scales."""
     if FORMAT == "block" or FORMAT == "row":
-        return _load_indices(BLOCK_N, 256, 128, SHUFFLED)[0], tl.arange(0, BLOCK_N)
+        return load_indices(BLOCK_N, 256, 128, SHUFFLED or CDNA)[0], tl.arange(0, BLOCK_N)
     else:
-        row = _load_indices(BLOCK_N, BLOCK_K, BLOCK_K, CDNA and DECODE != "scaled")[0]
+        row = load_indices(BLOCK_N, BLOCK_K, BLOCK_K, CDNA and DECODE != "scaled")[0]
         return row, row
 
 
@@ -68,7 +68,8 @@ def _fp8_segments(
     """Return the product of x's rows and FP8 segments, as fp32 [BLOCK_M, BLOCK_N]."""
     BLOCK_N: tl.constexpr = scales.n.shape[0]
     SIDE: tl.constexpr = 128 if GROUP is None else GROUP
-    n, k, w_k = values.n, tl.arange(0, 128)[None, :], _load_indices(BLOCK_N, 256, 128, SHUFFLED)[1]
+    n, k = values.n, tl.arange(0, 128)[None, :]
+    w_k = load_indices(BLOCK_N, 256, 128, SHUFFLED or CDNA)[1]
     stride = w.stride
     if w.shared_stride is not None:
         stride = either(values.is_shared, w.shared_stride, stride)
@@ -95,9 +96,8 @@ def _fp8_segments(
             tile = tl.load(w_ptrs + step * 128 * panel, w_k < left, 0.0)
         else:
             tile = tl.load(w_ptrs + step * 128 * panel, cache_modifier=".cg" if CDNA else "")
-        if SHUFFLED:
-            tile = tile.reshape(2, BLOCK_N // 16, 4, 16, 16).permute(1, 3, 0, 2, 4)
-            tile = tile.reshape(BLOCK_N, 128)
+        if SHUFFLED or CDNA:
+            tile = unshuffled(tile)
         q = tl.load(x.ptr + step * 128 + (x.offsets[:, None] + k), live, 0.0)
         if x.scale_ptr is None:
             q, x_scale = quantize_rows(q, FP8, NATIVE)
@@ -110,7 +110,7 @@ def _fp8_segments(
                 a = tl.where(k // SIDE == group, q.to(tl.uint8, bitcast=True), 0)
                 a = a.to(tl.uint8).to(q.dtype, bitcast=True)
             if not NATIVE:
-                a, b = _widen_operands(a, b, FP8, W_SKIPS_LDS=CDNA and SHUFFLED)
+                a, b = _widen_operands(a, b, FP8, W_SKIPS_LDS=CDNA)
             index = tl.minimum(step * (128 // SIDE) + group, (LENGTH - 1) // SIDE)
             scale = tl.load(scale_ptrs + index * scale_step)
             if x.scale_ptr is None:

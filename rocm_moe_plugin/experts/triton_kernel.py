@@ -15,11 +15,11 @@ from ..gemm.triton_fp8 import narrow, quantize_rows
 from ..gemm.triton_operands_kernel import Matrix, Rows
 from ..gemm.triton_product_kernel import product_tile
 from ..gemm.triton_quantize_kernel import quantize_tile
-from ..gemm.triton_tile_kernel import arrives_last, release_lds, scale_rows, sum_parts
+from ..gemm.triton_tile_kernel import adds_up, release_lds, scale_rows, sum_parts, wait_for_stores
 from ..triton_jit import jit_kernel
 from .triton_activation_kernel import activate
 from .triton_operands_kernel import Ids, Stack, expert_start, global_scale, local_experts
-from .triton_tiling_kernel import picks_from, sort_picks, starts_a_tile
+from .triton_tiling_kernel import Sort, picks_from, place_picks, rank_picks, starts_a_tile
 
 
 @jit_kernel(do_not_specialize=["num_picks", "num_tiles", "num_tokens"])
@@ -28,30 +28,33 @@ def prepare_kernel(
     q_ptr: tl.tensor,
     q_scale_ptr: tl.tensor,
     ids: Ids,
-    tile_experts_ptr: tl.tensor,
-    tile_picks_ptr: tl.tensor,
+    sort: Sort,
     num_picks: tl.tensor,
     num_tiles: tl.tensor,
     num_tokens: tl.tensor,
     HIDDEN: tl.constexpr,
     FP8: tl.constexpr,
     NATIVE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    SORT_LANES: tl.constexpr,
-    SORT_DEPTH: tl.constexpr,
     QUANTIZE_ROWS: tl.constexpr,
+    RANKS: tl.constexpr,  # the sort's two passes, which share a launch if there is only one chunk
+    PLACES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CDNA: tl.constexpr,
 ) -> None:
-    """Sort picks and quantise x in one launch: one is bound by arithmetic, the other by memory."""
-    program = tl.program_id(0)
-    num_experts = ids.num_experts if ids.shared_id is None else ids.num_experts + 1
-    if program < num_experts:
-        sort_picks(
-            program, ids, tile_experts_ptr, tile_picks_ptr, num_picks, num_experts, num_tiles,
-            BLOCK_M, SORT_LANES, SORT_DEPTH,
-        )  # fmt: skip
+    """Sort picks and quantise x in one launch: one is bound by latency, the other by memory."""
+    program, chunks = tl.program_id(0), tl.cdiv(num_picks, CHUNK)
+    if program < chunks:
+        if RANKS:
+            rank_picks(ids, sort, num_picks, num_tiles, BLOCK_M, BLOCK_E, CHUNK, CDNA)
+        if RANKS and PLACES:
+            wait_for_stores(CDNA)
+        if PLACES:
+            place_picks(ids, sort, num_picks, BLOCK_M, BLOCK_E, CHUNK)
     elif x_ptr is not None:
         quantize_tile(
-            program - num_experts, x_ptr, q_ptr, q_scale_ptr, num_tokens, HIDDEN,
+            program - chunks, x_ptr, q_ptr, q_scale_ptr, num_tokens, HIDDEN,
             HIDDEN, (HIDDEN + 127) // 128, 1, FP8, NATIVE, False, QUANTIZE_ROWS,
         )  # fmt: skip
 
@@ -179,7 +182,7 @@ def gate_up_kernel(
     tile_experts_ptr: tl.tensor,
     tile_picks_ptr: tl.tensor,
     partials_ptr: tl.tensor,  # fp32 [programs, 2 * SPLITS, BLOCK_M, BLOCK_N], if SPLITS
-    arrivals_ptr: tl.tensor,  # int32 [programs], zero before and after the launch, if SPLITS
+    arrivals_ptr: tl.tensor,  # int32 [programs], zero before and after the launch; or None
     num_picks: tl.tensor,
     x_stride: tl.tensor,
     x_scale_stride_m: tl.tensor,
@@ -190,6 +193,7 @@ def gate_up_kernel(
     DTYPE: tl.constexpr,  # what products are rounded to
     SEARCH: tl.constexpr,  # 0, or a bound on num_picks: the tile table is then made here
     SPLITS: tl.constexpr,  # split-K programs for each of the two products; 0: one does both
+    SUMS: tl.constexpr,  # with no `arrivals_ptr`, a second launch only adds up the parts
     BLOCK_M: tl.constexpr,
     KIND: tl.constexpr,  # the fields of `Activation`
     LIMIT: tl.constexpr,
@@ -248,26 +252,26 @@ def gate_up_kernel(
         h_scale_ptr += program * BLOCK_M
 
     if SPLITS:
-        half, split = part // SPLITS, part % SPLITS
-        n0, columns = _half_rows(half, block, WIDTH, BLOCK_N, INTERLEAVED)
-        product = _expert_tile(
-            x, w, expert, is_shared, n0, columns,
-            split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS, 2 * WIDTH, HIDDEN,
-            SHARED_SHUFFLED, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
-            BLOCK_N, BLOCK_K, STAGES, WEIGHT_LEFT, CDNA,
-        )  # fmt: skip
         TILE: tl.constexpr = BLOCK_M * BLOCK_N
         parts = partials_ptr + program * 2 * SPLITS * TILE
         parts += row[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-        tl.store(parts + part * TILE, product, mask=live[:, None])
-        if arrives_last(arrivals_ptr + program, 2 * SPLITS, CDNA):
+        if not SUMS:
+            half, split = part // SPLITS, part % SPLITS
+            n0, columns = _half_rows(half, block, WIDTH, BLOCK_N, INTERLEAVED)
+            product = _expert_tile(
+                x, w, expert, is_shared, n0, columns,
+                split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS, 2 * WIDTH, HIDDEN,
+                SHARED_SHUFFLED, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, FP8, NATIVE, SHUFFLED,
+                BLOCK_N, BLOCK_K, STAGES, WEIGHT_LEFT, CDNA,
+            )  # fmt: skip
+            tl.store(parts + part * TILE, product, mask=live[:, None])
+        if adds_up(arrivals_ptr, 2 * SPLITS, SUMS, CDNA):
             first = narrow(sum_parts(parts, live[:, None], SPLITS), DTYPE)
             second = narrow(sum_parts(parts + SPLITS * TILE, live[:, None], SPLITS), DTYPE)
             _finish_gate_up(
                 first, second, h_ptr, h_scale_ptr, live, h_columns,
                 WIDTH, KIND, LIMIT, ALPHA, BETA, LINEAR_BETA, INTERLEAVED, FP8, NATIVE,
             )  # fmt: skip
-            tl.store(arrivals_ptr + program, 0)
     else:
         # Allocate these separately: if they alias, Triton does not treat `first` as loop-carried.
         first, second = tl.zeros((BLOCK_M, BLOCK_N), DTYPE), tl.zeros((BLOCK_M, BLOCK_N), DTYPE)
@@ -328,7 +332,7 @@ def down_kernel(
     weights = tl.load(weights_ptr + picks, mask=live).to(tl.float32)
     h = Rows(
         h_ptr + tile.to(tl.int64) * BLOCK_M * WIDTH, row * WIDTH, live,
-        None if h_scale_ptr is None else h_scale_ptr + tile * STEPS * BLOCK_M,
+        None if h_scale_ptr is None else h_scale_ptr + tile * ((WIDTH + 127) // 128) * BLOCK_M,
         scale_rows(BLOCK_M, WEIGHT_LEFT), BLOCK_M,
     )  # fmt: skip
     y_offsets = picks[:, None] * HIDDEN + column

@@ -72,9 +72,10 @@ def launch_settings(
     columns = blocks(width)
     if device.is_nvidia:
         gate_up, down = _nvidia(device, rows, bool(search), busy * columns)
-    elif device.is_amd:  # Radeons lack the registers to quantise
-        down = _amd(device, rows)
-        gate_up = replace(down, quantizes=bool(search) and device.is_cdna)
+    elif device.is_amd:
+        gate_up = down = _amd(device, rows)
+        if device.is_cdna and down.block_m == 16:
+            gate_up, down = _cdna_decode(down, bool(search), hidden, width, spec, w2_spec or spec)
     else:  # the interpreter's time goes by steps, not by their size
         down = Launch(16 if search else 64, BLOCK)
         gate_up = replace(down, quantizes=bool(search))
@@ -90,7 +91,8 @@ def launch_settings(
         return launch
 
     # A few busy tiles leave most of the GPU idle, unless K is split.
-    most = min(hidden // BLOCK // 3, MAX_SPLITS // 2)  # the last to arrive holds both halves' parts
+    most = hidden // max(3 * BLOCK, gate_up.block_k)
+    most = min(most, MAX_SPLITS // 2)  # the last to arrive holds both halves' parts
     splits = min(2 * device.compute_units // (busy * columns), most)
     return replace(launch, gate_up=replace(launch.gate_up, splits=splits))
 
@@ -111,6 +113,15 @@ def search_length(picks: int) -> int:
 def can_quantize_in_loop(spec: WeightFormat) -> bool:
     """Return whether a step of the format's K loop holds the 128 values of x that share a scale."""
     return spec.is_fp8 and spec.group in (None, BLOCK)
+
+
+def takes_long_steps(spec: WeightFormat, n: int, k: int) -> bool:
+    """Return whether `decode_tile` reads FP8 weights whose tiles start at multiples of n."""
+    return (
+        spec.is_fp8
+        and k % BLOCK == 0
+        and (spec.group is None or spec.group == BLOCK and n % BLOCK == 0)
+    )
 
 
 def _round_down(count: int) -> int:
@@ -164,6 +175,22 @@ def _nvidia(device: Device, rows: float, search: bool, programs: int) -> tuple[L
     # Two deep pipelines to an SM: a last wave of few programs then still fills the memory bus.
     deep = replace(tile, stages=6 if block_m == 16 else 4)
     return deep, deep if block_m == 64 else tile
+
+
+def _cdna_decode(
+    tile: Launch, search: bool, hidden: int, width: int, w13: WeightFormat, w2: WeightFormat
+) -> tuple[Launch, Launch]:
+    """Return the tiles of `gate_up` and `down`, with long steps where the format takes them."""
+    gate_up = down = tile
+    if takes_long_steps(w13, width, hidden):
+        block_m = (
+            8 if search else 16
+        )  # with no sort, `gate_up` quantises, which folding makes cheap
+        gate_up = replace(tile, block_m=block_m, stages=1, quantizes=search, block_k=256)
+        down = replace(tile, block_m=block_m, weight_left=search)
+    if takes_long_steps(w2, BLOCK, width):
+        down = replace(down, stages=1, weight_left=False, block_k=256)
+    return gate_up, down
 
 
 def _amd(device: Device, rows: float) -> Launch:

@@ -39,23 +39,16 @@ class Stack(NamedTuple):
 
 
 @triton.jit
-def mapped_ids(ids: Ids, picks: tl.tensor, num_picks: tl.tensor) -> tl.tensor:
-    """Return each pick's expert on this rank, or some number out of range if it has none."""
+def local_experts(ids: Ids, picks: tl.tensor, num_picks: tl.tensor) -> tl.tensor:
+    """Return each pick's expert on this rank, or -1 if it has none."""
     given = tl.load(ids.ptr + picks, mask=picks < num_picks, other=-1)
     if ids.map_ptr is None:
-        return given
+        local = given
     else:
         local = tl.load(ids.map_ptr + given, (given >= 0) & (given < ids.map_length), -1)
         if ids.shared_id is not None:
             local = tl.where(local < ids.num_experts, local, -1)
             local = tl.where(given == ids.shared_id, ids.num_experts, local)
-        return local
-
-
-@triton.jit
-def local_experts(ids: Ids, picks: tl.tensor, num_picks: tl.tensor) -> tl.tensor:
-    """Return each pick's expert on this rank, or -1 if it has none."""
-    local = mapped_ids(ids, picks, num_picks)
     count = ids.num_experts if ids.shared_id is None else ids.num_experts + 1
     return tl.where((local >= 0) & (local < count), local, -1).to(tl.int32)
 

@@ -3,12 +3,27 @@
 A *tile* is up to BLOCK_M picks of one expert, which share a read of its weights. The *tile table*
 has a row for each tile: its expert in `tile_experts`, and its picks in `tile_picks`, with -1 for
 none. A pick's result does not depend on where it sits, so neither do any sums.
+
+Decode finds its tiles by a search. Longer batches fill the table by a counting sort, in which a
+program takes a *chunk* of the picks: `rank_picks` in one launch, and `place_picks` in the next.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from .triton_operands_kernel import Ids, mapped_ids
+from ..gemm.triton_tile_kernel import wait_for_stores
+from .triton_operands_kernel import Ids, local_experts
+
+
+class Sort(NamedTuple):
+    """The tile table, and what the sort's first launch leaves for its second."""
+
+    tile_experts_ptr: tl.tensor
+    tile_picks_ptr: tl.tensor
+    counts_ptr: tl.tensor  # [chunks, BLOCK_E]
+    ranks_ptr: tl.tensor  # [chunks, CHUNK]
 
 
 @triton.jit
@@ -30,49 +45,60 @@ def picks_from(first: tl.tensor, shares: tl.tensor, BLOCK_M: tl.constexpr) -> tl
 
 
 @triton.jit
-def sort_picks(
-    expert: tl.tensor,
+def _clear(ptr: tl.tensor, length: tl.tensor, chunks: tl.tensor, CHUNK: tl.constexpr) -> None:
+    """Store -1 in this program's share of a tensor."""
+    for start in range(tl.program_id(0) * CHUNK, length, chunks * CHUNK):
+        index = start + tl.arange(0, CHUNK)
+        tl.store(ptr + index, -1, mask=index < length)
+
+
+@triton.jit
+def rank_picks(
     ids: Ids,
-    tile_experts_ptr: tl.tensor,
-    tile_picks_ptr: tl.tensor,
+    sort: Sort,
     num_picks: tl.tensor,
-    num_experts: tl.tensor,  # with the shared one
-    num_tiles: tl.tensor,  # num_picks // BLOCK_M + num_experts
+    num_tiles: tl.tensor,
     BLOCK_M: tl.constexpr,
-    LANES: tl.constexpr,  # one to a thread, so that nothing passes through LDS
-    DEPTH: tl.constexpr,  # loads that each lane has in flight
+    BLOCK_E: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CDNA: tl.constexpr,
 ) -> None:
-    """Fill the tile table: a counting sort with a program for each expert, and no atomics.
+    """Count a chunk's picks by expert, number each among its expert's, and clear the table."""
+    picks = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    counts_ptr = sort.counts_ptr + tl.program_id(0) * BLOCK_E
+    tl.store(counts_ptr + tl.arange(0, BLOCK_E), 0)
+    experts = local_experts(ids, picks, num_picks)
+    wait_for_stores(CDNA)
+    ranks = tl.atomic_add(counts_ptr + experts, 1, experts >= 0, sem="relaxed", scope="cta")
+    tl.store(sort.ranks_ptr + picks, ranks)
+    _clear(sort.tile_experts_ptr, num_tiles, tl.cdiv(num_picks, CHUNK), CHUNK)
+    _clear(sort.tile_picks_ptr, num_tiles * BLOCK_M, tl.cdiv(num_picks, CHUNK), CHUNK)
 
-    An expert's first tile is (picks of lower experts) // BLOCK_M + expert. That leaves each room
-    for its own tiles and at most one idle one, and needs no other program's result.
-    """
-    lane = tl.arange(0, LANES)
-    lower, own = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.int32)
-    for start in range(0, num_picks, DEPTH * LANES):
-        for i in tl.static_range(DEPTH):
-            experts = mapped_ids(ids, start + lane + i * LANES, num_picks)
-            lower += ((experts >= 0) & (experts < expert)).to(tl.int32)
-            own += (experts == expert).to(tl.int32)
-    before, count = tl.sum(lower), tl.sum(own)
-    first, end = before // BLOCK_M + expert, (before + count) // BLOCK_M + expert + 1
 
-    end = tl.where(expert == num_experts - 1, num_tiles, end)
-    for start in range(first, end, LANES):
-        tile = start + lane
-        busy = (tile - first) * BLOCK_M < count
-        tl.store(tile_experts_ptr + tile, tl.where(busy, expert, -1), mask=tile < end)
-    if count > 0:
-        tile_picks_ptr += first * BLOCK_M
-        spare = count + tl.arange(0, BLOCK_M)
-        tl.store(tile_picks_ptr + spare, -1, mask=spare < tl.cdiv(count, BLOCK_M) * BLOCK_M)
-        cursor = tl.cumsum(own) - own  # each lane writes a run of its own
-        for start in range(0, num_picks, DEPTH * LANES):
-            hits = tl.zeros((LANES,), tl.int32)  # a bit for each load, so that no store delays one
-            for i in tl.static_range(DEPTH):
-                experts = mapped_ids(ids, start + lane + i * LANES, num_picks)
-                hits |= tl.where(experts == expert, 1 << i, 0)
-            for i in tl.static_range(DEPTH):
-                hit = (hits >> i) & 1
-                tl.store(tile_picks_ptr + cursor, start + lane + i * LANES, mask=hit != 0)
-                cursor += hit
+@triton.jit
+def place_picks(
+    ids: Ids,
+    sort: Sort,
+    num_picks: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Write a chunk's picks into the table, after their experts' picks from earlier chunks."""
+    ROWS: tl.constexpr = max(4 * CHUNK // BLOCK_E, 1)
+    picks, chunks = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK), tl.cdiv(num_picks, CHUNK)
+    experts, ranks = local_experts(ids, picks, num_picks), tl.load(sort.ranks_ptr + picks)
+    total, earlier = tl.zeros((ROWS, BLOCK_E), tl.int32), tl.zeros((ROWS, BLOCK_E), tl.int32)
+    for start in range(0, chunks, ROWS):
+        chunk = start + tl.arange(0, ROWS)[:, None]
+        counts_ptrs = sort.counts_ptr + chunk * BLOCK_E + tl.arange(0, BLOCK_E)[None, :]
+        counts = tl.load(counts_ptrs, chunk < chunks, 0, cache_modifier=".cg")  # atomics skip L1
+        total += counts
+        earlier += tl.where(chunk < tl.program_id(0), counts, 0)
+
+    tiles = tl.cdiv(tl.sum(total, 0), BLOCK_M)
+    starts = (tl.cumsum(tiles) - tiles) * BLOCK_M + tl.sum(earlier, 0)
+    places = tl.gather(starts, tl.maximum(experts, 0), 0) + ranks
+    tl.store(sort.tile_picks_ptr + places, picks, experts >= 0)
+    opens_tile = (experts >= 0) & (places % BLOCK_M == 0)
+    tl.store(sort.tile_experts_ptr + places // BLOCK_M, experts, opens_tile)

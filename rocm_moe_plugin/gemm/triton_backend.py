@@ -10,7 +10,7 @@ from .. import device
 from ..formats.block_fp8 import BlockScaleWeight
 from ..tensors import dense_rows, dtype_name
 from . import arrivals
-from .problem import BLOCK, BPRESHUFFLE, blocks
+from .problem import BPRESHUFFLE, blocks
 from .triton_launch import Launch, bucket, compiler_options, launch_settings
 from .triton_linear_kernel import blockscale_linear_kernel
 from .triton_quantize_kernel import quantize_kernel
@@ -71,24 +71,15 @@ def blockscale_linear(
     if launch.splits > 1:
         size = tiles * launch.splits * launch.block_m * launch.block_n
         partials = x.new_empty(size, dtype=torch.float32)
-        counters = arrivals.counters(tiles, partials)
-    blockscale_linear_kernel[(tiles, launch.splits)](
-        x,
-        x_scale,
-        w,
-        weight.scale,
-        None if bias is None else bias.contiguous(),
-        y,
-        partials,
-        counters,
-        m,
-        n,
-        k,
-        x.stride(0),
-        *((0, 0) if x_scale is None else x_scale.stride()),
+        counters = None if launch.sums_apart else arrivals.counters(tiles, partials)
+    arguments = (
+        x, x_scale, w, weight.scale, None if bias is None else bias.contiguous(), y, partials,
+        counters, m, n, k, x.stride(0), *((0, 0) if x_scale is None else x_scale.stride()),
         w.stride(0),
-        **constants,
-    )
+    )  # fmt: skip
+    blockscale_linear_kernel[(tiles, launch.splits)](*arguments, SUMS=False, **constants)
+    if partials is not None and counters is None:
+        blockscale_linear_kernel[(tiles,)](*arguments, SUMS=True, **constants)
     return y
 
 
@@ -106,7 +97,7 @@ def _linear_constants(
     gpu, shuffled = device.describe(where), layout == BPRESHUFFLE
     launch = launch or launch_settings(gpu, m, n, k, shuffled=shuffled, quantized=quantized)
     return launch, tile_constants(gpu, launch, dtype, layout) | {
-        "RAGGED_K": k % BLOCK != 0,
+        "RAGGED_K": k % launch.block_k != 0,
         "SPLITS": launch.splits,
         "GROUP_M": launch.group_m,
         "NUM_XCDS": gpu.num_xcds,
@@ -123,12 +114,11 @@ def tile_constants(
         "SHUFFLED": layout == BPRESHUFFLE,
         "BLOCK_M": launch.block_m,
         "BLOCK_N": launch.block_n,
+        "BLOCK_K": launch.block_k,
         "STAGES": launch.stages,
         "WEIGHT_LEFT": launch.weight_left,
         "CDNA": gpu.is_cdna,
-        "num_warps": launch.warps,
-        "num_stages": launch.stages,
-        **compiler_options(gpu),
+        **compiler_options(gpu, launch),
     }
 
 

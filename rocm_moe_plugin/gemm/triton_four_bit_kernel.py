@@ -17,6 +17,7 @@ import triton.language as tl
 
 from .triton_fp8 import dot_16_bit, narrow, widen
 from .triton_operands_kernel import Matrix, Rows
+from .triton_tile_kernel import load_indices
 
 # With "bf16" decoding, weights come out 2^HEADROOM too small, so that their scales have
 # room for the power of two that subnormal values lack. The accumulator makes up for it.
@@ -154,29 +155,10 @@ def _decode_fp4(
 
 
 @triton.jit
-def _load_indices(
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PER_ROW: tl.constexpr, BY_LANE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return the row and the index within it at which to load a [BLOCK_N, PER_ROW] tile.
-
-    `BY_LANE` has each lane of a 64-lane wave load just what it feeds the MFMA, so that nothing
-    passes through LDS: 32 weights of one row, with 16 rows by 128 weights to the wave.
-    """
-    if BY_LANE:
-        EACH: tl.constexpr = PER_ROW * 32 // BLOCK_K
-        lane = tl.arange(0, BLOCK_N * BLOCK_K // 32)[:, None]
-        row = lane // 64 % (BLOCK_N // 16) * 16 + lane % 16
-        run = lane // (4 * BLOCK_N) * 4 + lane // 16 % 4
-        return row, run * EACH + tl.arange(0, EACH)[None, :]
-    else:
-        return tl.arange(0, BLOCK_N)[:, None], tl.arange(0, PER_ROW)[None, :]
-
-
-@triton.jit
 def _as_words(
     tile: tl.tensor, BLOCK_N: tl.constexpr, WORDS: tl.constexpr, BY_LANE: tl.constexpr
 ) -> tl.tensor:
-    """Return a tile from `_load_indices` as [BLOCK_N, WORDS], with each element repeated to fit."""
+    """Return a tile from `load_indices` as [BLOCK_N, WORDS], with each element repeated to fit."""
     REPEATS: tl.constexpr = BLOCK_N * WORDS // tile.numel
     if REPEATS > 1:
         tile = tl.broadcast_to(tile[:, :, None], tile.shape[0], tile.shape[1], REPEATS)
@@ -241,11 +223,12 @@ def four_bit_tile(
     # NVIDIA prefetches no load of under 4 bytes a thread, so byte scales are read twice there.
     PER_SCALE: tl.constexpr = 16 if FORMAT != "int4" and DECODE == "bf16" else min(GROUP, 32)
     SCALES: tl.constexpr = BLOCK_K // PER_SCALE
+    CACHING: tl.constexpr = ".cg" if CDNA and BLOCK_M <= 16 else ""  # non-temporal, for decode
     k = tl.arange(0, BLOCK_K)[None, :]
-    row, word = _load_indices(BLOCK_N, BLOCK_K, WORDS, BY_LANE)
+    row, word = load_indices(BLOCK_N, BLOCK_K, WORDS, BY_LANE)
     stride = K // PACKED if w.stride is None else w.stride
     w_ptr, w_offsets = w.ptr + n0.to(tl.int64) * stride, row * stride + word
-    group = _load_indices(BLOCK_N, BLOCK_K, SCALES, BY_LANE)[1] * PER_SCALE // GROUP
+    group = load_indices(BLOCK_N, BLOCK_K, SCALES, BY_LANE)[1] * PER_SCALE // GROUP
     scale_ptr = w.scale_ptr + n0 * w.scale_stride_n
     scale_offsets = row * w.scale_stride_n + group * w.scale_stride_k
 
@@ -256,7 +239,8 @@ def four_bit_tile(
             x.ptr + step * BLOCK_K + (x.offsets[:, None] + k), x.live[:, None] & (k < left), 0.0
         )
         words = WORDS if K % BLOCK_K == 0 else K // PACKED - step * WORDS
-        b = tl.load(w_ptr + step * WORDS + w_offsets, live & (word < words), 0)
+        b_ptrs = w_ptr + step * WORDS + w_offsets
+        b = tl.load(b_ptrs, live & (word < words), 0, cache_modifier=CACHING)
         scale_ptrs = scale_ptr + step * (BLOCK_K // GROUP) * w.scale_stride_k + scale_offsets
         scale = tl.load(scale_ptrs, live & (group < left // GROUP), 0)
 

@@ -6,6 +6,7 @@ a few integer operations, where Triton's own emulation takes thousands of instru
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 from ..libraries import triton_interprets
 
@@ -47,7 +48,8 @@ def quantize_rows(
     peak = tl.max(tl.abs(x).to(tl.int32, bitcast=True), 1)
     peak = tl.maximum(peak, 0x2EDBE6FF).to(tl.float32, bitcast=True)  # at least 1e-10
     scale = _divide(peak, LIMIT)
-    value = x * _divide(1.0, scale)[:, None]  # as aiter and vLLM do: x / scale breaks ties apart
+    inverse = 1.0 / scale if not INTERPRETED and is_hip() else _divide(1.0, scale)  # AMD's is exact
+    value = x * inverse[:, None]  # as aiter and vLLM do: x / scale breaks ties apart
 
     if NATIVE and not INTERPRETED:
         q = value.to(tl.float8e4nv if FP8 == "float8_e4m3fn" else tl.float8e4b8)

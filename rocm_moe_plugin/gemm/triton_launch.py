@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..device import Device
-from .problem import blocks
+from .problem import BLOCK, blocks
 
 LARGEST_BUCKET = 4096
 MAX_SPLITS = 16
@@ -25,7 +25,9 @@ class Launch:
     stages: int = 2
     weight_left: bool = False
     quantizes: bool = False  # each program quantises its own input, which saves a launch
-    block_k: int = 128  # the K loop's step; FP8 formats take no other
+    block_k: int = 128  # the K loop's step. With FP8 weights, a longer one selects `decode_tile`
+    sums_apart: bool = False  # a second launch adds up split K, so that the first needs no fence
+    waves_per_eu: int = 0  # the occupancy that AMD's compiler aims for; 0 leaves it free
 
     @property
     def group_m(self) -> int:
@@ -34,6 +36,9 @@ class Launch:
 
     def tiles(self, m: int, n: int) -> int:
         return -(-m // self.block_m) * -(-n // self.block_n)
+
+    def steps(self, k: int) -> int:
+        return -(-k // self.block_k)
 
 
 def bucket(m: int) -> int:
@@ -58,6 +63,12 @@ def launch_settings(
 def _splits(programs: int, tiles: int, k: int, min_blocks: int) -> int:
     """As many as make up `programs`, while each still has `min_blocks` steps to pay for its sum."""
     return max(1, min(programs // tiles, blocks(k) // min_blocks, MAX_SPLITS))
+
+
+def even_splits(steps: int, wanted: int) -> int:
+    """Return the fewest splits whose longest is as short as that of `wanted` splits."""
+    longest = -(-steps // max(1, min(wanted, MAX_SPLITS)))
+    return -(-steps // longest)
 
 
 def _nvidia(device: Device, m: int, n: int, k: int, shuffled: bool, quantized: bool) -> Launch:
@@ -102,8 +113,14 @@ def _nvidia(device: Device, m: int, n: int, k: int, shuffled: bool, quantized: b
 def _amd(device: Device, m: int, n: int, k: int, quantized: bool) -> Launch:
     cus, native = device.compute_units, device.has_fp8_matmul(device.fp8)
     wide = Launch(64, 128, warps=256 // device.wave_size)
+    if device.is_cdna and m <= 32 and k % BLOCK == 0:
+        # Only folded tokens are cheap enough to quantise in the loop.
+        tile = Launch(m, 64, stages=1, quantizes=m == 8 and not quantized)
+        tile = replace(tile, block_k=512 if k > 256 else 256)
+        # While one workgroup multiplies, a second keeps the CU's loads in flight.
+        return replace(tile, splits=even_splits(tile.steps(k), -(-2 * cus // tile.tiles(m, n))))
     if m <= 16:  # four waves side by side, each on its own 16 rows of the weight
-        tile = Launch(16, 64, quantizes=device.is_cdna and not quantized)
+        tile = Launch(16, 64)
     elif not (device.is_cdna or native):  # RDNA 3 holds each fp16 operand twice: 16 x 16 a wave
         tile = Launch(32, 64, warps=8) if m == 32 else Launch(64, 64, warps=16)
     elif m == 32 or (m == 64 and not native) or wide.tiles(m, n) * 16 <= cus:
@@ -118,6 +135,11 @@ def _amd(device: Device, m: int, n: int, k: int, quantized: bool) -> Launch:
     return replace(tile, splits=min(_splits(per_cu * cus, tile.tiles(m, n), k, 4), most))
 
 
-def compiler_options(device: Device) -> dict[str, int]:
-    """16 x 16 MFMAs, fed 16 bytes a lane, are what the shuffled layout is made for."""
-    return {"matrix_instr_nonkdim": 16, "kpack": device.facts.kpack} if device.is_cdna else {}
+def compiler_options(device: Device, launch: Launch) -> dict[str, int]:
+    """Return the options of `triton.jit` for a launch."""
+    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    if device.is_amd:
+        options["waves_per_eu"] = launch.waves_per_eu
+    if device.is_cdna:  # the shuffled layout is made for 16 x 16 MFMAs, fed 16 bytes a lane
+        options |= {"matrix_instr_nonkdim": 16, "kpack": device.facts.kpack}
+    return options

@@ -49,7 +49,6 @@ def product_constants(
         "SMALL_SCALES": kind.small_scales,
         "DECODE": decode,
         "LANE": _lane(gpu, launch, spec),
-        "BLOCK_K": launch.block_k,
     }
 
 

@@ -6,6 +6,7 @@
 import triton
 import triton.language as tl
 
+from .triton_decode_kernel import decode_tile
 from .triton_four_bit_kernel import four_bit_tile
 from .triton_operands_kernel import Matrix, Rows
 from .triton_rowscale_kernel import rowscale_tile
@@ -36,10 +37,23 @@ def product_tile(
     CDNA: tl.constexpr,
 ) -> tl.tensor:
     """Return x @ W.T over steps `first` to `last` of BLOCK_K, as fp32 [BLOCK_M, BLOCK_N]."""
-    if FORMAT == "block":
+    if (FORMAT == "block" or FORMAT == "row") and BLOCK_K > 128:
+        tl.static_assert(K % 128 == 0 and (FORMAT == "block" or GROUP is None))
+        tile = decode_tile(
+            x, w.ptr + n0.to(tl.int64) * w.stride,
+            None if GROUP is None else w.scale_ptr + n0 // 128 * w.scale_stride_n,
+            w.stride, columns, K, first, last,
+            FP8, NATIVE, SHUFFLED, K % BLOCK_K != 0, BLOCK_N, BLOCK_K, STAGES, WEIGHT_LEFT, CDNA,
+        )  # fmt: skip
+        if GROUP is None:
+            row = tl.arange(0, BLOCK_N)
+            tile *= tl.load(w.scale_ptr + (n0 + row) * w.scale_stride_n, row < columns, 0.0)[
+                None, :
+            ]
+        return tile
+    elif FORMAT == "block":
         return blockscale_tile(
-            x.ptr, x.offsets, x.live, x.scale_ptr, x.scale_offsets, x.scale_stride,
-            w.ptr + n0.to(tl.int64) * w.stride, w.scale_ptr + n0 // 128 * w.scale_stride_n,
+            x, w.ptr + n0.to(tl.int64) * w.stride, w.scale_ptr + n0 // 128 * w.scale_stride_n,
             w.stride, columns, K, first, last,
             FP8, NATIVE, SHUFFLED, K % 128 != 0, BLOCK_N, STAGES, WEIGHT_LEFT, CDNA,
         )  # fmt: skip

@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.language.target_info import is_hip
 
 from .triton_fp8 import INTERPRETED, quantize_rows, widen
+from .triton_operands_kernel import Rows
 
 
 @triton.jit
@@ -61,13 +62,49 @@ def scale_rows(BLOCK_M: tl.constexpr, WEIGHT_LEFT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_indices(
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PER_ROW: tl.constexpr, BY_LANE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the row and the index within it at which to load a [BLOCK_N, PER_ROW] tile.
+
+    `BY_LANE` has each lane of a 64-lane wave load just what it feeds the MFMA, so that nothing
+    passes through LDS: 32 weights of one row, with 16 rows by 128 weights to the wave.
+    """
+    if BY_LANE:
+        EACH: tl.constexpr = PER_ROW * 32 // BLOCK_K
+        lane = tl.arange(0, BLOCK_N * BLOCK_K // 32)[:, None]
+        row = lane // 64 % (BLOCK_N // 16) * 16 + lane % 16
+        run = lane // (4 * BLOCK_N) * 4 + lane // 16 % 4
+        return row, run * EACH + tl.arange(0, EACH)[None, :]
+    else:
+        return tl.arange(0, BLOCK_N)[:, None], tl.arange(0, PER_ROW)[None, :]
+
+
+@triton.jit
+def weight_offsets(
+    stride: tl.tensor, rows: tl.tensor, SHUFFLED: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """Return the offsets of a tile's first block. Past `rows` it reads the last again: no mask."""
+    if SHUFFLED:  # 16 rows by half a block are 1024 consecutive bytes: one load of a 64-lane wave
+        PANELS: tl.constexpr = BLOCK_N // 16
+        piece = tl.arange(0, 2 * PANELS)[:, None]
+        panel = tl.minimum(piece % PANELS, rows // 16 - 1)
+        return panel * (16 * stride) + piece // PANELS * 1024 + tl.arange(0, 1024)[None, :]
+    else:
+        row = tl.minimum(tl.arange(0, BLOCK_N), rows - 1)
+        return row[:, None] * stride + tl.arange(0, 128)[None, :]
+
+
+@triton.jit
+def unshuffled(tile: tl.tensor) -> tl.tensor:
+    """Return a shuffled block as [rows, 128]. On CDNA that only renames: its pieces are MFMA's."""
+    ROWS: tl.constexpr = tile.numel // 128
+    return tile.reshape(2, ROWS // 16, 4, 16, 16).permute(1, 3, 0, 2, 4).reshape(ROWS, 128)
+
+
+@triton.jit
 def blockscale_tile(
-    x_ptr: tl.tensor,
-    x_offsets: tl.tensor,  # [BLOCK_M], of each row
-    x_live: tl.tensor,  # [BLOCK_M]; other rows are not read
-    x_scale_ptr: tl.tensor,  # None: x is not yet quantised, and that is done here
-    x_scale_offsets: tl.tensor,  # of `scale_rows`, all of which are read
-    x_scale_stride_k: tl.tensor,
+    x: Rows,  # if it is not yet quantised, that is done here
     w_ptr: tl.tensor,  # the tile's first row, and that row's first scale
     w_scale_ptr: tl.tensor,
     w_stride: tl.tensor,
@@ -85,43 +122,35 @@ def blockscale_tile(
     CDNA: tl.constexpr,
 ) -> tl.tensor:
     """x @ W.T over scale blocks `first` to `last`, as fp32 [BLOCK_M, BLOCK_N]."""
-    BLOCK_M: tl.constexpr = x_offsets.shape[0]
+    BLOCK_M: tl.constexpr = x.offsets.shape[0]
     k = tl.arange(0, 128)[None, :]
-    x_offsets = x_offsets[:, None] + k
-    # Past the weight's edge a tile reads its last rows again, which is cheaper than a mask.
-    if SHUFFLED:  # 16 rows by half a block are 1024 consecutive bytes: one load of a 64-lane wave
-        PANELS: tl.constexpr = BLOCK_N // 16
-        piece = tl.arange(0, 2 * PANELS)[:, None]
-        panel = tl.minimum(piece % PANELS, columns_left // 16 - 1)
-        w_offsets = panel * (16 * w_stride) + piece // PANELS * 1024 + tl.arange(0, 1024)[None, :]
-    else:
-        w_offsets = tl.minimum(tl.arange(0, BLOCK_N), columns_left - 1)[:, None] * w_stride + k
+    x_offsets = x.offsets[:, None] + k
+    w_offsets = weight_offsets(w_stride, columns_left, SHUFFLED, BLOCK_N)
 
     acc = tl.zeros((BLOCK_N, BLOCK_M) if WEIGHT_LEFT else (BLOCK_M, BLOCK_N), tl.float32)
     for block in tl.range(first, last, num_stages=STAGES):  # this prefetches the scales as well
-        x_mask = x_live[:, None]
-        if SHUFFLED:  # load flat, and unshuffle by renaming: the tiles are the MFMA's own
-            w = tl.load(w_ptr + block * 2048 + w_offsets)
-            w = w.reshape(2, PANELS, 4, 16, 16).permute(1, 3, 0, 2, 4).reshape(BLOCK_N, 128)
+        x_mask = x.live[:, None]
+        if SHUFFLED:
+            w = unshuffled(tl.load(w_ptr + block * 2048 + w_offsets))
         elif RAGGED_K:
             x_mask &= k < K - block * 128
             w = tl.load(w_ptr + block * 128 + w_offsets, mask=k < K - block * 128, other=0.0)
         else:
             w = tl.load(w_ptr + block * 128 + w_offsets)
-        x = tl.load(x_ptr + block * 128 + x_offsets, mask=x_mask, other=0.0)
+        q = tl.load(x.ptr + block * 128 + x_offsets, mask=x_mask, other=0.0)
 
-        if x_scale_ptr is None:
-            x, scale = quantize_rows(x, FP8, NATIVE)
+        if x.scale_ptr is None:
+            q, scale = quantize_rows(q, FP8, NATIVE)
         else:
-            scale = tl.load(x_scale_ptr + block * x_scale_stride_k + x_scale_offsets)
+            scale = tl.load(x.scale_ptr + block * x.scale_stride + x.scale_offsets)
             scale = _head(scale, BLOCK_M)
         scale *= tl.load(w_scale_ptr + block)
         if not NATIVE:
-            x, w = _widen_operands(x, w, FP8, W_SKIPS_LDS=CDNA and SHUFFLED and BLOCK_M <= 32)
+            q, w = _widen_operands(q, w, FP8, W_SKIPS_LDS=CDNA and SHUFFLED and BLOCK_M <= 32)
         if WEIGHT_LEFT:
-            acc += tl.dot(w, x.T) * scale[None, :]
+            acc += tl.dot(w, q.T) * scale[None, :]
         else:
-            acc += tl.dot(x, w.T) * scale[:, None]
+            acc += tl.dot(q, w.T) * scale[:, None]
     return acc.T if WEIGHT_LEFT else acc
 
 
@@ -145,13 +174,21 @@ def wait_for_stores(CDNA: tl.constexpr) -> None:
 
 
 @triton.jit
-def arrives_last(counter_ptr: tl.tensor, PARTS: tl.constexpr, CDNA: tl.constexpr) -> tl.tensor:
-    """Count this split-K program's partial sum as stored, and return whether it is the last.
+def adds_up(
+    arrivals_ptr: tl.tensor, PARTS: tl.constexpr, SUMS: tl.constexpr, CDNA: tl.constexpr
+) -> tl.tensor:
+    """Return whether this split-K program, which has stored its part, is to add up its tile's.
 
-    The last program must add up the partial sums and reset the counter. No program waits.
+    With counters, the last to arrive is, and no program waits. Without, a second launch `SUMS`.
     """
-    wait_for_stores(CDNA)  # one thread releases for all
-    return tl.atomic_add(counter_ptr, 1, sem="acq_rel", scope="gpu") == PARTS - 1
+    if arrivals_ptr is None:
+        return SUMS
+    else:
+        wait_for_stores(CDNA)  # one thread releases for all
+        counter_ptr = arrivals_ptr + tl.program_id(0)
+        last = tl.atomic_add(counter_ptr, 1, sem="acq_rel", scope="gpu") == PARTS - 1
+        tl.store(counter_ptr, 0, mask=last)
+        return last
 
 
 @triton.jit

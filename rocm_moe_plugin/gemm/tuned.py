@@ -10,6 +10,7 @@ from .problem import BLOCK, BPRESHUFFLE, LinearProblem, blocks
 from .triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch, bucket, launch_settings
 
 MAX_STAGES = 8
+FP8_STEPS = (128, 256, 512, 1024)
 _SIZES = (8, 16, 32, 64, 128, 256)
 
 
@@ -25,17 +26,22 @@ def is_a_tile(launch: Launch) -> bool:
         launch.block_m in _SIZES
         and launch.block_n in _SIZES
         and 16 <= launch.block_n <= BLOCK
-        and (launch.block_m > 8 or launch.weight_left)
+        and (launch.block_m > 8 or launch.weight_left or launch.block_k > BLOCK)
         and (launch.block_m <= 128 or not launch.weight_left)
         and launch.warps in (1, 2, 4, 8, 16)
         and 1 <= launch.stages <= MAX_STAGES
+        and 0 <= launch.waves_per_eu <= 8
     )
 
 
 def fits(launch: Launch, m: int, n: int, k: int) -> bool:
     """Whether a launch is valid up to M rows. Each split-K tile needs a counter of its own."""
-    splits_fit = launch.splits == 1 or launch.tiles(m, n) <= MAX_COUNTERS
-    return is_a_tile(launch) and 1 <= launch.splits <= min(MAX_SPLITS, blocks(k)) and splits_fit
+    return (
+        is_a_tile(launch)
+        and launch.block_k in (FP8_STEPS if k % BLOCK == 0 else (BLOCK,))
+        and 1 <= launch.splits <= min(MAX_SPLITS, launch.steps(k))
+        and (launch.splits == 1 or launch.tiles(m, n) <= MAX_COUNTERS)
+    )
 
 
 def nearby_tiles(tile: Launch, device: Device) -> Iterator[Launch]:

@@ -93,8 +93,6 @@ def _gate_constants(where: torch.device, tile: Launch, fp8: torch.dtype | None) 
         "BLOCK_K": tile.block_k,
         "STAGES": tile.stages,
         "QUANTIZE_ROWS": QUANTIZE_ROWS,
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
         **conversion(gpu, fp8 or getattr(torch, gpu.fp8)),
-        **compiler_options(gpu),
+        **compiler_options(gpu, tile),
     }

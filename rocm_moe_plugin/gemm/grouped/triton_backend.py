@@ -40,8 +40,7 @@ class _Groups:
 
     def constants(self, launch: Launch) -> dict[str, int]:
         blocks = {"BLOCK_M": launch.block_m, "BLOCK_N": launch.block_n, "BLOCK_K": launch.block_k}
-        options = {"num_warps": launch.warps, "num_stages": launch.stages}
-        return blocks | options | compiler_options(self.gpu) | {"BLOCK_G": self.block_g}
+        return blocks | compiler_options(self.gpu, launch) | {"BLOCK_G": self.block_g}
 
 
 def grouped_gemm(

@@ -1,0 +1,95 @@
+"""The FP8 K loop for a few tokens, whose speed is set by the bytes that it has in flight.
+
+A step takes BLOCK_K / 128 scale blocks, and issues all of their loads before it multiplies any.
+
+Tokens that do not fill the matrix unit's rows are *folded*: each gets FOLD rows, which hold
+consecutive blocks of K. So one tile of x is loaded, quantised and passed through LDS for FOLD
+tiles of the weight. Each product keeps the rows of its own block, and a token's are added last.
+"""
+
+import triton
+import triton.language as tl
+
+from .triton_fp8 import quantize_rows
+from .triton_operands_kernel import Rows
+from .triton_tile_kernel import _head, _widen_operands, load_indices, unshuffled, weight_offsets
+
+
+@triton.jit
+def _repeat(vector: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    """Return the vector, TIMES over."""
+    return tl.broadcast_to(vector[None, :], TIMES, vector.shape[0]).reshape(TIMES * vector.shape[0])
+
+
+@triton.jit
+def decode_tile(
+    x: Rows,
+    w_ptr: tl.tensor,  # the tile's first row
+    w_scale_ptr: tl.tensor,  # that row's first scale; None: the caller applies one for each row
+    w_stride: tl.tensor,
+    columns: tl.tensor,
+    K: tl.tensor,  # a multiple of 128
+    first: tl.tensor,
+    last: tl.tensor,
+    FP8: tl.constexpr,
+    NATIVE: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+    RAGGED_K: tl.constexpr,  # BLOCK_K does not divide K
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    WEIGHT_LEFT: tl.constexpr,
+    CDNA: tl.constexpr,
+) -> tl.tensor:
+    """Return x @ W.T over steps `first` to `last` of BLOCK_K, as fp32 [BLOCK_M, BLOCK_N]."""
+    BLOCK_M: tl.constexpr = x.offsets.shape[0]
+    DEPTH: tl.constexpr = BLOCK_K // 128
+    FOLD: tl.constexpr = min(max(16 // BLOCK_M, 1), DEPTH)
+    ROWS: tl.constexpr = FOLD * BLOCK_M
+    fold, blocks = tl.arange(0, ROWS) // BLOCK_M, K // 128
+    x_offsets = (_repeat(x.offsets, FOLD) + fold * 128)[:, None] + tl.arange(0, 128)[None, :]
+    x_blocks = _repeat(tl.where(x.live, blocks, 0), FOLD) - fold  # that are left to each row
+    if CDNA and not SHUFFLED:  # each lane loads what it would of a shuffled tile: no LDS
+        n, k = load_indices(BLOCK_N, 256, 128, BY_LANE=True)
+        w_offsets = tl.minimum(n, columns - 1) * w_stride + k
+    else:
+        w_offsets = weight_offsets(w_stride, columns, SHUFFLED, BLOCK_N)
+    if x.scale_ptr is not None:
+        scale_offsets = _repeat(_head(x.scale_offsets, BLOCK_M), FOLD)
+
+    acc = tl.zeros((BLOCK_N, ROWS) if WEIGHT_LEFT else (ROWS, BLOCK_N), tl.float32)
+    for step in tl.range(first, last, num_stages=STAGES):
+        inputs, weights = (), ()
+        for i in tl.static_range(0, DEPTH, FOLD):  # x comes first, since it takes longer to use
+            block = step * DEPTH + i
+            live = block < x_blocks if RAGGED_K else x_blocks > 0
+            tile = tl.load(x.ptr + block * 128 + x_offsets, live[:, None], 0.0)
+            own = tl.minimum(block + fold, blocks - 1) if RAGGED_K else block + fold
+            x_scale, w_scale = 1.0, 1.0
+            if x.scale_ptr is not None:
+                x_scale = tl.load(x.scale_ptr + own * x.scale_stride + scale_offsets)
+            if w_scale_ptr is not None:
+                w_scale = tl.load(w_scale_ptr + own, live, 0.0)
+            inputs += ((tile, x_scale, w_scale),)
+        for i in tl.static_range(DEPTH):  # past the end of K, x is zero and any block will do
+            block = tl.minimum(step * DEPTH + i, blocks - 1) if RAGGED_K else step * DEPTH + i
+            w_ptrs = w_ptr + block * (2048 if SHUFFLED else 128) + w_offsets
+            weights += (tl.load(w_ptrs, cache_modifier=".cg" if CDNA else ""),)
+
+        for i in tl.static_range(DEPTH // FOLD):
+            q, scale, w_scale = inputs[i]
+            if x.scale_ptr is None:
+                q, scale = quantize_rows(q, FP8, NATIVE)
+            scale *= w_scale
+            for j in tl.static_range(FOLD):
+                a, w = q, weights[i * FOLD + j]
+                w = unshuffled(w) if SHUFFLED or CDNA else w
+                if not NATIVE:
+                    a, w = _widen_operands(a, w, FP8, W_SKIPS_LDS=CDNA)
+                factor = tl.where(fold == j, scale, 0.0)
+                if WEIGHT_LEFT:
+                    acc += tl.dot(w, a.T) * factor[None, :]
+                else:
+                    acc += tl.dot(a, w.T) * factor[:, None]
+    acc = acc.T if WEIGHT_LEFT else acc
+    return tl.sum(acc.reshape(FOLD, BLOCK_M, BLOCK_N), 0) if FOLD > 1 else acc
