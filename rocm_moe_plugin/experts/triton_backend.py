@@ -28,7 +28,6 @@ from .triton_tiling_kernel import Sort
 
 SUM_COLUMNS = 1024
 PREPARE_WARPS = 8
-SORT_CHUNK = 2048  # picks for each program of the sort
 QUANTIZE_ROWS = 64
 
 
@@ -244,14 +243,15 @@ def _settings(
         gate_up |= {"FP8": down["FP8"], "NATIVE": down["NATIVE"]}
     if down["FORMAT"] == "block":  # its loop masks no rows, so no tile may lie past the edge
         launch = replace(launch, run=math.gcd(launch.run, math.ceil(hidden / launch.down.block_n)))
+    chunk = 512 if tokens * top_k <= 1 << 14 else 2048  # each program reads every chunk's counts
     prepare = conversion(gpu, w13.dtype) | {
         "HIDDEN": hidden,
         "QUANTIZE_ROWS": QUANTIZE_ROWS,
-        "RANKS": tokens * top_k <= SORT_CHUNK,
+        "RANKS": tokens * top_k <= chunk,
         "PLACES": True,
         "BLOCK_M": launch.down.block_m,
         "BLOCK_E": 1 << (experts - 1).bit_length(),
-        "CHUNK": SORT_CHUNK,
+        "CHUNK": chunk,
         "CDNA": gpu.is_cdna,
         "num_warps": PREPARE_WARPS,
     }

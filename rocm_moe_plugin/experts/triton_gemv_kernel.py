@@ -1,8 +1,6 @@
 """The expert MLP for a few tokens, in two launches with no sort, no split K and no atomics.
 
-One token uses one of the matrix unit's 8 or 16 input rows. These kernels fill the others with
-terms of the same sum, give each term rows of the weight tile, and keep the product's diagonal
-blocks. So a workgroup has a whole tile of loads in flight, and yet finishes its outputs alone.
+These are GEMV kernels, as `gemm.triton_gemv_kernel` describes them.
 
     gate_up_gemv   a program for each pick and few columns; the terms are chunks of K
     down_gemv      a program for each token and few columns; the terms are the token's picks
@@ -16,9 +14,10 @@ import triton
 import triton.language as tl
 
 from ..gemm.triton_four_bit_kernel import four_bit_tile
-from ..gemm.triton_fp8 import narrow, quantize_rows
+from ..gemm.triton_fp8 import narrow
+from ..gemm.triton_gemv_kernel import fp8_segments, segment_offsets, sum_terms
 from ..gemm.triton_operands_kernel import Matrix, Rows
-from ..gemm.triton_tile_kernel import _widen_operands, load_indices, unshuffled
+from ..gemm.triton_tile_kernel import load_indices
 from ..triton_jit import jit_kernel
 from .triton_activation_kernel import activate
 from .triton_operands_kernel import Ids, Stack, either, expert_start, global_scale, local_experts
@@ -68,18 +67,14 @@ def _fp8_segments(
     """Return the product of x's rows and FP8 segments, as fp32 [BLOCK_M, BLOCK_N]."""
     BLOCK_N: tl.constexpr = scales.n.shape[0]
     SIDE: tl.constexpr = 128 if GROUP is None else GROUP
-    n, k = values.n, tl.arange(0, 128)[None, :]
-    w_k = load_indices(BLOCK_N, 256, 128, SHUFFLED or CDNA)[1]
     stride = w.stride
     if w.shared_stride is not None:
         stride = either(values.is_shared, w.shared_stride, stride)
-    panel = 16 if SHUFFLED else 1  # rows whose 16-byte pieces alternate in memory
+    panel = 16 if SHUFFLED else 1
     if SHARED_SHUFFLED != SHUFFLED:
         panel = tl.where(values.is_shared, 17 - panel, panel)
-    inner = n & (panel - 1)
     w_ptrs = expert_start(values.expert, values.is_shared, w.ptr, w.stride_expert, w.shared_ptr)
-    w_ptrs += (n - inner).to(tl.int64) * stride + (inner * 16 + values.k * panel)
-    w_ptrs += w_k // 16 * 16 * panel + w_k % 16
+    w_ptrs += segment_offsets(values.n, values.k, stride, panel, BLOCK_N, SHUFFLED or CDNA)
 
     scale_ptrs = expert_start(
         scales.expert, scales.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
@@ -87,37 +82,10 @@ def _fp8_segments(
     scale_step = 0 if GROUP is None else w.scale_stride_k
     scale_ptrs += (scales.n if GROUP is None else scales.n // GROUP) * w.scale_stride_n
     scale_ptrs += scales.k // SIDE * scale_step
-
-    acc = tl.zeros((BLOCK_N, x.offsets.shape[0]), tl.float32)
-    for step in tl.range((LENGTH + 127) // 128, num_stages=STAGES):
-        left, live = LENGTH - step * 128, x.live[:, None]
-        if LENGTH % 128:
-            live &= k < left
-            tile = tl.load(w_ptrs + step * 128 * panel, w_k < left, 0.0)
-        else:
-            tile = tl.load(w_ptrs + step * 128 * panel, cache_modifier=".cg" if CDNA else "")
-        if SHUFFLED or CDNA:
-            tile = unshuffled(tile)
-        q = tl.load(x.ptr + step * 128 + (x.offsets[:, None] + k), live, 0.0)
-        if x.scale_ptr is None:
-            q, x_scale = quantize_rows(q, FP8, NATIVE)
-        else:
-            x_scale = tl.load(x.scale_ptr + step * x.scale_stride + x.scale_offsets)
-
-        for group in tl.static_range(128 // SIDE):
-            a, b = q, tile
-            if SIDE < 128:
-                a = tl.where(k // SIDE == group, q.to(tl.uint8, bitcast=True), 0)
-                a = a.to(tl.uint8).to(q.dtype, bitcast=True)
-            if not NATIVE:
-                a, b = _widen_operands(a, b, FP8, W_SKIPS_LDS=CDNA)
-            index = tl.minimum(step * (128 // SIDE) + group, (LENGTH - 1) // SIDE)
-            scale = tl.load(scale_ptrs + index * scale_step)
-            if x.scale_ptr is None:
-                acc += tl.dot(b, a.T) * (scale[:, None] * x_scale[None, :])
-            else:
-                acc += tl.dot(b, a.T) * (scale * x_scale)[:, None]
-    return acc.T
+    return fp8_segments(
+        x, w_ptrs, panel, scale_ptrs, scale_step,
+        LENGTH, SIDE, FP8, NATIVE, SHUFFLED or CDNA, STAGES, CDNA,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -153,16 +121,6 @@ def _four_bit_segments(
         x, tile, tl.zeros((), tl.int32), BLOCK_N, 0, (LENGTH + BLOCK_K - 1) // BLOCK_K,
         LENGTH, FORMAT, GROUP, SMALL_SCALES, DECODE, LANE, BLOCK_N, BLOCK_K, STAGES, True, CDNA,
     )  # fmt: skip
-
-
-@triton.jit
-def _sum_terms(
-    product: tl.tensor, term: tl.tensor, output: tl.tensor, OUTPUTS: tl.constexpr
-) -> tl.tensor:
-    """Return the sums [OUTPUTS] to which each column j adds product[term[j], j] at output[j]."""
-    own = tl.where(tl.arange(0, product.shape[0])[:, None] == term[None, :], product, 0.0)
-    wanted = tl.arange(0, OUTPUTS)[:, None] == output[None, :]
-    return tl.sum(tl.where(wanted, tl.sum(own, 0)[None, :], 0.0), 1)
 
 
 @triton.jit
@@ -259,7 +217,7 @@ def gate_up_gemv_kernel(
 
     row, output = tl.arange(0, BLOCK_N), tl.arange(0, 2 * BLOCK_COLUMNS)  # gate and up alternate
     term = tl.where(row < 2 * COLUMNS * CHUNKS, row // (2 * COLUMNS), -1)
-    both = _sum_terms(product, term, row % COLUMNS * 2 + row // COLUMNS % 2, 2 * BLOCK_COLUMNS)
+    both = sum_terms(product, term, row % COLUMNS * 2 + row // COLUMNS % 2, 2 * BLOCK_COLUMNS)
     first = tl.program_id(1) * COLUMNS
     if w.global_scale_ptr is not None:
         both *= global_scale(w, expert, is_shared)
@@ -335,7 +293,7 @@ def down_gemv_kernel(
         product *= global_scale(w, tl.maximum(expert, 0), is_shared)[:, None]
     product = tl.where(live[:, None], product * weights[:, None], 0.0)  # h of no expert is not set
     row, first = tl.arange(0, BLOCK_N), tl.program_id(1) * COLUMNS
-    total = _sum_terms(product, row // COLUMNS, row % COLUMNS, BLOCK_COLUMNS)
+    total = sum_terms(product, row // COLUMNS, row % COLUMNS, BLOCK_COLUMNS)
     column = first + tl.arange(0, BLOCK_COLUMNS)
     inside = column < tl.minimum(first + COLUMNS, HIDDEN)
     if w.bias_ptr is not None:

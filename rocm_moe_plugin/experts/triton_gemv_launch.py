@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..device import Device
 from ..formats.spec import BLOCK, WeightFormat
 from ..gemm.triton_launch import Launch
@@ -25,9 +27,16 @@ def gate_up_tile(device: Device, hidden: int, spec: WeightFormat) -> Launch:
     return _tile(device, chunks, hidden // chunks, spec, splits=chunks)
 
 
-def down_tile(device: Device, width: int, top_k: int, spec: WeightFormat) -> Launch:
+def down_tile(
+    device: Device, tokens: int, hidden: int, width: int, top_k: int, spec: WeightFormat
+) -> Launch:
     """Return the tile of `down_gemv`."""
-    return _tile(device, top_k, width, spec)
+    tile = _tile(device, top_k, width, spec)
+    few = tokens * top_k * hidden < 2 * device.compute_units * tile.block_n
+    if device.is_gpu and (few or (spec.is_fp8 and width % BLOCK)):  # masked bytes take registers
+        tile = replace(tile, block_n=64)
+    # A stage that a short K never fills only takes LDS. With many programs, they overlap instead.
+    return replace(tile, stages=max(min(tile.stages, tile.steps(width) - (tokens > 4)), 1))
 
 
 def _tile(device: Device, terms: int, k: int, spec: WeightFormat, splits: int = 1) -> Launch:

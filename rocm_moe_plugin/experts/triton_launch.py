@@ -61,10 +61,30 @@ def launch_settings(
     w2_spec: WeightFormat | None = None,
 ) -> ExpertsLaunch:
     """Return the launch for a bucket of `tokens`, on a rank with `experts` of `all_experts`."""
+    specs = spec, w2_spec or spec
+    # One token's few tiles of a narrow expert would split K many ways, and sum as many parts.
+    narrow = tokens == 1 and experts == all_experts and width <= 512 and hidden % 1024 == 0
+    if narrow and (device.is_nvidia or (device.is_cdna and spec.is_four_bit)):
+        return gemv_settings(device, tokens, hidden, width, top_k, *specs)
+    return tile_settings(device, tokens, experts, all_experts, hidden, width, top_k, *specs)
+
+
+def tile_settings(
+    device: Device,
+    tokens: int,
+    experts: int,
+    all_experts: int,
+    hidden: int,
+    width: int,
+    top_k: int,
+    spec: WeightFormat,
+    w2_spec: WeightFormat,
+) -> ExpertsLaunch:
+    """Return the launch that groups each expert's picks into tiles."""
     picks = tokens * top_k
     rows = picks / all_experts  # to an expert, on average
     busy = math.ceil(experts * (1 - (1 - 1 / all_experts) ** picks))
-    if spec.is_four_bit and (w2_spec or spec).is_four_bit:
+    if spec.is_four_bit and w2_spec.is_four_bit:
         search = search_length(picks) if tokens <= DECODE_TOKENS and picks <= 512 else 0
         return _four_bit(device, picks, experts, busy, rows, hidden, width, search)
 
@@ -72,10 +92,12 @@ def launch_settings(
     columns = blocks(width)
     if device.is_nvidia:
         gate_up, down = _nvidia(device, rows, bool(search), busy * columns)
+        if gate_up.block_m == 16 and (spec != BLOCK_FP8 or width % BLOCK):
+            gate_up = replace(gate_up, stages=3)  # `rowscale_tile` gains more from occupancy
     elif device.is_amd:
         gate_up = down = _amd(device, rows)
         if device.is_cdna and down.block_m == 16:
-            gate_up, down = _cdna_decode(down, bool(search), hidden, width, spec, w2_spec or spec)
+            gate_up, down = _cdna_decode(down, bool(search), hidden, width, spec, w2_spec)
     else:  # the interpreter's time goes by steps, not by their size
         down = Launch(16 if search else 64, BLOCK)
         gate_up = replace(down, quantizes=bool(search))
@@ -98,10 +120,16 @@ def launch_settings(
 
 
 def gemv_settings(
-    device: Device, hidden: int, width: int, top_k: int, w13: WeightFormat, w2: WeightFormat
+    device: Device,
+    tokens: int,
+    hidden: int,
+    width: int,
+    top_k: int,
+    w13: WeightFormat,
+    w2: WeightFormat,
 ) -> ExpertsLaunch:
     """Return the launch that gives each pick programs of its own, which suits a few tokens."""
-    tiles = gate_up_tile(device, hidden, w13), down_tile(device, width, top_k, w2)
+    tiles = gate_up_tile(device, hidden, w13), down_tile(device, tokens, hidden, width, top_k, w2)
     return ExpertsLaunch(*tiles, gemv=True)
 
 
@@ -116,12 +144,9 @@ def can_quantize_in_loop(spec: WeightFormat) -> bool:
 
 
 def takes_long_steps(spec: WeightFormat, n: int, k: int) -> bool:
-    """Return whether `decode_tile` reads FP8 weights whose tiles start at multiples of n."""
-    return (
-        spec.is_fp8
-        and k % BLOCK == 0
-        and (spec.group is None or spec.group == BLOCK and n % BLOCK == 0)
-    )
+    """Return whether `decode_tile` can read a weight in this format, whose halves have n rows."""
+    whole_blocks = spec == BLOCK_FP8 and n % BLOCK == 0
+    return k % BLOCK == 0 and (whole_blocks or (spec.is_fp8 and spec.group is None))
 
 
 def _round_down(count: int) -> int:
@@ -145,9 +170,10 @@ def _four_bit(
         few = busy * width * 16 < waves * 128
         gate_up = Launch(8, 32, warps=1, stages=3, weight_left=True, block_k=256)
         down = Launch(8, 64, warps=2, stages=3, weight_left=True)
-        wide = replace(gate_up, block_n=128, warps=4)
-        if not few and width % 128 == 0:
-            gate_up = wide
+        if not few and (width % 128 == 0 or busy * width * 4 >= waves * 128):
+            gate_up = replace(gate_up, block_n=128, warps=4)
+        if not few and width <= 512:
+            down = replace(down, block_n=128)
     steps = math.ceil(width / down.block_k)
     tiles = busy * math.ceil(rows / down.block_m) * math.ceil(hidden / down.block_n)
     run = min(
@@ -161,6 +187,10 @@ def _four_bit(
         return launch
     most = min(hidden // gate_up.block_k // 2, MAX_SPLITS // 2)
     splits = min(round(waves / (busy * columns * gate_up.warps)), most)
+    even = (
+        n for n in range(splits, 0, -1) if gate_up.steps(hidden) % n == 0 and 3 * n >= 2 * splits
+    )
+    splits = next(even, splits)
     return replace(launch, gate_up=replace(gate_up, splits=splits))
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from itertools import zip_longest
 
 from ..device import Device
+from ..formats.spec import WeightFormat
 from ..gemm.problem import BLOCK
 from ..gemm.triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch
-from ..gemm.tuned import is_a_tile, nearby_splits, nearby_tiles
+from ..gemm.tuned import FP8_STEPS, is_a_gemv_tile, is_a_tile, nearby_splits, nearby_tiles
 from .problem import ExpertsProblem
 from .triton_gemv_launch import chunk_counts
 from .triton_launch import (
@@ -20,6 +20,8 @@ from .triton_launch import (
     gemv_settings,
     launch_settings,
     search_length,
+    takes_long_steps,
+    tile_settings,
 )
 
 MAX_SEARCH = 1024
@@ -46,35 +48,34 @@ def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
         return tokens <= MAX_GEMV_TOKENS and _gemv_fits(gate_up, down, p)
     if not (is_a_tile(gate_up) and is_a_tile(down)):
         return False
-    steps = FOUR_BIT_STEPS if p.format.is_four_bit else (BLOCK,)
     programs = launch.tiles(picks, p.experts) * launch.column_blocks(p.width)
     return (
         gate_up.block_m == down.block_m
         and (gate_up.block_n == BLOCK or p.format.is_four_bit)  # it quantises a whole block
-        and gate_up.block_k in steps
-        and down.block_k in steps
+        and gate_up.block_k in _steps(gate_up, p.format, p.width, p.hidden)
+        and down.block_k in _steps(down, p.format, BLOCK, p.width)
         and (not gate_up.quantizes or can_quantize_in_loop(p.format))
         and (search == 0 or (picks <= search <= MAX_SEARCH and search.bit_count() == 1))
         and launch.run >= 1
-        and 0 <= gate_up.splits <= min(MAX_SPLITS, math.ceil(p.hidden / gate_up.block_k))
+        and 0 <= gate_up.splits <= min(MAX_SPLITS, gate_up.steps(p.hidden))
         and (not gate_up.splits or programs <= MAX_COUNTERS)
     )
 
 
+def _steps(tile: Launch, spec: WeightFormat, n: int, k: int) -> tuple[int, ...]:
+    """Return the steps that a tile's K loop takes."""
+    if spec.is_four_bit:
+        return FOUR_BIT_STEPS if tile.block_m > 8 or tile.weight_left else ()
+    return FP8_STEPS if tile.block_m <= 32 and takes_long_steps(spec, n, k) else (BLOCK,)
+
+
 def _gemv_fits(gate_up: Launch, down: Launch, p: ExpertsProblem) -> bool:
-    """Return whether each tile has a row for each term, and room for two outputs."""
     steps = FOUR_BIT_STEPS if p.format.is_four_bit else (BLOCK,)
     return (
-        all(
-            is_a_tile(replace(tile, block_n=BLOCK))
-            and tile.block_n in (16, 32, 64, 128, 256, 512, 1024)
-            and tile.weight_left
-            and tile.block_k in steps
-            for tile in (gate_up, down)
-        )
-        and gate_up.splits in chunk_counts(p.hidden, p.format, gate_up.block_m)
-        and 4 * gate_up.splits <= gate_up.block_n
-        and p.top_k <= min(down.block_m, down.block_n // 2)
+        gate_up.splits in chunk_counts(p.hidden, p.format, gate_up.block_m)
+        and is_a_gemv_tile(gate_up, gate_up.splits, 2)
+        and is_a_gemv_tile(down, p.top_k, 1)
+        and {gate_up.block_k, down.block_k} <= set(steps)
     )
 
 
@@ -85,9 +86,14 @@ def nearby_launches(
     p = problem
     if launch.gemv:
         sizes = bucket(tokens), p.experts, p.global_experts or p.experts, p.hidden, p.width, p.top_k
-        nearby = [launch_settings(device, *sizes, p.format), *_nearby_gemvs(launch, p, device)]
+        nearby = [
+            tile_settings(device, *sizes, p.format, p.format),
+            *_nearby_gemvs(launch, p, device),
+        ]
     else:
-        nearby = [gemv_settings(device, p.hidden, p.width, p.top_k, p.format, p.format)]
+        nearby = [
+            gemv_settings(device, bucket(tokens), p.hidden, p.width, p.top_k, p.format, p.format)
+        ]
         nearby += _nearby_tiled(launch, tokens, p, device)
     return [near for near in nearby if near != launch and fits(near, tokens, p)]
 
@@ -96,7 +102,7 @@ def _nearby_gemvs(launch: ExpertsLaunch, p: ExpertsProblem, device: Device) -> l
     gate_up, down = launch.gate_up, launch.down
     counts = chunk_counts(p.hidden, p.format, gate_up.block_m)[-3:]
     nearby = [replace(launch, gate_up=replace(gate_up, splits=count)) for count in counts]
-    for first, second in zip_longest(_nearby_tiles(gate_up, device), _nearby_tiles(down, device)):
+    for first, second in zip_longest(nearby_tiles(gate_up, device), nearby_tiles(down, device)):
         nearby += replace(launch, gate_up=first or gate_up), replace(launch, down=second or down)
     return nearby
 
@@ -105,25 +111,21 @@ def _nearby_tiled(
     launch: ExpertsLaunch, tokens: int, problem: ExpertsProblem, device: Device
 ) -> list[ExpertsLaunch]:
     gate_up, down = launch.gate_up, launch.down
-    splits = nearby_splits(gate_up.splits) if gate_up.splits else [1, 2]
-    changes = [replace(gate_up, splits=count) for count in splits]
-    changes += _nearby_tiles(gate_up, device)
+    changes = (
+        nearby_splits(gate_up) if gate_up.splits else [replace(gate_up, splits=n) for n in (1, 2)]
+    )
+    changes += nearby_tiles(gate_up, device)
     if tokens <= 64:
         changes.append(replace(gate_up, quantizes=not gate_up.quantizes))
     firsts = [
         replace(launch, gate_up=tile, down=_as_tall_as(tile, down, gate_up)) for tile in changes
     ]
     seconds = [replace(launch, run=run) for run in (launch.run * 2, launch.run // 2)]
-    seconds += (replace(launch, down=tile) for tile in _nearby_tiles(down, device))
+    seconds += (replace(launch, down=tile) for tile in nearby_tiles(down, device))
     search = search_length(tokens * problem.top_k)
     seconds.append(replace(launch, search=0 if launch.search else search))
     # In turns, so that a search which is cut short has tried both GEMMs.
     return [near for pair in zip_longest(firsts, seconds) for near in pair if near]
-
-
-def _nearby_tiles(tile: Launch, device: Device) -> list[Launch]:
-    steps = [replace(tile, block_k=step) for step in (tile.block_k * 2, tile.block_k // 2)]
-    return [*nearby_tiles(tile, device), *steps]
 
 
 def _as_tall_as(tile: Launch, down: Launch, before: Launch) -> Launch:

@@ -11,6 +11,7 @@ from ..formats.block_fp8 import BlockScaleWeight
 from ..tensors import dense_rows, dtype_name
 from . import arrivals
 from .problem import BPRESHUFFLE, blocks
+from .triton_gemv_kernel import linear_gemv_kernel
 from .triton_launch import Launch, bucket, compiler_options, launch_settings
 from .triton_linear_kernel import blockscale_linear_kernel
 from .triton_quantize_kernel import quantize_kernel
@@ -66,17 +67,20 @@ def blockscale_linear(
     x, w = as_operand(x, constants), as_operand(w, constants)
 
     y = x.new_empty((m, n), dtype=out_dtype)
+    operands = x, x_scale, w, weight.scale, None if bias is None else bias.contiguous(), y
+    strides = x.stride(0), *((0, 0) if x_scale is None else x_scale.stride()), w.stride(0)
+    if launch.gemv:
+        programs = -(-n // (launch.block_n // launch.splits))
+        linear_gemv_kernel[(programs, m)](*operands, n, *strides, **constants)
+        return y
+
     tiles = launch.tiles(m, n)
     partials = counters = None
     if launch.splits > 1:
         size = tiles * launch.splits * launch.block_m * launch.block_n
         partials = x.new_empty(size, dtype=torch.float32)
         counters = None if launch.sums_apart else arrivals.counters(tiles, partials)
-    arguments = (
-        x, x_scale, w, weight.scale, None if bias is None else bias.contiguous(), y, partials,
-        counters, m, n, k, x.stride(0), *((0, 0) if x_scale is None else x_scale.stride()),
-        w.stride(0),
-    )  # fmt: skip
+    arguments = *operands, partials, counters, m, n, k, *strides
     blockscale_linear_kernel[(tiles, launch.splits)](*arguments, SUMS=False, **constants)
     if partials is not None and counters is None:
         blockscale_linear_kernel[(tiles,)](*arguments, SUMS=True, **constants)
@@ -96,7 +100,12 @@ def _linear_constants(
 ) -> tuple[Launch, dict[str, object]]:
     gpu, shuffled = device.describe(where), layout == BPRESHUFFLE
     launch = launch or launch_settings(gpu, m, n, k, shuffled=shuffled, quantized=quantized)
-    return launch, tile_constants(gpu, launch, dtype, layout) | {
+    constants = tile_constants(gpu, launch, dtype, layout)
+    if launch.gemv:
+        del constants["BLOCK_K"], constants["WEIGHT_LEFT"]  # it always is
+        columns = 1 << (launch.block_n // launch.splits - 1).bit_length()
+        return launch, constants | {"K": k, "CHUNKS": launch.splits, "BLOCK_COLUMNS": columns}
+    return launch, constants | {
         "RAGGED_K": k % launch.block_k != 0,
         "SPLITS": launch.splits,
         "GROUP_M": launch.group_m,

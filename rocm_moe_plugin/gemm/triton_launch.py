@@ -28,6 +28,7 @@ class Launch:
     block_k: int = 128  # the K loop's step. With FP8 weights, a longer one selects `decode_tile`
     sums_apart: bool = False  # a second launch adds up split K, so that the first needs no fence
     waves_per_eu: int = 0  # the occupancy that AMD's compiler aims for; 0 leaves it free
+    gemv: bool = False  # run `linear_gemv`, whose chunks of K are the `splits`
 
     @property
     def group_m(self) -> int:
@@ -43,21 +44,41 @@ class Launch:
 
 def bucket(m: int) -> int:
     """Settings change only from one bucket to the next, so a few launches compile them all."""
-    return min(max(1 << (m - 1).bit_length(), 8), LARGEST_BUCKET)
+    return m if m == 1 else min(max(1 << (m - 1).bit_length(), 8), LARGEST_BUCKET)
 
 
 def launch_settings(
     device: Device, m: int, n: int, k: int, *, shuffled: bool, quantized: bool
 ) -> Launch:
     """`m` is a bucket; `quantized` says that the input is FP8 already."""
+    # AMD's rule keeps to tiles, whose loads suit the shuffled layout. `tune` tries the GEMV there.
+    if m == 1 and not device.is_amd and (gemv := gemv_launch(device, n, k, quantized)):
+        return gemv
+    m = max(m, 8)
     if device.is_nvidia:
         return _nvidia(device, m, n, k, shuffled, quantized)
     if device.is_amd:
         return _amd(device, m, n, k, quantized)
-    # The interpreter's time goes by steps, not by their size. It rehearses both decode paths.
+    # The interpreter's time goes by steps, not by their size. It rehearses each decode path.
     if m <= 16:
         return Launch(16, 128, min(2, blocks(k)), weight_left=True, quantizes=not quantized)
     return Launch(64, 128)
+
+
+def gemv_launch(device: Device, n: int, k: int, quantized: bool) -> Launch | None:
+    """Return the GEMV launch for one token, or None if the shape does not suit it."""
+    chunks = max(count for count in range(1, MAX_SPLITS + 1) if blocks(k) % count == 0)
+    if k % BLOCK or chunks < min(4, blocks(k)):
+        return None
+    tile = Launch(16, 128, chunks, weight_left=True, quantizes=not quantized, gemv=True)
+    if not device.is_gpu:  # the interpreter's time depends on the number of programs
+        return replace(tile, block_n=1024)
+    per_cu, one_step = n * chunks / (128 * device.compute_units), chunks == blocks(k)
+    if one_step and per_cu > 8:  # unsplit tiles fill the GPU too, and pipeline their loads
+        return None
+    if per_cu < (3 if one_step else 1) or not device.has_fp8_matmul(device.fp8):
+        tile = replace(tile, block_n=64)
+    return replace(tile, block_m=8 if chunks <= 8 else 16, stages=3) if device.is_nvidia else tile
 
 
 def _splits(programs: int, tiles: int, k: int, min_blocks: int) -> int:

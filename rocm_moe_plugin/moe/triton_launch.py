@@ -32,7 +32,7 @@ def launch_settings(
     """Return the launch for the `sizes` that the experts' rule takes, the shared expert counted."""
     tokens, _, all_experts, hidden, width, top_k = sizes
     if tokens <= DECODE_TOKENS:
-        tiles = experts.gemv_settings(device, hidden, width, top_k, w13, w2)
+        tiles = experts.gemv_settings(device, tokens, hidden, width, top_k, w13, w2)
     else:
         tiles = experts.launch_settings(device, *sizes, w13, w2)
     return MoeLaunch(_gate(device, tokens, all_experts, hidden), tiles)
@@ -43,7 +43,7 @@ def _gate(device: Device, tokens: int, count: int, hidden: int) -> Launch:
         splits = 2 if hidden > 128 and tokens <= 64 else 1
         block_k = max(128, 1 << (hidden // 2).bit_length() - 1)
         return Launch(1 if tokens == 1 else 64, 256, splits, block_k=block_k)
-    if tokens <= 2:  # one load of a whole row, and no LDS
+    if tokens <= 4:  # one load of a whole row, and no LDS
         block_k = min(1 << (hidden - 1).bit_length(), 8192)
         return Launch(
             1, 1, warps=max(block_k // (32 * device.wave_size), 1), stages=1, block_k=block_k
