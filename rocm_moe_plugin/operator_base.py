@@ -253,6 +253,14 @@ class Operator(ABC, Generic[P]):
     def self_check(self, problem: P, layout: str, where: torch.device) -> SelfCheck:
         """Build the operands and the reference's output. This imports torch."""
 
+    def compact_check(self, problem: P, layout: str, where: torch.device) -> SelfCheck:
+        """Build the self-check of a race's contenders, in as little memory as it can take."""
+        return self.self_check(problem, layout, where)
+
+    def compact_check_bytes(self, problem: P, tokens: int) -> int:
+        """Return the most memory that `compact_check` takes, but for comparing the outputs."""
+        return 0
+
     def layouts_to_check(self, backend: str, problem: P, context: Context) -> tuple[str, ...]:
         """Return the layouts in which `rocm-moe check` runs a backend."""
         return self.backends.by_name[backend].layouts[:1]

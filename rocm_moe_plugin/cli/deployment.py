@@ -138,7 +138,7 @@ class Deployment:
         if plan and plan.contenders and isinstance(engine, EngineKernel):
             race = Race(work.operator, work.problem, plan, engine)
             remembered = RaceCache(self.settings.cache, host, self.policy.package).read()
-            if any(results := race.recall(remembered, host.device)):
+            if any(results := race.recall(remembered, host.device)) or not race.pending(None):
                 left = plan.contenders if any(map(race.pending, results)) else ()
                 plan = replace(race.outcome(results), contenders=left)
                 entry = race.amend(entry, results, None)

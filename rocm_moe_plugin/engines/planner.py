@@ -24,6 +24,7 @@ from ..race.race import Race
 from ..race.ranks import Gather, settle
 from ..report import Entry, RaceCost, Report
 from ..selection import ENGINE, REFERENCE, EngineKernel, Host, Plan
+from ..self_check import SelfCheck
 from ..settings import Settings
 from ..triton_cache import prime_triton_hashes
 from ..tuning.aiter_tables import installed_tables
@@ -199,7 +200,8 @@ class Planner:
         self, operator: Operator[Any], problem: Any, plan: Plan, where: torch.device
     ) -> Failures:
         trials = operator.trials(problem, plan, self.host(where).device)
-        for backend, fault in self._faults(operator, problem, plan.layout, trials, where):
+        build = functools.partial(operator.self_check, problem, plan.layout, where)
+        for backend, fault in self._faults(operator, problem, plan.layout, trials, build):
             # A tuning file's settings may be wrong where the backend's own are right.
             return {TUNING: f"{backend} {fault}"} if plan.tuned else {backend: fault}
         return {}
@@ -212,8 +214,11 @@ class Planner:
         trials = [
             t for t in operator.trials(shorter, race.plan_on(backend), gpu) if t.tokens in sizes
         ]
-        faults = self._faults(operator, race.problem, race.plan.layout, trials, self._where)
-        return next((fault for _, fault in faults), None)
+        problem, layout = race.problem, race.plan.layout
+        build = functools.partial(operator.compact_check, problem, layout, self._where)
+        _, fault = next(self._faults(operator, problem, layout, trials, build), (None, None))
+        torch.cuda.empty_cache()  # the timer's memory comes next
+        return fault
 
     def _faults(
         self,
@@ -221,10 +226,10 @@ class Planner:
         problem: Any,
         layout: str,
         trials: Sequence[Trial],
-        where: torch.device,
+        build: Callable[[], SelfCheck],
     ) -> Iterator[tuple[str, str]]:
         """Run the trials that have not passed yet, and yield each failure's backend and fault."""
-        operands = functools.cache(lambda: operator.self_check(problem, layout, where))
+        operands = functools.cache(build)
 
         def find_fault(trial: Trial) -> str | None:
             return operands().fault(trial.step.backend, trial.tokens, trial.step.launch)

@@ -6,6 +6,7 @@ rebalances them. So aiter's experts, which need shuffled weights, are the engine
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -65,6 +66,25 @@ class ExpertsOperator(Operator[ExpertsProblem]):
 
         return ExpertsCheck(problem, where, layout)
 
+    def compact_check(
+        self, problem: ExpertsProblem, layout: str, where: torch.device
+    ) -> ExpertsCheck:
+        from .self_check import ExpertsCheck
+
+        return ExpertsCheck(problem, where, layout, compact=True)
+
+    def compact_check_bytes(self, problem: ExpertsProblem, tokens: int) -> int:
+        p, spec = problem, problem.format
+        shapes = (2 * p.width, p.hidden), (p.hidden, p.width)
+        values = sum(map(math.prod, shapes))  # of one expert
+        # Scales do not overlap, since their strides are compiled in. Drawing them takes copies.
+        scales = sum(math.prod(spec.scale_shape(n, k)) for n, k in shapes)
+        scales *= {"e4m3": 12, "int4": 3, "e2m1": 1}[spec.element]
+        biases = 12 * (2 * p.width + p.hidden) * p.has_bias
+        reference = (10 if spec.is_fp8 else 16) * 2 * p.width * p.hidden  # widens a w13 at a time
+        batch = tokens * (_workspace_bytes(p) + 24 * p.hidden)
+        return values + p.experts * (scales + biases) + reference + batch
+
     def tuning_key(self, problem: ExpertsProblem) -> dict[str, Any]:
         # Other ranks' experts are left out: vLLM maps them away in the call, and SGLang before.
         names = "experts", "hidden", "width", "top_k", "fp8", "dtype"
@@ -83,8 +103,8 @@ class ExpertsOperator(Operator[ExpertsProblem]):
         return doubling_spans(1, tuned.longest_launch(problem))
 
     def bytes_per_token(self, problem: ExpertsProblem) -> int:
-        workspace = 2 * problem.top_k * (problem.hidden + 3 * problem.width)
-        return 3 * workspace + 8 * problem.hidden  # ours in a graph and outside, and the engine's
+        # Ours in a graph and outside, and the engine's.
+        return 3 * _workspace_bytes(problem) + 8 * problem.hidden
 
     def timed_case(self) -> type[TimedExperts]:
         from .timed_case import TimedExperts
@@ -106,6 +126,11 @@ class ExpertsOperator(Operator[ExpertsProblem]):
         self, problem: ExpertsProblem, device: Device, tables: AiterTables
     ) -> dict[str, TableRows]:
         return {"fmoe": fmoe_rows(problem, device, tables)} if problem.format == BLOCK_FP8 else {}
+
+
+def _workspace_bytes(problem: ExpertsProblem) -> int:
+    """Return what one token takes between the kernels."""
+    return 2 * problem.top_k * (problem.hidden + 3 * problem.width)
 
 
 EXPERTS = ExpertsOperator()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -14,13 +15,16 @@ from ..formats.int4 import Int4Weight
 from ..formats.layout import shuffle
 from ..formats.spec import CHANNEL_FP8, MXFP4, PLAIN
 from ..formats.weight import Weight
+from .overlapping import overlapping_stack
 from .problem import ExpertsProblem
 
 
 def sample_weights(
-    p: ExpertsProblem, layout: str, filled: Sequence[int], rng: torch.Generator
+    p: ExpertsProblem, layout: str, filled: Sequence[int] | None, rng: torch.Generator
 ) -> tuple[Weight, Weight]:
     """Return w13 and w2 on the generator's device, with random values in the `filled` experts.
+
+    With None, all are filled, and their values overlap in memory. Only our kernels can read that.
 
     With FP8, gate and up come out exact in any order of summation: their weights have few bits,
     and scales are powers of two. Otherwise the FP8 rounding after them would magnify noise.
@@ -34,7 +38,7 @@ def sample_weights(
 def _weight(
     p: ExpertsProblem,
     layout: str,
-    filled: Sequence[int],
+    filled: Sequence[int] | None,
     rng: torch.Generator,
     n: int,
     k: int,
@@ -49,10 +53,14 @@ def _weight(
     spec, exponent = p.format, round(math.log2(gain * k**-0.5))
     keep, force = (0xFF, 0) if spec.is_four_bit else (0x8C, 0x30) if few_bits else (0xF7, 0x01)
     row_bytes = k // 2 if spec.is_four_bit else k
-    data = torch.zeros(p.experts, n, row_bytes, dtype=torch.uint8, device=rng.device)
-    for expert in filled:  # one at a time, so that shuffling needs no second stack
-        matrix = random_bytes(n, row_bytes, keep=keep, force=force)  # never an FP8 NaN
-        data[expert] = matrix if layout == PLAIN else shuffle(matrix)
+    values = functools.partial(random_bytes, keep=keep, force=force)  # never an FP8 NaN
+    if filled is None:
+        data = overlapping_stack(values, p.experts, n, row_bytes)
+    else:
+        data = torch.zeros(p.experts, n, row_bytes, dtype=torch.uint8, device=rng.device)
+        for expert in filled:  # one at a time, so that shuffling needs no second stack
+            matrix = values(n, row_bytes)
+            data[expert] = matrix if layout == PLAIN else shuffle(matrix)
 
     rows, groups = spec.scale_shape(n, k)
     if spec.is_fp8:

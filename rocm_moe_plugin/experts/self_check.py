@@ -28,7 +28,7 @@ class ExpertsCheck(SelfCheck):
 
     The weights have a layer's size, so that the same kernels compile, but only a few experts are
     filled and picked. `like_a_model` fills them all and uses no id of -1, as timing and the
-    engines' kernels need.
+    engines' kernels need. With `compact`, the experts overlap in memory.
     """
 
     def __init__(
@@ -38,14 +38,14 @@ class ExpertsCheck(SelfCheck):
         layout: str = PLAIN,
         *,
         like_a_model: bool = False,
+        compact: bool = False,
     ) -> None:
         super().__init__(where)
         p = self._problem = problem
         self._dtype, count = getattr(torch, p.dtype), min(p.experts, p.top_k + 4)
         used = [(p.experts - 1) * i // max(count - 1, 1) for i in range(count)]
-        self.weights = sample_weights(
-            p, layout, range(p.experts) if like_a_model else used, self._rng
-        )
+        filled = range(p.experts) if like_a_model else used
+        self.weights = sample_weights(p, layout, None if compact else filled, self._rng)
         self.biases: dict[str, torch.Tensor] = {}  # by the name of `run_experts`' argument
         for name, n in (("w13_bias", 2 * p.width), ("w2_bias", p.hidden)) if p.has_bias else ():
             self.biases[name] = (self._powers_of_two(p.experts, n) * 2 - 1.5).to(self._dtype)

@@ -139,6 +139,11 @@ class LinearOperator(Operator[LinearProblem]):
 
         return LinearCheck(problem, layout, where)
 
+    def compact_check_bytes(self, problem: LinearProblem, tokens: int) -> int:
+        n, k = problem.n, problem.k
+        reference = 10 * min(n, 8 * BLOCK) * k  # it widens a slice at a time
+        return 2 * n * k + reference + tokens * (5 * n + 4 * k)
+
     def layouts_to_check(
         self, backend: str, problem: LinearProblem, context: Context
     ) -> tuple[str, ...]:

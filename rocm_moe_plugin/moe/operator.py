@@ -67,6 +67,17 @@ class MoeOperator(Operator[MoeProblem]):
 
         return MoeCheck(problem, where, layout)
 
+    def compact_check(self, problem: MoeProblem, layout: str, where: torch.device) -> MoeCheck:
+        from .self_check import MoeCheck
+
+        return MoeCheck(problem, where, layout, compact=True)
+
+    def compact_check_bytes(self, problem: MoeProblem, tokens: int) -> int:
+        p = problem.all_experts
+        gate = (16 * p.hidden + 8 * tokens) * problem.routing.experts  # the reference's is fp64
+        shared = 6 * p.hidden * p.width if problem.shared_layouts else 0
+        return EXPERTS.compact_check_bytes(p, tokens) + gate + shared
+
     def tuning_key(self, problem: MoeProblem) -> dict[str, Any]:
         router = ROUTER.tuning_key(RouterProblem(routing=problem.routing))
         router["routed_experts"] = router.pop("experts")

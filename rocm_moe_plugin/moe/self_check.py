@@ -25,7 +25,8 @@ class MoeCheck(SelfCheck):
     """Random weights and tokens of one shape, and the reference's output.
 
     The weights have a layer's size, but only a few experts are filled, and the gate favours them.
-    `like_a_model` fills them all and favours none, as timing needs.
+    `like_a_model` fills them all and favours none, as timing needs. With `compact`, the experts
+    overlap in memory.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class MoeCheck(SelfCheck):
         layout: str = PLAIN,
         *,
         like_a_model: bool = False,
+        compact: bool = False,
     ) -> None:
         super().__init__(where)
         p, routing = problem.experts, problem.routing
@@ -59,7 +61,8 @@ class MoeCheck(SelfCheck):
         )
 
         every = torch.arange(first + p.experts, dtype=torch.int32, device=where)
-        w13, w2 = sample_weights(p, layout, [*filled, *range(routed, p.experts)], self._rng)
+        filled += range(routed, p.experts)
+        w13, w2 = sample_weights(p, layout, None if compact else filled, self._rng)
         shared = [
             sample_weights(replace(p, experts=1), own, [0], self._rng)[index].expert(0)
             for index, own in enumerate(problem.shared_layouts or ())

@@ -51,9 +51,11 @@ class TimedMoe(TimedCase):
     def inputs(
         problem: MoeProblem, tokens: int, form: int, rng: torch.Generator
     ) -> Iterator[tuple[torch.Tensor]]:
-        """Yield x, new each time, so that each call picks other experts."""
-        while True:
-            yield (normal(rng, tokens, problem.experts.hidden, dtype=problem.experts.dtype),)
+        """Yield one x after another. They repeat once every expert has had several picks."""
+        p, count = problem.experts, max(PICKS_PER_REPLAY // (tokens * problem.routing.top_k), 2)
+        return itertools.cycle(
+            (normal(rng, tokens, p.hidden, dtype=p.dtype),) for _ in range(count)
+        )
 
     @staticmethod
     def disagreement(ours: Callable[[], Any], theirs: Callable[[], Any]) -> str | None:

@@ -14,7 +14,11 @@ from ..selection import ANY_SIZE, ENGINE, EngineKernel, Plan, Step
 from ..tuning.measured import Measurement, Tuning, primary_backend
 from .verdict import MARGIN
 
-MAX_BATCH_BYTES = 512 << 20  # with the 384 MiB that evict the cache, a race takes under 1 GiB
+# A race takes under 1 GiB. A batch's memory stays with the graphs. Beside it, the 384 MiB that
+# evict the cache take turns with a contender's self-check. The rest is for comparing outputs.
+MAX_BATCH_BYTES = 512 << 20
+MAX_BATCH_AND_CHECK_BYTES = 896 << 20
+_TOO_LARGE = "not raced: that would take over 1 GiB"
 Results = Sequence[Measurement | None]  # by form of input
 
 
@@ -64,9 +68,14 @@ class Race:
         if result and result.complete and result.steps[-1].backend == self.baseline:
             return []  # longer batches are the baseline's too
         done = result.steps[-1].tokens if result else 0
-        limit = MAX_BATCH_BYTES // self.operator.bytes_per_token(self.problem)
-        spans = self.operator.spans(self.problem)
-        return [range(max(s.start, done + 1), s.stop) for s in spans if done < s[-1] <= limit]
+        spans = (s for s in self.operator.spans(self.problem) if done < s[-1])
+        return [range(max(s.start, done + 1), s.stop) for s in spans if self._fits(s[-1])]
+
+    def _fits(self, tokens: int) -> bool:
+        batch = tokens * self.operator.bytes_per_token(self.problem)
+        unchecked = set(self.plan.contenders) - {self.plan.backend}
+        check = self.operator.compact_check_bytes(self.problem, tokens) if unchecked else 0
+        return batch <= MAX_BATCH_BYTES and batch + check <= MAX_BATCH_AND_CHECK_BYTES
 
     def outcome(self, results: Results) -> Plan:
         """Return the plan that serves each range of batch sizes with its winner."""
@@ -111,6 +120,8 @@ class Race:
             notes += self._baseline_notes(plan)
         if unfinished:
             notes.append(unfinished)
+        elif not (any(results) or self.pending(None)):
+            notes.append(_TOO_LARGE)
         return replace(
             entry,
             backend=plan.backend,

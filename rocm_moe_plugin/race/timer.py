@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -19,11 +20,8 @@ def can_time(where: torch.device) -> bool:
     return where.type == "cuda"
 
 
-def cold_timer(where: torch.device) -> Timer:
-    """Return a timer that evicts the GPU's last-level cache before each replay."""
-    # It is read, not written: dirty lines would be written back during the next replay.
-    filler = torch.empty(cache_bytes(where) * 3 // 2 // 4, dtype=torch.int32, device=where)
-    return GraphTimer(evict=filler.max, head_start=HEAD_START)
+def cold_timer(where: torch.device) -> ColdTimer:
+    return ColdTimer(where)
 
 
 def wall_timer(contenders: Sequence[Calls]) -> list[list[float]]:
@@ -80,3 +78,31 @@ class GraphTimer:
             graph.capture_end()
         self._last = graph
         return graph
+
+
+class ColdTimer:
+    """Evicts the GPU's last-level cache before each replay, by reading a larger buffer.
+
+    Writing it would leave dirty lines, to be written back during the replay. The buffer is given
+    back after each use, to make room for the next contender's self-check.
+    """
+
+    def __init__(self, where: torch.device) -> None:
+        self._where, self._bytes = where, cache_bytes(where) * 3 // 2
+        self._timer = GraphTimer(self._evict, HEAD_START)
+
+    def __call__(self, contenders: Sequence[Calls]) -> list[list[float]]:
+        with self._with_buffer():
+            return self._timer(contenders)
+
+    def _evict(self) -> None:
+        self._buffer.max()
+
+    @contextmanager
+    def _with_buffer(self) -> Iterator[None]:
+        self._buffer = torch.empty(self._bytes // 4, dtype=torch.int32, device=self._where)
+        try:
+            yield
+        finally:
+            del self._buffer
+            torch.cuda.empty_cache()

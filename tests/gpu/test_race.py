@@ -7,6 +7,10 @@ import torch
 
 from rocm_moe_plugin import device, prepare_weight
 from rocm_moe_plugin.engines.planner import PLANS, Planner
+from rocm_moe_plugin.experts.dispatch import run_experts
+from rocm_moe_plugin.experts.operator import EXPERTS
+from rocm_moe_plugin.experts.problem import ExpertsProblem
+from rocm_moe_plugin.experts.sample_weights import sample_weights
 from rocm_moe_plugin.gemm.dispatch import run_linear
 from rocm_moe_plugin.gemm.operator import LINEAR
 from rocm_moe_plugin.gemm.problem import LinearProblem
@@ -49,3 +53,24 @@ def test_the_race_keeps_within_its_memory_and_gives_it_back(tmp_path):
     assert planner.report.race.timing_seconds > 0
     for path in tmp_path.glob("*.json"):  # none, if the GPU was busy
         assert {result.default for result in read_tuning(path).measurements} == {ENGINE}
+
+
+def test_experts_of_over_1_gib_are_checked_and_raced_within_it(tmp_path):
+    where = torch.device("cuda", 0)
+    planner = Planner(Settings(cache=tmp_path, strict=True), "Toy 1.0", None)
+    fp8 = device.describe(where).fp8
+    problem = ExpertsProblem(experts=256, hidden=7168, width=256, top_k=8, fp8=fp8, max_tokens=2)
+    stays = EngineKernel("Stock", is_aiter=True, layout="plain")  # so only the race checks ours
+    decision = planner.plan(EXPERTS, problem, stays, where)
+    weights = sample_weights(problem, "plain", range(256), torch.Generator(where))
+
+    def bind(x, *routed):
+        return functools.partial(run_experts, "triton", x, None, *weights, *routed, None)
+
+    planner.enter(decision, "experts", bind)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    planner.race()
+    assert planner.report.checked_kernels, "the GPU is busy"
+    assert torch.cuda.max_memory_reserved() - before <= 1 << 30
