@@ -19,7 +19,7 @@ from ..versions import installed_versions
 from . import timer
 from .cache import RaceCache
 from .race import Race
-from .verdict import HOPELESS, beats, is_disturbed, loses, rounded
+from .verdict import BUSY_SLOWDOWN, HOPELESS, beats, is_disturbed, loses, rounded
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ COMPILING_SECONDS = 120.0  # self-checks included. A compilation that has begun 
 DECODE_TOKENS = 128  # most is gained up to here, so these batches are raced first
 MAX_CALLS = 64  # in a replay
 TOKENS_PER_REPLAY = 1 << 14
-MAX_DISTURBED = 3  # races in a row with noisy samples, after which no other is tried
+MAX_DISTURBED = 3  # races in a row on a busy GPU, after which no other is tried
 _BUSY = "the GPU is busy"
 
 # From one call's inputs, a call that runs a layer as serving does: by its plan in `plans`.
@@ -53,6 +53,11 @@ class Entrant:
         results = enumerate(self.results[: self.forms])
         heats = [(form, span) for form, result in results for span in self.race.pending(result)]
         return sorted(heats, key=lambda heat: heat[1].start)
+
+    def next_heat(self, decode_only: bool) -> tuple[int, range] | None:
+        """Return the first of `pending`, unless the race has stopped or it is not yet due."""
+        due = (h for h in self.pending() if not decode_only or h[1].start <= DECODE_TOKENS)
+        return None if self.fault or self.unfinished else next(due, None)
 
     def postpone(self, reason: str) -> None:
         """Leave what is still to be raced for the next start."""
@@ -97,7 +102,7 @@ class _NoVerdictError(Exception):
 
 
 class _DisturbedError(Exception):
-    """The samples of one race are too noisy."""
+    """The samples of one race are too noisy, or another process is using the GPU."""
 
 
 class _FaultError(Exception):
@@ -120,6 +125,7 @@ class Heats:
         self._rng = torch.Generator(where).manual_seed(0)  # the engine's own seed is left alone
         self._behind: set[tuple[str, int]] = set()  # races far behind in their last heat
         self._longest = 0.0  # timing, in seconds
+        self._probing = 0.0  # seconds that the last look for other processes took
         self._disturbed = 0  # races in a row
 
     def run(self, entrants: Sequence[Entrant]) -> None:
@@ -134,12 +140,13 @@ class Heats:
 
     def _advance(self, entrant: Entrant, decode_only: bool) -> None:
         before = list(entrant.results)
+        if not (heat := entrant.next_heat(decode_only)):
+            return
         try:
-            while not (entrant.fault or entrant.unfinished) and (pending := entrant.pending()):
-                form, span = pending[0]
-                if decode_only and span.start > DECODE_TOKENS:
-                    break
-                self._heat(entrant, form, span)
+            with self._gpu_to_itself(entrant):
+                while heat:
+                    self._heat(entrant, *heat)
+                    heat = entrant.next_heat(decode_only)
         except _DisturbedError:
             entrant.postpone(_BUSY)
             self._disturbed += 1
@@ -155,6 +162,35 @@ class Heats:
             for old, new in zip(before, entrant.results, strict=True):
                 if new and new is not old:
                     self._cache.remember(new)
+
+    @contextmanager
+    def _gpu_to_itself(self, entrant: Entrant) -> Iterator[None]:
+        """Look for another process's load before and after, and keep no result that it touched."""
+        before = list(entrant.results)
+
+        def confirm() -> None:
+            raced, entrant.results = entrant.results, before
+            if raced != before:
+                self._require_idle()
+            entrant.results = raced
+
+        self._require_time()
+        self._require_idle()
+        try:
+            yield
+        except (_NoVerdictError, _DisturbedError):  # what was timed until then is kept
+            confirm()
+            raise
+        confirm()
+
+    def _require_idle(self) -> None:
+        start = time.monotonic()
+        slowdown = self._timer.slowdown()
+        self._probing = time.monotonic() - start
+        self._cost.timing_seconds += self._probing
+        logger.debug("a long run is %.2f times as slow as a single call", slowdown)
+        if slowdown > BUSY_SLOWDOWN:
+            raise _DisturbedError
 
     def _heat(self, entrant: Entrant, form: int, span: range) -> None:
         race, top = entrant.race, span[-1]
@@ -217,13 +253,16 @@ class Heats:
                     return samples
         raise _DisturbedError
 
-    @contextmanager
-    def _spending(self, *, timing: bool) -> Iterator[None]:
+    def _require_time(self) -> None:
         # The next batch is twice as long as the last, at most.
-        if self._cost.timing_seconds + 2 * self._longest >= self._limits[0]:
+        if self._cost.timing_seconds + 2 * self._longest + self._probing >= self._limits[0]:
             raise _NoVerdictError(f"the {TIMING_SECONDS:g} s for timing are spent")
         if self._cost.compiling_seconds >= self._limits[1]:
             raise _NoVerdictError(f"the {COMPILING_SECONDS:g} s for compiling are spent")
+
+    @contextmanager
+    def _spending(self, *, timing: bool) -> Iterator[None]:
+        self._require_time()
         start = time.monotonic()
         try:
             yield

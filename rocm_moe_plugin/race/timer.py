@@ -14,6 +14,9 @@ Timer = Callable[[Sequence[Calls]], list[list[float]]]  # gives each contender's
 SAMPLES = 5
 FEW_CALLS = 16  # the GPU may replay fewer than this faster than the host can launch them
 HEAD_START = 128  # evictions, which keep the GPU busy while the host queues every replay
+PROBE_BYTES = 32 << 30  # a long run takes 5 ms or more: several of a shared GPU's time slices
+MAX_PROBE_CALLS = 512
+LONG_RUNS, SINGLE_CALLS = 3, 32
 
 
 def can_time(where: torch.device) -> bool:
@@ -47,23 +50,26 @@ class GraphTimer:
         with torch.cuda.stream(self._stream):
             graphs = [self._capture(calls) for calls in contenders]
             turns = graphs * (SAMPLES if len(graphs) == 1 else 2 * SAMPLES)
-            marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in turns]
             if self._head_start and len(contenders[0]) < FEW_CALLS:
                 self._capture([self._evict] * self._head_start).replay()  # `_last` keeps it alive
-            for graph in graphs * 2:  # warms up, and lets the host run ahead of the GPU
-                self._evict()
-                graph.replay()
-            for graph, (start, end) in zip(turns, marks, strict=True):
-                self._evict()
-                start.record()
-                graph.replay()
-                end.record()
-        torch.cuda.synchronize()
-        us = [start.elapsed_time(end) * 1e3 for start, end in marks]
+            us = _replay(graphs * 2, turns, between=self._evict)
         return [
             [sample / len(calls) for sample in us[index :: len(graphs)]]
             for index, calls in enumerate(contenders)
         ]
+
+    def slowdown(self, call: Callable[[], object], count: int) -> float:
+        """Return a call's time in a run of `count`, over its time alone, each at its fastest.
+
+        Another process slows every long run, however steadily, but some single call slips in
+        between its kernels. With none this is under 1, since a single call pays for a whole replay.
+        """
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            run, single = self._capture([call] * count), self._capture([call])
+            turns = [run] * LONG_RUNS + [single] * SINGLE_CALLS
+            us = _replay([single, run], turns, between=lambda: None)
+        return min(us[:LONG_RUNS]) / count / min(us[LONG_RUNS:])
 
     def _capture(self, calls: Calls) -> torch.cuda.CUDAGraph:
         calls[0]()  # whatever it loads or allocates once, it does outside the graph
@@ -80,6 +86,25 @@ class GraphTimer:
         return graph
 
 
+def _replay(
+    warm_up: Sequence[torch.cuda.CUDAGraph],
+    turns: Sequence[torch.cuda.CUDAGraph],
+    between: Callable[[], object],
+) -> list[float]:
+    """Return the microseconds of each turn. The warm-up lets the host run ahead of the GPU."""
+    marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in turns]
+    for graph in warm_up:
+        between()
+        graph.replay()
+    for graph, (start, end) in zip(turns, marks, strict=True):
+        between()
+        start.record()
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) * 1e3 for start, end in marks]
+
+
 class ColdTimer:
     """Evicts the GPU's last-level cache before each replay, by reading a larger buffer.
 
@@ -89,20 +114,25 @@ class ColdTimer:
 
     def __init__(self, where: torch.device) -> None:
         self._where, self._bytes = where, cache_bytes(where) * 3 // 2
+        held: list[torch.Tensor] = []  # no cycle through `self`, which would keep the graphs alive
+        self._held, self._evict = held, lambda: held[0].max()
         self._timer = GraphTimer(self._evict, HEAD_START)
 
     def __call__(self, contenders: Sequence[Calls]) -> list[list[float]]:
         with self._with_buffer():
             return self._timer(contenders)
 
-    def _evict(self) -> None:
-        self._buffer.max()
+    def slowdown(self) -> float:
+        """Return how much other processes slow a long run of evictions."""
+        with self._with_buffer():
+            count = min(PROBE_BYTES // self._bytes, MAX_PROBE_CALLS)
+            return self._timer.slowdown(self._evict, count)
 
     @contextmanager
     def _with_buffer(self) -> Iterator[None]:
-        self._buffer = torch.empty(self._bytes // 4, dtype=torch.int32, device=self._where)
+        self._held.append(torch.empty(self._bytes // 4, dtype=torch.int32, device=self._where))
         try:
             yield
         finally:
-            del self._buffer
+            self._held.clear()
             torch.cuda.empty_cache()

@@ -9,6 +9,7 @@ MARGIN = 0.03  # a smaller gain is not worth a change
 RESOLUTION = 0.01  # two captures of one kernel differ by about this much
 HOPELESS = 1.3  # so far behind, a kernel will not catch up
 BUSY_SPREAD = 0.05  # an idle GPU gives under 0.01
+BUSY_SLOWDOWN = 1.25  # taking turns with one other process gives 2
 EVENT_JITTER_US = 5.0  # of a whole replay
 
 

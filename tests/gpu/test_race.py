@@ -1,6 +1,8 @@
 """The race with its real timer. Which side wins is the benchmark's business."""
 
 import functools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,12 +16,23 @@ from rocm_moe_plugin.experts.sample_weights import sample_weights
 from rocm_moe_plugin.gemm.dispatch import run_linear
 from rocm_moe_plugin.gemm.operator import LINEAR
 from rocm_moe_plugin.gemm.problem import LinearProblem
+from rocm_moe_plugin.race.timer import cold_timer
+from rocm_moe_plugin.race.verdict import BUSY_SLOWDOWN
 from rocm_moe_plugin.selection import ENGINE, EngineKernel
 from rocm_moe_plugin.settings import Settings
 from rocm_moe_plugin.tuning.tuning_file import read_tuning
 
 pytestmark = pytest.mark.gpu
 N, K = 1024, 2048
+NEIGHBOUR = """
+import torch
+a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+(a @ a).sum().item()
+input("idle\\n")
+print("busy", flush=True)
+while True:
+    a @ a
+"""
 
 
 def serve(key, weight, x, x_scale):
@@ -74,3 +87,20 @@ def test_experts_of_over_1_gib_are_checked_and_raced_within_it(tmp_path):
     planner.race()
     assert planner.report.checked_kernels, "the GPU is busy"
     assert torch.cuda.max_memory_reserved() - before <= 1 << 30
+
+
+def test_a_neighbour_makes_the_gpu_busy_only_while_it_works():
+    """It needs the GPU to itself. With -s, it shows how far each side is from the threshold."""
+    timer = cold_timer(torch.device("cuda", 0))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], text=True, **pipes) as neighbour:
+        try:
+            assert neighbour.stdout.readline() == "idle\n"
+            idle = [timer.slowdown() for _ in range(10)]
+            print(file=neighbour.stdin, flush=True)
+            assert neighbour.stdout.readline() == "busy\n"
+            busy = [timer.slowdown() for _ in range(10)]
+        finally:
+            neighbour.kill()
+    print(f"idle: {min(idle):.2f} to {max(idle):.2f}; busy: {min(busy):.2f} to {max(busy):.2f}")
+    assert max(idle) <= BUSY_SLOWDOWN < min(busy)

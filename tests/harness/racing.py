@@ -5,10 +5,11 @@ import tempfile
 from rocm_moe_plugin.race import timer
 
 
-def set_speeds(monkeypatch, speeds):
+def set_speeds(monkeypatch, speeds, slowdown=lambda: 1.0):
     """Time each backend as `speeds[backend](tokens)` microseconds, and remember races afresh.
 
     A speed may be a list of samples, and `speeds[backend, "FP8"]` is for input that is FP8 already.
+    `slowdown()` is what the timer finds when it looks for other processes on the GPU.
     Returns the list of (backend, tokens) that were timed. Call this before the plugin reads its
     switches, or else pass ROCM_MOE_CACHE yourself.
     """
@@ -25,7 +26,7 @@ def set_speeds(monkeypatch, speeds):
         return [samples(calls[0]) for calls in contenders]
 
     folder = tempfile.TemporaryDirectory()
-    paper_timer.keeps_alive = folder
+    paper_timer.keeps_alive, paper_timer.slowdown = folder, slowdown
     monkeypatch.setenv("ROCM_MOE_CACHE", folder.name)
     monkeypatch.setattr(timer, "can_time", lambda where: True)
     monkeypatch.setattr(timer, "cold_timer", lambda where: paper_timer)

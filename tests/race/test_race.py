@@ -121,6 +121,37 @@ def test_a_busy_gpu_gives_no_verdict_and_the_next_start_races(server, monkeypatc
     assert server().start().runs() == [(16, "triton"), (64, "engine")]
 
 
+@pytest.mark.parametrize("from_sample", [0, 3], ids=["from the start", "from half-way"])
+def test_a_steady_load_gives_no_verdict_and_nothing_is_remembered(
+    server, monkeypatch, tmp_path, from_sample
+):
+    timed = set_speeds(monkeypatch, FAST_DECODE, lambda: 2.0 if len(timed) >= from_sample else 1.0)
+    started = server().start()
+    assert started.runs() == [(64, "engine")] and bool(timed) == bool(from_sample)
+    assert started.entry.notes[-1] == "M=1 and up wait for the next start: the GPU is busy"
+    assert not list(tmp_path.rglob("*.json"))
+
+
+def test_a_load_that_comes_later_leaves_earlier_results_standing(server, monkeypatch):
+    looks = iter([1.0, 1.0])  # before and after the first shape
+    set_speeds(monkeypatch, FAST_DECODE, lambda: next(looks, 2.0))
+    first, second = server(shapes=((128, 256), (128, 128))).start().planner.report.layers.values()
+    assert first.swaps and not second.swaps and "the GPU is busy" in second.notes[-1]
+
+
+def test_results_are_not_kept_unlooked_at_when_time_runs_out(server, monkeypatch, tmp_path):
+    clock = SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr(heats, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+
+    def slow_to_time(tokens):
+        clock.seconds += 5.0
+        return 5.0
+
+    speeds = {"engine": lambda m: 10.0, "triton": slow_to_time}
+    set_speeds(monkeypatch, speeds, lambda: 2.0 if clock.seconds else 1.0)
+    assert server().start().runs() == [(64, "engine")] and not list(tmp_path.rglob("*.json"))
+
+
 def test_one_noisy_shape_does_not_end_the_other_races(server, monkeypatch):
     noisy = iter([[100.0, 300.0] * 5] * 2)
     set_speeds(

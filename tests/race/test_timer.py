@@ -4,11 +4,16 @@ from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
+
 from rocm_moe_plugin.race.timer import GraphTimer
+from rocm_moe_plugin.race.verdict import BUSY_SLOWDOWN
 
 
-def test_contenders_take_turns_and_each_gets_its_own_time_a_call(monkeypatch):
-    gpu = SimpleNamespace(us=0.0, capturing=None, replays=[])
+@pytest.fixture
+def gpu(monkeypatch):
+    """`gpu.takes(us)` is how long that much work lasts, if it starts now."""
+    gpu = SimpleNamespace(us=0.0, capturing=None, replays=[], takes=lambda us: us)
 
     def launch(us):
         if gpu.capturing is None:
@@ -27,7 +32,7 @@ def test_contenders_take_turns_and_each_gets_its_own_time_a_call(monkeypatch):
             return 0
 
         def replay(self):
-            gpu.us += sum(self)
+            gpu.us += gpu.takes(sum(self))
             gpu.replays.append(self[0])
 
     class Event:
@@ -48,9 +53,29 @@ def test_contenders_take_turns_and_each_gets_its_own_time_a_call(monkeypatch):
         synchronize=lambda: None,
     )
     monkeypatch.setattr("rocm_moe_plugin.race.timer.torch", SimpleNamespace(cuda=cuda))
+    gpu.launch = launch
+    return gpu
+
+
+def test_contenders_take_turns_and_each_gets_its_own_time_a_call(gpu):
+    launch = gpu.launch
     samples = GraphTimer()([[partial(launch, 125)] * 4, [partial(launch, 500)] * 3])
     assert samples == [[125] * 10, [500] * 10] and gpu.replays == [125, 500] * 12
 
     gpu.replays.clear()
     samples = GraphTimer(partial(launch, 1), head_start=8)([[partial(launch, 125)] * 4] * 2)
     assert samples == [[125] * 10] * 2 and gpu.replays == [1] + [125] * 24
+
+
+LOADS = {  # how long `us` of work lasts from `now`, and whether that is a busy GPU
+    "none": (lambda now, us: us + 5, False),
+    "one stall": (lambda now, us: us + 5 + 30_000 * (2e6 + 12_000 < now < 2e6 + 22_000), False),
+    "a slow GPU": (lambda now, us: 4 * us + 5, False),
+    "every other 2 ms": (lambda now, us: us + 5 + (now % 2000 + us) // 2000 * 2000, True),
+}
+
+
+@pytest.mark.parametrize(("load", "busy"), LOADS.values(), ids=LOADS)
+def test_only_a_lasting_load_slows_long_runs_more_than_single_calls(gpu, load, busy):
+    gpu.takes = lambda us: load(gpu.us, us)
+    assert (GraphTimer().slowdown(partial(gpu.launch, 25), 400) > BUSY_SLOWDOWN) == busy
