@@ -116,11 +116,7 @@ def by_layer(report):
     return {
         (entry["operator"], name if entry["operator"] == "linear" else name.split(".")[2]): {
             **{key: entry[key] for key in ("shape", "backend", "layout", "passed_over")},
-            "notes": [
-                note.replace("AiterFp8BlockExperts", "AiterExperts")  # its older name
-                for note in entry["notes"]
-                if "rounds the correction bias" not in note
-            ],
+            "notes": [note for note in entry["notes"] if "rounds the correction bias" not in note],
         }
         for entry in report["entries"]
         for name in entry["layers"]

@@ -170,8 +170,6 @@ def test_the_race_leaves_vllms_workspace_empty_and_explain_recalls_it(
     served = finish_start_up(vllm, layer)["model.layers.0.mlp.experts.routed_experts"]
     assert current_workspace_manager()._current_workspaces == [None]
     assert served.swaps
-    if vllm.is_older:  # `explain` looks the race up under the newest release's kernel names
-        return
 
     capsys.readouterr()
     command = [vllm.config.model_config.model, "--engine=vllm", "--max-tokens=4", "--json"]

@@ -84,8 +84,8 @@ def test_explain_expects_the_kernels_that_vllm_builds(gpu, env, shape, rocm, mon
     built = standalone.linear(problem, LinearCheck(problem, "plain", CPU).weight).kernel
     situation = Situation(host=host, settings=Settings(), environ=env, architecture="")
     assert replace(built, accepts_plain_weight=True) == POLICY.linear(problem, situation)
-    if env is AITER and vllm.is_older:
-        pytest.skip("this vLLM may name its aiter experts otherwise, and refuses them an MI250")
+    if env is AITER and gpu is MI250X and vllm.is_older:
+        pytest.skip("this vLLM refuses an MI250 its aiter experts")
     problem = ExpertsProblem(experts=4, hidden=256, width=128, top_k=2, fp8=gpu.fp8)
     built = standalone.experts(problem, *ExpertsCheck(problem, CPU).weights).kernel
     assert built == POLICY.experts(problem, situation)

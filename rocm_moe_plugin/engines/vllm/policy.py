@@ -1,7 +1,8 @@
 """What vLLM leaves to the plugin, decided on plain facts. Imports neither vLLM nor torch.
 
 The hooks call the functions here with facts from the running engine. `VllmPolicy` calls them with
-the facts that the newest release would have under its default options.
+the facts that the newest release would have under its default options, but names aiter's experts
+as the installed one does, since races and tuning files go by that name.
 """
 
 from __future__ import annotations
@@ -49,6 +50,7 @@ _EXPERTS_METHODS = {  # the checkpoints' `quant_method`s that the hooks take, by
     "e2m1": ("fp8", "compressed-tensors", "quark", "mxfp4"),
     "int4": ("compressed-tensors",),
 }
+_AITER_EXPERTS_SOURCE = "model_executor/layers/fused_moe/experts/rocm_aiter_moe.py"
 _AFTER_ALL_REDUCE = ("self_attn.fused_qkv_a_proj", "self_attn.qkv_proj", "mlp.gate_up_proj")
 
 
@@ -211,7 +213,7 @@ class VllmPolicy(Policy):
             four_bit_inputs=situation.four_bit_inputs,
         )
         if own.runs_aiter and (aiter := _aiter_experts(problem, situation)):
-            return kernel(aiter, is_aiter=True)
+            return kernel(self._installed_name(aiter), is_aiter=True)
         if spec == MXFP4:
             return kernel("vLLM's Triton or emulation kernel")
         if spec.is_four_bit and device.arch == "gfx1100":
@@ -223,6 +225,13 @@ class VllmPolicy(Policy):
         tuned = bool(self.folder and (self.folder / f"{path}{name}").exists())
         triton = "TritonExperts" if spec.is_fp8 else "TritonWNA16Experts"
         return kernel(triton, is_tuned=tuned)
+
+    def _installed_name(self, experts: str) -> str:
+        """Return the installed name of a class of aiter's experts: once, all formats had one."""
+        path = self.folder and self.folder / _AITER_EXPERTS_SOURCE
+        source = path.read_bytes() if path and path.is_file() else b""
+        has_one = b"class AiterExperts(" in source and f"class {experts}(".encode() not in source
+        return "AiterExperts" if has_one and not experts.endswith("Monolithic") else experts
 
     def block(self, parts: Parts, dtype: str, situation: Situation) -> Block | str:
         return block_refusal(dtype, bool(parts.shared)) or pose_block(parts, situation.settings)
