@@ -9,6 +9,7 @@ The real launch code runs on meta tensors, against a Triton driver that only nam
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -42,6 +43,7 @@ from rocm_moe_plugin.formats.unquantized import UnquantizedWeight
 from rocm_moe_plugin.formats.weight import Weight
 from rocm_moe_plugin.gemm import triton_backend as gemm
 from rocm_moe_plugin.gemm.grouped import triton_backend as grouped
+from rocm_moe_plugin.gemm.triton_launch import gemv_launch
 from rocm_moe_plugin.moe.dispatch import run_moe
 from rocm_moe_plugin.moe.layer import MoeWeights
 from rocm_moe_plugin.topk import triton_backend as topk
@@ -55,7 +57,7 @@ TARGETS = {KNOWN_DEVICES[name].arch: KNOWN_DEVICES[name] for name in GPUS}
 # (N, K, layout): DeepSeek-V3's fused_qkv_a, o, shared gate_up and kv_b at TP8; then ragged edges.
 WEIGHTS = [(2112, 7168, None), (7168, 2048, None), (512, 7168, None), (4096, 512, "plain")]
 RAGGED = (5120, 192, None)
-TOKENS = (1, 32, 64, 256, 4096)
+TOKENS = (1, 16, 32, 64, 256, 4096)
 ROUTINGS = [Routing(256, 8, 8, 4), Routing(256, 8), Routing(384, 8), Routing(1024, 32, 32, 5)]
 # Cache write-backs and invalidations, atomics, and full waits for memory.
 WIDE_LOAD = r"(?:buffer|global)_load_\w*(?:dwordx4|b128)"
@@ -83,12 +85,15 @@ def _calls(gpu: Device) -> Iterator[Call]:
     for n, k, layout in [*WEIGHTS, RAGGED]:
         weight = _fp8(gpu, n, k, layout=layout)
         for m in TOKENS:
-            case = {"case": f"{n}x{k}", "m": m}
+            case = {"case": f"{n}x{k}", "m": m, "weight_bytes": n * k}
             for x, x_scale in (
                 (new(m, k, dtype=BF16), None),
                 (new(m, k, dtype=fp8), new(m, weight.scale.shape[1])),
             ):
                 yield case, partial(gemm.blockscale_linear, x, x_scale, weight, None, BF16)
+    gemv = gemv_launch(gpu, 2112, 7168, quantized=False)  # which only `tune` selects
+    operands = new(1, 7168, dtype=BF16), None, _fp8(gpu, 2112, 7168), None, BF16
+    yield {"case": "tuned", "m": 1}, partial(gemm.blockscale_linear, *operands, gemv)
 
 
 def _expert_calls(gpu: Device) -> Iterator[Call]:
@@ -167,6 +172,28 @@ def _k_loop(code: str) -> Counter[str]:
     return Counter(re.findall(r"\n\t([a-z]\w+)", min(loops, key=len, default="")))
 
 
+def _streamed_bytes_in_flight(code: str) -> int:
+    """Return the most bytes of non-temporal loads that one lane has issued and not waited for."""
+    pending, most, code = [], 0, code.rpartition("v_mfma")[0]  # split-K sums come after
+    for line in re.findall(r"\n\t((?:buffer|global)_(?:load|store).*|s_waitcnt vmcnt.*)", code):
+        if wait := re.search(r"vmcnt\((\d+)\)", line):
+            pending = pending[max(len(pending) - int(wait[1]), 0) :]
+        else:
+            pending.append(16 * bool(re.search(r"load_(?:lds_)?dwordx4 .* nt\b", line)))
+        most = max(most, sum(pending))
+    return most
+
+
+def _valu_per_step(code: str, settings: dict[str, Any]) -> float:
+    """Return a wave's VALU instructions for each 128 values of K."""
+    opcodes, length = _k_loop(code), settings.get("BLOCK_K", 128)
+    if not opcodes and "CHUNKS" in settings:  # unrolled: from the first weight to the last product
+        body = code.partition(" nt")[2].rpartition("v_mfma")[0]
+        opcodes = Counter(re.findall(r"\n\t([a-z]\w+)", body))
+        length = settings.get("HIDDEN", settings.get("K")) // settings["CHUNKS"]
+    return sum(n for name, n in opcodes.items() if re.match("v_(?!mfma)", name)) * 128 / length
+
+
 def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
     code = kernel.asm["amdgcn"]
 
@@ -189,6 +216,8 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
         "lds": kernel.metadata.shared,
         "matrix_instructions": sorted(set(re.findall(r"v_(?:mfma|wmma)\w+", code))),
         "k_loop": _k_loop(code),
+        "valu_per_step": _valu_per_step(code, settings),
+        "streamed_bytes_in_flight": _streamed_bytes_in_flight(code),
         "loads": sorted(set(re.findall(r"(?:buffer|global)_load_(\w+)", code))),
         "loads_of_128_bits": next(filter(None, wide_loads), 0),
         "unwaited_barriers": unwaited_barriers(code),
@@ -206,11 +235,11 @@ def _compile_here(gpu: Device) -> list[dict[str, Any]]:
 
     def compile_only(function: Any, *args: Any, warmup: bool, **settings: Any) -> None:
         kernel = run(function, *args, warmup=True, **settings)
-        settings.pop("grid")
+        settings["programs"] = math.prod(settings.pop("grid"))
         settings.pop("DTYPE", None)
         if "SHUFFLED" in settings:
             settings["QUANTIZES"] = args[1] is None
-        compiled.setdefault((kernel.hash, case.get("m")), case | _facts(kernel, settings))
+        compiled.setdefault((kernel.hash, *case.values()), case | _facts(kernel, settings))
 
     with (
         patch.object(triton.JITFunction, "run", compile_only),
@@ -239,7 +268,7 @@ def table() -> str:
             name = f"`{facts['kernel']}`"
             if facts["matrix_instructions"]:
                 name += ", decode" if facts["m"] <= 64 else ", prefill"
-            if facts["case"] != str(ROUTINGS[-1]) and not facts["settings"].get("RAGGED_K"):
+            if facts["case"] != str(ROUTINGS[-1]) and facts["case"] != "{}x{}".format(*RAGGED):
                 rows.setdefault(name, {}).setdefault(arch, []).append(facts)
 
     def worst(variants: list[dict[str, Any]]) -> str:

@@ -1,12 +1,13 @@
 """What the compiler makes of our kernels for each AMD GPU. Compiled, not run."""
 
 import functools
+import math
 import re
 
 import pytest
 import triton
 
-from benchmarks.amd_compile import TARGETS, compile_for
+from benchmarks.amd_compile import RAGGED, TARGETS, compile_for
 from harness.emulated import ARCHS, package_kernels
 
 MATRIX_INSTRUCTIONS = {  # for FP8 weights, and for bf16 and FP4 ones
@@ -74,6 +75,8 @@ def test_weights_are_loaded_128_bits_at_a_time(arch):
         a_load = 16 * kernel["settings"]["num_warps"] * TARGETS[arch].wave_size
         weight, x = (size // a_load for size in tile_bytes(kernel))
         x = 0 if arch == "gfx950" else x  # its go straight to LDS
+        if kernel["kernel"] in FP8 and not kernel["settings"]["QUANTIZES"]:
+            x *= kernel["settings"]["BLOCK_M"] * 128 >= a_load  # x comes a scale block at a time
         assert kernel["loads_of_128_bits"] >= max(weight, 1) + x, kernel
         bytewise = [load for load in kernel["loads"] if re.search(r"byte|(?<!12)8$", load)]
         assert not bytewise or kernel["kernel"] in FOUR_BIT, kernel
@@ -87,6 +90,42 @@ def test_shuffled_decode_tiles_bypass_the_lds(arch):
     for kernel in decode:  # too little to hold a tile of the weight beside the input's
         settings = kernel["settings"]
         assert kernel["lds"] < 128 * (settings["BLOCK_M"] + settings["BLOCK_N"]), kernel
+
+
+def fp8_decode_builds(arch):
+    """Those that stream a long K, for up to 16 tokens."""
+    if arch not in ARCHS:
+        pytest.skip("the limits are for gfx942 and gfx950")
+    found = variants(arch, ("blockscale_linear", "gate_up", "gate_up_gemv"))
+    found = [k for k in found if k["m"] <= 16 and k["case"] != "{}x{}".format(*RAGGED)]
+    assert len(found) >= 12
+    return found
+
+
+def test_decode_keeps_24_kib_of_weights_in_flight_for_each_cu(arch):
+    """Or the whole weight, if it is smaller than that. Only non-temporal loads count."""
+    cus = TARGETS[arch].compute_units
+    for kernel in fp8_decode_builds(arch):
+        warps = kernel["settings"]["num_warps"]
+        resident = min(kernel["settings"]["programs"], cus * 4 * kernel["waves_per_simd"] // warps)
+        in_flight = resident * 64 * warps * kernel["streamed_bytes_in_flight"]
+        assert in_flight >= min(24 * 1024 * cus, kernel.get("weight_bytes", math.inf)), kernel
+
+
+def test_a_decode_step_takes_at_most_40_valu_instructions(arch):
+    """Triton 3.6 and 3.7 miss that where the loop quantises, by up to 9 and by 1."""
+    excess = {"3.6": 9, "3.7": 1}.get(triton.__version__[:3], 0)
+    for kernel in fp8_decode_builds(arch):
+        assert 0 < kernel["valu_per_step"] <= 40 + excess * kernel["settings"]["QUANTIZES"], kernel
+
+
+def test_every_decode_kernel_loads_its_weights_non_temporally(arch):
+    fp8_decode_builds(arch)
+    gemvs = "down_gemv", "down_gemv_four_bit", "gate_up_gemv_four_bit", "linear_gemv"
+    for kernel in variants(arch, (*FOUR_BIT, *gemvs, "down")):
+        ragged = kernel["kernel"] == "down" and kernel["settings"]["WIDTH"] % 128
+        if kernel["m"] <= 16 and not ragged:
+            assert kernel["streamed_bytes_in_flight"], kernel
 
 
 def four_bit_loops(arch, **settings):

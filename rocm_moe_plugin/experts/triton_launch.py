@@ -217,9 +217,9 @@ def _cdna_decode(
             8 if search else 16
         )  # with no sort, `gate_up` quantises, which folding makes cheap
         gate_up = replace(tile, block_m=block_m, stages=1, quantizes=search, block_k=256)
-        down = replace(tile, block_m=block_m, weight_left=search)
+        down = replace(tile, block_m=block_m)
     if takes_long_steps(w2, BLOCK, width):
-        down = replace(down, stages=1, weight_left=False, block_k=256)
+        down = replace(down, stages=1, block_k=256)
     return gate_up, down
 
 

@@ -65,7 +65,7 @@ def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
 def _steps(tile: Launch, spec: WeightFormat, n: int, k: int) -> tuple[int, ...]:
     """Return the steps that a tile's K loop takes."""
     if spec.is_four_bit:
-        return FOUR_BIT_STEPS if tile.block_m > 8 or tile.weight_left else ()
+        return FOUR_BIT_STEPS
     return FP8_STEPS if tile.block_m <= 32 and takes_long_steps(spec, n, k) else (BLOCK,)
 
 

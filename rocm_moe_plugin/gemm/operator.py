@@ -156,7 +156,8 @@ class LinearOperator(Operator[LinearProblem]):
         return {name: getattr(problem, name) for name in names}
 
     def spans(self, problem: LinearProblem) -> list[range]:
-        return doubling_spans(bucket(1), problem.max_tokens)
+        first, *rest = doubling_spans(bucket(2), problem.max_tokens)
+        return [span for span in (first[:1], first[1:], *rest) if span]
 
     def timed_case(self) -> type[TimedLinear]:
         from .timed_case import TimedLinear

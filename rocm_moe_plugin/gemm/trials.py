@@ -31,7 +31,7 @@ def trials(problem: LinearProblem, plan: Plan, gpu: Device) -> list[Trial]:
 
 def _candidate_sizes(plan: Plan, limit: int) -> list[int]:
     """Return each M after which the kernel may change and, for aiter, the sizes just below."""
-    ends = {1 << power for power in range(3, limit.bit_length())}
+    ends = {1, *(1 << power for power in range(3, limit.bit_length()))}
     ends |= {sizes[-1] for sizes, _ in plan.spans(limit)}
     below = {m - 1 for m in ends} | {m - m % rows for m in ends for rows in CK_TILE_ROWS}
     return sorted(ends | {m for m in below if m and plan.at(m).backend == "aiter"})

@@ -2,9 +2,9 @@
 
 A step takes BLOCK_K / 128 scale blocks, and issues all of their loads before it multiplies any.
 
-Tokens that do not fill the matrix unit's rows are *folded*: each gets FOLD rows, which hold
-consecutive blocks of K. So one tile of x is loaded, quantised and passed through LDS for FOLD
-tiles of the weight. Each product keeps the rows of its own block, and a token's are added last.
+Where x is quantised here, tokens that do not fill the matrix unit's rows are *folded*: each gets
+FOLD rows, which hold consecutive blocks of K. So one tile of x is quantised for FOLD tiles of the
+weight. Each product keeps the rows of its own block, and a token's rows are added up last.
 """
 
 import triton
@@ -13,12 +13,6 @@ import triton.language as tl
 from .triton_fp8 import quantize_rows
 from .triton_operands_kernel import Rows
 from .triton_tile_kernel import _head, _widen_operands, load_indices, unshuffled, weight_offsets
-
-
-@triton.jit
-def _repeat(vector: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
-    """Return the vector, TIMES over."""
-    return tl.broadcast_to(vector[None, :], TIMES, vector.shape[0]).reshape(TIMES * vector.shape[0])
 
 
 @triton.jit
@@ -44,32 +38,35 @@ def decode_tile(
     """Return x @ W.T over steps `first` to `last` of BLOCK_K, as fp32 [BLOCK_M, BLOCK_N]."""
     BLOCK_M: tl.constexpr = x.offsets.shape[0]
     DEPTH: tl.constexpr = BLOCK_K // 128
-    FOLD: tl.constexpr = min(max(16 // BLOCK_M, 1), DEPTH)
+    FOLD: tl.constexpr = min(max(16 // BLOCK_M, 1), DEPTH) if x.scale_ptr is None else 1
     ROWS: tl.constexpr = FOLD * BLOCK_M
     fold, blocks = tl.arange(0, ROWS) // BLOCK_M, K // 128
-    x_offsets = (_repeat(x.offsets, FOLD) + fold * 128)[:, None] + tl.arange(0, 128)[None, :]
-    x_blocks = _repeat(tl.where(x.live, blocks, 0), FOLD) - fold  # that are left to each row
+    # x is loaded as [FOLD, BLOCK_M, 128]: before 3.8, Triton forgets alignment through a reshape.
+    x_fold = tl.arange(0, FOLD)[:, None, None] if FOLD > 1 else 0
+    x_offsets = x_fold * 128 + (x.offsets[:, None] + tl.arange(0, 128)[None, :])
     if CDNA and not SHUFFLED:  # each lane loads what it would of a shuffled tile: no LDS
         n, k = load_indices(BLOCK_N, 256, 128, BY_LANE=True)
         w_offsets = tl.minimum(n, columns - 1) * w_stride + k
     else:
         w_offsets = weight_offsets(w_stride, columns, SHUFFLED, BLOCK_N)
-    if x.scale_ptr is not None:
-        scale_offsets = _repeat(_head(x.scale_offsets, BLOCK_M), FOLD)
+    # With no mask, each scale of the weight would be waited for at once, as a scalar.
+    scale_live = tl.broadcast_to(x.live[None, :], FOLD, BLOCK_M).reshape(ROWS)
 
     acc = tl.zeros((BLOCK_N, ROWS) if WEIGHT_LEFT else (ROWS, BLOCK_N), tl.float32)
     for step in tl.range(first, last, num_stages=STAGES):
-        inputs, weights = (), ()
+        inputs, weights = (), ()  # type: tuple, tuple
         for i in tl.static_range(0, DEPTH, FOLD):  # x comes first, since it takes longer to use
             block = step * DEPTH + i
-            live = block < x_blocks if RAGGED_K else x_blocks > 0
-            tile = tl.load(x.ptr + block * 128 + x_offsets, live[:, None], 0.0)
+            live = x.live[:, None] & (block + x_fold < blocks) if RAGGED_K else x.live[:, None]
+            tile = tl.load(x.ptr + block * 128 + x_offsets, live, 0.0)
             own = tl.minimum(block + fold, blocks - 1) if RAGGED_K else block + fold
             x_scale, w_scale = 1.0, 1.0
             if x.scale_ptr is not None:
-                x_scale = tl.load(x.scale_ptr + own * x.scale_stride + scale_offsets)
+                x_scale = tl.load(
+                    x.scale_ptr + own * x.scale_stride + _head(x.scale_offsets, BLOCK_M)
+                )
             if w_scale_ptr is not None:
-                w_scale = tl.load(w_scale_ptr + own, live, 0.0)
+                w_scale = tl.load(w_scale_ptr + own, scale_live, 0.0)
             inputs += ((tile, x_scale, w_scale),)
         for i in tl.static_range(DEPTH):  # past the end of K, x is zero and any block will do
             block = tl.minimum(step * DEPTH + i, blocks - 1) if RAGGED_K else step * DEPTH + i
@@ -79,7 +76,7 @@ def decode_tile(
         for i in tl.static_range(DEPTH // FOLD):
             q, scale, w_scale = inputs[i]
             if x.scale_ptr is None:
-                q, scale = quantize_rows(q, FP8, NATIVE)
+                q, scale = quantize_rows(q.reshape(ROWS, 128), FP8, NATIVE)
             scale *= w_scale
             for j in tl.static_range(FOLD):
                 a, w = q, weights[i * FOLD + j]

@@ -136,7 +136,8 @@ def _amd(device: Device, m: int, n: int, k: int, quantized: bool) -> Launch:
     wide = Launch(64, 128, warps=256 // device.wave_size)
     if device.is_cdna and m <= 32 and k % BLOCK == 0:
         # Only folded tokens are cheap enough to quantise in the loop.
-        tile = Launch(m, 64, stages=1, quantizes=m == 8 and not quantized)
+        folds = m == 8 and not quantized
+        tile = Launch(m if folds else max(m, 16), 64, stages=1, quantizes=folds)
         tile = replace(tile, block_k=512 if k > 256 else 256)
         # While one workgroup multiplies, a second keeps the CU's loads in flight.
         return replace(tile, splits=even_splits(tile.steps(k), -(-2 * cus // tile.tiles(m, n))))

@@ -27,7 +27,6 @@ def is_a_tile(launch: Launch) -> bool:
         launch.block_m in _SIZES
         and launch.block_n in _SIZES
         and 16 <= launch.block_n <= BLOCK
-        and (launch.block_m > 8 or launch.weight_left or launch.block_k > BLOCK)
         and (launch.block_m <= 128 or not launch.weight_left)
         and launch.warps in (1, 2, 4, 8, 16)
         and 1 <= launch.stages <= MAX_STAGES
@@ -80,7 +79,8 @@ def nearby_tiles(tile: Launch, device: Device) -> Iterator[Launch]:
         if tile.block_m <= 16:  # one wave needs no barrier
             nearby += replace(tile, block_n=16, warps=1), replace(tile, stages=3)
     for changed in dict.fromkeys(nearby):
-        if is_a_tile(changed) and changed.warps * device.wave_size <= 1024:
+        half_empty = changed.block_m == 8 and not (changed.weight_left or changed.block_k > BLOCK)
+        if is_a_tile(changed) and not half_empty and changed.warps * device.wave_size <= 1024:
             sums_per_lane = changed.block_m * changed.block_n / (changed.warps * device.wave_size)
             if 2 <= sums_per_lane <= 64:  # each is held twice: the block's, and the running one
                 yield changed

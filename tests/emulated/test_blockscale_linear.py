@@ -37,7 +37,7 @@ def test_quantize_is_exact(gpu, dtype, k):
 
 @emulated("blockscale_linear")
 @pytest.mark.parametrize("layout", ["plain", "bpreshuffle"])
-@pytest.mark.parametrize("m", [3, 40], ids=["decode", "batch"])
+@pytest.mark.parametrize("m", [3, 12, 40], ids=["folded", "decode", "batch"])
 def test_one_to_four_k_steps(gpu, m, layout):
     for k in 128, 256, 384, 512:
         assert_right(m, 80, k, layout)
@@ -58,6 +58,29 @@ def test_split_k_gives_the_same_bits_in_any_order_of_workgroups(gpu):
     for gpu.seed in range(4):
         runs.append(triton_backend.blockscale_linear(x, None, weight, None, torch.float32, launch))
     assert all(torch.equal(runs[0], run) for run in runs[1:])
+
+
+@emulated("blockscale_linear")
+@pytest.mark.parametrize(
+    "launch",
+    [
+        Launch(8, 64, 2, stages=1, quantizes=True, block_k=256, sums_apart=True),
+        Launch(16, 16, warps=1, stages=1, block_k=512),
+        Launch(16, 64, stages=3, block_k=256, waves_per_eu=2),
+    ],
+    ids=["summed by a second launch", "one wave", "three stages"],
+)
+def test_launches_that_only_tuning_selects(gpu, launch):
+    for k in 768, 896:
+        assert_right(7, 80, k, "bpreshuffle", has_bias=True, launch=launch)
+
+
+@emulated("linear_gemv")
+@pytest.mark.parametrize("layout", ["plain", "bpreshuffle"])
+def test_the_gemv_with_odd_and_even_k_steps(gpu, layout):
+    launch = Launch(16, 128, 3, weight_left=True, quantizes=layout == "plain", gemv=True)
+    for k in 768, 1152:
+        assert_right(2, 80, k, layout, has_bias=True, launch=launch)
 
 
 @emulated("blockscale_linear")

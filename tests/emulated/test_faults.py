@@ -39,7 +39,7 @@ def split_k_linear():
     weight = prepare_weight(
         *oracles.random_weight(80, 13 * 128, device="cpu"), layout="bpreshuffle"
     )
-    x, bias = torch.randn(1, 13 * 128).bfloat16(), torch.randn(80).bfloat16()
+    x, bias = torch.randn(8, 13 * 128).bfloat16(), torch.randn(80).bfloat16()
     blockscale_linear(x, weight, bias, backend="triton")
 
 

@@ -1,18 +1,23 @@
 """The FP8 experts as AMD code, against float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from harness import oracles
 from harness.emulated import emulated
 from rocm_moe_plugin import fused_experts, prepare_weight
+from rocm_moe_plugin.experts.dispatch import run_experts
+from rocm_moe_plugin.experts.triton_launch import ExpertsLaunch
+from rocm_moe_plugin.gemm.triton_launch import Launch
 
 
 def choose(values, *shape):
     return torch.tensor(values)[torch.randint(len(values), shape)]
 
 
-def assert_right(tokens, experts, hidden, width, layout="plain", expert_map=None):
+def assert_right(tokens, experts, hidden, width, layout="plain", expert_map=None, launch=None):
     """Inputs have few bits, so gate and up are exact, and round to FP8 as the oracle's do."""
     w13 = choose([-1.5, -1, -0.5, 0, 0.5, 1, 1.5], experts, 2 * width, hidden).to(oracles.FN)
     scale = choose([1 / 8, 1 / 16, 1 / 32], experts, 2 * width // 128, hidden // 128)
@@ -23,7 +28,10 @@ def assert_right(tokens, experts, hidden, width, layout="plain", expert_map=None
     weights, ids = oracles.random_picks(tokens, known, 2, device="cpu")
     ids[-1, -1] = -1
 
-    y = fused_experts(x, *prepared, weights, ids, expert_map=expert_map, backend="triton")
+    if launch:
+        y = run_experts("triton", x, None, *prepared, weights, ids, expert_map, launch=launch)
+    else:
+        y = fused_experts(x, *prepared, weights, ids, expert_map=expert_map, backend="triton")
     if expert_map is not None:
         ids = torch.where(ids < 0, -1, expert_map[ids])
     problem = x, *raw, weights, ids, prepared[0].data.dtype
@@ -51,3 +59,18 @@ def test_sorted_tiles_with_odd_and_even_k_steps(gpu, tokens, hidden, width):
 @emulated("prepare", "gate_up", "down", "sum_picks")
 def test_an_expert_map(gpu):
     assert_right(16, 2, 256, 128, expert_map=torch.tensor([1, -1, 0], dtype=torch.int32))
+
+
+@emulated("prepare", "gate_up", "down", "sum_picks")
+def test_a_sort_in_two_launches_and_tiles_of_128_rows(gpu):
+    tile = Launch(128, 128, warps=8)
+    assert_right(270, 3, 128, 128, launch=ExpertsLaunch(replace(tile, splits=0), tile))
+    assert [build.name for build in gpu.builds].count("prepare_kernel") == 2
+
+
+@emulated("gate_up", "down", "sum_picks")
+def test_split_k_summed_by_a_second_launch(gpu):
+    down = Launch(8, 128, stages=1, block_k=256)
+    gate_up = replace(down, splits=2, quantizes=True, sums_apart=True)
+    assert_right(2, 3, 640, 384, launch=ExpertsLaunch(gate_up, down, search=16))
+    assert not any("atomic" in build.asm["amdgcn"] for build in gpu.builds)

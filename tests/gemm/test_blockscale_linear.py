@@ -1,5 +1,7 @@
 import random
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -61,6 +63,34 @@ def test_uneven_k_splits(splits, weight_left):
     ]
     assert all(torch.equal(runs[0], run) for run in runs[1:])
     assert_linear(runs[0], x, weight, scale, prepared, bias)
+
+
+@pytest.mark.parametrize("layout", ["plain", "bpreshuffle"])
+@pytest.mark.parametrize("quantizes", [False, True])
+@pytest.mark.parametrize(
+    "launch",
+    [
+        Launch(8, 64, 2, stages=1, block_k=512),
+        Launch(16, 64, 3, block_k=256, sums_apart=True),
+        Launch(8, 64, 3, weight_left=True, gemv=True),
+    ],
+    ids=["long steps", "summed by a second launch", "GEMV"],
+)
+def test_decode_launches(launch, quantizes, layout):
+    """K is no whole number of steps, and N none of tiles."""
+    weight, scale = random_weight(144, 9 * 128)
+    prepared = prepare_weight(weight, scale, layout=layout)
+    x, bias, launch = (
+        random_input(3, 9 * 128),
+        random_input(144),
+        replace(launch, quantizes=quantizes),
+    )
+    y = triton_backend.blockscale_linear(x, None, prepared, bias, torch.float32, launch)
+    assert_linear(y, x, weight, scale, prepared, bias)
+
+    x[1, -1] = torch.nan  # it must reach its own token's outputs, and no other's
+    spoilt = triton_backend.blockscale_linear(x, None, prepared, bias, torch.float32, launch)
+    assert spoilt[1].isnan().all() and torch.equal(spoilt[::2], y[::2])
 
 
 @pytest.mark.parametrize("fp8", [FN, FNUZ])

@@ -130,6 +130,27 @@ def test_the_search_can_start_from_every_default_launch(gpu):
         assert experts_tuned.nearby_launches(launch, tokens, experts, gpu)
 
 
+@pytest.mark.parametrize("name", ["MI300X", "MI355X"])
+def test_the_search_tries_what_only_hardware_can_decide(name):
+    gpu = AMD[name]
+    linear = LinearProblem(n=2112, k=7168, fp8=gpu.fp8)
+    experts = ExpertsProblem(experts=256, hidden=7168, width=256, top_k=8, fp8=gpu.fp8)
+
+    def near_experts(tokens):
+        rule = experts_tuned.rule(experts, tokens, gpu)
+        return [near.gate_up for near in experts_tuned.nearby_launches(rule, tokens, experts, gpu)]
+
+    rule = launch_settings(gpu, 1, linear.n, linear.k, shuffled=True, quantized=False)
+    near_linear = gemm_tuned.nearby_launches(rule, 1, linear, gpu)
+    for tiles in near_linear, near_experts(1):
+        assert any(tile.sums_apart for tile in tiles)
+        assert any(tile.waves_per_eu for tile in tiles)
+        assert any(tile.stages == 3 for tile in tiles)
+    assert any(tile.warps == 1 for tile in near_linear)
+    assert any(tile.gemv for tile in near_linear)
+    assert any(tile.block_m == 128 for tile in near_experts(8192))
+
+
 def test_a_search_for_picks_is_not_stretched_over_a_larger_batch():
     launch = ExpertsLaunch(Launch(16, 128, splits=0), Launch(16, 128), search=16)
     assert experts_tuned.fits(launch, 8, EXPERTS) and not experts_tuned.fits(launch, 9, EXPERTS)
