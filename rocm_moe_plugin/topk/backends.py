@@ -34,6 +34,11 @@ def _grouped_topk_refusal(routing: Routing, host: Host) -> str | None:
         return reason
     if not routing.has_bias:
         return "needs a correction bias"
+    return aiter_groups_refusal(routing)
+
+
+def aiter_groups_refusal(routing: Routing) -> str | None:
+    """Return why aiter's `biased_grouped_topk` would misroute these groups, or None."""
     if routing.num_groups not in (1, 8):
         return f"scores 1 or 8 groups correctly, not {routing.num_groups}"
     if routing.num_groups == 8 and routing.group_size % 4:  # it loads four experts at a time

@@ -7,6 +7,7 @@ from .machines import MI355X, write_table
 from .oracles import random_input, random_weights, worst_row
 
 AITER = {"VLLM_ROCM_USE_AITER": "1"}
+FUSED_SHARED = AITER | {"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": "1"}
 NO_AITER = {"ROCM_MOE_PLUGIN": "1"}
 SHAPE = (256, 384)
 DEEPSEEK = {"num_groups": 8, "topk_groups": 4}

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from harness import rocm_platform
+from harness import oracles, rocm_platform
 from harness.checkpoints import FP8, model_config, write_config
 from harness.machines import MI355X
 from harness.vllm_layers import AITER
@@ -67,6 +67,56 @@ def workspace(monkeypatch):
         monkeypatch.setattr(workspace, "_manager", workspace.WorkspaceManager(torch.device("cpu")))
 
     return on_the_cpu
+
+
+class _CudaOnTheCpu(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        on_cpu = {"device": "cpu"} if (kwargs or {}).get("device") == "cuda" else {}
+        return function(*args, **(kwargs or {}) | on_cpu)
+
+
+@pytest.fixture
+def shared_buffer(monkeypatch):
+    """vLLM fills a buffer for its fused shared experts once a process, and on a GPU."""
+
+    def afresh_on_the_cpu():
+        from vllm.model_executor.layers.fused_moe import expert_map_manager
+        from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe
+
+        def fill(**options):
+            with _CudaOnTheCpu():
+                rocm_aiter_moe.init_aiter_topK_meta_data(**options)
+
+        rocm_aiter_moe.init_aiter_topK_meta_data.cache_clear()
+        monkeypatch.setattr(rocm_aiter_moe, "aiter_topK_meta_data", None)
+        monkeypatch.setattr(expert_map_manager, "init_aiter_topK_meta_data", fill)
+
+    return afresh_on_the_cpu
+
+
+@pytest.fixture
+def aiter_experts(monkeypatch):
+    """Call it to stand in for aiter's experts. It returns the batch sizes that they are given."""
+    batches = []
+
+    def run(hidden_states, w1, w2, topk_weights, topk_ids, *, quant_config, **options):
+        from aiter.gemm import unshuffled
+
+        expert_mask = options.get("expert_mask", options.get("expert_map"))  # its older name
+        batches.append(len(hidden_states))
+        if expert_mask is not None:
+            topk_ids = (expert_mask.cumsum(0) * expert_mask - 1)[topk_ids]
+        scales = quant_config.w1_scale, quant_config.w2_scale
+        weights = [([unshuffled(w) for w in ws], s) for ws, s in zip((w1, w2), scales, strict=True)]
+        y = oracles.experts(hidden_states, *weights, topk_weights, topk_ids, w1.dtype)
+        return y.to(hidden_states.dtype)
+
+    def stand_in():
+        module = "vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe"
+        monkeypatch.setattr(f"{module}.rocm_aiter_fused_experts", run)
+        return batches
+
+    return stand_in
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from harness.launches import triton_launches
 from harness.machines import MI300X
 from harness.oracles import random_input, random_weight, worst_row
 from harness.racing import set_speeds
-from harness.vllm_layers import NO_AITER, load_experts, said
+from harness.vllm_layers import FUSED_SHARED, NO_AITER, load_experts, said
 from rocm_moe_plugin.engines.planner import alone
 
 SIZE = replace(TINY, experts=8, top_k=2, width=128)
@@ -58,7 +58,7 @@ def build(vllm, family):
 
 
 @pytest.fixture
-def start(rocm, workspace, monkeypatch):
+def start(rocm, workspace, shared_buffer, aiter_experts, monkeypatch):
     """Return a function that gives a loaded module's forward, its blocks and its report entry."""
 
     def run(family, env=None, changes=None, **options):
@@ -70,6 +70,9 @@ def start(rocm, workspace, monkeypatch):
         from rocm_moe_plugin.engines.vllm.worker import race
 
         workspace()
+        shared_buffer()
+        aiter_experts()
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         monkeypatch.setattr(vllm.planner, "run_check", lambda *_: None)  # tests/moe has that
         monkeypatch.setattr("vllm.envs.VLLM_DISABLE_SHARED_EXPERTS_STREAM", True)
         monkeypatch.setattr("vllm.envs.VLLM_ROCM_USE_SKINNY_GEMM", False)  # compiled for a GPU
@@ -103,6 +106,31 @@ def test_four_launches_give_the_unfused_modules_result(family, parallel, start):
     with triton_launches() as launched:
         forward(x)
     assert len(launched) == 4, launched
+
+
+EIGHT_GROUPS = {"n_routed_experts": 32, "n_group": 8, "topk_group": 4}
+
+
+@pytest.mark.parametrize("changes", [{}, EIGHT_GROUPS], ids=["one group", "eight"])
+@pytest.mark.parametrize("family", ["deepseek", "glm"])
+def test_a_shared_expert_that_vllm_has_stacked_is_one_more_pick(
+    family, changes, start, monkeypatch
+):
+    """Unfused, vLLM's own router and aiter's experts run. Only DeepSeek scales their output."""
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 5})
+    forward, [block], entry = start(family, FUSED_SHARED, changes)
+    x = random_input(3, 256)
+    unfused = forward(x)
+    block.attach()
+    assert entry.backend == "triton" and worst_row(forward(x), unfused) < ROUNDING
+    with triton_launches() as launched:
+        forward(x)
+    assert len(launched) == 4, launched
+
+    routing = block.problem.routing
+    wrong = replace(routing, shared_weight=routing.shared_weight / 2.5)
+    block.problem = replace(block.problem, routing=wrong)
+    assert worst_row(forward(x), unfused) > ROUNDING
 
 
 @pytest.mark.parametrize("family", ["deepseek", "glm"])

@@ -13,25 +13,24 @@ import pytest
 from harness import expert_formats as formats
 from harness.checkpoints import COMPRESSED_TENSORS, FP8, QUARK, TINY, model_config
 from harness.machines import MI250X, MI300X, MI355X, R9700, write_table
-from harness.vllm_layers import AITER, NO_AITER
+from harness.vllm_layers import AITER, FUSED_SHARED, NO_AITER
 from rocm_moe_plugin.cli import main
 
 SPARSE = {"index_topk": 2048, "index_n_heads": 32, "index_head_dim": 128}
 ONE_GROUP = {"n_group": 1, "topk_group": 1}
 GATES = [f"model.layers.{index}.mlp.gate" for index in range(TINY.layers)]
 PLAIN_GATES = {"quantization_config": FP8 | {"modules_to_not_convert": GATES}}  # as Qwen's are
+V2 = {
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "model_type": "deepseek_v2",
+    "scoring_func": "softmax",
+    "topk_method": "group_limited_greedy",
+}
 FAMILIES = {
     "deepseek-v3": ("deepseek", {}),
     "kimi-k2": ("deepseek", ONE_GROUP),
-    "deepseek-v2": (
-        "deepseek",
-        {
-            "architectures": ["DeepseekV2ForCausalLM"],
-            "model_type": "deepseek_v2",
-            "scoring_func": "softmax",
-            "topk_method": "group_limited_greedy",
-        },
-    ),
+    "deepseek-v2": ("deepseek", V2),
+    "deepseek-v2-lite": ("deepseek", V2 | ONE_GROUP | {"routed_scaling_factor": 1.0}),
     "glm-5": (
         "deepseek",
         SPARSE
@@ -55,8 +54,8 @@ TUNED = [(704, 256), (256, 256), (512, 256), (768, 256), (384, 256), (256, 128)]
 
 
 @pytest.fixture
-def compare(rocm, tables, monkeypatch, capsys):
-    def run(family, gpu=MI355X, env=AITER, quantization=FP8, tp=1, before=lambda: None):
+def compare(rocm, tables, shared_buffer, monkeypatch, capsys):
+    def run(family, gpu=MI355X, env=AITER, quantization=FP8, tp=1, ep=False, before=lambda: None):
         base, changes = FAMILIES[family]
         write_table(tables["bpreshuffle"], MI355X, TUNED, ms=(16, 32), us=10.0)
         write_table(tables["plain"], MI355X, TUNED, ms=(16, 32), us=10.5)
@@ -64,19 +63,21 @@ def compare(rocm, tables, monkeypatch, capsys):
             model_config(base, size=replace(TINY, heads=2 * tp), quantization=quantization)
             | changes
         )
-        vllm = rocm(gpu, env | {"ROCM_MOE_AUTOTUNE": "0"}, model=config, tp=tp, enforce_eager=False)
+        options = {"tp": tp, "enable_expert_parallel": ep, "enforce_eager": False}
+        vllm = rocm(gpu, env | {"ROCM_MOE_AUTOTUNE": "0"}, model=config, **options)
         if vllm.is_older and (family, quantization) != ("minimax-m2", FP8):
             pytest.skip("`explain` follows the newest vLLM")
         if vllm.is_older and (gpu is R9700 or "VLLM_BATCH_INVARIANT" in env):
             pytest.skip("this vLLM has no aiter kernel for that")
         before()
+        shared_buffer()
         served = by_layer(start_up_report(vllm, monkeypatch))
 
         capsys.readouterr()
         monkeypatch.setenv("VLLM_ROCM_USE_AITER", env.get("VLLM_ROCM_USE_AITER", "0"))
         device = gpu.name.split()[-1]
         command = [vllm.config.model_config.model, f"--device={device}", f"--tp={tp}"]
-        command += ["--engine=vllm", "--max-tokens=32", "--json"]
+        command += ["--engine=vllm", "--max-tokens=32", "--json", *[f"--ep={tp}"] * ep]
         assert main(["explain", *command]) == 0
         explained = by_layer(json.loads(capsys.readouterr().out))
         for layer in explained | served:
@@ -145,6 +146,19 @@ FORMATS = {
 @pytest.mark.parametrize(("family", "quantization"), FORMATS.values(), ids=FORMATS)
 def test_formats(family, quantization, machine, compare):
     compare(family, *MACHINES[machine], quantization)
+
+
+@pytest.mark.parametrize("how", ["by the rules", "named", "EP"])
+@pytest.mark.parametrize("family", ["deepseek-v3", "kimi-k2", "deepseek-v2", "deepseek-v2-lite"])
+def test_fused_shared_experts(family, how, compare):
+    named = {f"ROCM_MOE_{operator}": "triton" for operator in ("ROUTER", "EXPERTS", "BLOCK")}
+    env = FUSED_SHARED | (named if how == "named" else {})
+    served = compare(family, MI300X, env, tp=2, ep=how == "EP")
+    ours = how == "named" and family != "deepseek-v2-lite"
+    assert served["router", "1"]["shape"].endswith("plus 1 shared")
+    assert {served[name, "1"]["backend"] for name in ("router", "block")} == {
+        "triton" if ours else "engine"
+    }
 
 
 def test_a_width_that_cuts_scale_blocks(compare):

@@ -13,6 +13,7 @@ from harness.oracles import random_input, random_picks, worst_row
 from harness.racing import set_speeds
 from harness.vllm_layers import (
     AITER,
+    FUSED_SHARED,
     NO_AITER,
     assert_answers,
     load_experts,
@@ -34,31 +35,6 @@ def finish_start_up(vllm, *layers):
     survey(vllm.planner, torch.nn.ModuleList(layers), vllm.config, alone)
     race(vllm.planner, alone)
     return vllm.planner.report.layers
-
-
-@pytest.fixture
-def aiter_experts(monkeypatch):
-    """Call it to stand in for aiter's experts. It returns the batch sizes that they are given."""
-    batches = []
-
-    def run(hidden_states, w1, w2, topk_weights, topk_ids, *, quant_config, **options):
-        from aiter.gemm import unshuffled
-
-        expert_mask = options.get("expert_mask", options.get("expert_map"))  # its older name
-        batches.append(len(hidden_states))
-        if expert_mask is not None:
-            topk_ids = (expert_mask.cumsum(0) * expert_mask - 1)[topk_ids]
-        scales = quant_config.w1_scale, quant_config.w2_scale
-        weights = [([unshuffled(w) for w in ws], s) for ws, s in zip((w1, w2), scales, strict=True)]
-        y = oracles.experts(hidden_states, *weights, topk_weights, topk_ids, w1.dtype)
-        return y.to(hidden_states.dtype)
-
-    def stand_in():
-        module = "vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe"
-        monkeypatch.setattr(f"{module}.rocm_aiter_fused_experts", run)
-        return batches
-
-    return stand_in
 
 
 @pytest.mark.parametrize(("gpu", "ep"), [(MI300X, False), (MI355X, True)], ids=["MI300X", "EP"])
@@ -84,15 +60,14 @@ def test_our_experts_take_the_batches_that_they_win_on_aiters_weights(
     assert batches == [3]
 
 
-def test_fused_shared_experts_race_as_more_picks(rocm, workspace, aiter_experts, monkeypatch):
+def test_fused_shared_experts_race_as_more_picks(
+    rocm, workspace, aiter_experts, shared_buffer, monkeypatch
+):
     set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
-    switches = {"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": "1", "ROCM_MOE_ROUTER": "off"}
-    vllm = rocm(MI300X, AITER | switches, **TOKENS)
+    vllm = rocm(MI300X, FUSED_SHARED | {"ROCM_MOE_ROUTER": "off"}, **TOKENS)
     workspace()
     aiter_experts()
-    from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
-
-    monkeypatch.setattr(ExpertMapManager, "_init_aiter_shared_experts_topK_buffer", lambda _: None)
+    shared_buffer()
     fuse = {} if vllm.release < (0, 30) else {"fuse_shared_experts": True}
     layer = make_experts(vllm, n_shared_experts=1, **fuse)
     load_experts(layer)

@@ -207,7 +207,6 @@ def test_four_groups_go_to_triton_where_stock_would_misroute(rocm):
 @pytest.mark.parametrize(
     ("options", "attributes", "reason"),
     [
-        ({}, {"num_fused_shared_experts": 1}, "shared experts"),
         ({}, {"_hash_indices_table": torch.zeros(4, 8)}, "table of token ids"),
         ({}, {"bias_vl": torch.zeros(256)}, "image tokens"),
         ({"num_groups": 7, "topk_groups": 2}, {}, "num_groups=7"),
@@ -222,21 +221,3 @@ def test_what_is_left_to_the_engine(options, attributes, reason, rocm, monkeypat
     vllm.plug_in()
     assert router._compute_routing(None, logits(), None) is stock_answer
     assert backend(router) == "engine" and reason in said(router.rocm_moe_plan.entry)
-
-
-@pytest.mark.parametrize("top_k", [8, 6])
-def test_a_fused_shared_expert_equals_stock(top_k, rocm):
-    vllm, x = rocm(plug_in=False), torch.zeros(2, 256, dtype=torch.float32)
-    router = make_router(
-        routed_scaling_factor=2.5,
-        num_fused_shared_experts=1,
-        experts=256 if top_k == 8 else 64,
-    )
-    router.top_k, x = top_k, x[:, : len(router.e_score_correction_bias)].contiguous()
-    with capturing(False):
-        stock = route(router, x)
-        vllm.plug_in()
-        weights, ids = route(router, x)
-    assert torch.equal(weights, stock[0]) and torch.equal(ids, stock[1])
-    assert ids.shape == (2, top_k + 1) and (ids == x.shape[1]).sum(1).tolist() == [1, 1]
-    assert weights.sum(1).tolist() == pytest.approx([3.5, 3.5])

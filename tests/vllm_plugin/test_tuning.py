@@ -8,7 +8,7 @@ import torch
 from harness.launches import launches
 from harness.machines import MI250X, MI300X, MI355X
 from harness.oracles import random_input
-from harness.vllm_layers import AITER, NO_AITER, assert_answers
+from harness.vllm_layers import AITER, FUSED_SHARED, NO_AITER, assert_answers
 from rocm_moe_plugin.cli.check import hooks
 from rocm_moe_plugin.engines.policy import Situation
 from rocm_moe_plugin.engines.vllm.policy import POLICY
@@ -102,6 +102,42 @@ def test_vllms_own_linear_and_router_run_outside_a_model(rocm, monkeypatch):
     router = RouterCheck(problem, CPU)
     run = standalone.router(problem, router.bias).run
     assert router.judge(run, 9, torch.float32) is None
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(256, 8, 8, 4, scale=2.5, shared_experts=1),
+        Routing(64, 8, scale=2.5, shared_experts=2),
+    ],
+    ids=str,
+)
+def test_vllms_own_router_writes_the_shared_columns_outside_a_model(
+    routing, rocm, shared_buffer, monkeypatch
+):
+    rocm(MI355X, FUSED_SHARED, plug_in=False)
+    shared_buffer()
+    monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: False)
+    from rocm_moe_plugin.engines.standalone import vllm as standalone
+
+    problem = RouterProblem(routing=routing)
+    check = RouterCheck(problem, CPU)
+    assert check.judge(standalone.router(problem, check.bias).run, 9, torch.float32) is None
+
+
+@pytest.mark.parametrize(
+    "routing", [Routing(256, 8, 8, 4), Routing(128, 8, scoring="softmax", has_bias=False)], ids=str
+)
+def test_tune_takes_vllms_router_for_what_serving_does(routing, rocm):
+    """Or else it would time against another default, and serving would not use its entry."""
+    rocm(MI355X, plug_in=False)
+    from rocm_moe_plugin.engines.standalone import vllm as standalone
+
+    problem = RouterProblem(routing=routing)
+    host = Host.local(MI355X, None)
+    situation = Situation(host=host, settings=Settings(), environ=AITER, architecture="")
+    built = standalone.router(problem, RouterCheck(problem, CPU).bias).kernel
+    assert built == POLICY.router(problem, situation)
 
 
 @pytest.mark.parametrize("global_experts", [None, 8])

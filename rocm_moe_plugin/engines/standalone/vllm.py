@@ -17,7 +17,7 @@ from ...experts.problem import ExpertsProblem
 from ...formats.spec import BLOCK_FP8, SILU
 from ...gemm.problem import BLOCK, LinearProblem
 from ...gemm.weight import BlockScaleWeight
-from ...selection import EngineKernel
+from ...topk.outputs import empty_outputs, with_shared_columns
 from ...topk.problem import RouterProblem
 from ..patches import wrap
 from .kernel import Standalone, as_in_a_checkpoint
@@ -36,9 +36,16 @@ def _building(where: torch.device) -> Iterator[None]:
 
 
 def router(problem: RouterProblem, bias: torch.Tensor | None) -> Standalone:
+    from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe
     from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
 
-    routing, grouped = problem.routing, problem.grouped
+    from ..vllm.layer_facts import compute_device
+    from ..vllm.router import engine_kernel
+
+    routing, grouped, where = problem.routing, problem.grouped, compute_device(torch.device("cpu"))
+    if routing.shared_experts:  # a layer would fill the buffer that the grouped router writes to
+        picks = empty_outputs(torch.empty(problem.max_tokens, 0, device=where), routing.top_k)
+        rocm_aiter_moe.aiter_topK_meta_data = with_shared_columns(*picks, routing)
     with _building(torch.device("cpu")):  # a router has no tensors of its own
         built = create_fused_moe_router(
             top_k=routing.top_k,
@@ -50,8 +57,10 @@ def router(problem: RouterProblem, bias: torch.Tensor | None) -> Standalone:
             scoring_func=routing.scoring,
             routed_scaling_factor=routing.scale,
             e_score_correction_bias=bias,
+            num_fused_shared_experts=routing.shared_experts,
         )
-    return Standalone(EngineKernel("vLLM"), lambda x: built._compute_routing(x, x, None), True)
+    kernel = engine_kernel(routing, bias, device.describe(where).arch)
+    return Standalone(kernel, lambda x: built._compute_routing(x, x, None), True)
 
 
 def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:

@@ -104,7 +104,10 @@ def _pose(planner: Planner, module: Any) -> Block | str:
     )
     if isinstance(block := block_policy.pose_block(parts, planner.settings), str):
         return block
-    return block_policy.rescaled(block, runner.routed_scaling_factor, shared_too=False)
+    stacked = block.problem.routing.shared_experts  # then the runner scales their part too
+    if stacked != getattr(runner.router, "num_fused_shared_experts", 0):
+        return "its router does not pick the fused shared experts"
+    return block_policy.rescaled(block, runner.routed_scaling_factor, shared_too=bool(stacked))
 
 
 def _linear_part(kernel: Any) -> Part | None:

@@ -127,15 +127,16 @@ def experts_problem(config: Any, spec: WeightFormat = BLOCK_FP8) -> ExpertsProbl
         width += -width % (MXFP4.group or 1)
     # Between ranks vLLM sends FP8, which our kernels take if it has a scale for each 128 values.
     sends_tokens = config.dp_size > 1 or config.moe_parallel_config.use_all2all_kernels
+    shared = fused_shared_experts(config)
     return ExpertsProblem(
         experts=config.num_local_experts,
         hidden=config.hidden_dim,
         width=width,
-        top_k=config.experts_per_token + fused_shared_experts(config),
+        top_k=config.experts_per_token + shared,
         fp8=dtype_name(current_platform.fp8_dtype()),
         dtype=dtype_name(config.in_dtype),
         max_tokens=config.max_num_tokens * config.dp_size,
-        global_experts=config.num_experts if config.ep_size > 1 else None,
+        global_experts=config.num_experts + shared if config.ep_size > 1 else None,
         quantized_input=sends_tokens and spec == BLOCK_FP8,
         format=spec,
         activation=activation,
@@ -180,6 +181,7 @@ def is_resident(weight: torch.Tensor) -> bool:
 
 def routing_of(router: Any, experts: int) -> Routing:
     """Return what a router computes. Raises `ValueError` if its groups do not fit."""
+    shared = getattr(router, "num_fused_shared_experts", 0)
     return Routing(
         experts=experts,
         top_k=router.top_k,
@@ -189,7 +191,16 @@ def routing_of(router: Any, experts: int) -> Routing:
         scale=getattr(router, "routed_scaling_factor", 1.0),
         scoring=router.scoring_func,
         has_bias=getattr(router, "e_score_correction_bias", None) is not None,
+        shared_experts=shared,
+        shared_weight=getattr(router, "shared_expert_weight", 1.0) if shared else 1.0,
     )
+
+
+def router_shape(router: Any, experts: int) -> str:
+    """Return a router's shape for the report, or else the name of its class."""
+    with suppress(AttributeError, TypeError, ValueError):  # a class that we do not know
+        return str(routing_of(router, experts))
+    return type(router).__name__
 
 
 def compute_device(where: torch.device) -> torch.device:

@@ -35,6 +35,7 @@ from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
 from ...selection import AITER_ARCHS, EngineKernel
 from ...settings import Settings
+from ...topk.backends import aiter_groups_refusal
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
 from ..block_policy import Block, Parts, pose_block
@@ -42,7 +43,7 @@ from ..policy import SIXTEEN_BIT_INPUTS, Policy, Situation, width_refusal
 
 OTHER_FORMAT = "they are not INT4, MXFP4, or FP8 with block or per-channel scales"
 SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts for aiter"
-FUSED_ROUTING = "shared experts are fused into the routing"
+AITER_SHARED_ROUTER = "vLLM has a router of its own for softmax with fused shared experts"
 MONOLITHIC = "the experts' kernel does its own routing"
 NO_KERNEL = "nothing: vLLM has no kernel for them"
 _EXPERTS_METHODS = {  # the checkpoints' `quant_method`s that the hooks take, by element
@@ -60,9 +61,10 @@ def router_kernel(routing: Routing, arch: str, *, aiter: bool, dsv4: bool) -> En
         return EngineKernel("vLLM", is_aiter=True, keep=f"vLLM runs aiter's router on {arch}")
     if dsv4 and routing.scoring == "sqrtsoftplus":
         return EngineKernel("vLLM", keep="vLLM has a kernel of its own for this shape")
-    if aiter and routing.has_bias and routing.scoring != "softmax":
-        # Our aiter backend calls the same kernel, and stands for it in a race. vLLM's call rounds
-        # the bias, and misroutes where our guard refuses.
+    # Our aiter backend calls the same kernel, and stands for it in a race. vLLM's call rounds the
+    # bias, and misroutes where our guard refuses. Only with shared columns does it save launches.
+    only_vllms = routing.shared_experts and not aiter_groups_refusal(routing)
+    if aiter and routing.has_bias and routing.scoring != "softmax" and not only_vllms:
         return EngineKernel("vLLM")
     return EngineKernel("vLLM", is_aiter=aiter, layout=PLAIN)
 
@@ -151,6 +153,9 @@ class VllmPolicy(Policy):
         if operator == "experts" and problem.format == BLOCK_FP8:
             refined = math.gcd(BLOCK, problem.width) if situation.quant_method == "fp8" else BLOCK
             return replace(problem, format=BLOCK_FP8_BY_SIZE.get(refined, BLOCK_FP8))
+        if operator == "router":
+            routing = replace(problem.routing, shared_experts=situation.shared_experts)
+            return replace(problem, routing=routing)
         if operator != "linear":
             return problem
         problem = replace(problem, has_bias=False)  # the hook adds it after the GEMM
@@ -171,8 +176,13 @@ class VllmPolicy(Policy):
 
     def router(self, problem: RouterProblem, situation: Situation) -> EngineKernel | str:
         routing, device = problem.routing, situation.host.device
-        if situation.shared_experts:
-            return FUSED_ROUTING
+        # vLLM drops a grouping of one, unless only the grouped router could apply the scale.
+        grouped = problem.grouped and (routing.num_groups > 1 or routing.scale != 1)
+        unbiased_softmax = routing.scoring == "softmax" and not routing.has_bias
+        if routing.shared_experts and unbiased_softmax and not grouped:
+            return AITER_SHARED_ROUTER
+        if routing.shared_experts and situation.ep > 1:
+            return SHARED_UNDER_EP
         dsv4 = (
             (device.arch == "gfx950" or device.is_nvidia)
             and (routing.experts, routing.top_k) in ((256, 6), (384, 6))

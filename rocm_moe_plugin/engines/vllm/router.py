@@ -20,7 +20,7 @@ from vllm.model_executor.layers.fused_moe.router import fused_topk_router as unb
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
 from ...report import Entry, left_to_engine
-from ...selection import ENGINE, backend_module
+from ...selection import ENGINE, EngineKernel, backend_module
 from ...tensors import dtype_name
 from ...topk.dispatch import run_router
 from ...topk.operator import ROUTER
@@ -30,8 +30,8 @@ from ...topk.routing import Routing
 from ..block_policy import Part
 from ..patches import Patch, require, wrap
 from ..planner import PLANS, Gather, Planner, alone
-from . import policy
-from .layer_facts import compute_device, routing_of
+from . import policy, shared_columns
+from .layer_facts import compute_device, router_shape, routing_of
 
 ROUTERS = (
     GroupedTopKRouter,
@@ -94,9 +94,10 @@ def plan_router(
 
     To enter it in the start-up race, give its name in the report and its logits' type.
     """
-    if reason := _refusal(router, experts):
-        router.rocm_moe_plan = RouterPlan(left_to_engine("router", type(router).__name__, reason))
-        return router.rocm_moe_plan.entry
+    if reason := _refusal(router, experts, vllm_config):
+        entry = left_to_engine("router", router_shape(router, experts), reason)
+        router.rocm_moe_plan = RouterPlan(entry)
+        return entry
     routing, bias = routing_of(router, experts), correction_bias(router)
     dtype = getattr(getattr(vllm_config, "model_config", None), "dtype", torch.bfloat16)
     problem = RouterProblem(
@@ -105,16 +106,8 @@ def plan_router(
         logits_dtypes=tuple(dict.fromkeys(("float32", dtype_name(dtype)))),
         bias_dtype=None if bias is None else dtype_name(bias.dtype),
     )
-    dsv4 = hasattr(biased, "can_use_dsv4_topk") and biased.can_use_dsv4_topk(
-        torch.empty(0, experts, dtype=torch.float32),
-        bias,
-        routing.top_k,
-        routing.renormalize,
-        torch.int32,
-    )
     where = compute_device(where)
-    arch = planner.host(where).device.arch
-    engine = policy.router_kernel(routing, arch, aiter=bool(_aiter_is_on()), dsv4=dsv4)
+    engine = engine_kernel(routing, bias, planner.host(where).device.arch)
     decision = planner.plan(ROUTER, problem, engine, where, gather)
     entry, plan = decision.entry, decision.plan
     if problem.bias_dtype not in (None, "float32"):
@@ -129,16 +122,28 @@ def plan_router(
     return entry
 
 
+def engine_kernel(routing: Routing, bias: torch.Tensor | None, arch: str) -> EngineKernel:
+    """Describe the router that vLLM would run."""
+    dsv4 = hasattr(biased, "can_use_dsv4_topk") and biased.can_use_dsv4_topk(
+        torch.empty(0, routing.experts, dtype=torch.float32),
+        bias,
+        routing.top_k,
+        routing.renormalize,
+        torch.int32,
+    )
+    return policy.router_kernel(routing, arch, aiter=bool(_aiter_is_on()), dsv4=dsv4)
+
+
 def _bind(router: Any, dtype: torch.dtype, logits: torch.Tensor) -> Callable[[], Any]:
     logits = logits.to(dtype)
     return functools.partial(router._compute_routing, logits, logits, None)
 
 
-def _refusal(router: Any, experts: int) -> str | None:
+def _refusal(router: Any, experts: int, vllm_config: Any) -> str | None:
+    if type(router).__name__ == "AiterSharedRoutedFusedMoERouter":
+        return policy.AITER_SHARED_ROUTER
     if type(router) not in ROUTERS:
         return f"it serves {', '.join(cls.__name__ for cls in ROUTERS)} only"
-    if getattr(router, "num_fused_shared_experts", 0):
-        return policy.FUSED_ROUTING
     if getattr(router, "_hash_indices_table", None) is not None:
         return "experts come from a table of token ids"
     if getattr(router, "bias_vl", None) is not None:
@@ -146,10 +151,10 @@ def _refusal(router: Any, experts: int) -> str | None:
     if (groups := getattr(router, "num_expert_group", 1)) >= experts:
         return f"vLLM ignores {groups} groups of {experts} experts"
     try:
-        routing_of(router, experts)
+        routing = routing_of(router, experts)
     except (TypeError, ValueError) as error:
         return str(error)
-    return None
+    return shared_columns.refusal(router, routing, vllm_config)
 
 
 def correction_bias(router: Any) -> torch.Tensor | None:

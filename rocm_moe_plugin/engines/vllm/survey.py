@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from typing import Any
 
 import torch
 
 from ...report import Entry, left_to_engine
 from ..planner import Gather, Planner
-from .layer_facts import compute_device, experts_problem, linear_kernel, linear_refusal, routing_of
+from .layer_facts import (
+    compute_device,
+    experts_problem,
+    linear_kernel,
+    linear_refusal,
+    router_shape,
+)
 from .policy import MONOLITHIC, OTHER_FORMAT, POLICY
 
 
@@ -36,7 +41,7 @@ def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: G
             race = None if monolithic else (name, layer.moe_config.router_logits_dtype)
             entries[name] = plan_router(planner, router, experts, where, vllm_config, gather, race)
         if reason or monolithic:
-            shape = _router_shape(router, experts)
+            shape = router_shape(router, experts)
             entries[name] = left_to_engine("router", shape, reason or MONOLITHIC)
         name = f"{name}.routed_experts"
         entries[name] = _experts_entry(planner, name, routed, unhooked("experts"))
@@ -59,12 +64,6 @@ def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: G
     from .block import plan_blocks
 
     return plan_blocks(planner, model, vllm_config, gather, unhooked("block"))
-
-
-def _router_shape(router: Any, experts: int) -> str:
-    with suppress(AttributeError, TypeError, ValueError):  # a class that we do not know
-        return str(routing_of(router, experts))
-    return type(router).__name__
 
 
 def _experts_entry(planner: Planner, name: str, routed: Any, unhooked: str | None) -> Entry:

@@ -41,8 +41,10 @@ def biased_grouped_topk(
         weights = weights / weights.sum(1, keepdim=True)  # no epsilon
     if not fused_gate and (need_renorm or not sorting_kernel):
         weights = weights * routed_scaling_factor
-    raw(topk_weights, torch.float32).copy_(weights)
-    raw(topk_ids, torch.int32).copy_(ids)  # half of an int64 buffer stays unwritten
+    rows = (tokens, top_k), (topk_ids.stride(0), 1)  # both outputs go by the ids' row stride
+    span = ((tokens - 1) * topk_ids.stride(0) + top_k,)
+    raw(topk_weights, torch.float32, span).as_strided(*rows).copy_(weights)
+    raw(topk_ids, torch.int32, span).as_strided(*rows).copy_(ids)  # half of int64 stays unwritten
 
 
 def topk_gating(
