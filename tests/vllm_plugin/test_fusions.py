@@ -100,9 +100,26 @@ def aiter_launches(vllm, compiled, x):
         return compiled(x), list(vllm.aiter.calls)
 
 
+def test_vllms_own_shuffled_gemm_forgoes_fusions_that_we_keep(vllm):
+    """vLLM 0.30 alone has one. Its quantiser transposes the scales, and no pattern matches that."""
+    if vllm.release != (0, 30):
+        pytest.skip("this vLLM has no shuffled GEMM of its own")
+    x, sides = oracles.random_input(19, 256), []
+    for _ in "stock", "ours":
+        compiled, matches = compile_block(vllm)
+        fused = [matches[f"RocmAiter{n}QuantFusionPass"] for n in ("RMSNorm", "SiluMulFp8Group")]
+        sides.append((fused, len(aiter_launches(vllm, compiled, x)[1])))
+        vllm.plug_in()
+    assert sides == [([1, 0], 11), ([3, 1], 9)]
+
+
 def test_fusions_match_as_often_and_no_launch_is_added(vllm, monkeypatch):
     x = oracles.random_input(19, 256)
-    stock, stock_matches = compile_block(vllm)
+    with monkeypatch.context() as patch:
+        if vllm.release == (0, 30):  # compare with its plain GEMM, as in every other release
+            tuned = "vllm._aiter_ops.rocm_aiter_ops.is_blockscale_bpreshuffle_tuned"
+            patch.setattr(tuned, lambda n, k: False)
+        stock, stock_matches = compile_block(vllm)
     expected, stock_calls = aiter_launches(vllm, stock, x)
 
     ours, matches = compile_block(vllm.plug_in())
