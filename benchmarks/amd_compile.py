@@ -44,6 +44,7 @@ from rocm_moe_plugin.gemm import triton_backend as gemm
 from rocm_moe_plugin.gemm.grouped import triton_backend as grouped
 from rocm_moe_plugin.moe.dispatch import run_moe
 from rocm_moe_plugin.moe.layer import MoeWeights
+from rocm_moe_plugin.norm.dispatch import run_norm_quant
 from rocm_moe_plugin.topk import triton_backend as topk
 from rocm_moe_plugin.topk.routing import Routing
 from rocm_moe_plugin.triton_jit import amd_builds
@@ -80,6 +81,10 @@ def _calls(gpu: Device) -> Iterator[Call]:
         padding = new(64, dtype=torch.bool)
         yield {"case": str(routing)}, partial(topk.select_experts, logits, bias, routing, padding)
     yield {"case": "gated"}, partial(gemm.quantize, new(64, 4608, dtype=BF16), fp8, gated=True)
+    for m, k, adds in (1, 7168, True), (4096, 7168, True), (1, 1536, False), (4096, 16384, True):
+        x = new(m, k, dtype=BF16)
+        operands = x, x if adds else None, x[0], 1e-6, fp8
+        yield {"case": "norm", "m": m}, partial(run_norm_quant, "triton", *operands)
     for n, k, layout in [*WEIGHTS, RAGGED]:
         weight = _fp8(gpu, n, k, layout=layout)
         for m in TOKENS:

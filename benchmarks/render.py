@@ -272,6 +272,9 @@ def sections(results: Result) -> dict[str, str]:
     def linear(cells: Sequence[Result]) -> str:
         return _cells([cell for cell in cells if cell["listed"]], ("n", "k", "m"))
 
+    def norms(cells: Sequence[Result]) -> str:
+        return _cells(cells, ("hidden", "residual", "tokens"), bandwidth=bandwidth("norm_quant"))
+
     def experts(cells: Sequence[Result]) -> str:
         return _cells(cells, ("shard", "routing", "tokens"), bandwidth=bandwidth("fused_experts"))
 
@@ -297,6 +300,7 @@ def sections(results: Result) -> dict[str, str]:
         "trained": section("trained_layer", _trained_layer),
         "router": section("select_experts", router),
         "linear": section("blockscale_linear", linear),
+        "norm_quant": section("norm_quant", norms),
         "experts": section("fused_experts", experts),
         "formats": section("expert_formats", formats),
         "grouped": section("grouped_gemm", grouped),

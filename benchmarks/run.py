@@ -28,6 +28,7 @@ from . import (
     expert_formats,
     fused_experts,
     grouped_gemm,
+    norm_quant,
     overheads,
     select_experts,
     self_check,
@@ -40,6 +41,7 @@ from .timing import copy_bandwidth, graph_us
 OPERATORS = {
     "select_experts": select_experts,
     "blockscale_linear": blockscale_linear,
+    "norm_quant": norm_quant,
     "fused_experts": fused_experts,
     "expert_formats": expert_formats,
     "grouped_gemm": grouped_gemm,

@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "rocm_moe_plugin"
 LAYERS = [("cli", "__main__"), ("engines",), ("models", "settings"), ("operators",)]
-LAYERS += [("moe",), ("experts",), ("gemm", "topk")]  # and below these, everything else
+LAYERS += [("moe",), ("experts", "norm"), ("gemm", "topk")]  # and below these, everything else
 
 
 def imports():

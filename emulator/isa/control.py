@@ -62,6 +62,8 @@ def _release(wave: Wave) -> None:
 
 def _set_mode(instruction: Instruction) -> Step:
     register, value = (operand.text for operand in instruction.operands)
+    if register == "hwreg(HW_REG_MODE, 2, 2)" and int(value, 0) == 0:
+        return lambda wave: None  # fp16 and fp64 round to nearest even, as they always do here
     if register != "hwreg(HW_REG_MODE, 23, 1)":
         raise unknown(register)
     return lambda wave: setattr(wave, "saturates", bool(int(value, 0)))
