@@ -18,6 +18,7 @@ SWITCHES = (
     "ROCM_MOE_LINEAR",
     "ROCM_MOE_EXPERTS",
     "ROCM_MOE_BLOCK",
+    "ROCM_MOE_NORM_QUANT",
     "ROCM_MOE_TUNING",
     "ROCM_MOE_STRICT",
     "ROCM_MOE_REPORT",
@@ -53,6 +54,7 @@ class Settings:
     autotune: bool = True
     cache: Path = Path("~/.cache/rocm-moe")  # where races are remembered
     block: str = "auto"
+    norm_quant: str = "auto"
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> Settings:

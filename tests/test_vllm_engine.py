@@ -125,6 +125,26 @@ def test_a_shuffled_kv_b_proj_would_be_right_for_the_first_token_only(root, deep
 
 
 @deepseek_runs
+def test_compiled_norms_are_ours_and_a_warm_cache_survives_their_failed_check(
+    root, deepseek, off_and_on, tmp_path
+):
+    def run(name, **scenario):
+        switches = ON | {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+        how = {"options": {"enforce_eager": False}, "switches": switches}
+        return run_engine(root / name, deepseek, scenario={"gpu_graph": True} | scenario, **how)
+
+    cold, warm = run("norms_cold"), run("norms_warm", break_triton={"norm_quant": [0]})
+    norms = "input_layernorm", "q_a_layernorm", "post_attention_layernorm"
+    assert outcomes(cold, "norm_quant") == dict.fromkeys(norms, ("triton", None))
+    assert outcomes(warm, "norm_quant") == dict.fromkeys(norms, ("engine", None))
+    entries = [entry for entry in cold.report()["entries"] if entry["operator"] == "norm_quant"]
+    assert cold.result["fusions"]["NormQuantPass"] == sum(len(e["layers"]) for e in entries)
+    assert "Compiling a graph" in cold.log and "Compiling a graph" not in warm.log
+    for each in (cold, warm):  # run eagerly, vLLM's norm rounds once more
+        assert gap(each.result["logprobs"], off_and_on[0].result["logprobs"]) < FP8_NOISE
+
+
+@deepseek_runs
 def test_compressed_tensors_on_the_aiter_double(root, off_and_on, tmp_path):
     model = write_checkpoint(root / "compressed", "deepseek", quantization=COMPRESSED_TENSORS)
     shapes = [(704, 256), (384, 128), (256, 256), (512, 256), (512, 512)]
@@ -154,6 +174,7 @@ def test_what_is_switched_off_is_reported_as_the_engines(minimax_off):
         ("router", "engine", "ROCM_MOE_ROUTER=off"),
         ("linear", "engine", "ROCM_MOE_LINEAR=off"),
         ("experts", "engine", "ROCM_MOE_EXPERTS=off"),
+        ("norm_quant", "engine", "vLLM does not compile this model"),
         ("block", "engine", "its experts are left to the engine"),
     }
 
@@ -214,4 +235,5 @@ def test_vllm_serve_with_an_idle_data_parallel_rank(root, minimax, minimax_off):
     assert answer["choices"][0]["token_ids"] == greedy["tokens"]
     for rank in (0, 1):
         backends = {entry["operator"]: entry["backend"] for entry in run.report(rank)["entries"]}
-        assert backends.pop("block") == "engine" and set(backends.values()) == {"triton"}
+        assert backends.pop("block") == backends.pop("norm_quant") == "engine"
+        assert set(backends.values()) == {"triton"}

@@ -19,7 +19,7 @@ from rocm_moe_plugin.settings import Settings
 from sglang_harness.runner import Engine, start_runner, switch_aiter_on
 from tests.conftest import _seeded, pretend, tables  # noqa: F401
 
-OPERATORS = ("ROUTER", "LINEAR", "EXPERTS", "BLOCK")
+OPERATORS = ("ROUTER", "LINEAR", "EXPERTS", "BLOCK", "NORM_QUANT")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -69,6 +69,7 @@ def by_layer(report):
         }
         for entry in report["entries"]
         for name in entry["layers"]
+        if entry["operator"] != "norm_quant"  # which `explain` does not forecast
     }
 
 

@@ -27,10 +27,10 @@ def assert_matches(server, model):
 
 
 @pytest.mark.parametrize(
-    ("family", "moe_layers", "linears"), [("minimax", 2, 4), ("deepseek", 1, 10)]
+    ("family", "moe_layers", "linears", "norms"), [("minimax", 2, 4, 2), ("deepseek", 1, 10, 5)]
 )
 def test_it_generates_the_references_tokens_with_our_kernels(
-    family, moe_layers, linears, checkpoint, tmp_path
+    family, moe_layers, linears, norms, checkpoint, tmp_path
 ):
     """One test, since a server takes longer to start than to do all this."""
     model = checkpoint(family, size=SMALL)
@@ -46,6 +46,8 @@ def test_it_generates_the_references_tokens_with_our_kernels(
         assert set(served.values()) == {("triton", "bpreshuffle")}
         layers = {"router": 0, "experts": 0, "moe": moe_layers, "linear": linears}
         assert server.calls("triton") == {name: STEPS * count for name, count in layers.items()}
+        assert set(server.backends("norm_quant").values()) == {("triton", None)}
+        assert server.log.count("harness: FP8 input") == STEPS * norms
 
         server.update(in_a_wrong_layout(model, tmp_path / "wrong"))
         wrong = server.answer(PROMPT)

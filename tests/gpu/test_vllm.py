@@ -20,6 +20,7 @@ FOUR_BIT = {  # on the Triton kernels that ROCm has. NVIDIA's default for INT4 i
     "int4": ("minimax", INT4, {"moe_backend": "triton"}),
     "mxfp4": ("gpt-oss", GPT_OSS_MXFP4, {}),
 }
+UNFUSED_NORMS = {"compilation_config": {"pass_config": {"fuse_norm_quant": False}}}
 ROUNDING = 0.1  # no activation is quantised, but a last bit can tip a router's near-tie
 REQUEST = {"prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
 
@@ -42,6 +43,7 @@ def runs(tmp_path_factory):
         "off, other backend": {"options": noting | {"linear_backend": "triton"}},
         "on": {"switches": TRITON, "options": noting},
         "shuffled": {"switches": TRITON, "options": noting, "scenario": {"shuffle": True}},
+        "norms": {"switches": TRITON, "options": UNFUSED_NORMS},
         "sabotaged": {"switches": TRITON, "scenario": {"shuffle": True, "shuffle_kv_b_proj": True}},
     }
     with ThreadPoolExecutor(20) as pool:
@@ -83,7 +85,7 @@ families = pytest.mark.parametrize("family", ["deepseek", "minimax"])
 
 
 @families
-@pytest.mark.parametrize("name", ["on", "shuffled"])
+@pytest.mark.parametrize("name", ["on", "shuffled", "norms"])
 def test_log_probabilities_agree_with_the_plugin_off(runs, family, name):
     assert agrees(runs, family, name)
 
@@ -111,7 +113,8 @@ def test_log_probabilities_disagree_if_kv_b_proj_is_shuffled(runs):
 @families
 def test_our_kernels_ran_compiled_and_captured(runs, family):
     run = runs(family, "shuffled")
-    assert {entry["backend"] for entry in run.report()["entries"]} == {"triton"}
+    entries = [entry for entry in run.report()["entries"] if entry["operator"] != "norm_quant"]
+    assert {entry["backend"] for entry in entries} == {"triton"}  # vLLM fuses the norms itself
     assert run.entries("router") and run.entries("experts") and run.entries("block")
     plain = {name for name, entry in run.entries("linear").items() if entry["layout"] == "plain"}
     assert plain == ({"kv_b_proj"} if family == "deepseek" else set())
@@ -119,7 +122,7 @@ def test_our_kernels_ran_compiled_and_captured(runs, family):
 
 
 @families
-@pytest.mark.parametrize("name", ["on", "shuffled"])
+@pytest.mark.parametrize("name", ["on", "shuffled", "norms"])
 def test_nothing_compiles_while_serving(runs, family, name):
     assert runs(family, name).result["compiled_while_serving"] == 0
 
@@ -145,7 +148,15 @@ def test_fusions_match_as_often_as_with_the_plugin_off(runs, family):
     assert sum(fusions.values()) > 0
     ours = runs(family, "on").result["fusions"]
     assert ours.pop("QuantizePass") > 0
+    assert ours.pop("NormQuantPass") == 0
     assert ours == fusions
+
+
+@families
+def test_the_norms_that_vllm_leaves_unfused_are_ours(runs, family):
+    run = runs(family, "norms")
+    assert {entry["backend"] for entry in run.entries("norm_quant").values()} == {"triton"}
+    assert run.result["fusions"]["NormQuantPass"] > 0
 
 
 def test_vllm_serve_answers_over_http(runs):

@@ -7,6 +7,8 @@ and compiler passes that they would on a GPU.
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
 
+from .plugins import scenario
+
 
 class HarnessPlatform(CpuPlatform):
     _enum = PlatformEnum.OOT
@@ -43,3 +45,4 @@ class HarnessPlatform(CpuPlatform):
         compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         compilation.compile_sizes = []
+        compilation.ir_enable_torch_wrap = bool(scenario().get("gpu_graph"))

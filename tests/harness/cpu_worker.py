@@ -20,6 +20,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from . import cpu_kernels
 from .oracles import FN, FNUZ, quantized
+from .plugins import scenario
+from .rocm_platform import define_group_quant
 
 
 def use_stock_linear():
@@ -31,6 +33,19 @@ def use_stock_linear():
     # The arithmetic of vLLM's compiled quantiser. Its torch one divides, and rounds ties apart.
     QuantFP8._quantize_group_native = lambda self, x: quantized(x, FN)
     linear_kernels._POSSIBLE_FP8_BLOCK_KERNELS.setdefault(current_platform._enum, []).append(kernel)
+
+
+def use_quantizer_op():
+    """Trace vLLM's quantiser as the one op that it is on a GPU, not as its torch arithmetic."""
+    define_group_quant()
+
+    def quantize(self, x):
+        q = torch.empty(x.shape, dtype=FN)
+        scale = torch.empty(x.shape[0], x.shape[1] // 128, dtype=torch.float32)
+        torch.ops._C.per_token_group_fp8_quant(x, q, scale, 128, 1e-10, -448, 448, *[False] * 3)
+        return q, scale
+
+    QuantFP8._quantize_group_native = quantize
 
 
 def use_stock_linear_on_aiter():
@@ -94,6 +109,8 @@ class HarnessWorker(cpu_worker.CPUWorker):
             nodes(None)
         )
         use_stock_linear()
+        if scenario().get("gpu_graph"):
+            use_quantizer_op()
         use_stock_int4_experts()
         if os.environ.get("VLLM_ROCM_USE_AITER") == "1":
             use_stock_linear_on_aiter()

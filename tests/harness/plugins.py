@@ -54,12 +54,15 @@ def _break_triton(operator, ranks):
     package, name = {
         "router": ("topk", "select_experts"),
         "linear": ("gemm", "blockscale_linear"),
+        "norm_quant": ("norm", "norm_quant"),
     }[operator]
     module = backend_module(f"rocm_moe_plugin.{package}", "triton")
     right = getattr(module, name)
 
     def wrong(*args):
         result = right(*args)
+        if operator == "norm_quant":  # it fills its last argument
+            result = args[-1].scale
         if torch.distributed.get_rank() in ranks:
             (result[0] if operator == "router" else result).mul_(0.5)
         return result

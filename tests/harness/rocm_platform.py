@@ -10,33 +10,42 @@ from unittest.mock import patch
 import torch
 
 _QUANT = "Tensor! result, Tensor input, Tensor! scale"
-# vLLM's fusion passes name these compiled ops as they are imported. None is ever run.
+_STATIC = "Tensor weight, Tensor scale, float epsilon"
+_NORM_QUANT = (
+    "Tensor! result, Tensor input, Tensor weight, Tensor! scale, float epsilon, Tensor? scale_ub, "
+    "Tensor!? residual"
+)
+# vLLM's fusion passes name these compiled ops as they are imported. Only the last is ever run.
 _COMPILED_OPS = {
     "dynamic_per_token_scaled_fp8_quant": f"({_QUANT}, Tensor? scale_ub) -> ()",
     "silu_and_mul": "(Tensor! result, Tensor input) -> ()",
+    "static_scaled_fp8_quant": (
+        "(Tensor! result, Tensor input, Tensor scale, int[]? group_shape=None) -> ()"
+    ),
+    "rms_norm_static_fp8_quant": f"(Tensor! result, Tensor input, {_STATIC}) -> ()",
+    "fused_add_rms_norm_static_fp8_quant": (
+        f"(Tensor! result, Tensor input, Tensor! residual, {_STATIC}) -> ()"
+    ),
+    "rms_norm_dynamic_per_token_quant": f"({_NORM_QUANT}) -> ()",
     **dict.fromkeys(
         (
             "dynamic_scaled_fp8_quant",
             "fused_add_rms_norm",
-            "fused_add_rms_norm_static_fp8_quant",
             "fused_qk_norm_rope",
             "rms_norm",
-            "rms_norm_dynamic_per_token_quant",
-            "rms_norm_per_block_quant",
-            "rms_norm_static_fp8_quant",
             "rotary_embedding",
             "silu_and_mul_per_block_quant",
             "silu_and_mul_quant",
-            "static_scaled_fp8_quant",
         ),
         f"({_QUANT}) -> ()",
     ),
-    "per_token_group_fp8_quant": (
-        "(Tensor input, Tensor! output_q, Tensor! output_s, int group_size, float eps, "
-        "float fp8_min, float fp8_max, bool scale_ue8m0, bool dummy_is_scale_transposed, "
-        "bool dummy_is_tma_aligned) -> ()"
-    ),
+    "rms_norm_per_block_quant": f"({_NORM_QUANT}, int group_size, bool is_scale_transposed) -> ()",
 }
+_GROUP_QUANT = (
+    "(Tensor input, Tensor! output_q, Tensor! output_s, int group_size, float eps, "
+    "float fp8_min, float fp8_max, bool scale_ue8m0, bool dummy_is_scale_transposed, "
+    "bool dummy_is_tma_aligned) -> ()"
+)
 _DEVICE_NAMES = {"MI300X": "AMD_Instinct_MI300X"}  # as vLLM's tuned configurations are filed
 
 
@@ -53,6 +62,21 @@ def _group_quant(x, q, scale, *_):
     scale.copy_(scales)
 
 
+def define_group_quant():
+    name = "_C::per_token_group_fp8_quant"
+    torch.library.define(name, _GROUP_QUANT)
+    torch.library.register_fake(name, lambda *_, **__: None)
+    torch.library.impl(name, "CPU", _group_quant)
+
+
+def _norm_group_quant(q, x, weight, scale, epsilon, _, residual, *__):
+    total = x.float() if residual is None else x.float() + residual.float()
+    if residual is not None:
+        residual.copy_(total)
+    normed = torch.nn.functional.rms_norm(total, weight.shape, weight.float(), epsilon)
+    _group_quant(normed.to(x.dtype), q, scale)
+
+
 @functools.cache
 def start():
     """vLLM fixes its platform as it is imported, so this comes first, with aiter's double found."""
@@ -63,7 +87,8 @@ def start():
     for name, schema in _COMPILED_OPS.items():
         torch.library.define(f"_C::{name}", schema)
         torch.library.register_fake(f"_C::{name}", lambda *_, **__: None)
-    torch.library.impl("_C::per_token_group_fp8_quant", "CPU", _group_quant)
+    define_group_quant()
+    torch.library.impl("_C::rms_norm_per_block_quant", "CPU", _norm_group_quant)
 
     with _importing_for("gfx950"), patch.dict(os.environ, VLLM_ROCM_USE_AITER="1"):
         import vllm.platforms

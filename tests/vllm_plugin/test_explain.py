@@ -124,6 +124,7 @@ def by_layer(report):
         }
         for entry in report["entries"]
         for name in entry["layers"]
+        if entry["operator"] != "norm_quant"  # which `explain` does not forecast
     }
 
 

@@ -6,6 +6,7 @@ import torch
 from harness import oracles
 from harness.launches import launches
 from harness.machines import MI355X, write_table
+from harness.vllm_compiler import compile_layers
 
 SHAPES = {
     "self_attn.fused_qkv_a_proj": (704, 256),
@@ -48,35 +49,7 @@ class Block(torch.nn.Module):
 
 
 def compile_block(vllm):
-    """The compiled block, and how often each pass matched."""
-    from torch._inductor.compile_fx import compile_fx
-    from vllm.compilation.passes.inductor_pass import pass_context
-    from vllm.compilation.passes.ir.inplace_functionalization import (
-        VllmIRInplaceFunctionalizationPass,
-    )
-    from vllm.compilation.passes.pass_manager import PostGradPassManager
-    from vllm.config.utils import Range
-
-    manager, block = PostGradPassManager(), Block(vllm)
-    manager.configure(vllm.config)
-    assert manager.passes[-1].uuid()
-    # vLLM's own compiled ops are absent here, and so are the passes that are only for them.
-    manager.fix_functionalization = lambda graph: None
-    settings = {
-        "pre_grad_custom_pass": VllmIRInplaceFunctionalizationPass(vllm.config),
-        "post_grad_custom_post_pass": lambda graph: manager(graph),
-        "force_disable_caches": True,
-        "enable_auto_functionalized_v2": False,
-    }
-    torch._dynamo.reset()
-    compiled = torch.compile(
-        block, fullgraph=True, backend=lambda g, x: compile_fx(g, x, config_patches=settings)
-    )
-    x = oracles.random_input(5, 256)
-    torch._dynamo.mark_dynamic(x, 0)
-    with pass_context(Range(1, 32)):
-        compiled(x)
-    return compiled, {type(p).__name__: getattr(p, "matched_count", 0) for p in manager.passes}
+    return compile_layers(vllm, Block(vllm))
 
 
 @pytest.fixture
@@ -107,6 +80,7 @@ def test_fusions_match_as_often_and_no_launch_is_added(vllm, monkeypatch):
 
     ours, matches = compile_block(vllm.plug_in())
     assert matches.pop("QuantizePass") == 5
+    assert matches.pop("NormQuantPass") == 0
     assert matches == stock_matches
     assert matches["RocmAiterRMSNormQuantFusionPass"] == 3
     assert vllm.is_older or matches["MLADualRMSNormFusionPass"] == 1

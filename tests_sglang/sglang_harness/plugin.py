@@ -22,6 +22,7 @@ def register():
         _show_calls("linear_op", "linear")
         _show_calls("experts_op", "experts")
         _show_calls("block", "moe")
+        _show_fp8_inputs()
 
 
 def _show_calls(module, operator):
@@ -34,6 +35,19 @@ def _show_calls(module, operator):
         return run(backend, *args, **kwargs)
 
     setattr(adapter, f"run_{operator}", show)
+
+
+def _show_fp8_inputs():
+    from rocm_moe_plugin.engines.sglang import linear_op
+
+    run = linear_op.run_linear
+
+    def show(backend, x, x_scale, *rest):
+        if x_scale is not None:
+            print("harness: FP8 input", flush=True)
+        return run(backend, x, x_scale, *rest)
+
+    linear_op.run_linear = show
 
 
 def _run_without_a_gpu():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -76,11 +77,22 @@ def enter_race(planner: Planner, layer: Any, name: str) -> None:
     method, by_column = layer.quant_method, stock.producers_transpose_scales()
     bias = None if layer.skip_bias_add else layer.bias
 
-    def bind(x: torch.Tensor, scale: torch.Tensor | None) -> Callable[[], torch.Tensor]:
-        given = x if scale is None else (x, scale.T.contiguous().T)
-        return lambda: method.apply(layer, given, bias)
+    after_our_norm = hasattr(layer, "rocm_moe_norm")
 
-    takes_fp8 = by_column and type(method) is fp8.Fp8LinearMethod  # only gfx950 fuses quantisers
+    def given(x: torch.Tensor, scale: torch.Tensor | None) -> Any:
+        if scale is None:
+            return x
+        if by_column or linear_op.reads_scales_by_column(decision.plan):
+            scale = scale.T.contiguous().T
+        if after_our_norm:
+            return linear_op.with_fp8_form(torch.empty_like(x, dtype=torch.bfloat16), x, scale)
+        return x, scale
+
+    def bind(x: torch.Tensor, scale: torch.Tensor | None) -> Callable[[], torch.Tensor]:
+        return functools.partial(method.apply, layer, given(x, scale), bias)
+
+    # SGLang itself fuses quantisers only on gfx950.
+    takes_fp8 = after_our_norm or (by_column and type(method) is fp8.Fp8LinearMethod)
     planner.enter(decision, name, bind, forms=2 if takes_fp8 else 1)
 
 

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from ...gemm.dispatch import run_linear
-from ...gemm.problem import BLOCK, blocks
+from ...gemm.problem import BLOCK, BPRESHUFFLE, blocks
 from ...gemm.weight import BlockScaleWeight
 from ...selection import ENGINE, Plan
 from ..planner import PLANS
 from . import stock
 
+_FP8_FORM = "rocm_moe_fp8"
 _ON_SGLANGS_TRITON = Plan(ENGINE)
 _shared_kernels: dict[str, stock.Linear] = {}  # by a plan's key, for compiled graphs
 
@@ -40,6 +41,8 @@ class ServedLinear:
         **known_from_the_plan: Any,  # block_size
     ) -> torch.Tensor:
         run = _linear_op if torch.compiler.is_compiling() else _linear
+        if run is _linear and input_scale is None:
+            input, input_scale = getattr(input, _FP8_FORM, (input, None))
         x = input.reshape(-1, input.shape[-1])
         y = run(x, input_scale, weight.data, weight_scale.data, bias, self.key, bpreshuffled)
         return y.view(*input.shape[:-1], weight.shape[0])
@@ -52,6 +55,21 @@ def share(key: str, kernel: stock.Linear) -> ServedLinear:
     """Return a layer's kernel for a plan whose ENGINE steps run SGLang's `kernel`."""
     _shared_kernels[key] = kernel
     return ServedLinear(key, kernel)
+
+
+def with_fp8_form(x: torch.Tensor, q: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Return the bf16 `x`, marked so that a served linear reads (q, scale) in its place.
+
+    Any other reader sees an ordinary tensor, and a slice or a copy is not marked. `x` must not be
+    changed in place afterwards.
+    """
+    setattr(x, _FP8_FORM, (q, scale))
+    return x
+
+
+def reads_scales_by_column(plan: Plan) -> bool:
+    """Whether a linear's kernels take column-major scales with no copy, or else row-major ones."""
+    return plan.layout == BPRESHUFFLE
 
 
 def _linear(

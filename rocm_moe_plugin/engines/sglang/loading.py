@@ -43,6 +43,11 @@ def _load_model(
     # Last, so that whatever a loader derives from the weights, it derives from plain ones.
     lay_out(runner.model)
 
+    norms: list[Any] = []
+    if hooks.keys() >= {"linear", "norm_quant"}:  # before the linears enter the race
+        from .norm_quant import plan_norms
+
+        norms = plan_norms(planner, runner, this.off["norm_quant"])
     _Survey(this, importable=hooks).run()
     blocks = []
     if hooks.keys() >= {"router", "experts", "block"}:
@@ -50,8 +55,8 @@ def _load_model(
 
         blocks = plan_blocks(planner, runner, _gather_for(runner), this.off["block"])
     planner.race(_gather_for(runner))
-    for block in blocks:
-        block.attach()
+    for served in (*blocks, *norms):
+        served.attach()
     planner.report.rank = replica(runner) * distributed.get_world_size() + distributed.get_rank()
     planner.publish(log=tp_group().rank_in_group == 0)
 

@@ -117,6 +117,7 @@ HARMLESS_OPTIONS: dict[str, Mapping[str, tuple[object, ...]]] = {
         "expert_distribution_recorder_mode": (),
         "init_expert_location": ("trivial",),
     },
+    "norm_quant": {**_EVERY_OPERATOR, "enable_aiter_allreduce_fusion": (False,)},
 }
 
 

@@ -49,6 +49,7 @@ _EXPERTS_METHODS = {  # the checkpoints' `quant_method`s that the hooks take, by
     "e2m1": ("fp8", "compressed-tensors", "quark", "mxfp4"),
     "int4": ("compressed-tensors",),
 }
+_AITER_SWITCHES = {"linear": "LINEAR", "norm_quant": "LINEAR"}
 _AFTER_ALL_REDUCE = ("self_attn.fused_qkv_a_proj", "self_attn.qkv_proj", "mlp.gate_up_proj")
 
 
@@ -137,7 +138,7 @@ class VllmPolicy(Policy):
         return f"{switch}=0" if kept and not settings.preferred(operator) else None
 
     def _aiter_switch(self, operator: str) -> str:
-        return f"{self.aiter_flag}_{'LINEAR' if operator == 'linear' else 'MOE'}"
+        return f"{self.aiter_flag}_{_AITER_SWITCHES.get(operator, 'MOE')}"
 
     def _for(self, operator: str, situation: Situation) -> Situation:
         """Return the situation with aiter off, if vLLM's switch for this operator says so."""

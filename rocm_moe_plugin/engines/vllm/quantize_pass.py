@@ -57,6 +57,8 @@ class QuantizePass(InductorPass):
             if source is not None and len(readers) == 1:  # keep a quantiser that linears share
                 linear = readers.pop()
                 linear.args = (source, None, *linear.args[2:])
+                for node in (*producer.users, producer):  # so that `source` has one reader
+                    graph.erase_node(node)
                 self.matched_count += 1
             else:
                 self.matched_count += _transpose(producer, linears)

@@ -54,6 +54,11 @@ def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: G
             shape = "{}x{}".format(*kernel.config.weight_shape)
             entries[name] = left_to_engine("linear", shape, reason)
 
+    if "norm_quant" not in planner.missing_hooks:
+        from .norm_quant import plan_norms
+
+        plan_norms(planner, model, vllm_config, unhooked("norm_quant"))
+
     if planner.missing_hooks.keys() & {"router", "experts", "block"}:  # it imports their modules
         return []
     from .block import plan_blocks

@@ -1,0 +1,138 @@
+"""Serving a norm together with the quantising of its result, for the linear that it feeds.
+
+The norm still returns its bf16 result, and the FP8 form rides on that tensor. So the model's code
+between the two, and any other reader, needs to know nothing of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.layernorm import RMSNorm
+
+from ...formats.spec import PLAIN
+from ...models.families import family_of
+from ...norm.backends import shape_refusal
+from ...norm.dispatch import operands_refusal, run_norm_quant
+from ...norm.operator import NORM_QUANT
+from ...norm.problem import NormQuantProblem
+from ...report import left_to_engine
+from ...selection import ENGINE, EngineKernel, Host
+from ...tensors import dtype_name
+from ..norm_readers import LINEAR_NOT_SERVED, FeedingNorm, feeding_norms
+from ..planner import PLANS, Planner
+from . import linear_op
+from .hooks import Wrappers
+from .server_facts import architecture, compute_device, max_tokens, release
+from .weights import block_fp8_method
+
+_OTHER_ARITHMETIC = (
+    *("cast_x_before_out_mul", "fp32_residual", "override_orig_dtype"),
+    *("variance_size_override", "x_pad_to_multiple"),
+)
+
+
+def wrappers(planner: Planner) -> Wrappers:
+    """Return no wrapper, since only loaded layers are changed."""
+    return {}
+
+
+def plan_norms(planner: Planner, runner: Any, off: str | None) -> list[ServedNorm]:
+    """Plan a model's norms and enter them in the race. `off` is why none is to be fused."""
+    where, norms = compute_device(runner), []
+    host = planner.host(where)
+    engine = EngineKernel("SGLang's norm", is_aiter=not host.aiter_off, layout=PLAIN)
+    for norm in () if runner.is_draft_worker else feeding_norms(runner.model):
+        if not block_fp8_method(linear := norm.linears[0]):
+            continue
+        problem = NormQuantProblem(
+            hidden=linear.weight.shape[1],
+            n=linear.weight.shape[0],
+            fp8=dtype_name(linear.weight.dtype),
+            dtype=dtype_name(runner.model_config.dtype),
+            has_residual=norm.has_residual,
+            max_tokens=max_tokens(runner),
+        )
+        reason = off or _model_refusal(planner, runner) or _aiter_refusal(norm, host)
+        if reason := reason or _layer_refusal(norm, problem):
+            planner.report.layers[norm.name] = left_to_engine(NORM_QUANT.name, str(problem), reason)
+            continue
+        decision = planner.plan(NORM_QUANT, problem, engine, where)
+        planner.report.layers[norm.name] = decision.entry
+        if decision.race or decision.plan.backends != {ENGINE}:
+            linear.rocm_moe_norm = decision.key
+            norms.append(served := ServedNorm(norm.module, linear, problem, decision.key))
+            planner.enter(decision, norm.name, served.bind)
+    return norms
+
+
+def _model_refusal(planner: Planner, runner: Any) -> str | None:
+    if release(planner.settings) < (1, 0):
+        return "the plugin fuses it from SGLang 1.0 on"
+    # In these families, nothing changes a norm's result in place before the linear reads it.
+    if not family_of(name := architecture(runner)).shuffleable:
+        return f"{name} is not on the allow-list"
+    return None
+
+
+def _aiter_refusal(norm: FeedingNorm, host: Host) -> str | None:
+    if host.aiter_off:
+        return None
+    if host.device.arch != "gfx942":
+        return f"with aiter on {host.device.arch}, fusing norms is left to SGLang"
+    return None if norm.has_residual else "aiter norms the query and the latent in one launch"
+
+
+def _layer_refusal(norm: FeedingNorm, problem: NormQuantProblem) -> str | None:
+    module = norm.module
+    if type(module) is not RMSNorm or any(getattr(module, n, None) for n in _OTHER_ARITHMETIC):
+        return f"this {type(module).__name__} is not a plain RMSNorm"
+    if not hasattr(norm.linears[0], "rocm_moe_decision"):
+        return LINEAR_NOT_SERVED
+    if len(norm.linears) > 1:
+        return "it feeds two linears, which may want their scales in different layouts"
+    if {problem.dtype, dtype_name(module.weight.dtype)} != {"bfloat16"}:
+        return "it is not in bf16, which SGLang's linears write from FP8 input"
+    return shape_refusal(problem.hidden, problem.dtype)
+
+
+class ServedNorm:
+    """Sends each call to our kernel or to SGLang's norm, by its batch size."""
+
+    def __init__(self, norm: Any, linear: Any, problem: NormQuantProblem, key: str) -> None:
+        self.norm, self.linear, self.problem, self.key = norm, linear, problem, key
+        self.stock, self.fp8 = norm.forward, getattr(torch, problem.fp8)
+        self.column_major = linear_op.reads_scales_by_column(linear.rocm_moe_decision.plan)
+
+    def attach(self) -> None:
+        """Take the norm's calls, unless the race has left every batch to SGLang."""
+        if PLANS[self.key].backends != {ENGINE}:
+            self.norm.forward = self.forward
+
+    def forward(
+        self, x: torch.Tensor, residual: torch.Tensor | None = None, *rest: Any, **options: Any
+    ) -> Any:
+        """Return what `RMSNorm.forward` does: the result, and the new residual if there is one."""
+        asks_for_more = any(value is not None for value in (*rest, *options.values()))
+        if torch.compiler.is_compiling() or asks_for_more:
+            return self.stock(x, residual, *rest, **options)
+        backend, weight = PLANS[self.key].at(x.shape[0]).backend, self.norm.weight.data
+        if backend == ENGINE or operands_refusal(x, residual, weight):
+            return self.stock(x, residual)
+        operands = x, residual, weight, self.norm.variance_epsilon, self.fp8
+        out = run_norm_quant(backend, *operands, column_major=self.column_major, keep_normed=True)
+        assert out.normed is not None
+        normed = linear_op.with_fp8_form(out.normed, out.q, out.scale)
+        return normed if residual is None else (normed, out.residual)
+
+    def bind(self, x: torch.Tensor, residual: torch.Tensor | None) -> Callable[[], torch.Tensor]:
+        """Return a call for the race: the norm and its linear, which may quantise for itself."""
+        bias = None if self.linear.skip_bias_add else self.linear.bias
+
+        def call() -> torch.Tensor:
+            normed = self.forward(x) if residual is None else self.forward(x, residual)[0]
+            return self.linear.quant_method.apply(self.linear, normed, bias)
+
+        return call

@@ -1,0 +1,37 @@
+"""Compiling real vLLM layers with vLLM's own passes and Inductor, under the `rocm` fixture."""
+
+import torch
+
+from . import oracles
+
+
+def compile_layers(vllm, block):
+    """The compiled block, which takes [M, 256], and how often each pass matched."""
+    from torch._inductor.compile_fx import compile_fx
+    from vllm.compilation.passes.inductor_pass import pass_context
+    from vllm.compilation.passes.ir.inplace_functionalization import (
+        VllmIRInplaceFunctionalizationPass,
+    )
+    from vllm.compilation.passes.pass_manager import PostGradPassManager
+    from vllm.config.utils import Range
+
+    manager = PostGradPassManager()
+    manager.configure(vllm.config)
+    assert manager.passes[-1].uuid()
+    # vLLM's own compiled ops are absent here, and so are the passes that are only for them.
+    manager.fix_functionalization = lambda graph: None
+    settings = {
+        "pre_grad_custom_pass": VllmIRInplaceFunctionalizationPass(vllm.config),
+        "post_grad_custom_post_pass": lambda graph: manager(graph),
+        "force_disable_caches": True,
+        "enable_auto_functionalized_v2": False,
+    }
+    torch._dynamo.reset()
+    compiled = torch.compile(
+        block, fullgraph=True, backend=lambda g, x: compile_fx(g, x, config_patches=settings)
+    )
+    x = oracles.random_input(5, 256)
+    torch._dynamo.mark_dynamic(x, 0)
+    with pass_context(Range(1, 32)):
+        compiled(x)
+    return compiled, {type(p).__name__: getattr(p, "matched_count", 0) for p in manager.passes}
