@@ -24,6 +24,11 @@ OTHER_SHAPES = (
     *((8192, 3072), (2048, 3072), (9216, 4096), (1280, 4096), (4096, 1024), (768, 2048)),
     *((1536, 4096), (65536, 1536), (7168, 384)),
 )
+# Of GLM-4.6, Qwen3-32B and Qwen3-Coder. No launch rule was fitted to these.
+HELD_OUT = (
+    *((3584, 5120), (5120, 3072), (1792, 5120), (5120, 1536)),
+    *((10240, 5120), (5120, 8192), (1792, 6144), (6144, 3072)),
+)
 PROBLEMS = [
     *(
         {"n": n, "k": k, "m": m, "listed": True}
@@ -35,6 +40,7 @@ PROBLEMS = [
         for n, k in OTHER_SHAPES
         for m in (1, 16, 64, 256, 2048)
     ),
+    *({"n": n, "k": k, "m": m, "listed": False} for n, k in HELD_OUT for m in (1, 16, 64)),
 ]
 
 
@@ -89,7 +95,7 @@ def cell(n: int, k: int, m: int, listed: bool) -> Cell:
         "vLLM Triton": (vllm_triton, "plain"),
         "vLLM CUTLASS": (vllm_cutlass, "plain"),
     }
-    if listed:  # DeepGEMM compiles for each shape
+    if listed or (n, k) in HELD_OUT:  # DeepGEMM compiles for each shape
         runs |= {
             "DeepGEMM": (deep_gemm, "plain"),
             "cuBLAS": (cublas, "plain"),

@@ -14,6 +14,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from . import expert_formats
+from .blockscale_linear import HELD_OUT
 from .fused_experts import SHARDS
 from .grouped_gemm import TRAINING
 from .markdown import DOCS, fill, table
@@ -53,6 +54,20 @@ def _router(scores: str, against: str, *peers: str) -> Comparison:
     )
 
 
+def _is_held_out(cell: Result) -> bool:
+    return (cell["n"], cell["k"]) in HELD_OUT
+
+
+def _held_out_linear(work: str, *tokens: int) -> Comparison:
+    return Comparison(
+        f"linear, {work}, held out",
+        "best of DeepGEMM, CUTLASS",
+        "blockscale_linear",
+        lambda cell: _is_held_out(cell) and cell["m"] in tokens,
+        CUDA_GEMMS[:2],
+    )
+
+
 def _linear(
     listed: bool, decode: bool, ours: str, against: str, peers: Sequence[str] = ()
 ) -> Comparison:
@@ -62,7 +77,9 @@ def _linear(
         work if listed else f"{work}, other shapes",
         against,
         "blockscale_linear",
-        lambda cell: (cell["listed"], cell["m"] <= 64) == (listed, decode),
+        lambda cell: (
+            (cell["listed"], cell["m"] <= 64, _is_held_out(cell)) == (listed, decode, False)
+        ),
         peers or [against],
         ours,
     )
@@ -103,6 +120,8 @@ COMPARISONS = [
     _router("typical", "aiter", "aiter"),
     _linear(True, True, SHUFFLED, "best of DeepGEMM, CUTLASS, cuBLAS", CUDA_GEMMS),
     _linear(True, True, OURS, "best of DeepGEMM, CUTLASS, cuBLAS", CUDA_GEMMS),
+    _held_out_linear("decode", 1, 16, 64),
+    _held_out_linear("1 token", 1),
     _linear(True, True, SHUFFLED, "vLLM Triton"),
     _linear(True, False, OURS, "vLLM Triton"),
     _linear(True, False, OURS, "DeepGEMM"),
@@ -302,6 +321,7 @@ def sections(results: Result) -> dict[str, str]:
         "linear": section("blockscale_linear", linear),
         "norm_quant": section("norm_quant", norms),
         "experts": section("fused_experts", experts),
+        "block": section("fused_moe", lambda cells: _cells(cells, ("shard", "tokens"))),
         "formats": section("expert_formats", formats),
         "grouped": section("grouped_gemm", grouped),
         "training": section("grouped_gemm", training),

@@ -113,8 +113,7 @@ def test_log_probabilities_disagree_if_kv_b_proj_is_shuffled(runs):
 @families
 def test_our_kernels_ran_compiled_and_captured(runs, family):
     run = runs(family, "shuffled")
-    entries = [entry for entry in run.report()["entries"] if entry["operator"] != "norm_quant"]
-    assert {entry["backend"] for entry in entries} == {"triton"}  # vLLM fuses the norms itself
+    assert {entry["backend"] for entry in run.report()["entries"]} == {"triton"}
     assert run.entries("router") and run.entries("experts") and run.entries("block")
     plain = {name for name, entry in run.entries("linear").items() if entry["layout"] == "plain"}
     assert plain == ({"kv_b_proj"} if family == "deepseek" else set())
@@ -148,7 +147,7 @@ def test_fusions_match_as_often_as_with_the_plugin_off(runs, family):
     assert sum(fusions.values()) > 0
     ours = runs(family, "on").result["fusions"]
     assert ours.pop("QuantizePass") > 0
-    assert ours.pop("NormQuantPass") == 0
+    assert ours.pop("NormQuantPass") > 0
     assert ours == fusions
 
 

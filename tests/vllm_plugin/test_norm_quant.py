@@ -123,24 +123,20 @@ def test_each_unfused_norm_is_one_launch_that_hands_fp8_to_its_linear(load, laun
 
 @pytest.mark.slow  # vLLM traces each of its patterns
 @pytest.mark.parametrize(
-    ("options", "ours"),
-    [
-        ({}, [False, False, False]),
-        ({"sparse": True}, [True, True, False]),
-        ({"epsilon": 1e-4}, [True, True, True]),
-    ],
+    ("options", "generic"),
+    [({}, 3), ({"sparse": True}, 1), ({"epsilon": 1e-4}, 0)],
     ids=["vLLM fuses all", "other readers", "no pattern"],
 )
-def test_it_takes_just_the_norms_that_vllms_fusion_leaves(load, launched, options, ours):
+def test_it_takes_the_unfused_norms_and_those_of_vllms_generic_kernel(
+    load, launched, options, generic
+):
     vllm, layer = load(MI355X, fuses=True, **options)  # vLLM was imported for its FP8 type
     compiled, matches = compile_layers(vllm, layer)
-    assert matches["RMSNormQuantFusionPass"] == ours.count(False)
-    assert matches["NormQuantPass"] == ours.count(True)
-    assert [backend == "triton" for backend in backends(vllm)] == ours
-    assert ours[2] or "fuse_norm_quant" in said(vllm.planner.report.layers[POST])
+    assert (matches["RMSNormQuantFusionPass"], matches["NormQuantPass"]) == (generic, 3)
+    assert backends(vllm) == ["triton"] * 3
     launched.clear()
     assert gap(compiled, layer) < SAME_ARITHMETIC
-    assert [out.normed is not None for out in launched] == ["sparse" in options] * sum(ours)
+    assert [out.normed is not None for out in launched] == ["sparse" in options] * 2 + [False]
 
 
 def test_a_failed_check_changes_neither_the_graph_nor_the_answer(load, monkeypatch, caplog):
@@ -157,7 +153,7 @@ def test_a_failed_check_changes_neither_the_graph_nor_the_answer(load, monkeypat
     compiled, matches = compile_layers(vllm, layer)
     assert matches["NormQuantPass"] == 3 and gap(compiled, layer) < SAME_ARITHMETIC
 
-    load(fuses=True)  # the control: other norms are fused, so the graph is another
+    load(ops="-")  # the control: no norm is fused, so the graph is another
     assert cache_key.fingerprint("") != keys[0]
     assert norm_quant_pass.NormQuantPass().uuid() != keys[1]
 
@@ -169,6 +165,11 @@ def test_a_failed_check_changes_neither_the_graph_nor_the_answer(load, monkeypat
         ({"env": NO_AITER | {"ROCM_MOE_LINEAR": "off"}}, "the linear that it feeds"),
         ({"ops": "-"}, "Inductor compiles"),
         ({"env": AITER | {"ROCM_MOE_LINEAR": "triton"}}, "the engine's aiter kernel"),
+        pytest.param(
+            {"env": AITER | {"ROCM_MOE_LINEAR": "triton"}, "fuses": True},
+            "fuses it with aiter's quantiser",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_it_stands_aside_with_a_reason(load, options, reason):

@@ -52,7 +52,8 @@ def plan_norms(planner: Planner, model: torch.nn.Module, vllm_config: Any, off: 
             has_residual=norm.has_residual,
             max_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
         )
-        reason = off or _vllm_refusal(norm, vllm_config) or _norm_refusal(norm, problem)
+        aiter = not planner.host(compute_device(norm.linears[0].weight.device)).aiter_off
+        reason = off or _vllm_refusal(norm, vllm_config, aiter) or _norm_refusal(norm, problem)
         if reason or not served:
             entry = left_to_engine(NORM_QUANT.name, str(problem), reason or LINEAR_NOT_SERVED)
         else:
@@ -60,7 +61,7 @@ def plan_norms(planner: Planner, model: torch.nn.Module, vllm_config: Any, off: 
         planner.report.layers[norm.name] = entry
 
 
-def _vllm_refusal(norm: FeedingNorm, vllm_config: Any) -> str | None:
+def _vllm_refusal(norm: FeedingNorm, vllm_config: Any, aiter: bool) -> str | None:
     """Return why our pass would not find this norm in a graph, or None."""
     compilation = vllm_config.compilation_config
     passes = compilation.pass_config
@@ -73,8 +74,8 @@ def _vllm_refusal(norm: FeedingNorm, vllm_config: Any) -> str | None:
     if passes.fuse_allreduce_rms and norm.has_residual:
         return "vLLM fuses it with the all-reduce (fuse_allreduce_rms)"
     has_pattern = getattr(norm.module, "variance_epsilon", None) in _FUSED_EPSILONS
-    if passes.fuse_norm_quant and has_pattern and not norm.has_other_readers:
-        return "vLLM fuses it with the quantiser (fuse_norm_quant)"
+    if aiter and passes.fuse_norm_quant and has_pattern and not norm.has_other_readers:
+        return "vLLM fuses it with aiter's quantiser (fuse_norm_quant)"
     return None
 
 

@@ -1,7 +1,8 @@
-"""A compiler pass that makes one launch of an unfused norm and the quantising of its result.
+"""A compiler pass that gives our kernel a norm and the quantising of its result.
 
-It runs after vLLM's fusions, which leave no norm where they match, and after `QuantizePass`, which
-has the linears behind the other norms read them directly. vLLM lowers its IR ops later.
+It runs after vLLM's fusions, and after `QuantizePass`, which has the linears behind an unfused norm
+read it directly. vLLM lowers its IR ops later. Of the fused norms it takes only vLLM's generic one,
+which makes three passes over a row, and never aiter's.
 """
 
 from __future__ import annotations
@@ -9,12 +10,15 @@ from __future__ import annotations
 import inspect
 import operator
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from vllm.compilation.passes.inductor_pass import InductorPass
 
+from ...formats.spec import BLOCK
 from ...norm.dispatch import operands_refusal
 from ...norm.outputs import Outputs
 from ...norm.problem import NormQuantProblem
@@ -22,6 +26,7 @@ from ...tensors import dtype_name
 from . import norm_quant_op
 
 _NORM, _ADD_NORM = "vllm_ir.rms_norm.default", "vllm_ir.fused_add_rms_norm.default"
+_GENERIC = "_C.rms_norm_per_block_quant.default"
 _LINEAR, _LINEARS_PLAN = "rocm_moe.vllm_linear.default", 5
 
 
@@ -41,7 +46,9 @@ class NormQuantPass(InductorPass):
 
     def __call__(self, graph: fx.Graph) -> None:
         norms = [node for node in graph.nodes if str(node.target) in (_NORM, _ADD_NORM)]
-        self.matched_count = sum(map(_fuse, norms))
+        in_place = graph.find_nodes(op="call_function", target=auto_functionalized)
+        generic = [node for node in in_place if str(node.args[0]) == _GENERIC]
+        self.matched_count = sum(map(_fuse, norms)) + sum(map(_replace, generic))
 
     def uuid(self) -> str:
         sources = map(inspect.getsource, (sys.modules[__name__], norm_quant_op))
@@ -60,32 +67,62 @@ def _fuse(norm: fx.Node) -> bool:
     linears = [node for node in readers if _feed(node, results)]
     if not linears or not all(node.meta["val"].is_contiguous() for node in (*results, *totals)):
         return False  # ours are contiguous, and other readers were traced on these strides
-    feed = _feed(linears[0], results)
-    operands = fx.map_arg((x, residual, weight), lambda node: node.meta["val"])
-    if not (feed and _was_checked(feed.problem, *operands)):
+    inputs, keep_normed = (x, residual, weight), len(readers) > len(linears)
+    if not (ours := _insert(norm, _feed(linears[0], results), inputs, epsilon, keep_normed)):
         return False
-
-    keep_normed = len(readers) > len(linears)
-    options = epsilon, getattr(torch, feed.problem.fp8), feed.column_major, keep_normed, feed.plan
-    op = torch.ops.rocm_moe.vllm_norm_quant.default
-    with norm.graph.inserting_before(norm), operands[0].fake_mode:
-        fused = norm.graph.call_function(op, (x, residual, weight, *options))
-        fused.meta["val"] = op(*operands, *options)
-        q, scale, total, normed = (_new_item(fused, at) for at in range(len(Outputs._fields)))
+    q, scale, total, normed = ours
     for linear in linears:
         linear.args = (q, scale, *linear.args[2:])
-    for nodes, replacement in (results, normed), (totals, total):
-        for node in nodes:
-            node.replace_all_uses_with(replacement)
-            norm.graph.erase_node(node)
+    _hand_over(results, normed)
+    _hand_over(totals, total)
     if adds:
         norm.graph.erase_node(norm)
     return True
 
 
-def _feed(node: fx.Node, results: list[fx.Node]) -> Feed | None:
-    """Return the `Feed` of a node that is our linear, and quantises one of `results` itself."""
-    if str(node.target) != _LINEAR or node.args[0] not in results or node.args[1] is not None:
+def _replace(fused: fx.Node) -> bool:
+    """Replace vLLM's generic fused norm by our op, if only linears that have a `Feed` read it."""
+    given: Any = fused.kwargs
+    values, scales, totals = (_items(fused, index) for index in (1, 2, 3))
+    readers = [user for node in (*values, *scales) for user in node.users]
+    found = [_feed(node, values, scales) for node in readers]
+    if not (found and all(found)) or given["group_size"] != BLOCK or given["scale_ub"] is not None:
+        return False
+    if not all(node.meta["val"].is_contiguous() for node in totals):
+        return False
+    inputs = given["input"], given["residual"], given["weight"]
+    if not (ours := _insert(fused, found[0], inputs, given["epsilon"], keep_normed=False)):
+        return False
+    for nodes, replacement in zip((values, scales, totals), ours, strict=False):
+        _hand_over(nodes, replacement)
+    fused.graph.erase_node(fused)
+    return True
+
+
+def _insert(
+    before: fx.Node, feed: Feed | None, inputs: tuple[Any, ...], epsilon: float, keep_normed: bool
+) -> list[fx.Node] | None:
+    """Add our op and return its `Outputs`, unless the self-check does not cover these inputs."""
+    operands = fx.map_arg(inputs, lambda node: node.meta["val"])
+    if not (feed and _was_checked(feed.problem, *operands)):
+        return None
+    options = epsilon, getattr(torch, feed.problem.fp8), feed.column_major, keep_normed, feed.plan
+    op = torch.ops.rocm_moe.vllm_norm_quant.default
+    with before.graph.inserting_before(before), operands[0].fake_mode:
+        fused = before.graph.call_function(op, (*inputs, *options))
+        fused.meta["val"] = op(*operands, *options)
+        return [_new_item(fused, index) for index in range(len(Outputs._fields))]
+
+
+def _hand_over(nodes: list[fx.Node], replacement: fx.Node) -> None:
+    for node in nodes:
+        node.replace_all_uses_with(replacement)
+        node.graph.erase_node(node)
+
+
+def _feed(node: fx.Node, values: list[fx.Node], scales: Sequence[Any] = (None,)) -> Feed | None:
+    """Return the `Feed` of a node that is our linear, and reads one of `values` and of `scales`."""
+    if str(node.target) != _LINEAR or node.args[0] not in values or node.args[1] not in scales:
         return None
     return feeds.get(str(node.args[_LINEARS_PLAN]))
 
