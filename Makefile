@@ -13,7 +13,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 SGLANG_INSTALL := $(SGLANG_BIN)/uv pip install --quiet --python $(SGLANG_BIN)/python
 SOURCES := pyproject.toml $(shell find rocm_moe_plugin -type d -not -name __pycache__ -o -name '*.py')
 PYTEST := pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 5
-KERNEL_TESTS := $(addprefix tests/,topk gemm experts moe emulated test_amd_compile.py \
+KERNEL_TESTS := $(addprefix tests/,topk gemm experts moe norm emulated test_amd_compile.py \
     test_api_edges.py test_triton_jit.py)
 
 # Without cached bytecode, each engine process takes a minute longer to start.

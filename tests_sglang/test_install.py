@@ -178,7 +178,7 @@ def test_a_hook_that_did_not_take_is_found_before_loading(start, checkpoint, mon
 
 def test_deterministic_inference_is_left_to_sglang(start, checkpoint, caplog):
     caplog.set_level(logging.INFO, "rocm_moe_plugin")
-    operators = "router", "linear", "experts", "block"
+    operators = "router", "linear", "experts", "block", "norm_quant"
     engine = start(*operators, options={"enable_deterministic_inference": True})
     engine.load(checkpoint("minimax"))
     for operator in operators:

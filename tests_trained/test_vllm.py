@@ -108,6 +108,9 @@ def assert_served_by(backend, run, weight_format, fused=True):
     layers = {}
     for entry in run.report()["entries"]:
         print(f"\n{entry['operator']}: {entry['backend']}: {entry['shape']}", end="")
+        if entry["operator"] == "norm_quant":  # these engines do not compile the model
+            assert entry["backend"] == "engine", entry
+            continue
         is_off = entry["operator"] == "block" and not fused
         assert entry["backend"] == ("engine" if is_off else backend), entry
         layers.setdefault(entry["operator"], []).extend(entry["layers"])
