@@ -40,6 +40,7 @@ def _quantize_constants(where: torch.device, dtype: torch.dtype, gated: bool) ->
     return conversion(device.describe(where), dtype) | {"GATED": gated, "BLOCK_M": QUANTIZE_ROWS}
 
 
+@functools.cache
 def conversion(gpu: device.Device, dtype: torch.dtype) -> dict[str, object]:
     """The arguments of a kernel that makes FP8 and does not multiply it."""
     fp8 = dtype_name(dtype)

@@ -80,7 +80,7 @@ def test_an_mi300x_gets_the_shuffled_gemm_and_serving_would_use_it(
     result = tune(shuffled_is_fastest)
     assert result.status == 0 and winners() == [(["aiter"], "bpreshuffle")] * 2
     summary = rocm_moe("tune", model(), "-o", FILE, "--max-tokens=16").out
-    assert "4 faster, 0 slower, 2.00x" in summary and "from an earlier run" in summary
+    assert "6 faster, 0 slower, 2.00x" in summary and "from an earlier run" in summary
     entry = json.loads(FILE.read_text())["entries"][0]
     assert [(s["tokens"], s["us"], s["default_us"]) for s in entry["steps"]] == [
         (8, 5, 10),

@@ -21,7 +21,9 @@ def test_each_range_goes_to_its_winner_and_the_report_has_both_times(server, mon
     assert started.runs() == started.runs(quantized=True) == [(16, "triton"), (64, "engine")]
     assert (started.entry.backend, started.entry.layout) == ("triton", "plain")
     text = started.planner.report.text()
-    assert "triton beat Stock on 16-bit input at M=1-8 (5 vs 10 us), 9-16 (5 vs 10 us)" in text
+    assert (
+        "triton beat Stock on 16-bit input at M=1 (5 vs 10 us), 2-8 (5 vs 10 us), 9-16 (5" in text
+    )
     assert "Stock keeps M=17-64 on 16-bit input" in text and "not triton" not in text
     [entry] = json.loads(json.dumps(started.planner.report.as_json()))["entries"]
     assert entry["swaps"][0] == {
@@ -109,7 +111,7 @@ def test_a_kernel_that_fails_its_check_is_never_timed(server, monkeypatch, caplo
 def test_a_misread_layout_is_caught_on_the_loaded_layer(server, monkeypatch, caplog):
     set_speeds(monkeypatch, FAST_DECODE)
     assert server(stored_as="bpreshuffle").start().runs() == [(64, "engine")]
-    assert "triton differs from Stock at M=8" in caplog.text
+    assert "triton differs from Stock at M=1:" in caplog.text
 
 
 def test_a_busy_gpu_gives_no_verdict_and_the_next_start_races(server, monkeypatch):
@@ -166,7 +168,7 @@ def test_one_noisy_shape_does_not_end_the_other_races(server, monkeypatch):
 def test_a_gpu_that_stays_busy_is_not_tried_for_every_shape(server, monkeypatch):
     timed = set_speeds(monkeypatch, FAST_DECODE | {"engine": lambda m: [100.0, 300.0] * 5})
     started = server(shapes=[(128 * n, 128) for n in range(1, 6)]).start()
-    assert timed.count(("engine", 8)) == 3 * 2
+    assert timed.count(("engine", 1)) == 3 * 2
     assert all("the GPU is busy" in e.notes[-1] for e in started.planner.report.layers.values())
 
 
@@ -196,7 +198,7 @@ def test_the_budget_goes_to_the_largest_gain_and_the_next_start_goes_on(server, 
     shapes = (128, 128), (128, 256), (128, 256)
     first = server(shapes=shapes).start()
     assert first.planner.report.race.timing_seconds == clock.seconds <= 30
-    assert len(first.planner.report.layers["layers.1"].swaps) == 8
+    assert len(first.planner.report.layers["layers.1"].swaps) == 10
     assert first.runs() == [(8, "triton"), (64, "engine")]
     assert first.entry.notes[-1].endswith("wait for the next start: the 30 s for timing are spent")
     assert server(shapes=shapes).start().runs() == [(64, "triton")]

@@ -14,6 +14,7 @@ from ...gemm.dispatch import run_linear
 from ...gemm.weight import BlockScaleWeight
 from ...selection import ENGINE
 from ..planner import PLANS
+from .custom_ops import define_op
 
 last_resorts: dict[str, Any] = {}  # by plan, vLLM's kernel for the steps that are the engine's
 
@@ -43,7 +44,4 @@ def _fake(x: torch.Tensor, x_scale: object, weight: torch.Tensor, *rest: Any) ->
     return x.new_empty((x.shape[0], weight.shape[0]), dtype=rest[1])
 
 
-linear_op = torch.library.custom_op(
-    "rocm_moe::vllm_linear", linear, mutates_args=(), tags=(torch.Tag.flexible_layout,)
-)
-linear_op.register_fake(_fake)
+define_op("vllm_linear", linear, _fake, tags=(torch.Tag.flexible_layout,))

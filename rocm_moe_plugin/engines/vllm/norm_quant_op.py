@@ -14,6 +14,7 @@ from ...norm.dispatch import run_norm_quant
 from ...norm.outputs import Outputs, empty_outputs
 from ...selection import ENGINE, REFERENCE
 from ..planner import PLANS
+from .custom_ops import define_op
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -47,7 +48,4 @@ def _tensors(out: Outputs) -> Tensors:
     return out.q, out.scale, residual, normed
 
 
-norm_quant_op = torch.library.custom_op(
-    "rocm_moe::vllm_norm_quant", norm_quant, mutates_args=(), tags=(torch.Tag.flexible_layout,)
-)
-norm_quant_op.register_fake(_fake)
+define_op("vllm_norm_quant", norm_quant, _fake, tags=(torch.Tag.flexible_layout,))

@@ -20,6 +20,7 @@ from ...gemm.torch_backend import dequantize
 from ...selection import backend_module
 from ...self_check import worst_row_error
 from ..planner import Planner
+from .custom_ops import define_op
 from .layer_facts import is_compiled
 
 Outputs = tuple[torch.Tensor, ...]
@@ -131,9 +132,8 @@ def define_ops() -> None:
         if hasattr(torch.ops.vllm, variant.original):
             original = getattr(torch.ops.vllm, variant.original).default
             signature = "(" + str(original._schema).partition("(")[2]
-            name = f"rocm_moe::{variant.original}_transposed"
-            op = torch.library.custom_op(name, variant.run, mutates_args=(), schema=signature)
-            op.register_fake(variant.copying)
+            name = f"{variant.original}_transposed"
+            define_op(name, variant.run, variant.copying, schema=signature)
             VARIANTS[str(original)] = variant
 
 
