@@ -83,6 +83,7 @@ def test_an_mi300x_gets_the_shuffled_gemm_and_serving_would_use_it(
     assert "6 faster, 0 slower, 2.00x" in summary and "from an earlier run" in summary
     entry = json.loads(FILE.read_text())["entries"][0]
     assert [(s["tokens"], s["us"], s["default_us"]) for s in entry["steps"]] == [
+        (1, 5, 10),
         (8, 5, 10),
         (16, 5, 10),
     ]

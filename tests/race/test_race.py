@@ -28,7 +28,7 @@ def test_each_range_goes_to_its_winner_and_the_report_has_both_times(server, mon
     [entry] = json.loads(json.dumps(started.planner.report.as_json()))["entries"]
     assert entry["swaps"][0] == {
         "first": 1,
-        "last": 8,
+        "last": 1,
         "input": "16-bit",
         "backend": "triton",
         "us": 5.0,
@@ -191,7 +191,7 @@ def test_the_budget_goes_to_the_largest_gain_and_the_next_start_goes_on(server, 
     monkeypatch.setattr(heats, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
 
     def slow_to_time(tokens):
-        clock.seconds += 1.5
+        clock.seconds += 1.4
         return 5.0
 
     set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": slow_to_time})
@@ -199,7 +199,7 @@ def test_the_budget_goes_to_the_largest_gain_and_the_next_start_goes_on(server, 
     first = server(shapes=shapes).start()
     assert first.planner.report.race.timing_seconds == clock.seconds <= 30
     assert len(first.planner.report.layers["layers.1"].swaps) == 10
-    assert first.runs() == [(8, "triton"), (64, "engine")]
+    assert first.runs() == [(1, "triton"), (64, "engine")]
     assert first.entry.notes[-1].endswith("wait for the next start: the 30 s for timing are spent")
     assert server(shapes=shapes).start().runs() == [(64, "triton")]
 
