@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ..gemm.triton_four_bit_kernel import four_bit_tile
 from ..gemm.triton_fp8 import narrow
-from ..gemm.triton_gemv_kernel import fp8_segments, segment_offsets, sum_terms
+from ..gemm.triton_gemv_kernel import fp8_segments, segment_pointers, sum_terms
 from ..gemm.triton_operands_kernel import Matrix, Rows
 from ..gemm.triton_tile_kernel import load_indices
 from ..triton_jit import jit_kernel
@@ -73,8 +73,8 @@ def _fp8_segments(
     panel = 16 if SHUFFLED else 1
     if SHARED_SHUFFLED != SHUFFLED:
         panel = tl.where(values.is_shared, 17 - panel, panel)
-    w_ptrs = expert_start(values.expert, values.is_shared, w.ptr, w.stride_expert, w.shared_ptr)
-    w_ptrs += segment_offsets(values.n, values.k, stride, panel, BLOCK_N, SHUFFLED or CDNA)
+    start = expert_start(values.expert, values.is_shared, w.ptr, w.stride_expert, w.shared_ptr)
+    w_ptrs = segment_pointers(start, values.n, values.k, stride, panel, BLOCK_N, SHUFFLED or CDNA)
 
     scale_ptrs = expert_start(
         scales.expert, scales.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr

@@ -32,8 +32,7 @@ def down_tile(
 ) -> Launch:
     """Return the tile of `down_gemv`."""
     tile = _tile(device, top_k, width, spec)
-    few = tokens * top_k * hidden < 2 * device.compute_units * tile.block_n
-    if device.is_gpu and (few or (spec.is_fp8 and width % BLOCK)):  # masked bytes take registers
+    if device.is_gpu and tokens * top_k * hidden < 2 * device.compute_units * tile.block_n:
         tile = replace(tile, block_n=64)
     # A stage that a short K never fills only takes LDS. With many programs, they overlap instead.
     return replace(tile, stages=max(min(tile.stages, tile.steps(width) - (tokens > 4)), 1))

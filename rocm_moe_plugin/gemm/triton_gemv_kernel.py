@@ -17,7 +17,8 @@ from .triton_tile_kernel import _widen_operands, load_indices, unshuffled
 
 
 @triton.jit
-def segment_offsets(
+def segment_pointers(
+    w_ptr: tl.tensor,  # one, or one for each row of the tile
     n: tl.tensor,  # for each row of the tile, its row of the weight
     k: tl.tensor,  # and where in that row it starts
     stride: tl.tensor,
@@ -25,10 +26,11 @@ def segment_offsets(
     BLOCK_N: tl.constexpr,
     BY_LANE: tl.constexpr,
 ) -> tl.tensor:
-    """Return the offsets of the segments' first 128 values, as `load_indices` arranges them."""
+    """Return pointers to the segments' first 128 values, as `load_indices` arranges them."""
     inner, index = n & (panel - 1), load_indices(BLOCK_N, 256, 128, BY_LANE)[1]
-    start = (n - inner).to(tl.int64) * stride + (inner * 16 + k * panel)
-    return start + (index // 16 * 16 * panel + index % 16)
+    # Rows first: one 64-bit offset for each value would take more than twice the registers.
+    rows = w_ptr + ((n - inner).to(tl.int64) * stride + (inner * 16 + k * panel))
+    return rows + (index // 16 * 16 * panel + index % 16)
 
 
 @triton.jit
@@ -123,7 +125,7 @@ def linear_gemv_kernel(
     # Tile rows go by chunk, then by column. Spare ones, and those past the edge, repeat others.
     row = load_indices(BLOCK_N, 256, 128, SHUFFLED or CDNA)[0]
     n, k = tl.minimum(first + row % COLUMNS, N - 1), row // COLUMNS % CHUNKS * LENGTH
-    w_ptrs = w_ptr + segment_offsets(n, k, w_stride, PANEL, BLOCK_N, SHUFFLED or CDNA)
+    w_ptrs = segment_pointers(w_ptr, n, k, w_stride, PANEL, BLOCK_N, SHUFFLED or CDNA)
     row, chunk = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)
     n, block = tl.minimum(first + row % COLUMNS, N - 1), row // COLUMNS % CHUNKS * (LENGTH // 128)
     x = Rows(
