@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,22 +11,13 @@ import torch
 import triton
 
 from rocm_moe_plugin import blockscale_linear, fused_experts, prepare_weight, select_experts
+from rocm_moe_plugin.race.timer import host_us
 
 from .blockscale_linear import OTHER_SHAPES, SHAPES
 from .cells import random_fp8
 from .timing import extra_bytes
 
-
-def _host_us(call: Callable[[], object]) -> float:
-    """Return the host time of a call: the best of many bursts too short to fill the GPU's queue."""
-    bursts = []
-    for _ in range(30):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(50):
-            call()
-        bursts.append((time.perf_counter() - start) / 50 * 1e6)
-    return round(min(bursts), 1)
+BURST = 50  # calls, too few to fill the GPU's queue
 
 
 def _eager(call: Callable[[], object]) -> dict[str, float]:
@@ -41,8 +31,8 @@ def _eager(call: Callable[[], object]) -> dict[str, float]:
     with patch.object(triton.JITFunction, "run", record):
         call()
     return {
-        "call_us": _host_us(call),
-        "bare_us": _host_us(lambda: [launch() for launch in launches]),
+        "call_us": round(host_us([call] * BURST), 1),
+        "bare_us": round(host_us([lambda: [launch() for launch in launches]] * BURST), 1),
     }
 
 

@@ -19,13 +19,14 @@ from ..versions import installed_versions
 from . import timer
 from .cache import RaceCache
 from .race import Race
-from .verdict import BUSY_SLOWDOWN, HOPELESS, beats, is_disturbed, loses, rounded
+from .verdict import BUSY_SLOWDOWN, HOPELESS, Timing, is_disturbed, rounded
 
 logger = logging.getLogger(__name__)
 
 TIMING_SECONDS = 30.0
 COMPILING_SECONDS = 120.0  # self-checks included. A compilation that has begun is not cut off
 DECODE_TOKENS = 128  # most is gained up to here, so these batches are raced first
+GRAPH_TOKENS = 512  # by default, neither engine captures a graph for a longer batch
 MAX_CALLS = 64  # in a replay
 TOKENS_PER_REPLAY = 1 << 14
 MAX_DISTURBED = 3  # races in a row on a busy GPU, after which no other is tried
@@ -202,13 +203,14 @@ class Heats:
                     if fault := self._check(race, backend, span):
                         raise _FaultError(f"{backend} {fault}")
                 ours, theirs = self._time(entrant, backend, top, form)
-                us, default_us = rounded(median(ours)), rounded(median(theirs))
+                us, default_us = rounded(median(ours.total)), rounded(median(theirs.total))
                 step = step or TimedStep(top, race.baseline, None, default_us, default_us)
                 best_ratio = min(best_ratio, us / default_us)
-                wins = beats(ours, theirs) and us < step.us
-                if wins and (
-                    top == span[0] or not loses(*self._time(entrant, backend, span[0], form))
-                ):
+                wins = ours.beats(theirs) and us < step.us
+                if wins and top > span[0]:
+                    ours, theirs = self._time(entrant, backend, span[0], form)
+                    wins = not ours.loses_to(theirs)
+                if wins:
                     step = TimedStep(top, backend, None, us, default_us)
         assert step is not None
 
@@ -229,8 +231,8 @@ class Heats:
             versions=self._versions,
         )
 
-    def _time(self, entrant: Entrant, backend: str, tokens: int, form: int) -> list[list[float]]:
-        """Return samples of the contender and of the baseline, once their outputs agree."""
+    def _time(self, entrant: Entrant, backend: str, tokens: int, form: int) -> list[Timing]:
+        """Return the times of the contender and of the baseline, once their outputs agree."""
         race = entrant.race
         case = race.operator.timed_case()
         count = min(MAX_CALLS, max(2, TOKENS_PER_REPLAY // tokens))
@@ -250,7 +252,8 @@ class Heats:
                 samples = self._timer(pair)
                 if not any(is_disturbed(each, len(runs)) for each in samples):
                     self._disturbed = 0
-                    return samples
+                    host = [timer.host_us(calls) if tokens > GRAPH_TOKENS else 0 for calls in pair]
+                    return list(map(Timing, samples, host))
         raise _DisturbedError
 
     def _require_time(self) -> None:

@@ -1,10 +1,11 @@
-"""GPU time of calls, from replays of graphs: the way that an engine runs a decode step."""
+"""GPU time of calls, from replays of graphs as in a decode step, and the host's time to launch."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from statistics import median
 
 import torch
 
@@ -36,6 +37,18 @@ def wall_timer(contenders: Sequence[Calls]) -> list[list[float]]:
         return (time.perf_counter() - start) * 1e6
 
     return [[sample(calls), sample(calls)] for calls in contenders]
+
+
+def host_us(calls: Calls) -> float:
+    """Return the host's median time to launch one of a few calls, with no wait for the GPU."""
+    samples = []
+    for _ in range(SAMPLES):
+        torch.cuda.synchronize()  # a full queue would make the host wait
+        for call in calls:
+            start = time.perf_counter()
+            call()
+            samples.append((time.perf_counter() - start) * 1e6)
+    return median(samples)
 
 
 class GraphTimer:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from statistics import median, quantiles
+from typing import NamedTuple
 
 MARGIN = 0.03  # a smaller gain is not worth a change
 RESOLUTION = 0.01  # two captures of one kernel differ by about this much
@@ -26,6 +27,27 @@ def beats(ours: Sequence[float], theirs: Sequence[float]) -> bool:
 
 def loses(ours: Sequence[float], theirs: Sequence[float]) -> bool:
     return median(ours) > median(theirs) * (1 + RESOLUTION)
+
+
+class Timing(NamedTuple):
+    """A call's microseconds. The host's count only where an engine replays no graph.
+
+    There, either side may set a step's pace. So a winner must save time in all, and may not buy
+    that with GPU time.
+    """
+
+    gpu: Sequence[float]
+    host: float = 0.0
+
+    @property
+    def total(self) -> list[float]:
+        return [us + self.host for us in self.gpu]
+
+    def beats(self, other: Timing) -> bool:
+        return beats(self.total, other.total) and not self.loses_to(other)
+
+    def loses_to(self, other: Timing) -> bool:
+        return loses(self.gpu, other.gpu) or loses(self.total, other.total)
 
 
 def is_disturbed(samples: Sequence[float], calls: int) -> bool:

@@ -127,7 +127,10 @@ def test_any_leading_shape_and_strides(view, backend):
     assert y.shape == (*x.shape[:-1], 48)
     assert_linear(y.view(-1, 48), x.reshape(-1, 256), weight, scale, prepared, bias)
     q, x_scale = quantize(x)
-    assert torch.equal(blockscale_linear(q, prepared, bias, x_scale=x_scale, backend=backend), y)
+    from_fp8 = blockscale_linear(q, prepared, bias, x_scale=x_scale, backend=backend)
+    assert_linear(from_fp8.view(-1, 48), x.reshape(-1, 256), weight, scale, prepared, bias)
+    if DEVICE == "cpu":  # a GPU gives the two forms different tiles, whose sums round differently
+        assert torch.equal(from_fp8, y)
 
 
 @both

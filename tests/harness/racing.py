@@ -9,6 +9,7 @@ def set_speeds(monkeypatch, speeds, slowdown=lambda: 1.0):
     """Time each backend as `speeds[backend](tokens)` microseconds, and remember races afresh.
 
     A speed may be a list of samples, and `speeds[backend, "FP8"]` is for input that is FP8 already.
+    `speeds[backend, "host"]` is the host's time for a call, by default none.
     `slowdown()` is what the timer finds when it looks for other processes on the GPU.
     Returns the list of (backend, tokens) that were timed. Call this before the plugin reads its
     switches, or else pass ROCM_MOE_CACHE yourself.
@@ -25,9 +26,13 @@ def set_speeds(monkeypatch, speeds, slowdown=lambda: 1.0):
     def paper_timer(contenders):
         return [samples(calls[0]) for calls in contenders]
 
+    def host_us(calls):
+        return speeds.get((calls[0].plan.backend, "host"), 0.0)
+
     folder = tempfile.TemporaryDirectory()
     paper_timer.keeps_alive, paper_timer.slowdown = folder, slowdown
     monkeypatch.setenv("ROCM_MOE_CACHE", folder.name)
     monkeypatch.setattr(timer, "can_time", lambda where: True)
     monkeypatch.setattr(timer, "cold_timer", lambda where: paper_timer)
+    monkeypatch.setattr(timer, "host_us", host_us)
     return timed

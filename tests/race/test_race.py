@@ -58,6 +58,25 @@ def test_a_winner_must_not_lose_at_the_short_end_of_its_range(server, monkeypatc
     assert server().start().runs() == [(16, "triton"), (32, "engine"), (64, "triton")]
 
 
+@pytest.mark.parametrize(
+    ("gpu", "host", "winners"),
+    [
+        (80.0, 20.0, [(1024, "triton")]),
+        (80.0, 50.0, [(512, "triton"), (1024, "engine")]),
+        (100.0, 5.0, [(512, "engine"), (1024, "triton")]),
+        (105.0, 5.0, [(1024, "engine")]),
+    ],
+    ids=["as quick to launch", "launching costs the gain", "only quicker to launch", "GPU loses"],
+)
+def test_the_hosts_time_counts_where_no_graph_is_replayed(server, monkeypatch, gpu, host, winners):
+    speeds = {"engine": lambda m: 100.0, "triton": lambda m: gpu}
+    set_speeds(monkeypatch, speeds | {("engine", "host"): 20.0, ("triton", "host"): host})
+    started = server(max_tokens=1024).start()
+    assert started.runs() == winners
+    for swap in started.entry.swaps:
+        assert (swap.us, swap.default_us) == ((gpu + host, 120) if swap.first > 512 else (gpu, 100))
+
+
 def test_each_form_of_input_has_its_own_winners(server, monkeypatch):
     set_speeds(monkeypatch, FAST_DECODE | {("engine", "FP8"): lambda m: 4.0})
     started = server().start()

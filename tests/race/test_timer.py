@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rocm_moe_plugin.race.timer import GraphTimer
+from rocm_moe_plugin.race.timer import GraphTimer, host_us
 from rocm_moe_plugin.race.verdict import BUSY_SLOWDOWN
 
 
@@ -65,6 +65,17 @@ def test_contenders_take_turns_and_each_gets_its_own_time_a_call(gpu):
     gpu.replays.clear()
     samples = GraphTimer(partial(launch, 1), head_start=8)([[partial(launch, 125)] * 4] * 2)
     assert samples == [[125] * 10] * 2 and gpu.replays == [1] + [125] * 24
+
+
+def test_a_stall_does_not_count_as_the_hosts_time(gpu, monkeypatch):
+    clock = SimpleNamespace(s=0.0, perf_counter=lambda: clock.s)
+    monkeypatch.setattr("rocm_moe_plugin.race.timer.time", clock)
+    stalls = [1.0]
+
+    def call():
+        clock.s += stalls.pop() if stalls else 40e-6
+
+    assert host_us([call, call]) == pytest.approx(40)
 
 
 LOADS = {  # how long `us` of work lasts from `now`, and whether that is a busy GPU
