@@ -91,6 +91,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no GPU to time")
+    os.environ["VLLM_USE_DEEP_GEMM"] = "0"  # or vLLM's Triton experts round their scales for it
 
     try:
         results = Results(arguments.output, _provenance())

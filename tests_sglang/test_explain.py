@@ -43,7 +43,7 @@ def compare(start, tables, tmp_path, monkeypatch, capsys):
         write_table(tables["bpreshuffle"], MI355X, TUNED, ms=(16, 32), us=10.0)
         folder = write_config(tmp_path / family, model_config(base, SIZE, quantization) | changes)
         switches |= {"SGLANG_USE_AITER": aiter, "ROCM_MOE_AUTOTUNE": "0"}
-        engine = start("router", "linear", "experts", "block", gpu=gpu, **switches)
+        engine = start("router", "linear", "experts", "block", "norm_quant", gpu=gpu, **switches)
         served = by_layer(engine.report_on_dummy_weights(folder, gpu, monkeypatch))
 
         capsys.readouterr()
@@ -69,12 +69,12 @@ def by_layer(report):
         }
         for entry in report["entries"]
         for name in entry["layers"]
-        if entry["operator"] != "norm_quant"  # which `explain` does not forecast
     }
 
 
 def layer_name(operator, name):
-    return name.removesuffix("_with_mqa") if operator == "linear" else name.split(".")[2]
+    by_name = operator in ("linear", "norm_quant")
+    return name.removesuffix("_with_mqa") if by_name else name.split(".")[2]
 
 
 @pytest.mark.parametrize("machine", list(MACHINES)[:4])

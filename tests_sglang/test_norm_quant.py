@@ -98,7 +98,7 @@ def test_on_an_mi300x_it_takes_the_batches_that_it_wins_from_aiter(load, fp8_inp
     """aiter's shuffled GEMM keeps the FP8 input, so the scales must be in its layout."""
     set_speeds(monkeypatch, UP_TO_8 | {("triton", "FP8"): lambda tokens: 20.0})
     engine, layer = load(gpu=MI300X, ROCM_MOE_STRICT="1")
-    assert "triton beat SGLang's norm at M=1-8 (5 vs 10 us)" in engine.why(INPUT)
+    assert "beat SGLang's norm at M=1 (5 vs 10 us), 2-8 (5 vs 10 us);" in engine.why(INPUT)
     assert "aiter norms the query and the latent in one launch" in engine.why(QUERY)
     norm, linear = layer.input_layernorm, layer.self_attn.fused_qkv_a_proj_with_mqa
     plan = PLANS[linear.rocm_moe_decision.key]

@@ -33,7 +33,9 @@ class Work:
     operator_name: str
     problem: Any
     layers: tuple[str, ...]
-    engine: EngineKernel | None = None  # of a fused block, which follows from its parts
+    engine: EngineKernel | None = (
+        None  # of a fused block or norm, which follows from its neighbours
+    )
 
     @property
     def operator(self) -> Operator[Any]:
@@ -47,7 +49,7 @@ class Work:
     @property
     def layer_names(self) -> str:
         """The layers in a few words, like "shared_experts.down_proj x58"."""
-        if not self.operator.owns_layout:
+        if self.operator_name not in ("linear", "norm_quant"):
             return counted(len(self.layers), "layer")
         names = dict.fromkeys(layer.split(".", 4)[-1] for layer in self.layers)
         return f"{'/'.join(names)} x{len(self.layers)}"
@@ -139,7 +141,9 @@ class Deployment:
             race = Race(work.operator, work.problem, plan, engine)
             remembered = RaceCache(self.settings.cache, host, self.policy.package).read()
             if any(results := race.recall(remembered, host.device)) or not race.pending(None):
-                left = plan.contenders if any(map(race.pending, results)) else ()
+                # The forms of input are raced in turns, so one with no result is never given.
+                forms = [results[0], *filter(None, results[1:])]
+                left = plan.contenders if any(map(race.pending, forms)) else ()
                 plan = replace(race.outcome(results), contenders=left)
                 entry = race.amend(entry, results, None)
         return plan, entry

@@ -7,26 +7,26 @@ import importlib.util
 import os
 import re
 import textwrap
+from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ..device import KNOWN_DEVICES, ROCM, Device
-from ..engines import block_policy
 from ..engines.policies import ENGINES, VLLM
 from ..files import InputError, check_output
 from ..libraries import triton_interprets
 from ..models.shard import Shard
 from ..operators import OPERATORS
-from ..report import Entry, batch_sizes, joined, left_to_engine
+from ..report import Entry, batch_sizes, joined
 from ..selection import Host
 from ..tuning.aiter_tables import AiterTables, installed_tables
 from ..tuning.tables.families import ALL_FAMILIES, FAMILIES
 from . import machine, workload
 from .arguments import add_command
-from .blocks import blocks_of
 from .child import Child, ChildFailedError
 from .deployment import Deployment, Work
+from .fusions import fusions_of
 from .loading import LoadError, as_loaded
 from .output import FINDING, OK, Outcome, counted
 from .untuned import table_rows, write_untuned
@@ -112,8 +112,8 @@ def _explain(arguments: argparse.Namespace) -> Outcome:
     notes += _assumptions(deployment, host, tables)
 
     works = workload.works_of(arguments, shard, deployment, host)
-    blocks = blocks_of(works, shard, deployment, host, tables)
-    works += blocks.works
+    fusions = fusions_of(works, shard, deployment, host, tables)
+    works += fusions.works
     works.sort(key=lambda work: list(OPERATORS).index(work.operator_name))
     plans, entries, lines = {}, [], []
     for work in works:
@@ -135,11 +135,13 @@ def _explain(arguments: argparse.Namespace) -> Outcome:
             }
         )
         lines += ["", *_paragraph(work, entry, contenders, tuned)]
-    for reason, layers in blocks.refused.items():
-        entry = left_to_engine("block", block_policy.SHAPE, reason)
+    unfused: Counter[tuple[str, str]] = Counter()
+    for entry, layers in fusions.refused.items():
         unplanned = {"changes": False, "contenders": (), "problem": {}, "aiter_tuned": {}}
         entries.append(entry.as_json(layers) | unplanned)
-        lines += ["", f"block ({counted(len(layers), 'layer')}): not fused", f"  {reason}"]
+        unfused[entry.operator, entry.passed_over[0][1]] += len(layers)
+    for (operator, reason), count in unfused.items():
+        lines += ["", f"{operator} ({counted(count, 'layer')}): not fused", f"  {reason}"]
     said = verdict(arguments, shard, deployment, host, plans)
     outcome = _outcome(OK, said, shard, deployment, host, notes)
     data = outcome.data | {"entries": entries}

@@ -17,6 +17,8 @@ from .bench.launch import SERVABLE_MODELS
 from .deployment import Deployment, Work
 from .output import counted
 
+_NOUNS = {"linear": "linear", "norm_quant": "norm"}  # of which a model has several shapes
+
 
 def changes_kernel(plan: Plan | None, deployment: Deployment, host: Host) -> bool:
     """Whether a plan runs anything but the engine's kernel, or the aiter call that it makes."""
@@ -43,7 +45,7 @@ def verdict(
     line = f"the plugin changes {changed.total()} of {counted(len(plans), 'kernel')} here"
     if changed:
         moves = (
-            f"{counted(count, name) if name == 'linear' else f'the {name}'} to {backend}"
+            f"{counted(count, _NOUNS[name]) if name in _NOUNS else f'the {name}'} to {backend}"
             for (name, backend), count in changed.items()
         )
         line += f" ({', '.join(moves)})"

@@ -7,15 +7,16 @@ and `explain`, `check` and `tune` take them from a model's configuration.
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from ..models.shard import SharedExperts, SharedLayout
-from ..selection import EngineKernel, Host
+from ..selection import EngineKernel, Host, Plan
 from ..settings import Settings
 from .block_policy import Block, Parts
+from .norm_policy import Norm
 
 SIXTEEN_BIT_INPUTS = "the checkpoint asks for FP4 activations; they stay in 16 bits here"
 
@@ -94,6 +95,10 @@ class Policy:
 
     def block(self, parts: Parts, dtype: str, situation: Situation) -> Block | str:
         """Return the fused block for these layers, or why they run apart."""
+        raise NotImplementedError
+
+    def norm(self, norm: Norm, linears: Sequence[Plan], situation: Situation) -> EngineKernel | str:
+        """Return the engine's norm before linears with these plans, or why it is not fused."""
         raise NotImplementedError
 
     def _by_device(

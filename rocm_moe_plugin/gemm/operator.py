@@ -28,6 +28,12 @@ SCALE_COPY_US = 1.0  # one more launch, to transpose the activation scales
 NOTABLE_LOSS = 1.03
 
 
+def linear_spans(limit: int) -> list[range]:
+    """Return the ranges of batch sizes that share a launch: 1, 2 to 8, and then doubling."""
+    first, *rest = doubling_spans(bucket(2), limit)
+    return [span for span in (first[:1], first[1:], *rest) if span]
+
+
 class LinearOperator(Operator[LinearProblem]):
     name = "linear"
     backends = BACKENDS
@@ -156,8 +162,7 @@ class LinearOperator(Operator[LinearProblem]):
         return {name: getattr(problem, name) for name in names}
 
     def spans(self, problem: LinearProblem) -> list[range]:
-        first, *rest = doubling_spans(bucket(2), problem.max_tokens)
-        return [span for span in (first[:1], first[1:], *rest) if span]
+        return linear_spans(problem.max_tokens)
 
     def timed_case(self) -> type[TimedLinear]:
         from .timed_case import TimedLinear

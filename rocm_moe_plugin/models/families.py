@@ -41,6 +41,7 @@ class Family:
 
     fixed: Mapping[str, object] = field(default_factory=dict)  # whatever config.json says
     defaults: Mapping[str, object] = field(default_factory=dict)  # where it says nothing
+    unusual_norm: str | None = None  # the class of its layers' norms, if not a plain RMSNorm
     biased_experts: bool = False
     interleaved_experts: bool = False  # the rows of w13 alternate gate and up
     known_attention: bool = True  # `layers.py` has the shapes of its attention linears
@@ -206,6 +207,7 @@ FAMILIES = (
         model_types=("qwen3_5_moe_text", "qwen3_5_moe", "qwen3_next"),
         vllm_fusion="always",
         sglang_fusion="with aiter",
+        unusual_norm="GemmaRMSNorm",
         shared_expert="shared_expert",
         defaults={"attn_output_gate": True, "full_attention_interval": 4},
     ),

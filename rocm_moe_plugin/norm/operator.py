@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..device import Device
 from ..formats.spec import PLAIN
-from ..gemm.triton_launch import bucket
-from ..operator_base import Context, Operator, Trial, doubling_spans
+from ..gemm.operator import linear_spans
+from ..operator_base import Context, Operator, Trial
 from ..selection import Plan
 from .backends import BACKENDS
 from .problem import NormQuantProblem
@@ -51,7 +51,7 @@ class NormQuantOperator(Operator[NormQuantProblem]):
         return {name: getattr(problem, name) for name in names}
 
     def spans(self, problem: NormQuantProblem) -> list[range]:
-        return doubling_spans(bucket(1), problem.max_tokens)  # the linear's
+        return linear_spans(problem.max_tokens)
 
     def bytes_per_token(self, problem: NormQuantProblem) -> int:
         return 10 * problem.hidden + 4 * problem.n

@@ -20,9 +20,9 @@ MOE = {"n_routed_experts": 8, "num_experts_per_tok": 2}
 def check(rocm_moe, model, kernels, tables):
     write_table(tables["bpreshuffle"], MI355X, [(384, 256)])
 
-    def run(**fields):
+    def run(*options, **fields):
         flags = "--engine=none", "--max-tokens=64", "--jobs=1", "--json"
-        result = rocm_moe("check", model(**fields), *flags)
+        result = rocm_moe("check", model(**fields), *flags, *options)
         cases = result.json["kernels"]
         result.cases = {(c["shape"], c["backend"], c["layout"]): c for c in cases}
         result.failed = [name for name, case in result.cases.items() if case["fault"]]
@@ -47,6 +47,19 @@ def test_every_usable_backend_is_checked_at_decode_and_prefill_sizes(check, pret
     assert result.cases["384x256", "aiter", "bpreshuffle"]["tokens"] == [1, 15, 16, 63, 64]
     assert result.json["switches"]["ROCM_MOE_STRICT"] == "1"
     assert result.json["device"]["arch"] == "gfx950" and "torch" in result.json["versions"]
+
+
+def test_a_norm_that_serving_would_fuse_is_checked(check, pretend, monkeypatch):
+    from rocm_moe_plugin.norm import triton_backend
+
+    def unscaled(x, residual, weight, epsilon, out):
+        right(x, residual, weight * 2, epsilon, out)
+
+    pretend(MI250X)
+    case, right = ("256 with a residual", "triton", None), triton_backend.norm_quant
+    assert check("--no-aiter").cases[case]["tokens"] == [1, 16, 64]
+    monkeypatch.setattr(triton_backend, "norm_quant", unscaled)
+    assert check("--no-aiter").failed == [case]
 
 
 def test_a_kernel_that_is_wrong_only_in_prefill_is_a_finding(check, pretend):

@@ -129,7 +129,7 @@ def test_the_experts_problem_has_the_activation_and_bias(explain):
         (["--device", "mi355x"], "changes 1 of 10 kernels here (1 linear to aiter); "),
         (
             ["--device", "mi300x", "--no-aiter"],
-            "changes 11 of 11 kernels here (the router to triton, 8 linears to triton, the experts",
+            "changes 14 of 14 kernels here (the router to triton, 8 linears to triton, the experts",
         ),
     ],
 )
@@ -161,6 +161,14 @@ def test_a_remembered_race_is_followed_and_its_rest_is_still_to_come(explain, tm
     entry = explain("mi355x")["3072x1536"]
     assert [(swap["last"], swap["backend"]) for swap in entry["swaps"]] == [(16, "triton")]
     assert entry["contenders"] == ["triton"]
+
+
+def test_a_finished_race_is_not_announced_for_an_input_that_never_comes(explain, tmp_path):
+    problem, gpu = LinearProblem(n=3072, k=1536, fp8=MI355X.fp8), KNOWN_DEVICES["mi355x"]
+    rival = {"default": "aiter", "engine_kernel": "AiterFp8BlockScaledMMKernel"}
+    won = measured(problem, {16: "triton"}, gpu, layout="bpreshuffle", **rival)
+    RaceCache(tmp_path / "races", Host.assumed(gpu), "vllm").remember(won)
+    assert explain("mi355x", "--max-tokens", 16)["3072x1536"]["contenders"] == []
 
 
 def test_it_says_where_aiters_tables_show_a_choice_to_lose(explain, configs):

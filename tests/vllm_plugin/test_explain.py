@@ -49,6 +49,7 @@ MACHINES = {
     "MI250X": (MI250X, NO_AITER),
     "R9700": (R9700, AITER),
 }
+BY_NAME = ("linear", "norm_quant")
 # Some of the tiny models' shapes, whole and at TP2. The shuffled GEMM is half a microsecond ahead.
 TUNED = [(704, 256), (256, 256), (512, 256), (768, 256), (384, 256), (256, 128)]
 
@@ -115,13 +116,12 @@ def start_up_report(vllm, monkeypatch):
 def by_layer(report):
     """Each layer's entry, but for a remark on vLLM itself. MoE layers go by their number."""
     return {
-        (entry["operator"], name if entry["operator"] == "linear" else name.split(".")[2]): {
+        (entry["operator"], name if entry["operator"] in BY_NAME else name.split(".")[2]): {
             **{key: entry[key] for key in ("shape", "backend", "layout", "passed_over")},
             "notes": [note for note in entry["notes"] if "rounds the correction bias" not in note],
         }
         for entry in report["entries"]
         for name in entry["layers"]
-        if entry["operator"] != "norm_quant"  # which `explain` does not forecast
     }
 
 

@@ -25,9 +25,9 @@ from ...tuning.tables.lint import lint
 from ...versions import installed_versions
 from .. import machine, workload
 from ..arguments import add_command, add_process_options
-from ..blocks import blocks_of
 from ..child import Child, ChildFailedError
 from ..deployment import Deployment, Work
+from ..fusions import fusions_of
 from ..loading import as_loaded
 from ..output import FINDING, INTERRUPTED, OK, Outcome, columns, counted, progress
 from . import hooks
@@ -112,7 +112,7 @@ def _check_machine(
                 deployment = replace(deployment, aiter_off=reason)
             loaded = as_loaded(shard, deployment, host)
             works = workload.works_of(arguments, loaded, deployment, host)
-            works += blocks_of(works, loaded, deployment, host, installed_tables()).works
+            works += fusions_of(works, loaded, deployment, host, installed_tables()).works
             _check_kernels(child, works, deployment, arguments.jobs, checkup)
         except ChildFailedError as error:
             checkup.findings.append(str(error))

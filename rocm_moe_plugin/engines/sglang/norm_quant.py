@@ -12,18 +12,15 @@ from typing import Any
 import torch
 from sglang.srt.layers.layernorm import RMSNorm
 
-from ...formats.spec import PLAIN
-from ...models.families import family_of
-from ...norm.backends import shape_refusal
 from ...norm.dispatch import operands_refusal, run_norm_quant
 from ...norm.operator import NORM_QUANT
 from ...norm.problem import NormQuantProblem
 from ...report import left_to_engine
-from ...selection import ENGINE, EngineKernel, Host
+from ...selection import ENGINE
 from ...tensors import dtype_name
-from ..norm_readers import LINEAR_NOT_SERVED, FeedingNorm, feeding_norms
+from ..norm_policy import Norm, Readers, feeding_norms
 from ..planner import PLANS, Planner
-from . import linear_op
+from . import linear_op, policy
 from .hooks import Wrappers
 from .server_facts import architecture, compute_device, max_tokens, release
 from .weights import block_fp8_method
@@ -42,60 +39,41 @@ def wrappers(planner: Planner) -> Wrappers:
 def plan_norms(planner: Planner, runner: Any, off: str | None) -> list[ServedNorm]:
     """Plan a model's norms and enter them in the race. `off` is why none is to be fused."""
     where, norms = compute_device(runner), []
-    host = planner.host(where)
-    engine = EngineKernel("SGLang's norm", is_aiter=not host.aiter_off, layout=PLAIN)
-    for norm in () if runner.is_draft_worker else feeding_norms(runner.model):
-        if not block_fp8_method(linear := norm.linears[0]):
+    if not off and release(planner.settings) < (1, 0):
+        off = "the plugin fuses it from SGLang 1.0 on"
+    for name, module, readers in () if runner.is_draft_worker else feeding_norms(runner.model):
+        if not block_fp8_method(linear := runner.model.get_submodule(readers.linears[0])):
             continue
         problem = NormQuantProblem(
             hidden=linear.weight.shape[1],
             n=linear.weight.shape[0],
             fp8=dtype_name(linear.weight.dtype),
             dtype=dtype_name(runner.model_config.dtype),
-            has_residual=norm.has_residual,
+            has_residual=readers.has_residual,
             max_tokens=max_tokens(runner),
         )
-        reason = off or _model_refusal(planner, runner) or _aiter_refusal(norm, host)
-        if reason := reason or _layer_refusal(norm, problem):
-            planner.report.layers[norm.name] = left_to_engine(NORM_QUANT.name, str(problem), reason)
+        engine = off or policy.norm_kernel(
+            _describe(module, problem, readers),
+            architecture(runner),
+            planner.host(where),
+            feeds_ours=hasattr(linear, "rocm_moe_decision"),
+        )
+        if isinstance(engine, str):
+            planner.report.layers[name] = left_to_engine(NORM_QUANT.name, str(problem), engine)
             continue
         decision = planner.plan(NORM_QUANT, problem, engine, where)
-        planner.report.layers[norm.name] = decision.entry
+        planner.report.layers[name] = decision.entry
         if decision.race or decision.plan.backends != {ENGINE}:
             linear.rocm_moe_norm = decision.key
-            norms.append(served := ServedNorm(norm.module, linear, problem, decision.key))
-            planner.enter(decision, norm.name, served.bind)
+            norms.append(served := ServedNorm(module, linear, problem, decision.key))
+            planner.enter(decision, name, served.bind)
     return norms
 
 
-def _model_refusal(planner: Planner, runner: Any) -> str | None:
-    if release(planner.settings) < (1, 0):
-        return "the plugin fuses it from SGLang 1.0 on"
-    # In these families, nothing changes a norm's result in place before the linear reads it.
-    if not family_of(name := architecture(runner)).shuffleable:
-        return f"{name} is not on the allow-list"
-    return None
-
-
-def _aiter_refusal(norm: FeedingNorm, host: Host) -> str | None:
-    if host.aiter_off:
-        return None
-    if host.device.arch != "gfx942":
-        return f"with aiter on {host.device.arch}, fusing norms is left to SGLang"
-    return None if norm.has_residual else "aiter norms the query and the latent in one launch"
-
-
-def _layer_refusal(norm: FeedingNorm, problem: NormQuantProblem) -> str | None:
-    module = norm.module
+def _describe(module: Any, problem: NormQuantProblem, readers: Readers) -> Norm:
     if type(module) is not RMSNorm or any(getattr(module, n, None) for n in _OTHER_ARITHMETIC):
-        return f"this {type(module).__name__} is not a plain RMSNorm"
-    if not hasattr(norm.linears[0], "rocm_moe_decision"):
-        return LINEAR_NOT_SERVED
-    if len(norm.linears) > 1:
-        return "it feeds two linears, which may want their scales in different layouts"
-    if {problem.dtype, dtype_name(module.weight.dtype)} != {"bfloat16"}:
-        return "it is not in bf16, which SGLang's linears write from FP8 input"
-    return shape_refusal(problem.hidden, problem.dtype)
+        return Norm(problem, readers, None, type(module).__name__, problem.dtype)
+    return Norm(problem, readers, module.variance_epsilon, None, dtype_name(module.weight.dtype))
 
 
 class ServedNorm:

@@ -6,7 +6,7 @@ The hooks call these with facts from the running server, and the commands with p
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,12 +26,14 @@ from ...formats.spec import (
 from ...gemm.problem import LinearProblem
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
-from ...selection import EngineKernel, Host
+from ...norm.backends import shape_refusal
+from ...selection import ENGINE, EngineKernel, Host, Plan
 from ...settings import Settings
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
 from ..allow_list import SHUFFLEABLE
 from ..block_policy import Block, Parts, pose_block
+from ..norm_policy import LINEAR_NOT_SERVED, Norm
 from ..policy import SIXTEEN_BIT_INPUTS, Policy, Situation
 from .flags import TRUE_VALUES, is_on
 
@@ -263,6 +265,28 @@ def block_refusal(ep: int) -> str | None:
     return "under expert parallelism, SGLang maps the router's picks" if ep > 1 else None
 
 
+def norm_kernel(
+    norm: Norm, architecture: str, host: Host, *, feeds_ours: bool
+) -> EngineKernel | str:
+    """Return SGLang's norm, or why it must stay."""
+    problem, aiter = norm.problem, not host.aiter_off
+    # In these families, nothing changes a norm's result in place before the linear reads it.
+    if architecture not in SHUFFLEABLE:
+        return f"{architecture} is not on the allow-list"
+    if aiter and host.device.arch != "gfx942":
+        return f"with aiter on {host.device.arch}, fusing norms is left to SGLang"
+    if aiter and not problem.has_residual:
+        return "aiter norms the query and the latent in one launch"
+    if reason := norm.kind_refusal() or (not feeds_ours and LINEAR_NOT_SERVED):
+        return reason
+    if len(norm.readers.linears) > 1:
+        return "it feeds two linears, which may want their scales in different layouts"
+    if {problem.dtype, norm.weight_dtype} != {"bfloat16"}:
+        return "it is not in bf16, which SGLang's linears write from FP8 input"
+    kernel = EngineKernel("SGLang's norm", is_aiter=aiter, layout=PLAIN)
+    return shape_refusal(problem.hidden, problem.dtype) or kernel
+
+
 def triton_config_key(problem: ExpertsProblem) -> tuple[int, str, int]:
     """Return the N, dtype and block size under which SGLang files its experts' tuning."""
     if problem.format.is_four_bit:
@@ -354,6 +378,15 @@ class SglangPolicy(Policy):
     def block(self, parts: Parts, dtype: str, situation: Situation) -> Block | str:
         routed = parts._replace(shared=())  # a shared expert that is not stacked stays the model's
         return block_refusal(situation.ep) or pose_block(routed, situation.settings)
+
+    def norm(self, norm: Norm, linears: Sequence[Plan], situation: Situation) -> EngineKernel | str:
+        model, host = situation.architecture, situation.host
+        fused = host.device.is_amd and model == "GlmMoeDsaForCausalLM"
+        defaults = {"enable_aiter_allreduce_fusion": fused}
+        ours = any(plan.backends != {ENGINE} or plan.contenders for plan in linears)
+        return option_refusal("norm_quant", situation.settings, defaults.get) or norm_kernel(
+            norm, model, host, feeds_ours=ours
+        )
 
     def _has_tuned(self, problem: ExpertsProblem, host: Host) -> bool:
         width, dtype, block = triton_config_key(problem)

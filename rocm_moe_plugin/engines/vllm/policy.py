@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,12 +33,14 @@ from ...formats.spec import (
 from ...gemm.problem import LinearProblem
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
-from ...selection import AITER_ARCHS, EngineKernel
+from ...norm.backends import shape_refusal
+from ...selection import AITER_ARCHS, ENGINE, EngineKernel, Plan
 from ...settings import Settings
 from ...topk.backends import aiter_groups_refusal
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
 from ..block_policy import Block, Parts, pose_block
+from ..norm_policy import LINEAR_NOT_SERVED, Norm
 from ..policy import SIXTEEN_BIT_INPUTS, Policy, Situation, width_refusal
 
 OTHER_FORMAT = "they are not INT4, MXFP4, or FP8 with block or per-channel scales"
@@ -46,6 +48,9 @@ SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts
 AITER_SHARED_ROUTER = "vLLM has a router of its own for softmax with fused shared experts"
 MONOLITHIC = "the experts' kernel does its own routing"
 NO_KERNEL = "nothing: vLLM has no kernel for them"
+NOT_COMPILED = "vLLM does not compile this model"
+INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
+_FUSED_EPSILONS = (1e-5, 1e-6)  # vLLM has patterns for these alone
 _EXPERTS_METHODS = {  # the checkpoints' `quant_method`s that the hooks take, by element
     "e4m3": ("fp8", "compressed-tensors", "quark"),
     "e2m1": ("fp8", "compressed-tensors", "quark", "mxfp4"),
@@ -114,6 +119,24 @@ def block_refusal(dtype: str, has_shared_expert: bool) -> str | None:
     return None
 
 
+def norm_kernel(
+    norm: Norm, *, feeds_ours: bool, aiter: bool, fuse_norm_quant: bool, fuse_allreduce_rms: bool
+) -> EngineKernel | str:
+    """Return the norm of a compiled model, or why it must stay. The last two are vLLM's passes."""
+    problem, readers = norm.problem, norm.readers
+    if fuse_allreduce_rms and readers.has_residual:
+        return "vLLM fuses it with the all-reduce (fuse_allreduce_rms)"
+    has_one_reader = len(readers.linears) == 1 and not readers.has_indexer
+    if aiter and fuse_norm_quant and norm.epsilon in _FUSED_EPSILONS and has_one_reader:
+        return "vLLM fuses it with aiter's quantiser (fuse_norm_quant)"
+    if norm.weight_dtype != problem.dtype:
+        return f"its weight is {norm.weight_dtype}, not {problem.dtype}"
+    if reason := norm.kind_refusal() or shape_refusal(problem.hidden, problem.dtype):
+        return reason
+    # With no layout there is no race: Inductor's norm exists only inside a graph.
+    return EngineKernel("vLLM's norm", is_aiter=aiter) if feeds_ours else LINEAR_NOT_SERVED
+
+
 def triton_config_key(spec: WeightFormat) -> tuple[str, int]:
     """Return the type and block size (0 for none) under which vLLM files its Triton tuning."""
     return ("fp8_w8a8", spec.group or 0) if spec.is_fp8 else ("int4_w4a16", 0)
@@ -162,7 +185,7 @@ class VllmPolicy(Policy):
         problem = replace(problem, has_bias=False)  # the hook adds it after the GEMM
         if not family_of(situation.architecture).vllm_compiles:
             return problem
-        fused = situation.tp > 1 and situation.runs_aiter
+        fused = _fuses_all_reduce(situation)
         return replace(problem, copies_scales=copies_scales(layer, fused_all_reduce=fused))
 
     def shared_layout(self, shared: SharedExperts, situation: Situation) -> SharedLayout:
@@ -247,10 +270,27 @@ class VllmPolicy(Policy):
     def block(self, parts: Parts, dtype: str, situation: Situation) -> Block | str:
         return block_refusal(dtype, bool(parts.shared)) or pose_block(parts, situation.settings)
 
+    def norm(self, norm: Norm, linears: Sequence[Plan], situation: Situation) -> EngineKernel | str:
+        if not family_of(situation.architecture).vllm_compiles:
+            return NOT_COMPILED
+        if situation.quant_method == "quark" and situation.host.aiter_off:
+            return INDUCTOR_QUANTIZES  # vLLM does not see that Quark's scales are by block
+        return norm_kernel(
+            norm,
+            feeds_ours=any(plan.backend != ENGINE or plan.shared for plan in linears),
+            aiter=not situation.host.aiter_off,
+            fuse_norm_quant=True,
+            fuse_allreduce_rms=_fuses_all_reduce(situation),
+        )
+
     def inputs_refusal(self, environ: Mapping[str, str]) -> str | None:
         """Return why 16-bit activations may not stand in for those that a checkpoint asks for."""
         strict = environ.get("VLLM_STRICT_QUANT_SCHEME", "0") != "0"
         return "VLLM_STRICT_QUANT_SCHEME=1 forbids 16-bit activations" if strict else None
+
+
+def _fuses_all_reduce(situation: Situation) -> bool:
+    return situation.tp > 1 and situation.runs_aiter
 
 
 def _aiter_experts(problem: ExpertsProblem, situation: Situation) -> str | None:

@@ -1,0 +1,98 @@
+"""The MoE blocks and the norms that a server would fuse, from the plans of its other layers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, product
+from typing import NamedTuple
+
+from ..engines import block_policy
+from ..engines.block_policy import Part, Parts
+from ..engines.norm_policy import NORMS, Norm, readers_of
+from ..models.shard import Shard
+from ..norm.problem import NormQuantProblem
+from ..report import Entry, left_to_engine
+from ..selection import Host
+from ..tuning.aiter_tables import AiterTables
+from .deployment import Deployment, Work
+
+Planned = dict[tuple[str, str], Part]  # by an operator's name and a layer's
+Posed = Iterator[tuple[Work | Entry, str]]  # for each layer, its work or why it has none; its name
+
+
+class Fusions(NamedTuple):
+    works: list[Work]
+    refused: dict[Entry, list[str]]  # the blocks and norms that are not fused
+
+
+def fusions_of(
+    works: list[Work], shard: Shard, deployment: Deployment, host: Host, tables: AiterTables
+) -> Fusions:
+    """Return the blocks and norms of a loaded shard, given the `works` of its other layers."""
+    planned: Planned = {}
+    for work in works:
+        if plan := deployment.before_race(work, host, tables)[0]:
+            planned |= {(work.operator_name, n): Part(work.problem, plan) for n in work.layers}
+    layers: dict[Work | Entry, list[str]] = defaultdict(list)
+    blocks = _blocks(planned, shard, deployment, host)
+    for posed, name in chain(blocks, _norms(works, planned, shard, deployment, host)):
+        layers[posed].append(name)
+    return Fusions(
+        [replace(w, layers=tuple(names)) for w, names in layers.items() if isinstance(w, Work)],
+        {entry: names for entry, names in layers.items() if isinstance(entry, Entry)},
+    )
+
+
+def _blocks(planned: Planned, shard: Shard, deployment: Deployment, host: Host) -> Posed:
+    if not (gate := shard.config.family.fused_gate):
+        return
+    layers = {*chain(*shard.linears.values(), *shard.unserved.values())}
+    off, situation = deployment.switched_off("block", host), deployment.situation(host)
+    for experts in chain(*shard.routers.values()):
+        name = experts.removesuffix(".experts")
+        shared = (f"{name}.shared_experts.{gemm}_proj" for gemm in ("gate_up", "down"))
+        parts = Parts(
+            planned.get(("router", experts)),
+            planned.get(("experts", experts)),
+            [planned.get(("linear", layer)) for layer in shared if layer in layers],
+            gate if gate == "float32" else shard.dtype,
+        )
+        block = off or deployment.policy.block(parts, shard.dtype, situation)
+        if isinstance(block, str):
+            yield left_to_engine("block", block_policy.SHAPE, block), name
+        else:
+            yield Work("block", block.problem, (), block.kernel), name
+
+
+def _norms(
+    works: list[Work], planned: Planned, shard: Shard, deployment: Deployment, host: Host
+) -> Posed:
+    linears = {name: w.problem for w in works if w.operator_name == "linear" for name in w.layers}
+    modules = {*linears, *chain(*shard.unserved.values())}
+    modules |= {name.rpartition(".")[0] for name in modules}
+    off, situation = deployment.switched_off("norm_quant", host), deployment.situation(host)
+    epsilon, unusual = (
+        shard.config.get("rms_norm_eps", default=1e-6),
+        shard.config.family.unusual_norm,
+    )
+    for layer, path in product(range(shard.num_layers), NORMS):
+        readers = readers_of(name := f"model.layers.{layer}.{path}", modules)
+        if not (readers and (linear := linears.get(readers.linears[0]))):
+            continue
+        problem = NormQuantProblem(
+            hidden=linear.k,
+            n=linear.n,
+            fp8=linear.fp8,
+            dtype=shard.dtype,
+            has_residual=readers.has_residual,
+            max_tokens=linear.max_tokens,
+        )
+        norm = Norm(problem, readers, None if unusual else epsilon, unusual, shard.dtype)
+        plans = [part.plan for each in readers.linears if (part := planned.get(("linear", each)))]
+        engine = off or deployment.policy.norm(norm, plans, situation)
+        if isinstance(engine, str):
+            yield left_to_engine("norm_quant", str(problem), engine), name
+        else:
+            yield Work("norm_quant", problem, (), engine), name
