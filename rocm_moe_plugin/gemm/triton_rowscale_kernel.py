@@ -33,6 +33,8 @@ def rowscale_tile(
     BLOCK_M: tl.constexpr = x.offsets.shape[0]
     STEP: tl.constexpr = 128 if GROUP is None else GROUP
     STEPS: tl.constexpr = 128 // STEP  # to a block of x
+    # Decode that widens nothing is bound by memory, so a turn reads whole 128-byte cache lines.
+    UNROLL: tl.constexpr = STEPS if NATIVE and BLOCK_M <= 16 and K % 128 == 0 else 1
     tl.static_assert(x.scale_ptr is not None or STEP == 128)
     k, column = tl.arange(0, STEP)[None, :], tl.arange(0, BLOCK_N)
     live = column < columns
@@ -48,22 +50,26 @@ def rowscale_tile(
 
     acc = tl.zeros((BLOCK_N, BLOCK_M) if WEIGHT_LEFT else (BLOCK_M, BLOCK_N), tl.float32)
     last = tl.minimum(last * STEPS, (K + STEP - 1) // STEP)
-    for step in tl.range(first * STEPS, last, num_stages=STAGES):
-        inside = k < (K - step * STEP if K % STEP else STEP)
-        w_ptrs = w_ptr + step * (16 * STEP if SHUFFLED else STEP) + w_offsets
-        values = tl.load(w_ptrs, inside, 0.0) if K % STEP else tl.load(w_ptrs)
-        q = tl.load(x.ptr + step * STEP + (x.offsets[:, None] + k), x.live[:, None] & inside, 0.0)
-        if x.scale_ptr is None:
-            q, scale = quantize_rows(q, FP8, NATIVE)
-        else:
-            scale = tl.load(x.scale_ptr + step // STEPS * x.scale_stride + x.scale_offsets)
-            scale = _head(scale, BLOCK_M)
-        if not NATIVE:
-            q, values = _widen_operands(q, values, FP8, W_SKIPS_LDS=False)
-        product = tl.dot(values, q.T) if WEIGHT_LEFT else tl.dot(q, values.T)
-        if GROUP is not None:
-            w_scale = tl.load(w_scale_ptrs + step * w.scale_stride_k, live, 0.0)
-            product *= w_scale[:, None] if WEIGHT_LEFT else w_scale[None, :]
-        acc += product * (scale[None, :] if WEIGHT_LEFT else scale[:, None])
+    for turn in tl.range(first * STEPS // UNROLL, last // UNROLL, num_stages=STAGES):
+        for part in tl.static_range(UNROLL):
+            step = turn * UNROLL + part
+            inside = k < (K - step * STEP if K % STEP else STEP)
+            w_ptrs = w_ptr + step * (16 * STEP if SHUFFLED else STEP) + w_offsets
+            values = tl.load(w_ptrs, inside, 0.0) if K % STEP else tl.load(w_ptrs)
+            q = tl.load(
+                x.ptr + step * STEP + (x.offsets[:, None] + k), x.live[:, None] & inside, 0.0
+            )
+            if x.scale_ptr is None:
+                q, scale = quantize_rows(q, FP8, NATIVE)
+            else:
+                scale = tl.load(x.scale_ptr + step // STEPS * x.scale_stride + x.scale_offsets)
+                scale = _head(scale, BLOCK_M)
+            if not NATIVE:
+                q, values = _widen_operands(q, values, FP8, W_SKIPS_LDS=False)
+            product = tl.dot(values, q.T) if WEIGHT_LEFT else tl.dot(q, values.T)
+            if GROUP is not None:
+                w_scale = tl.load(w_scale_ptrs + step * w.scale_stride_k, live, 0.0)
+                product *= w_scale[:, None] if WEIGHT_LEFT else w_scale[None, :]
+            acc += product * (scale[None, :] if WEIGHT_LEFT else scale[:, None])
     acc = acc.T if WEIGHT_LEFT else acc
     return acc * tl.load(w_scale_ptrs, live, 0.0)[None, :] if GROUP is None else acc
