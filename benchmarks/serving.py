@@ -29,7 +29,7 @@ from tests.harness.checkpoints import Size, model_config, write_config
 from tests.harness.engine import GPU_ENGINE, OFFLINE_ON_LOOPBACK, ON
 from tests.harness.expert_formats import INT4
 
-from .spans import profile_kernels, span_us, step_replays
+from .spans import idle_share, profile_kernels, span_us, step_replays
 from .timing import extra_bytes
 
 Stage = Literal["loaded", "raced", "ready"]
@@ -105,6 +105,9 @@ def _timed(llm: Any) -> dict[str, Any]:
         result[f"decode_kernels_batch_{batch}"] = len(steps[0])
     prefills = [profile_kernels(partial(_generate, llm, 1, PREFILL, 1)) for _ in range(5)]
     result["prefill_elapsed_us"] = round(median(map(span_us, prefills)))
+    result["prefill_idle_share"] = round(median(map(idle_share, prefills)), 3)
+    # The profiler adds to the host's time for each launch, so this one is without it.
+    result["prefill_wall_us"] = round(median(_generate(llm, 1, PREFILL, 1) for _ in range(9)) * 1e6)
     return result
 
 
