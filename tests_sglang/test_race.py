@@ -107,6 +107,13 @@ def test_a_few_tokens_go_to_our_router_and_more_to_sglangs(gpu, race, checkpoint
         assert aiter == (tokens > 1)
 
 
+@pytest.mark.parametrize(("host_us", "backend"), [(0.0, "triton"), (30.0, "engine")])
+def test_a_short_prefill_stays_with_sglang_if_launching_ours_costs_the_gain(host_us, backend, race):
+    speeds = {"engine": lambda m: 10.0, "triton": lambda m: 5.0, ("triton", "host"): host_us}
+    engine, _, _ = race("linear", MI300X, speeds, 256)
+    assert ("keeps M=129" in engine.why("o_proj")) == (backend == "engine"), engine.why("o_proj")
+
+
 @pytest.mark.parametrize(("operator", "layer"), [("experts", ".experts"), ("linear", "o_proj")])
 def test_aiter_stays_unless_it_is_beaten_by_three_percent(operator, layer, race):
     engine, _, _ = race(operator, MI300X, TOO_CLOSE, 1)

@@ -19,7 +19,7 @@ from ..operator_base import Context, Operator, P, Trial
 from ..operators import OPERATORS
 from ..race import timer
 from ..race.cache import RaceCache
-from ..race.heats import Bind, Entrant, Heats
+from ..race.heats import GRAPH_TOKENS, Bind, Entrant, Heats
 from ..race.race import Race
 from ..race.ranks import Gather, settle
 from ..report import Entry, RaceCost, Report
@@ -78,10 +78,18 @@ class Planner:
     """One process's decisions. Each check runs once, so a reloaded weight keeps its plan."""
 
     def __init__(
-        self, settings: Settings, engine: str, aiter_off: str | None, package: str = "engine"
+        self,
+        settings: Settings,
+        engine: str,
+        aiter_off: str | None,
+        package: str = "engine",
+        graph_tokens: int = GRAPH_TOKENS,
     ) -> None:
-        """`engine` is its name and version for the report, and `package` names its races' cache."""
-        self.settings, self._package = settings, package
+        """`engine` is its name and version for the report, and `package` names its races' cache.
+
+        Batches over `graph_tokens` are raced as the eager calls that they usually are.
+        """
+        self.settings, self._package, self.graph_tokens = settings, package, graph_tokens
         self.tuning = load_tuning(settings.tuning)
         self.report = Report(engine)
         self.missing_hooks: dict[str, str] = {}  # by operator, why the engine could not be hooked
@@ -183,7 +191,8 @@ class Planner:
 
         def run(mine: list[Entrant]) -> None:
             with torch.no_grad():
-                Heats(where, cache, PLANS, self._check_contender, cost, budget).run(mine)
+                check = self._check_contender
+                Heats(where, cache, PLANS, check, cost, budget, self.graph_tokens).run(mine)
 
         settle(entrants, gather, run, self._check_contender, cache)
         cost.seconds += time.perf_counter() - start

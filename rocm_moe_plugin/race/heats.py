@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 TIMING_SECONDS = 30.0
 COMPILING_SECONDS = 120.0  # self-checks included. A compilation that has begun is not cut off
 DECODE_TOKENS = 128  # most is gained up to here, so these batches are raced first
-GRAPH_TOKENS = 512  # by default, neither engine captures a graph for a longer batch
+GRAPH_TOKENS = 512  # by default, an engine captures no graph for a longer batch
 MAX_CALLS = 64  # in a replay
 TOKENS_PER_REPLAY = 1 << 14
 MAX_DISTURBED = 3  # races in a row on a busy GPU, after which no other is tried
@@ -119,7 +119,9 @@ class Heats:
         check: Check,
         cost: RaceCost,
         budget: float = 1.0,  # the share of the time limits that `cost` may reach
+        graph_tokens: int = GRAPH_TOKENS,  # for longer batches, the host's time counts
     ) -> None:
+        self._graph_tokens = graph_tokens
         self._limits = TIMING_SECONDS * budget, COMPILING_SECONDS * budget
         self._cache, self._plans, self._check, self._cost = cache, plans, check, cost
         self._timer, self._versions = timer.cold_timer(where), installed_versions()
@@ -252,7 +254,8 @@ class Heats:
                 samples = self._timer(pair)
                 if not any(is_disturbed(each, len(runs)) for each in samples):
                     self._disturbed = 0
-                    host = [timer.host_us(calls) if tokens > GRAPH_TOKENS else 0 for calls in pair]
+                    eager = tokens > self._graph_tokens
+                    host = [timer.host_us(calls) if eager else 0 for calls in pair]
                     return list(map(Timing, samples, host))
         raise _DisturbedError
 

@@ -68,7 +68,8 @@ class Engine:
         from rocm_moe_plugin.engines.sglang import router
 
         aiter_off = None if switches.get("SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
-        self.planner.__init__(Settings.read(os.environ | switches), "SGLang", aiter_off)
+        settings, graph_tokens = Settings.read(os.environ | switches), self.planner.graph_tokens
+        self.planner.__init__(settings, "SGLang", aiter_off, graph_tokens=graph_tokens)
         router.plans.clear()
         # Checking our own kernels takes seconds when they are interpreted; the servers do it.
         check = type(self.planner).run_check

@@ -17,6 +17,7 @@ from ..patches import Patch
 from ..planner import Planner, warn_or_raise
 from .flags import is_on
 from .hooks import Hook, HookRegistry, register, stand_down, stand_down_if_unapplied
+from .policy import GRAPH_TOKENS
 from .server_facts import release
 
 OLDEST, FIRST_UNKNOWN = (0, 5, 11), (1, 1)
@@ -37,7 +38,7 @@ def install(settings: Settings) -> Planner | None:
 
     uninstall()
     aiter_off = None if is_on(os.environ, "SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
-    planner = Planner(settings, f"SGLang {sglang.__version__}", aiter_off, "sglang")
+    planner = Planner(settings, f"SGLang {sglang.__version__}", aiter_off, "sglang", GRAPH_TOKENS)
     if not _attach("loading", planner, hooks):
         return None
     for operator in OPERATORS:
