@@ -13,7 +13,7 @@ from ..device import Device
 from ..formats.spec import BLOCK, BLOCK_FP8, WeightFormat
 from ..gemm.problem import blocks
 from ..gemm.triton_four_bit_launch import four_bit_launch
-from ..gemm.triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch
+from ..gemm.triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch, gains_from_long_steps
 from .triton_gemv_launch import down_tile, gate_up_tile
 
 CHUNK_ELEMENTS = 1 << 29  # of the largest intermediate, which is 1 GiB of bf16
@@ -97,7 +97,7 @@ def tile_settings(
     elif device.is_amd:
         gate_up = down = _amd(device, rows)
         if device.is_cdna and down.block_m == 16:
-            gate_up, down = _cdna_decode(down, bool(search), hidden, width, spec, w2_spec)
+            gate_up, down = _cdna_decode(device, down, bool(search), hidden, width, spec, w2_spec)
     else:  # the interpreter's time goes by steps, not by their size
         down = Launch(16 if search else 64, BLOCK)
         gate_up = replace(down, quantizes=bool(search))
@@ -208,17 +208,22 @@ def _nvidia(device: Device, rows: float, search: bool, programs: int) -> tuple[L
 
 
 def _cdna_decode(
-    tile: Launch, search: bool, hidden: int, width: int, w13: WeightFormat, w2: WeightFormat
+    device: Device,
+    tile: Launch,
+    search: bool,
+    hidden: int,
+    width: int,
+    w13: WeightFormat,
+    w2: WeightFormat,
 ) -> tuple[Launch, Launch]:
     """Return the tiles of `gate_up` and `down`, with long steps where the format takes them."""
     gate_up = down = tile
-    if takes_long_steps(w13, width, hidden):
-        block_m = (
-            8 if search else 16
-        )  # with no sort, `gate_up` quantises, which folding makes cheap
+    if takes_long_steps(w13, width, hidden) and gains_from_long_steps(device, quantizes=search):
+        # With no sort, `gate_up` quantises, which folding makes cheap.
+        block_m = 8 if search else 16
         gate_up = replace(tile, block_m=block_m, stages=1, quantizes=search, block_k=256)
         down = replace(tile, block_m=block_m)
-    if takes_long_steps(w2, BLOCK, width):
+    if takes_long_steps(w2, BLOCK, width) and gains_from_long_steps(device, quantizes=False):
         down = replace(down, stages=1, block_k=256)
     return gate_up, down
 

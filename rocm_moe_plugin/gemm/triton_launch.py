@@ -92,6 +92,14 @@ def even_splits(steps: int, wanted: int) -> int:
     return -(-steps // longest)
 
 
+def gains_from_long_steps(device: Device, quantizes: bool) -> bool:
+    """Return whether `decode_tile`, as compiled for an AMD GPU, has a step's loads all in flight.
+
+    Where FP8 input must be widened, each of its blocks is waited for before the weights are loaded.
+    """
+    return device.is_cdna and (quantizes or device.has_fp8_matmul(device.fp8))
+
+
 def _nvidia(device: Device, m: int, n: int, k: int, shuffled: bool, quantized: bool) -> Launch:
     cus = device.compute_units
     # Every tile quantises the same input again. That beats a launch of its own for a few rows,
@@ -134,9 +142,8 @@ def _nvidia(device: Device, m: int, n: int, k: int, shuffled: bool, quantized: b
 def _amd(device: Device, m: int, n: int, k: int, quantized: bool) -> Launch:
     cus, native = device.compute_units, device.has_fp8_matmul(device.fp8)
     wide = Launch(64, 128, warps=256 // device.wave_size)
-    if device.is_cdna and m <= 32 and k % BLOCK == 0:
-        # Only folded tokens are cheap enough to quantise in the loop.
-        folds = m == 8 and not quantized
+    folds = m == 8 and not quantized  # only folded tokens are cheap enough to quantise in the loop
+    if gains_from_long_steps(device, folds) and m <= 32 and k % BLOCK == 0:
         tile = Launch(m if folds else max(m, 16), 64, stages=1, quantizes=folds)
         tile = replace(tile, block_k=512 if k > 256 else 256)
         # While one workgroup multiplies, a second keeps the CU's loads in flight.
