@@ -79,11 +79,17 @@ def nearby_tiles(tile: Launch, device: Device) -> Iterator[Launch]:
         if tile.block_m <= 16:  # one wave needs no barrier
             nearby += replace(tile, block_n=16, warps=1), replace(tile, stages=3)
     for changed in dict.fromkeys(nearby):
-        half_empty = changed.block_m == 8 and not (changed.weight_left or changed.block_k > BLOCK)
-        if is_a_tile(changed) and not half_empty and changed.warps * device.wave_size <= 1024:
+        # The experts' `down` may be half empty already, as it takes its height from `gate_up`.
+        wasteful = _is_half_empty(changed) and not _is_half_empty(tile)
+        if is_a_tile(changed) and not wasteful and changed.warps * device.wave_size <= 1024:
             sums_per_lane = changed.block_m * changed.block_n / (changed.warps * device.wave_size)
             if 2 <= sums_per_lane <= 64:  # each is held twice: the block's, and the running one
                 yield changed
+
+
+def _is_half_empty(tile: Launch) -> bool:
+    """Whether a tile fills only 8 of a matrix instruction's 16 rows."""
+    return tile.block_m == 8 and not (tile.weight_left or tile.block_k > BLOCK)
 
 
 def nearby_splits(tile: Launch) -> list[Launch]:

@@ -127,7 +127,9 @@ def test_the_search_can_start_from_every_default_launch(gpu):
     for tokens in (1, 16, 512, 8192):
         launch = experts_tuned.rule(experts, tokens, gpu)
         assert experts_tuned.fits(launch, tokens, experts)
-        assert experts_tuned.nearby_launches(launch, tokens, experts, gpu)
+        nearby = experts_tuned.nearby_launches(launch, tokens, experts, gpu)
+        assert any(near.gate_up.stages != launch.gate_up.stages for near in nearby)
+        assert any(near.down.stages != launch.down.stages for near in nearby)
 
 
 @pytest.mark.parametrize("name", ["MI300X", "MI355X"])
