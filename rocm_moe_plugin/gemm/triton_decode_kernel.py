@@ -42,7 +42,8 @@ def decode_tile(
     ROWS: tl.constexpr = FOLD * BLOCK_M
     fold, blocks = tl.arange(0, ROWS) // BLOCK_M, K // 128
     # x is loaded as [FOLD, BLOCK_M, 128]: before 3.8, Triton forgets alignment through a reshape.
-    x_fold = tl.arange(0, FOLD)[:, None, None] if FOLD > 1 else 0
+    # x_fold is never a scalar: Triton 3.9's interpreter refuses a mask made by comparing scalars.
+    x_fold = tl.arange(0, FOLD)[:, None, None] if FOLD > 1 else tl.zeros((1, 1), tl.int32)
     x_offsets = x_fold * 128 + (x.offsets[:, None] + tl.arange(0, 128)[None, :])
     if CDNA and not SHUFFLED:  # each lane loads what it would of a shuffled tile: no LDS
         n, k = load_indices(BLOCK_N, 256, 128, BY_LANE=True)
