@@ -60,8 +60,9 @@ WEIGHTS = [(2112, 7168, None), (7168, 2048, None), (512, 7168, None), (4096, 512
 RAGGED = (5120, 192, None)
 TOKENS = (1, 16, 32, 64, 256, 4096)
 ROUTINGS = [Routing(256, 8, 8, 4), Routing(256, 8), Routing(384, 8), Routing(1024, 32, 32, 5)]
-# Cache write-backs and invalidations, atomics, and full waits for memory.
 WIDE_LOAD = r"(?:buffer|global)_load_\w*(?:dwordx4|b128)"
+NON_TEMPORAL_LOAD = r"load_(?:lds_)?dwordx4 .* nt\b"
+# Cache write-backs and invalidations, atomics, and full waits for memory.
 FENCE = r"(?:buffer|global)_(?:wb|inv|gl\d_inv)\w*(?: sc1)?|atomic_add|vmcnt\(0\)"
 BF16, new = torch.bfloat16, partial(torch.empty, device="meta")
 Call = tuple[dict[str, Any], Callable[[], object]]  # what it stands for, and the call
@@ -177,14 +178,29 @@ def _k_loop(code: str) -> Counter[str]:
     return Counter(re.findall(r"\n\t([a-z]\w+)", min(loops, key=len, default="")))
 
 
-def _streamed_bytes_in_flight(code: str) -> int:
-    """Return the most bytes of non-temporal loads that one lane has issued and not waited for."""
+def _in_execution_order(code: str) -> str:
+    """Return the code with the top of each rotated loop, which is printed last, moved first."""
+    rotated = r"(?s)s_branch (\.LBB\w+)(\n(\.LBB\w+):.*?)(\n\1:.*s_c?branch\w* \3)\b"
+    return re.sub(rotated, r"\4\2", code)
+
+
+def _weight_load(code: str) -> str:
+    """Return the pattern of a decode kernel's weight loads.
+
+    If a GEMV kernel has lost their hint, they are still its only wide loads by 64-bit address.
+    """
+    return NON_TEMPORAL_LOAD if re.search(NON_TEMPORAL_LOAD, code) else "global_load_dwordx4"
+
+
+def _weight_bytes_in_flight(code: str) -> int:
+    """Return the most bytes of weights that one lane has asked for and not waited for."""
+    weight_load = _weight_load(code)
     pending, most, code = [], 0, code.rpartition("v_mfma")[0]  # split-K sums come after
     for line in re.findall(r"\n\t((?:buffer|global)_(?:load|store).*|s_waitcnt vmcnt.*)", code):
         if wait := re.search(r"vmcnt\((\d+)\)", line):
             pending = pending[max(len(pending) - int(wait[1]), 0) :]
         else:
-            pending.append(16 * bool(re.search(r"load_(?:lds_)?dwordx4 .* nt\b", line)))
+            pending.append(16 * bool(re.search(weight_load, line)))
         most = max(most, sum(pending))
     return most
 
@@ -193,7 +209,7 @@ def _valu_per_step(code: str, settings: dict[str, Any]) -> float:
     """Return a wave's VALU instructions for each 128 values of K."""
     opcodes, length = _k_loop(code), settings.get("BLOCK_K", 128)
     if not opcodes and "CHUNKS" in settings:  # unrolled: from the first weight to the last product
-        body = code.partition(" nt")[2].rpartition("v_mfma")[0]
+        body = re.split(_weight_load(code), code, maxsplit=1)[-1].rpartition("v_mfma")[0]
         opcodes = Counter(re.findall(r"\n\t([a-z]\w+)", body))
         length = settings.get("HIDDEN", settings.get("K")) // settings["CHUNKS"]
     return sum(n for name, n in opcodes.items() if re.match("v_(?!mfma)", name)) * 128 / length
@@ -209,7 +225,7 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
     before_atomic = code.partition("_atomic_add")[0]
     last_stores = re.split(r"(?:buffer|global)_store", before_atomic)[-1].partition("s_barrier")[0]
     # The compiler may put a loop's last product at the top, so take the first stretch that loads.
-    stretches = re.split("v_mfma|v_wmma", code)[:-1] or [code]
+    stretches = re.split("v_mfma|v_wmma", _in_execution_order(code))[:-1] or [code]
     wide_loads = (len(re.findall(WIDE_LOAD, part)) for part in stretches)
     four_bit = settings.get("FORMAT") in ("int4", "mxfp4", "nvfp4")
     return {
@@ -222,7 +238,8 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
         "matrix_instructions": sorted(set(re.findall(r"v_(?:mfma|wmma)\w+", code))),
         "k_loop": _k_loop(code),
         "valu_per_step": _valu_per_step(code, settings),
-        "streamed_bytes_in_flight": _streamed_bytes_in_flight(code),
+        "non_temporal": bool(re.search(NON_TEMPORAL_LOAD, code.rpartition("v_mfma")[0])),
+        "weight_bytes_in_flight": _weight_bytes_in_flight(code),
         "loads": sorted(set(re.findall(r"(?:buffer|global)_load_(\w+)", code))),
         "loads_of_128_bits": next(filter(None, wide_loads), 0),
         "unwaited_barriers": unwaited_barriers(code),

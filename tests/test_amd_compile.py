@@ -103,29 +103,32 @@ def fp8_decode_builds(arch):
 
 
 def test_decode_keeps_24_kib_of_weights_in_flight_for_each_cu(arch):
-    """Or the whole weight, if it is smaller than that. Only non-temporal loads count."""
+    """Or the whole weight, if it is smaller than that."""
     cus = TARGETS[arch].compute_units
     for kernel in fp8_decode_builds(arch):
         warps = kernel["settings"]["num_warps"]
         resident = min(kernel["settings"]["programs"], cus * 4 * kernel["waves_per_simd"] // warps)
-        in_flight = resident * 64 * warps * kernel["streamed_bytes_in_flight"]
+        in_flight = resident * 64 * warps * kernel["weight_bytes_in_flight"]
         assert in_flight >= min(24 * 1024 * cus, kernel.get("weight_bytes", math.inf)), kernel
 
 
 def test_a_decode_step_takes_at_most_40_valu_instructions(arch):
-    """Triton 3.6 and 3.7 miss that where the loop quantises, by up to 9 and by 1."""
-    excess = {"3.6": 9, "3.7": 1}.get(triton.__version__[:3], 0)
+    """Triton 3.6 and 3.7 miss that where the loop quantises, by what docs/amd.md records."""
+    excess = {"3.6": 8, "3.7": 2.5 if arch == "gfx950" else 1}.get(triton.__version__[:3], 0)
     for kernel in fp8_decode_builds(arch):
         assert 0 < kernel["valu_per_step"] <= 40 + excess * kernel["settings"]["QUANTIZES"], kernel
 
 
 def test_every_decode_kernel_loads_its_weights_non_temporally(arch):
-    fp8_decode_builds(arch)
+    """On gfx950 before Triton 3.8, LLVM splits `gate_up_gemv`'s loads and drops the hint."""
+    unhinted = {k["kernel"] for k in fp8_decode_builds(arch) if not k["non_temporal"]}
+    dropped = arch == "gfx950" and triton.__version__[:3] in ("3.6", "3.7")
+    assert unhinted == ({"gate_up_gemv"} if dropped else set())
     gemvs = "down_gemv", "down_gemv_four_bit", "gate_up_gemv_four_bit", "linear_gemv"
     for kernel in variants(arch, (*FOUR_BIT, *gemvs, "down")):
         ragged = kernel["kernel"] == "down" and kernel["settings"]["WIDTH"] % 128
         if kernel["m"] <= 16 and not ragged:
-            assert kernel["streamed_bytes_in_flight"], kernel
+            assert kernel["non_temporal"], kernel
 
 
 def four_bit_loops(arch, **settings):
