@@ -19,7 +19,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -32,8 +32,8 @@ from tests.harness.expert_formats import INT4
 from .spans import idle_share, profile_kernels, span_us, step_replays
 from .timing import extra_bytes
 
-Stage = Literal["loaded", "raced", "ready"]
 LAYERS, PREFILL, STEPS = 32, 4096, 32
+TURNS = [f"turn {number}" for number in range(5)]  # stages, between "raced" and "prefilled"
 KIMI = "Kimi-K2.5 TP8, INT4"
 SHARDS = {
     "DeepSeek-V3 TP8": model_config("deepseek", Size(LAYERS, 7168, 16, 1536, 256, 256, 8))
@@ -93,8 +93,23 @@ def _generate(llm: Any, batch: int, prompt: int, tokens: int) -> float:
     return time.perf_counter() - start
 
 
-def _timed(llm: Any) -> dict[str, Any]:
-    """Return the median elapsed time of a decode step and of a prefill, and tokens a second."""
+def _time_prefill(llm: Any, folder: Path) -> dict[str, Any]:
+    """Return a prefill's median times. They drift with the host's speed, so engines take turns."""
+    prefill, profiles, seconds = partial(_generate, llm, 1, PREFILL, 1), [], []
+    for turn in TURNS:
+        _pause(folder, turn)
+        prefill()  # wakes the GPU and the host's caches
+        seconds += (prefill() for _ in range(2))
+        profiles.append(profile_kernels(prefill))
+    return {
+        "prefill_elapsed_us": round(median(map(span_us, profiles))),
+        "prefill_idle_share": round(median(map(idle_share, profiles)), 3),
+        "prefill_wall_us": round(median(seconds) * 1e6),  # the profiler slows each launch
+    }
+
+
+def _time_decode(llm: Any) -> dict[str, Any]:
+    """Return the median elapsed time of a decode step, and tokens a second."""
     result: dict[str, Any] = {}
     for batch in (1, 16):
         seconds = min(_generate(llm, batch, 4, 128) for _ in range(2))
@@ -103,15 +118,10 @@ def _timed(llm: Any) -> dict[str, Any]:
         steps = step_replays(profile_kernels(partial(_generate, llm, batch, 4, STEPS + 1)), STEPS)
         result[f"decode_elapsed_us_batch_{batch}"] = round(median(map(span_us, steps)))
         result[f"decode_kernels_batch_{batch}"] = len(steps[0])
-    prefills = [profile_kernels(partial(_generate, llm, 1, PREFILL, 1)) for _ in range(5)]
-    result["prefill_elapsed_us"] = round(median(map(span_us, prefills)))
-    result["prefill_idle_share"] = round(median(map(idle_share, prefills)), 3)
-    # The profiler adds to the host's time for each launch, so this one is without it.
-    result["prefill_wall_us"] = round(median(_generate(llm, 1, PREFILL, 1) for _ in range(9)) * 1e6)
     return result
 
 
-def _pause(folder: Path, stage: Stage) -> None:
+def _pause(folder: Path, stage: str) -> None:
     """Tell `measure` how far this engine is, and wait until it may go on."""
     (folder / stage).touch()
     sys.stdin.readline()
@@ -160,8 +170,9 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
     for request in (1, PREFILL, 1), (1, 4, 2), (16, 4, 2):
         _generate(llm, *request)
     profile_kernels(partial(_generate, llm, 1, 4, 2))  # the profiler is slow to start
-    _pause(folder, "ready")
-    result = _timed(llm)
+    result = _time_prefill(llm, folder)
+    _pause(folder, "prefilled")
+    result |= _time_decode(llm)
     if mode == "plugin":
         report = json.loads(Path(os.environ["ROCM_MOE_REPORT"]).read_text())
         result["self_check"] = report["self_check"]
@@ -195,13 +206,13 @@ class Engine:
                 command, bufsize=0, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log
             )
 
-    def wait_for(self, *stages: Stage) -> Stage | None:
+    def wait_for(self, *stages: str) -> str | None:
         """Return the stage at which the engine has paused, or None if it has died."""
         while self.process.poll() is None:
             for stage in stages:
                 if (self.folder / stage).exists():
                     return stage
-            time.sleep(0.1)
+            time.sleep(0.02)
         return None
 
     def resume(self) -> None:
@@ -223,7 +234,11 @@ def _measure_together(engines: list[Engine]) -> Iterator[dict[str, Any]]:
     for engine in engines:
         engine.resume()
     for engine in engines:
-        engine.wait_for("ready")
+        engine.wait_for(TURNS[0])
+    for stage in (*TURNS[1:], "prefilled"):
+        for engine in engines:
+            engine.resume()
+            engine.wait_for(stage)
     yield from map(Engine.result, engines)
 
 
