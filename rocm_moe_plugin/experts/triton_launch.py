@@ -92,7 +92,9 @@ def tile_settings(
     columns = blocks(width)
     if device.is_nvidia:
         gate_up, down = _nvidia(device, rows, bool(search), busy * columns)
-        if gate_up.block_m == 16 and (spec != BLOCK_FP8 or width % BLOCK):
+        if gate_up.block_m <= 16 and not can_quantize_in_loop(spec):
+            gate_up = replace(gate_up, stages=4)  # small scale blocks make several loads a step
+        elif gate_up.block_m == 16 and (spec != BLOCK_FP8 or width % BLOCK):
             gate_up = replace(gate_up, stages=3)  # `rowscale_tile` gains more from occupancy
     elif device.is_amd:
         gate_up = down = _amd(device, rows)
