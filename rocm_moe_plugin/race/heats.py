@@ -118,8 +118,8 @@ class Heats:
         plans: MutableMapping[str, Plan],
         check: Check,
         cost: RaceCost,
-        budget: float = 1.0,  # the share of the time limits that `cost` may reach
-        graph_tokens: int = GRAPH_TOKENS,  # for longer batches, the host's time counts
+        budget: float,  # the share of the time limits that `cost` may reach
+        graph_tokens: int,  # for longer batches, the host's time counts
     ) -> None:
         self._graph_tokens = graph_tokens
         self._limits = TIMING_SECONDS * budget, COMPILING_SECONDS * budget
