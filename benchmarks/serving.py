@@ -60,7 +60,7 @@ RUNS = {
     for mode, how in (INT4_MODES if shard == KIMI else FP8_MODES).items()
 }
 EXPERT_SETS = 4  # far more than any cache holds
-BYTES_PER_ENGINE = 16 << 30
+BYTES_PER_SHARD = 38 << 30  # for all its engines
 
 
 def _share_experts() -> None:
@@ -243,11 +243,12 @@ def _measure_together(engines: list[Engine]) -> Iterator[dict[str, Any]]:
 
 
 def measure() -> Iterator[dict[str, Any]]:
-    """Yield a result for each shard and mode."""
-    together = max(1, torch.cuda.mem_get_info()[0] // BYTES_PER_ENGINE)
-    for start in range(0, len(RUNS), together):
+    """Yield a result for each shard and mode. A shard's modes always run side by side."""
+    together = max(1, torch.cuda.mem_get_info()[0] // BYTES_PER_SHARD)
+    for start in range(0, len(SHARDS), together):
+        shards = list(SHARDS)[start : start + together]
         with tempfile.TemporaryDirectory() as root:
-            engines = [Engine(*run, Path(root)) for run in list(RUNS)[start : start + together]]
+            engines = [Engine(shard, mode, Path(root)) for shard, mode in RUNS if shard in shards]
             try:
                 yield from _measure_together(engines)
             finally:
