@@ -1,6 +1,6 @@
 """Launch settings for the Triton experts: a small rule on the device and sizes. Needs no torch.
 
-NVIDIA's rule is fitted to sweeps on an H200. AMD's is reasoned from wave size, CU count and the
+NVIDIA's rule is fitted to sweeps on Hopper. AMD's is reasoned from wave size, CU count and the
 compiled kernels' registers and LDS (docs/amd.md), and has not been timed.
 """
 

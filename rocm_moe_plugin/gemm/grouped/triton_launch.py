@@ -1,7 +1,7 @@
 """Launch settings for the grouped GEMMs: small rules on the device and sizes. Needs no torch.
 
 They go by a group's mean number of `rows`, since the host never knows the sizes. NVIDIA's are
-fitted to sweeps on an H200. AMD's are reasoned from the compiled kernels, and have not been timed.
+fitted to sweeps on Hopper. AMD's are reasoned from the compiled kernels, and have not been timed.
 """
 
 from __future__ import annotations
