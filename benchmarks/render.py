@@ -220,7 +220,8 @@ def _serving(engines: Sequence[Result]) -> str:
         "decode_elapsed_us_batch_1": "decode step, batch 1, µs",
         "decode_elapsed_us_batch_16": "decode step, batch 16, µs",
         "prefill_elapsed_us": "prefill of 4096 tokens, µs",
-        "prefill_wall_us": "the same by the wall clock, unprofiled, µs",
+        "prefill_idle_share": "of which the GPU is idle",
+        "prefill_wall_us": "that prefill by the wall clock, unprofiled, µs",
         "tokens_per_s_batch_1": "wall-clock tokens/s, batch 1",
         "tokens_per_s_batch_16": "wall-clock tokens/s, batch 16",
     }
@@ -232,6 +233,8 @@ def _serving(engines: Sequence[Result]) -> str:
         if (shard, mode) not in runs:
             return ""
         value = runs[shard, mode][key]
+        if key.endswith("_share"):
+            return f"{value:.0%}"
         if mode != "plugin":
             return f"{value:.0f}"
         rivals = [rival for rival in ("portable", "default") if (shard, rival) in runs]
@@ -243,7 +246,6 @@ def _serving(engines: Sequence[Result]) -> str:
         [shard, label, *(figure(shard, mode, key) for mode in modes)]
         for shard in shards
         for key, label in measures.items()
-        if all(key in run for run in runs.values())
     ]
     return table(["shard", "measure", *modes], rows, 2)
 
