@@ -25,6 +25,7 @@ slow = pytest.mark.slow
         pytest.param("nvfp4", 272, 48, 5, None, torch.bfloat16, marks=slow),
         pytest.param("fp8_channel", 384, 128, 40, GPT_OSS, torch.bfloat16, marks=slow),
         pytest.param("fp8_block64", 256, 192, 5, None, torch.bfloat16, marks=slow),
+        pytest.param("fp8_block32", 256, 96, 5, None, torch.bfloat16, marks=slow),
         pytest.param("plain", 384, 192, 16, None, torch.bfloat16, marks=slow),
     ],
     ids=str,

@@ -37,6 +37,8 @@ def problem(spec, **fields):
         ("plain", 192, 128, GPT_OSS, 40),
         ("bpreshuffle", 256, 128, Activation(limit=1), 2),
         ("fp8_block64", 256, 192, None, 2),
+        ("fp8_block32", 288, 96, None, 2),
+        ("fp8_block32", 256, 160, None, 70),
         ("fp8_channel", 200, 72, Activation("swigluoai", alpha=1.3), 2),
         ("fp8_channel_shuffled", 384, 192, None, 2),
         ("fp8_channel_shuffled", 160, 96, GPT_OSS, 40),

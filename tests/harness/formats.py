@@ -22,7 +22,7 @@ from .oracles import DEVICE, FN
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 FOUR_BIT = ("int4_g32", "int4_g64", "int4_g128", "mxfp4", "nvfp4")
 # The first two are block FP8 in its layouts.
-FP8 = ("plain", "bpreshuffle", "fp8_block64", "fp8_channel", "fp8_channel_shuffled")
+FP8 = ("plain", "bpreshuffle", "fp8_block64", "fp8_block32", "fp8_channel", "fp8_channel_shuffled")
 GPT_OSS = Activation("swigluoai", limit=1.5, interleaved=True)
 
 
@@ -74,7 +74,8 @@ def make_weight(kind, count, n, k, dtype=torch.bfloat16, device=DEVICE, few_bits
 
 
 def _fp8_weight(kind, count, n, k, device, few_bits):
-    rows, columns = (1, k) if "channel" in kind else (64, 64) if "64" in kind else (128, 128)
+    block = {"fp8_block64": 64, "fp8_block32": 32}.get(kind, 128)
+    rows, columns = (1, k) if "channel" in kind else (block, block)
     grid = count, -(-n // rows), -(-k // columns)
     if few_bits:
         data = choose([-1.5, -1, -0.5, 0, 0.5, 1, 1.5], count, n, k, device=device).to(FN)
@@ -87,8 +88,8 @@ def _fp8_weight(kind, count, n, k, device, few_bits):
         weight = prepare_channel_weight(data, scale)
         if "shuffled" in kind and n % 16 == 0 and k % 32 == 0:
             weight = ChannelScaleWeight(aiter_shuffle(weight.data), weight.scale, "bpreshuffle")
-    elif kind == "fp8_block64":
-        weight = BlockScaleWeight(data, scale, "plain", block=64).to(device)
+    elif block < 128:
+        weight = BlockScaleWeight(data, scale, "plain", block=block).to(device)
     else:
         fits = n % 16 == 0 and k % 128 == 0
         weight = prepare_weight(data, scale, layout=kind if fits else "plain")

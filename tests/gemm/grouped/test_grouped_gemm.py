@@ -17,7 +17,7 @@ kinds = pytest.mark.parametrize("kind", KINDS)
 
 
 @backends
-@pytest.mark.parametrize("kind", [*KINDS, "fp8_block64"])
+@pytest.mark.parametrize("kind", [*KINDS, "fp8_block64", "fp8_block32"])
 @pytest.mark.parametrize("seed", range(4))
 def test_random_problems(seed, kind, backend):
     rng = random.Random(f"{seed}{kind}")
