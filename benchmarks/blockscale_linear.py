@@ -74,8 +74,9 @@ def cell(n: int, k: int, m: int, listed: bool) -> Cell:
         return ops.cutlass_scaled_mm(q, w.data.T, scale, w.scale.T, x.dtype)
 
     def deep_gemm(w: BlockScaleWeight) -> torch.Tensor:
-        from vllm.utils.deep_gemm import _import_deep_gemm
+        from vllm.utils.deep_gemm import _import_deep_gemm, _lazy_init
 
+        _lazy_init()  # turns on programmatic dependent launch, as vLLM does when it serves with it
         y, operand = x.new_empty(m, n), quantized(column_major_scales=True, tma_aligned_scales=True)
         _import_deep_gemm().fp8_gemm_nt(operand, (w.data, w.scale), y)
         return y
