@@ -43,7 +43,7 @@ def weight_grad_launch(device: Device, groups: int, n: int, k: int) -> tuple[Lau
 def quantized_launch(device: Device, spec: WeightFormat, rows: int, k: int) -> Launch:
     if spec.is_fp8:
         return _fp8(device, rows)
-    if device.is_nvidia and rows <= 16 and k >= 1024:
+    if device.is_nvidia and spec.element == "e2m1" and rows <= 16 and k >= 1024:
         # A step reads whole cache lines. Two warps select mma.sync, which overlaps with decoding.
         return Launch(16, 128, warps=2, stages=3, weight_left=True, block_k=256)
     return four_bit_launch(device, _height(rows, 64), k)
