@@ -50,7 +50,7 @@ OPERATORS = {
     "trained_layer": trained_layer,
 }
 PARTS = (*OPERATORS, "overheads", "self_check", "serving")
-BYTES_PER_JOB = 8 << 30
+BYTES_PER_JOB = 16 << 30  # the largest shards, with their peers' copies of the weights
 PACKAGES = ("torch", "triton", "vllm", "sglang", "sglang-kernel", "amd-aiter", "rocm-moe-plugin")
 
 
