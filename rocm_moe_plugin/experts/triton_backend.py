@@ -198,7 +198,7 @@ def _stack(
     weight: Weight, bias: torch.Tensor | None, shared: Weight | None, constants: Constants
 ) -> Stack:
     routed = weight_arguments(weight, constants)
-    fields = *routed[:5], *map(tl.constexpr, routed[5:]), _dense(bias)
+    fields = *routed[:5], *map(_constexpr, routed[5:]), _dense(bias)
     stack = Stack(*fields)
     if shared is None:
         return stack
@@ -209,6 +209,12 @@ def _stack(
         shared_global_scale_ptr=global_scale[0] if global_scale else None,
         shared_stride=data.stride(0) if shared.spec.is_fp8 else None,
     )
+
+
+@functools.cache
+def _constexpr(stride: int) -> tl.constexpr:
+    """Return the same object each time: Triton compares two in Python, at every launch."""
+    return tl.constexpr(stride)
 
 
 @functools.cache

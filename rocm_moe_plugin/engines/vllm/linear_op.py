@@ -33,8 +33,10 @@ def linear(
     if m and x_scale is None and step.backend in (ENGINE, "sgl_kernel"):
         x, x_scale = kernel.quant_fp8(x.contiguous(), None, None, use_triton=kernel.use_triton)
     if m and x_scale is not None and step.backend == ENGINE:
-        by_column = kernel.quant_fp8.column_major_scales
-        x_scale = x_scale.T.contiguous().T if by_column else x_scale.contiguous()
+        if not kernel.quant_fp8.column_major_scales:
+            x_scale = x_scale.contiguous()
+        elif x_scale.stride() != (1, m):  # even idle transposes cost the host microseconds
+            x_scale = x_scale.T.contiguous().T
         return kernel.apply_block_scaled_mm(x, weight, x_scale, weight_scale).to(out_dtype)
     prepared = BlockScaleWeight(weight, weight_scale, PLANS[plan].layout)
     return run_linear(step.backend, x, x_scale, prepared, None, out_dtype, step.launch)
