@@ -30,10 +30,8 @@ def _eager(call: Callable[[], object]) -> dict[str, float]:
 
     with patch.object(triton.JITFunction, "run", record):
         call()
-    return {
-        "call_us": round(host_us([call] * BURST), 1),
-        "bare_us": round(host_us([lambda: [launch() for launch in launches]] * BURST), 1),
-    }
+    call_us, bare_us = host_us([[call] * BURST, [lambda: [each() for each in launches]] * BURST])
+    return {"call_us": round(call_us, 1), "bare_us": round(bare_us, 1)}
 
 
 def _weight(n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:

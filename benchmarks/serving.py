@@ -33,7 +33,7 @@ from .spans import idle_share, profile_kernels, span_us, step_replays
 from .timing import extra_bytes
 
 LAYERS, PREFILL, STEPS = 32, 4096, 32
-TURNS = [f"turn {number}" for number in range(5)]  # stages, between "raced" and "prefilled"
+TURNS = [f"turn {number}" for number in range(9)]  # stages, between "raced" and "prefilled"
 KIMI = "Kimi-K2.5 TP8, INT4"
 SHARDS = {
     "DeepSeek-V3 TP8": model_config("deepseek", Size(LAYERS, 7168, 16, 1536, 256, 256, 8))

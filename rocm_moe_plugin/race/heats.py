@@ -254,8 +254,7 @@ class Heats:
                 samples = self._timer(pair)
                 if not any(is_disturbed(each, len(runs)) for each in samples):
                     self._disturbed = 0
-                    eager = tokens > self._graph_tokens
-                    host = [timer.host_us(calls) if eager else 0 for calls in pair]
+                    host = timer.host_us(pair) if tokens > self._graph_tokens else (0, 0)
                     return list(map(Timing, samples, host))
         raise _DisturbedError
 

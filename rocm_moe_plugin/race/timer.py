@@ -39,16 +39,20 @@ def wall_timer(contenders: Sequence[Calls]) -> list[list[float]]:
     return [[sample(calls), sample(calls)] for calls in contenders]
 
 
-def host_us(calls: Calls) -> float:
-    """Return the host's median time to launch one of a few calls, with no wait for the GPU."""
-    samples = []
+def host_us(contenders: Sequence[Calls]) -> list[float]:
+    """Return the host's median time to launch a call of each contender, with no wait for the GPU.
+
+    Contenders alternate call by call, since a shared host's speed can halve within a second.
+    """
+    samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(SAMPLES):
         torch.cuda.synchronize()  # a full queue would make the host wait
-        for call in calls:
-            start = time.perf_counter()
-            call()
-            samples.append((time.perf_counter() - start) * 1e6)
-    return median(samples)
+        for turn in zip(*contenders, strict=True):
+            for own, call in zip(samples, turn, strict=True):
+                start = time.perf_counter()
+                call()
+                own.append((time.perf_counter() - start) * 1e6)
+    return list(map(median, samples))
 
 
 class GraphTimer:

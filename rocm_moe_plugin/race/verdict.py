@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 MARGIN = 0.03  # a smaller gain is not worth a change
 RESOLUTION = 0.01  # two captures of one kernel differ by about this much
+HOST_WORTH = 0.1  # a microsecond of the host's, in the GPU's: it may be hidden behind other kernels
+MAX_TRADE = 0.05  # the share of GPU time that the host's may buy
 HOPELESS = 1.3  # so far behind, a kernel will not catch up
 BUSY_SPREAD = 0.05  # an idle GPU gives under 0.01
 BUSY_SLOWDOWN = 1.25  # taking turns with one other process gives 2
@@ -32,8 +34,8 @@ def loses(ours: Sequence[float], theirs: Sequence[float]) -> bool:
 class Timing(NamedTuple):
     """A call's microseconds. The host's count only where an engine replays no graph.
 
-    There, either side may set a step's pace. So a winner must save time in all, and may not buy
-    that with GPU time.
+    There, either side may set a step's pace. So a winner must save time in all, and may be a little
+    slower on the GPU only where it saves the host far more.
     """
 
     gpu: Sequence[float]
@@ -47,7 +49,8 @@ class Timing(NamedTuple):
         return beats(self.total, other.total) and not self.loses_to(other)
 
     def loses_to(self, other: Timing) -> bool:
-        return loses(self.gpu, other.gpu) or loses(self.total, other.total)
+        bought = min(HOST_WORTH * max(other.host - self.host, 0), MAX_TRADE * median(other.gpu))
+        return loses([us - bought for us in self.gpu], other.gpu) or loses(self.total, other.total)
 
 
 def is_disturbed(samples: Sequence[float], calls: int) -> bool:

@@ -26,8 +26,8 @@ def set_speeds(monkeypatch, speeds, slowdown=lambda: 1.0):
     def paper_timer(contenders):
         return [samples(calls[0]) for calls in contenders]
 
-    def host_us(calls):
-        return speeds.get((calls[0].plan.backend, "host"), 0.0)
+    def host_us(contenders):
+        return [speeds.get((calls[0].plan.backend, "host"), 0.0) for calls in contenders]
 
     folder = tempfile.TemporaryDirectory()
     paper_timer.keeps_alive, paper_timer.slowdown = folder, slowdown

@@ -77,6 +77,20 @@ def test_the_hosts_time_counts_where_no_graph_is_replayed(server, monkeypatch, g
         assert (swap.us, swap.default_us) == ((gpu + host, 120) if swap.first > 512 else (gpu, 100))
 
 
+@pytest.mark.parametrize(
+    ("gpu", "saved", "winner"),
+    [(104.0, 200.0, "triton"), (104.0, 20.0, "engine"), (108.0, 200.0, "engine")],
+    ids=["a little for much", "a little for little", "too much"],
+)
+def test_a_prefill_trades_gpu_time_only_for_far_more_of_the_hosts(
+    server, monkeypatch, gpu, saved, winner
+):
+    speeds = {"engine": lambda m: 100.0, "triton": lambda m: gpu, ("engine", "host"): saved}
+    set_speeds(monkeypatch, speeds)
+    runs = server(max_tokens=1024).start().runs()
+    assert (runs[0][1], runs[-1]) == ("engine", (1024, winner))
+
+
 def test_each_form_of_input_has_its_own_winners(server, monkeypatch):
     set_speeds(monkeypatch, FAST_DECODE | {("engine", "FP8"): lambda m: 4.0})
     started = server().start()

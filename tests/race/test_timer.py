@@ -75,7 +75,17 @@ def test_a_stall_does_not_count_as_the_hosts_time(gpu, monkeypatch):
     def call():
         clock.s += stalls.pop() if stalls else 40e-6
 
-    assert host_us([call, call]) == pytest.approx(40)
+    assert host_us([[call, call]]) == pytest.approx([40])
+
+
+def test_a_host_that_slows_down_slows_both_contenders(gpu, monkeypatch):
+    clock = SimpleNamespace(s=0.0, perf_counter=lambda: clock.s)
+    monkeypatch.setattr("rocm_moe_plugin.race.timer.time", clock)
+
+    def call(us):
+        clock.s += us * (3e-6 if clock.s > 190e-6 else 1e-6)
+
+    assert host_us([[partial(call, 40)] * 2, [partial(call, 20)] * 2]) == pytest.approx([120, 60])
 
 
 LOADS = {  # how long `us` of work lasts from `now`, and whether that is a busy GPU
