@@ -30,6 +30,15 @@ class Swap(NamedTuple):
     default_us: float
 
 
+class Batches(NamedTuple):
+    """The backend that serves batches of `first` to `last` tokens after a race."""
+
+    first: int
+    last: int
+    input: str
+    backend: str
+
+
 @dataclass(frozen=True)
 class Entry:
     """One decision, which any number of layers share."""
@@ -41,6 +50,7 @@ class Entry:
     layout: str | None = None
     notes: tuple[str, ...] = ()
     swaps: tuple[Swap, ...] = ()
+    batches: tuple[Batches, ...] = ()
 
     @property
     def runs(self) -> str:
@@ -55,9 +65,13 @@ class Entry:
         return (*reasons, *self.notes)
 
     def as_json(self, layers: Iterable[str]) -> dict[str, Any]:
-        swaps = [swap._asdict() for swap in self.swaps]
-        lists = {"notes": list(self.notes), "swaps": swaps, "layers": list(layers)}
-        return asdict(self) | {"passed_over": dict(self.passed_over)} | lists
+        return asdict(self) | {
+            "passed_over": dict(self.passed_over),
+            "notes": list(self.notes),
+            "swaps": [swap._asdict() for swap in self.swaps],
+            "batches": [batches._asdict() for batches in self.batches],
+            "layers": list(layers),
+        }
 
 
 def left_to_engine(operator: str, shape: str, reason: str) -> Entry:
@@ -66,11 +80,11 @@ def left_to_engine(operator: str, shape: str, reason: str) -> Entry:
 
 
 def joined(spans: Iterable[range]) -> list[tuple[int, int]]:
-    """Return the first and last value of ascending ranges, with neighbours joined."""
+    """Return the first and last value of ascending ranges, joining those that meet or overlap."""
     runs: list[tuple[int, int]] = []
     for span in spans:
-        first = runs.pop()[0] if runs and runs[-1][1] + 1 == span[0] else span[0]
-        runs.append((first, span[-1]))
+        first, last = runs.pop() if runs and span[0] <= runs[-1][1] + 1 else (span[0], span[-1])
+        runs.append((first, max(last, span[-1])))
     return runs
 
 

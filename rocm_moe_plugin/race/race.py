@@ -9,7 +9,7 @@ from typing import Any
 
 from ..device import Device
 from ..operator_base import Operator
-from ..report import PLUGIN, Entry, Swap, batch_sizes
+from ..report import PLUGIN, Batches, Entry, Swap, batch_sizes, joined
 from ..selection import ANY_SIZE, ENGINE, EngineKernel, Plan, Step
 from ..tuning.measured import Measurement, Tuning, primary_backend
 from .verdict import MARGIN
@@ -118,6 +118,7 @@ class Race:
         notes += self._swap_notes(swaps)
         if len(plan.backends) > 1 and swaps:
             notes += self._baseline_notes(plan)
+        notes += self._rule_notes(plan, results)
         if unfinished:
             notes.append(unfinished)
         elif not (any(results) or self.pending(None)):
@@ -128,7 +129,15 @@ class Race:
             passed_over=tuple(item for item in reasons.items() if item[0] not in plan.backends),
             notes=tuple(notes),
             swaps=swaps,
+            batches=tuple(self._batches(plan, results)),
         )
+
+    def _batches(self, plan: Plan, results: Results) -> Iterator[Batches]:
+        for index, form in enumerate(self.operator.input_forms):
+            spans = plan.spans(self.problem.max_tokens, bool(index)) if results[index] else ()
+            for backend, own in groupby(spans, lambda span: span[1].backend):
+                [(first, last)] = joined(sizes for sizes, _ in own)
+                yield Batches(first, last, form, backend)
 
     @property
     def rival(self) -> str:
@@ -154,3 +163,12 @@ class Race:
             spans = plan.spans(self.problem.max_tokens, quantized=bool(index))
             if kept := batch_sizes(m for m, step in spans if step.backend == self.baseline):
                 yield f"{self.rival} keeps M={kept}{self._on(form)}"
+
+    def _rule_notes(self, plan: Plan, results: Results) -> Iterator[str]:
+        """Name the batches that leave the baseline with no race to show for it."""
+        ends = (result.steps[-1].tokens if result else ANY_SIZE for result in results)
+        raced = dict(zip(self.operator.input_forms, ends, strict=True))
+        for first, last, form, backend in self._batches(plan, results):
+            if backend != self.baseline and last > raced[form]:
+                sizes = batch_sizes([range(max(first, raced[form] + 1), last + 1)])
+                yield f"{backend} takes M={sizes}{self._on(form)} by the rules, with no race"

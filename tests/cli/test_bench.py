@@ -95,7 +95,8 @@ def test_the_text_ends_with_the_verdict_and_the_summary_has_no_secret(bench, mon
     result = bench("--", "--hf-token", "hunter2", "--x-key=hunter2", "--max-tokens", 9, plot=True)
     assert result.out.splitlines()[-1].startswith("Verdict: ")
     assert "model in vLLM on MI300X (gfx942, 304 CUs, ROCm 7.0)" in result.out
-    assert "linear  triton, plain  384x256 (x1, M=2-4,9-16)" in result.out
+    assert "linear  triton, plain      384x256 (x1, M=1-4,9-16)" in result.out
+    assert "linear  sgl_kernel, plain  384x256 (x1, M=9-16)" in result.out
     assert "if you serve with it, set VLLM_ROCM_USE_AITER=1" in result.out
     summary = Path("out/summary.md").read_text()
     assert "VLLM_USE_THIS=7" in summary and "HIDDEN --x-key=HIDDEN --max-tokens 9" in summary

@@ -14,12 +14,19 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-ENTRY = {"shape": "384x256", "layout": "plain", "swaps": [], "layers": ["a"]}
-SWAPS = [{"first": m + 1, "last": 2 * m, "default": "engine"} for m in (1, 2, 2, 8)]
+ENTRY = {"shape": "384x256", "layout": "plain", "batches": [], "layers": ["a"]}
+BATCHES = [  # on two forms of input
+    {"first": first, "last": last, "backend": backend}
+    for form in (
+        [(1, 4, "triton"), (5, 8, "engine"), (9, 16, "triton")],
+        [(1, 2, "triton"), (3, 8, "engine"), (9, 16, "sgl_kernel")],
+    )
+    for first, last, backend in form
+]
 REPORT = {
     "device": {"name": "MI300X", "arch": "gfx942", "compute_units": 304, "rocm": [7, 0]},
     "entries": [
-        ENTRY | {"operator": "linear", "backend": "triton", "swaps": SWAPS},
+        ENTRY | {"operator": "linear", "backend": "sgl_kernel", "batches": BATCHES},
         ENTRY | {"operator": "experts", "backend": "engine"},
     ],
 }

@@ -219,6 +219,18 @@ def test_batches_past_the_memory_limit_go_by_the_rules(server, monkeypatch):
     assert max(tokens for _, tokens in timed) == 32
 
 
+def test_the_report_names_the_batches_that_are_ours_with_no_race(server, monkeypatch):
+    monkeypatch.setattr("rocm_moe_plugin.race.race.MAX_BATCH_BYTES", 32 * 4 * (128 + 256))
+    set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: 5.0 if m > 8 else 11.0})
+    started = server(kernel=EngineKernel("Stock", layout="plain")).start()
+    assert "triton takes M=33-64 on FP8 input by the rules, with no race" in started.entry.notes
+    [entry] = started.planner.report.as_json()["entries"]
+    assert entry["batches"][:2] == [
+        {"first": 1, "last": 8, "input": "16-bit", "backend": "engine"},
+        {"first": 9, "last": 64, "input": "16-bit", "backend": "triton"},
+    ]
+
+
 def test_the_budget_goes_to_the_largest_gain_and_the_next_start_goes_on(server, monkeypatch):
     clock = SimpleNamespace(seconds=0.0)
     monkeypatch.setattr(heats, "time", SimpleNamespace(monotonic=lambda: clock.seconds))

@@ -80,18 +80,20 @@ def _speed(cells: Sequence[Cell]) -> list[str]:
 def _kernels(comparison: Comparison) -> list[str]:
     shapes = defaultdict(list)
     for entry in comparison.changed:
-        runs = ", ".join(filter(None, [entry["backend"], entry["layout"]]))
-        shapes[entry["operator"], runs].append(_layers(entry))
+        backends = dict.fromkeys(each["backend"] for each in entry["batches"]) or [entry["backend"]]
+        for backend in (name for name in backends if name != ENGINE):
+            runs = ", ".join(filter(None, [backend, entry["layout"]]))
+            shapes[entry["operator"], runs].append(_layers(entry, backend))
     rows = [[operator, runs, "; ".join(names)] for (operator, runs), names in shapes.items()]
     heading = f"Kernels: the plugin runs {len(comparison.changed)} of {len(comparison.entries)}"
     return [f"{heading}; report.json says why.", *columns(rows)]
 
 
-def _layers(entry: dict[str, Any]) -> str:
-    """Return an entry's shape and layers, and the batch sizes that it won from the engine."""
-    won = {(s["first"], s["last"]) for s in entry["swaps"] if s["default"] == ENGINE}
-    sizes = batch_sizes(range(first, last + 1) for first, last in sorted(won))
-    return f"{entry['shape']} (x{len(entry['layers'])}{f', M={sizes}' if won else ''})"
+def _layers(entry: dict[str, Any], backend: str) -> str:
+    """Return an entry's shape and layers, and the batch sizes that a race left to `backend`."""
+    own = sorted((b["first"], b["last"]) for b in entry["batches"] if b["backend"] == backend)
+    sizes = batch_sizes(range(first, last + 1) for first, last in own)
+    return f"{entry['shape']} (x{len(entry['layers'])}{f', M={sizes}' if own else ''})"
 
 
 def bug_report(setup: Setup, headline: str, lines: Sequence[str]) -> str:
