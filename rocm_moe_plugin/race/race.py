@@ -118,7 +118,8 @@ class Race:
         notes += self._swap_notes(swaps)
         if len(plan.backends) > 1 and swaps:
             notes += self._baseline_notes(plan)
-        notes += self._rule_notes(plan, results)
+        batches = tuple(self._batches(plan, results))
+        notes += self._rule_notes(batches, results)
         if unfinished:
             notes.append(unfinished)
         elif not (any(results) or self.pending(None)):
@@ -129,7 +130,7 @@ class Race:
             passed_over=tuple(item for item in reasons.items() if item[0] not in plan.backends),
             notes=tuple(notes),
             swaps=swaps,
-            batches=tuple(self._batches(plan, results)),
+            batches=batches,
         )
 
     def _batches(self, plan: Plan, results: Results) -> Iterator[Batches]:
@@ -164,11 +165,11 @@ class Race:
             if kept := batch_sizes(m for m, step in spans if step.backend == self.baseline):
                 yield f"{self.rival} keeps M={kept}{self._on(form)}"
 
-    def _rule_notes(self, plan: Plan, results: Results) -> Iterator[str]:
+    def _rule_notes(self, batches: Sequence[Batches], results: Results) -> Iterator[str]:
         """Name the batches that leave the baseline with no race to show for it."""
         ends = (result.steps[-1].tokens if result else ANY_SIZE for result in results)
         raced = dict(zip(self.operator.input_forms, ends, strict=True))
-        for first, last, form, backend in self._batches(plan, results):
+        for first, last, form, backend in batches:
             if backend != self.baseline and last > raced[form]:
                 sizes = batch_sizes([range(max(first, raced[form] + 1), last + 1)])
                 yield f"{backend} takes M={sizes}{self._on(form)} by the rules, with no race"
