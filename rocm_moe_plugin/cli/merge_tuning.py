@@ -9,7 +9,7 @@ from typing import Any
 from ..device import KNOWN_DEVICES, Device
 from ..files import InputError, check_output, real_path, shell_command
 from ..tuning.measured import same_model
-from ..tuning.tuning_file import Stored, add_entries, read_entries
+from ..tuning.tuning_file import Stored, add_entries, read_stored
 from .arguments import add_command
 from .output import OK, Outcome
 
@@ -21,7 +21,7 @@ def add_to(commands: Any) -> None:
         _merge,
         "join tuning files, and lend their entries to a like GPU",
         "Of two entries for one GPU and shape, the later file's counts. The output keeps the other "
-        "entries that it has.",
+        "entries that it has, and gains the files' other top-level fields.",
     )
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="OUTPUT")
@@ -37,14 +37,27 @@ def add_to(commands: Any) -> None:
 def _merge(arguments: argparse.Namespace) -> Outcome:
     path = arguments.output
     check_output(path, arguments.files)
-    entries = [entry for file in arguments.files for entry in read_entries(file)]
+    entries: list[Stored] = []
+    notes = read_stored(path)[1] if path.is_file() else {}
+    left_out = []
+    for file in arguments.files:
+        its_entries, its_notes = read_stored(file)
+        entries += its_entries
+        for name, value in its_notes.items():
+            if notes.setdefault(name, value) != value:
+                left_out.append({"file": str(file), "field": name})
     lent = _lent(entries, KNOWN_DEVICES[arguments.also_for]) if arguments.also_for else []
-    total, replaced = add_entries(path, entries, spare=lent)
+    total, replaced = add_entries(path, entries, spare=lent, notes=notes)
     lines = [
         f"wrote {path}. Entries: {total}; replaced by a later one: {replaced}",
+        *(
+            f"left out {note['field']!r} of {note['file']}: the output has another value for it"
+            for note in left_out
+        ),
         f"to serve with it: export ROCM_MOE_TUNING={shell_command(real_path(path))}",
     ]
-    return Outcome(OK, {"output": path, "entries": total, "replaced": replaced}, lines)
+    data = {"output": path, "entries": total, "replaced": replaced, "left_out": left_out}
+    return Outcome(OK, data, lines)
 
 
 def _lent(entries: list[Stored], gpu: Device) -> list[Stored]:

@@ -6,10 +6,11 @@ and kept, and `FORMAT_VERSION` rises only when an older release would misread th
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
@@ -22,6 +23,7 @@ from .measured import Measurement, TimedStep, Tuning, same_model
 FORMAT = "rocm-moe-tuning"
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * MIB
+_OWN_FIELDS = ("format", "format_version", "entries")
 _KINDS = {
     str: "text",
     int: "a whole number above 0",
@@ -54,12 +56,16 @@ class Stored(NamedTuple):
     measurement: Measurement
 
     def for_device(self, gpu: Device) -> Stored:
-        named = {"device": asdict(gpu), "measured_on": self.measurement.device.name}
+        origin = self.fields.get("measured_on", self.measurement.device.name)
+        named = {"device": asdict(gpu), "measured_on": origin}
         return Stored(self.fields | named, replace(self.measurement, device=gpu))
 
 
-def read_entries(path: Path) -> list[Stored]:
-    return _stored(path, _document(path))
+def read_stored(path: Path) -> tuple[list[Stored], dict[str, Any]]:
+    """Return a file's entries, and its notes: the top-level fields that this release ignores."""
+    document = _document(path)
+    notes = {name: value for name, value in document.items() if name not in _OWN_FIELDS}
+    return _stored(path, document), notes
 
 
 def record(path: Path, measurement: Measurement) -> None:
@@ -67,11 +73,16 @@ def record(path: Path, measurement: Measurement) -> None:
     add_entries(path, [Stored(as_json(measurement), measurement)])
 
 
-def add_entries(path: Path, entries: list[Stored], spare: Sequence[Stored] = ()) -> tuple[int, int]:
+def add_entries(
+    path: Path,
+    entries: list[Stored],
+    spare: Sequence[Stored] = (),
+    notes: Mapping[str, Any] | None = None,
+) -> tuple[int, int]:
     """Add entries to a file. Return how many it then has, and how many a later one replaced.
 
-    `spare` entries are added where there is no other. The file is locked and read again, so that
-    runs which share it keep each other's entries.
+    `spare` entries and `notes` are added where there is no other. The file is locked and read
+    again, so that runs which share it keep each other's entries.
     """
     kept: list[Stored] = []
     replaced = 0
@@ -90,10 +101,28 @@ def add_entries(path: Path, entries: list[Stored], spare: Sequence[Stored] = ())
             else:
                 later.append(m.device)
                 kept.append(entry)
-        return json.dumps(document | {"entries": [e.fields for e in kept[::-1]]}, indent=1) + "\n"
+        for name, value in (notes or {}).items():
+            document.setdefault(name, value)
+        return _readable_text(path, document | {"entries": [e.fields for e in kept[::-1]]})
 
     update_file(path, merged)
     return len(kept), replaced
+
+
+def _readable_text(path: Path, document: dict[str, Any]) -> str:
+    """Return a document as a file's text, unless reading that file would fail.
+
+    The refusal is an OSError, as for a full disk: an InputError says that the file is at fault.
+    """
+    text = json.dumps(document, indent=1) + "\n"  # ASCII, so its length is its size
+    if len(text) > MAX_BYTES:
+        reason = f"not written, as it would be over the limit of {MAX_BYTES // MIB} MiB"
+        raise OSError(errno.EFBIG, reason, str(path))
+    try:
+        _stored(path, json.loads(text))
+    except InputError as error:
+        raise OSError(errno.EINVAL, f"not written, as it could not be read: {error}") from None
+    return text
 
 
 def as_json(measurement: Measurement) -> dict[str, Any]:

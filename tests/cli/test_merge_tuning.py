@@ -1,9 +1,13 @@
 """`rocm-moe merge-tuning`."""
 
 import json
+import math
 from pathlib import Path
 
+import pytest
+
 from rocm_moe_plugin.device import KNOWN_DEVICES
+from rocm_moe_plugin.tuning import tuning_file
 from rocm_moe_plugin.tuning.measured import Measurement, TimedStep
 from rocm_moe_plugin.tuning.tuning_file import read_tuning, record
 
@@ -48,3 +52,52 @@ def test_an_input_is_never_the_output(rocm_moe):
     before = Path(write("a", "mi300x", {1: 1.0})).read_text()
     assert rocm_moe("merge-tuning", "a", write("b", "mi300x", {2: 1.0}), "-o", "./a").status == 2
     assert Path("a").read_text() == before
+
+
+def annotate(name, **notes):
+    Path(name).write_text(json.dumps(json.loads(Path(name).read_text()) | notes))
+    return name
+
+
+def test_top_level_fields_are_kept_and_one_that_clashes_is_named(rocm_moe):
+    first = annotate(write("a", "mi300x", {1: 1.0}), remark="at 500 W", rack=7)
+    second = annotate(write("b", "mi300x", {2: 1.0}), remark="at 750 W", rack=7, owner="b")
+    out = annotate(write("out", "mi300x", {3: 1.0}), owner="out")
+    result = rocm_moe("merge-tuning", first, second, "-o", out)
+    merged = json.loads(Path(out).read_text())
+    assert (merged["remark"], merged["rack"], merged["owner"]) == ("at 500 W", 7, "out")
+    assert "left out 'remark' of b" in result.out and "'rack'" not in result.out
+    assert rocm_moe("merge-tuning", first, second, "-o", out, "--json").json["left_out"] == [
+        {"file": "b", "field": "remark"},
+        {"file": "b", "field": "owner"},
+    ]
+
+
+def test_an_entry_that_is_lent_twice_still_says_where_it_was_measured(rocm_moe):
+    rocm_moe("merge-tuning", write("a", "mi300x", {1: 1.0}), "-o", "b", "--also-for", "mi325x")
+    annotate("b", entries=[e for e in entries("b") if "measured_on" in e])
+    rocm_moe("merge-tuning", "b", "-o", "c", "--also-for", "mi300x")
+    assert [e["measured_on"] for e in entries("c")] == [KNOWN_DEVICES["mi300x"].name] * 2
+
+
+def entries(name):
+    return json.loads(Path(name).read_text())["entries"]
+
+
+def test_a_file_may_reach_the_size_limit_but_is_never_written_over_it(rocm_moe, monkeypatch):
+    first, second = write("a", "mi300x", {1: 1.0}), write("b", "mi300x", {2: 2.0})
+    monkeypatch.setattr(tuning_file, "MAX_BYTES", Path(first).stat().st_size)
+    result = rocm_moe("merge-tuning", first, second, "-o", "out")
+    assert result.status == 2 and "over the limit" in result.err and not Path("out").exists()
+    assert rocm_moe("merge-tuning", first, "-o", "out").status == 0
+    with pytest.raises(OSError, match="over the limit"):
+        write("out", "mi300x", {3: 3.0})
+    assert times("out", "mi300x") == [1, None, None]
+
+
+@pytest.mark.parametrize("us", [0.0, math.nan, math.inf])
+def test_a_measurement_that_could_not_be_read_back_is_not_written(tmp_path, us):
+    path = write(tmp_path / "a", "mi300x", {1: 1.0})
+    with pytest.raises(OSError, match="us must be a number above 0"):
+        write(path, "mi300x", {2: us})
+    assert times(path, "mi300x") == [1, None, None]
