@@ -46,8 +46,8 @@ def add_to(commands: Any) -> None:
         _lint,
         "find what would stop or mislead aiter",
         "It reports keys that collide, within or across files; files, columns and values that "
-        "aiter cannot use; shifted and short rows; unmeasured times; errors over "
-        f"{ERROR_LIMIT}; and spreadsheet formulas. Any finding exits 1.",
+        "aiter cannot use; rows that it never looks up; shifted and short rows; unmeasured times; "
+        f"errors over {ERROR_LIMIT}; and spreadsheet formulas. Any finding exits 1.",
     )
     linter.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=_PATH)
     differ = add_command(

@@ -60,6 +60,28 @@ def test_lint_gives_each_flaw_with_its_file_and_line(rocm_moe):
     assert "b.csv:2, and this row loses: 9.5 us against 3.0" in message
 
 
+@pytest.mark.parametrize("name", ["fmoe", "fhmoe", "grouped-fmoe"])
+def test_lint_names_the_moe_rows_that_aiter_never_looks_up_and_merge_keeps_them(name, rocm_moe):
+    header, first, *_ = SAMPLES[name].rows()
+    changes = [{"token": str(n)} for n in (1, 3, 32, 48, 64, 32768, 65536, 131072, 262144)]
+    changes += [{"q_type": "QuantType.per_128x128"}, {"token": "0"}]
+    rows = [",".join((dict(zip(header, first, strict=True)) | each).values()) for each in changes]
+    table("a.csv", *rows, header=",".join(header))
+    result = rocm_moe("tables", "lint", "a.csv", "--json")
+    unreachable = [("unreachable", "a.csv", line) for line in (3, 5, 8, 10, 11)]
+    assert result.status == 1 and places(result) == [*unreachable, ("value", "a.csv", 12)]
+    assert "token is 48" in result.json["findings"][1]["message"]
+
+    table("a.csv", *rows[:-1], header=",".join(header))
+    assert rocm_moe("tables", "merge", "a.csv", "-o", "out.csv").status == 0
+    assert read("out.csv") == read("a.csv")
+
+
+def test_a_gemm_row_is_reached_at_any_m(rocm_moe):
+    table("a.csv", *map(row, (3, 48, 1000, 65536)))
+    assert rocm_moe("tables", "lint", "a.csv").status == 0
+
+
 def test_a_folder_means_the_files_that_aiter_would_load(rocm_moe):
     table(f"configs/{GEMM.stem}.csv", row(1))
     table(f"configs/model_configs/x_{GEMM.stem}_y.csv", row(2))

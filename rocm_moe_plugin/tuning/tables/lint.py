@@ -1,9 +1,10 @@
-"""Everything in a family's tables that stops aiter, or has it run the wrong kernel."""
+"""Everything in a family's tables that stops aiter, misleads it, or is never used."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .lookups import why_unreachable
 from .table import ERROR_LIMIT, Finding, FindingKind, Row, Table, best_rows, key_text, why_it_lost
 
 
@@ -17,7 +18,10 @@ def lint(tables: Sequence[Table]) -> list[Finding]:
         winner = winners[loser.key]
         message = f"{key_text(loser.key)} is also at {winner.place}, and this row loses"
         findings.append(_at(loser, "collision", f"{message}: {why_it_lost(loser, winner)}"))
+    flawed = {(finding.path, finding.line) for table in tables for finding in table.unusable}
     for row in rows:
+        if (why := why_unreachable(row)) and (row.table.path, row.line) not in flawed:
+            findings.append(_at(row, "unreachable", f"aiter never looks this row up: {why}"))
         if row.is_unmeasured:
             message = f"us is {row.cell('us') or 'empty'}, so this kernel was never timed"
             findings.append(_at(row, "unmeasured", message))

@@ -22,6 +22,7 @@ FindingKind = Literal[
     "short",
     "malformed",
     "collision",
+    "unreachable",
     "unmeasured",
     "inaccurate",
 ]
