@@ -81,6 +81,10 @@ class EngineKernel:
     layout: str | None = None
     prepares: bool = False  # it lays the weight out so whatever the plan, and every plan is shared
     caveat: str | None = None  # a note for the report, if one of our backends replaces it
+    other_names: tuple[str, ...] = ()  # in other releases of the engine, and so in tuning files
+
+    def is_called(self, name: str | None) -> bool:
+        return name == self.name or name in self.other_names
 
 
 class Step(NamedTuple):

@@ -55,9 +55,9 @@ class Race:
         """Return the remembered results that were raced between these same kernels."""
 
         def holds(result: Measurement) -> bool:
-            rival = result.layout, result.default, result.engine_kernel
+            rival = result.layout, result.default, self.engine.is_called(result.engine_kernel)
             known = {self.baseline, *self.plan.contenders}.issuperset(result.backends)
-            return known and rival == (self.plan.layout, self.baseline, self.engine.name)
+            return known and rival == (self.plan.layout, self.baseline, True)
 
         keys = map(self.key, range(len(self.operator.input_forms)))
         found = (remembered.find(self.operator.name, key, device) for key in keys)

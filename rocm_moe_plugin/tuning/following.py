@@ -27,15 +27,16 @@ def backends_to_run(
     """
     backends = [step.backend for step in measurement.steps]
     timed, name = measurement.engine_kernel, engine.name if engine else None
-    engine_can_run = timed == name and engine and (shared or engine.accepts_plain_weight)
+    is_timed = engine.is_called(timed) if engine else timed is None
+    engine_can_run = is_timed and engine and (shared or engine.accepts_plain_weight)
     if set(backends) == {ENGINE}:
-        engine_can_run = timed == name
+        engine_can_run = is_timed
     if ENGINE in backends and not engine_can_run:
         if default != "triton" or set(backends) == {ENGINE}:
             raise UnfitError(f"its winner is {timed}, which this engine cannot run for this layer")
         backends = ["triton" if backend == ENGINE else backend for backend in backends]
     if default in ("aiter", ENGINE) and set(backends) != {default}:
-        same_kernel = default == "aiter" or timed == name
+        same_kernel = default == "aiter" or is_timed
         if measurement.default != default or not same_kernel:
             rival = name if default == ENGINE else "aiter's tuned kernels"
             raise UnfitError(f"it was not timed against {rival}; tune again")

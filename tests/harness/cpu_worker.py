@@ -27,7 +27,7 @@ from .rocm_platform import define_group_quant
 def use_stock_linear():
     """The stock kernel is vLLM's Triton one, as on an AMD GPU without aiter. Its launch is
     replaced, since the interpreter would truncate its bf16 output."""
-    kernel = linear_kernels.TritonFp8BlockScaledMMKernel
+    kernel = linear_kernels.TritonFp8BlockLinearKernel
     kernel.is_supported = classmethod(lambda cls, capability=None: (True, None))
     fp8_utils.w8a8_triton_block_scaled_mm = cpu_kernels.block_scaled_mm
     # The arithmetic of vLLM's compiled quantiser. Its torch one divides, and rounds ties apart.

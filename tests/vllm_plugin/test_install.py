@@ -67,23 +67,23 @@ def test_the_router_can_be_left_to_the_engine(env, rocm):
     assert not hasattr(type(make_router())._compute_routing, "__wrapped__")
 
 
-@pytest.mark.parametrize("version", ["0.25.1", "0.36.0", "1.0.0", "0.1.dev4+ge6821ceac", "dev"])
+@pytest.mark.parametrize("version", ["0.25.1", "0.37.0", "1.0.0", "0.1.dev4+ge6821ceac", "dev"])
 def test_an_unknown_vllm_is_one_warning(version, rocm, monkeypatch, caplog):
     vllm = rocm(plug_in=False)
     monkeypatch.setattr("vllm.__version__", version)
     assert not is_ours(vllm.plug_in().linear())
     (warning,) = warnings(caplog)
-    assert f"0.26 to 0.35, not {version}" in warning and "ROCM_MOE_ENGINE_VERSION" in warning
+    assert f"0.26 to 0.36, not {version}" in warning and "ROCM_MOE_ENGINE_VERSION" in warning
 
 
 @pytest.mark.parametrize(
     ("version", "taken_for", "layout"),
     [
-        ("0.35.0+rocm723", "", "bpreshuffle"),
+        ("0.36.0+rocm723", "", "bpreshuffle"),
         ("0.28.1rc1.dev681+g1234abc", "", "bpreshuffle"),
-        ("0.36.0rc2.dev9+g1234abc", "", "plain"),
-        ("0.36.0rc2.dev9+g1234abc", "0.35.0", "bpreshuffle"),
-        ("dev", "0.35.0", "bpreshuffle"),
+        ("0.37.0rc2.dev9+g1234abc", "", "plain"),
+        ("0.37.0rc2.dev9+g1234abc", "0.36.0", "bpreshuffle"),
+        ("dev", "0.36.0", "bpreshuffle"),
     ],
 )
 def test_nightlies_and_untagged_builds(version, taken_for, layout, rocm, monkeypatch):

@@ -53,7 +53,7 @@ def test_a_shape_that_vllm_has_tuned_for_this_gpu_stays_with_it(rocm):
 def test_what_is_left_to_the_engine_equals_stock(rocm):
     vllm, weights, x = rocm(plug_in=False), random_weight(256, 512), random_input(5, 512)
     layers = [vllm.linear(k=512, weights=weights), vllm.plug_in().linear(k=512, weights=weights)]
-    assert "AiterFp8BlockScaledMMKernel" in vllm.entry(layers[1]).notes[0]
+    assert "AiterFp8Block" in vllm.entry(layers[1]).notes[0]
     assert layers[0].weight.stride() == layers[1].weight.stride() == (768, 1)
     assert torch.equal(layers[0](x)[0], layers[1](x)[0])
 

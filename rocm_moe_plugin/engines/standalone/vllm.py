@@ -64,17 +64,16 @@ def router(problem: RouterProblem, bias: torch.Tensor | None) -> Standalone:
 
 
 def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:
-    from vllm.model_executor.kernels.linear import FP8ScaledMMLinearLayerConfig
     from vllm.model_executor.layers.quantization.utils import quant_utils
 
-    from ..vllm import stock
+    from ..vllm import compat, stock
 
     dtype = getattr(torch, problem.out_dtype)
     layer: Any = torch.nn.Module()
     parts = (torch.nn.Parameter(part, requires_grad=False) for part in as_in_a_checkpoint(weight))
     layer.weight, layer.weight_scale_inv = parts
     layer.weight_block_size, layer.orig_dtype, layer.input_scale = [BLOCK, BLOCK], dtype, None
-    config = FP8ScaledMMLinearLayerConfig(
+    config = compat.linear_class("Fp8LinearLayerConfig")(
         weight_quant_key=quant_utils.kFp8Static128BlockSym,
         activation_quant_key=quant_utils.kFp8Dynamic128Sym,
         input_dtype=dtype,

@@ -10,9 +10,6 @@ from typing import Any, ClassVar
 import torch
 import vllm.model_executor.kernels.linear as kernels
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
-    Fp8BlockScaledMMLinearKernel,
-)
 from vllm.platforms import current_platform
 
 from ...gemm.operator import LINEAR
@@ -21,8 +18,10 @@ from ...libraries import missing
 from ...selection import ENGINE
 from ..patches import Patch, require, set_item
 from ..planner import Planner
-from . import cache_key, linear_op, quantize_pass, stock, transposed_producers, weights
+from . import cache_key, compat, linear_op, quantize_pass, stock, transposed_producers, weights
 from .layer_facts import is_compiled, is_resident, linear_problem, linear_refusal
+
+Fp8BlockLinearKernel: Any = compat.linear_class("Fp8BlockLinearKernel")
 
 
 def patches(planner: Planner) -> list[Patch]:
@@ -41,7 +40,7 @@ def patches(planner: Planner) -> list[Patch]:
     ]
 
 
-class RocmMoeLinearKernel(Fp8BlockScaledMMLinearKernel):
+class RocmMoeLinearKernel(Fp8BlockLinearKernel):
     """vLLM makes one for each layer. It calls the stock kernel unless it has a plan."""
 
     planner: ClassVar[Planner]

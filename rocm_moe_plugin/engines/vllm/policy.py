@@ -1,8 +1,7 @@
 """What vLLM leaves to the plugin, decided on plain facts. Imports neither vLLM nor torch.
 
 The hooks call the functions here with facts from the running engine. `VllmPolicy` calls them with
-the facts that the newest release would have under its default options, but names aiter's experts
-as the installed one does, since races and tuning files go by that name.
+the facts that the newest release would have under its default options.
 """
 
 from __future__ import annotations
@@ -42,6 +41,7 @@ from ...topk.routing import Routing
 from ..block_policy import Block, Parts, pose_block
 from ..norm_policy import LINEAR_NOT_SERVED, Norm
 from ..policy import SIXTEEN_BIT_INPUTS, Policy, Situation, width_refusal
+from . import compat
 
 OTHER_FORMAT = "they are not INT4, MXFP4, or FP8 with block or per-channel scales"
 SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts for aiter"
@@ -56,7 +56,6 @@ _EXPERTS_METHODS = {  # the checkpoints' `quant_method`s that the hooks take, by
     "e2m1": ("fp8", "compressed-tensors", "quark", "mxfp4"),
     "int4": ("compressed-tensors",),
 }
-_AITER_EXPERTS_SOURCE = "model_executor/layers/fused_moe/experts/rocm_aiter_moe.py"
 _AITER_SWITCHES = {"linear": "LINEAR", "norm_quant": "LINEAR"}
 _AFTER_ALL_REDUCE = ("self_attn.fused_qkv_a_proj", "self_attn.qkv_proj", "mlp.gate_up_proj")
 
@@ -110,7 +109,8 @@ def experts_kernel(
     if is_aiter and problem.format.is_fp8 and device.facts.has_aiter:
         layout = BPRESHUFFLE
     caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
-    return EngineKernel(name, is_aiter, is_tuned, keep=keep, layout=layout, caveat=caveat)
+    kernel = EngineKernel(name, is_aiter, is_tuned, keep=keep, layout=layout, caveat=caveat)
+    return replace(kernel, other_names=compat.other_names(name))
 
 
 def block_refusal(dtype: str, has_shared_expert: bool) -> str | None:
@@ -222,12 +222,13 @@ class VllmPolicy(Policy):
     def linear(self, problem: LinearProblem, situation: Situation) -> EngineKernel | str:
         if reason := linear_refusal(situation.architecture):
             return reason
-        situation, aiter = self._for("linear", situation), "AiterFp8BlockScaledMMKernel"
+        situation, aiter = self._for("linear", situation), "AiterFp8BlockLinearKernel"
         config = f"model_executor/layers/quantization/utils/configs/N={problem.n},K={problem.k}"
-        kernel = self._by_device(aiter, "TritonFp8BlockScaledMMKernel", config, situation)
+        kernel = self._by_device(aiter, "TritonFp8BlockLinearKernel", config, situation)
         if _runs_aiter_triton(problem, situation):
             kernel = EngineKernel(aiter, is_aiter=True, is_aiter_triton=True)
-        return replace(kernel, accepts_plain_weight=True, layout=PLAIN)
+        other_names = compat.other_names(kernel.name)
+        return replace(kernel, accepts_plain_weight=True, layout=PLAIN, other_names=other_names)
 
     def experts(self, problem: ExpertsProblem, situation: Situation) -> EngineKernel | str:
         spec, device, own = problem.format, situation.host.device, self._for("experts", situation)
@@ -247,7 +248,7 @@ class VllmPolicy(Policy):
             four_bit_inputs=situation.four_bit_inputs,
         )
         if own.runs_aiter and (aiter := _aiter_experts(problem, situation)):
-            return kernel(self._installed_name(aiter), is_aiter=True)
+            return kernel(aiter, is_aiter=True)
         if spec == MXFP4:
             return kernel("vLLM's Triton or emulation kernel")
         if spec.is_four_bit and device.arch == "gfx1100":
@@ -259,13 +260,6 @@ class VllmPolicy(Policy):
         tuned = bool(self.folder and (self.folder / f"{path}{name}").exists())
         triton = "TritonExperts" if spec.is_fp8 else "TritonWNA16Experts"
         return kernel(triton, is_tuned=tuned)
-
-    def _installed_name(self, experts: str) -> str:
-        """Return the installed name of a class of aiter's experts: once, all formats had one."""
-        path = self.folder and self.folder / _AITER_EXPERTS_SOURCE
-        source = path.read_bytes() if path and path.is_file() else b""
-        has_one = b"class AiterExperts(" in source and f"class {experts}(".encode() not in source
-        return "AiterExperts" if has_one and not experts.endswith("Monolithic") else experts
 
     def block(self, parts: Parts, dtype: str, situation: Situation) -> Block | str:
         return block_refusal(dtype, bool(parts.shared)) or pose_block(parts, situation.settings)

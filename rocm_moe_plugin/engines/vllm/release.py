@@ -7,7 +7,7 @@ from packaging.version import InvalidVersion, Version
 
 from ...settings import Settings
 
-OLDEST, NEWEST = (0, 26), (0, 35)
+OLDEST, NEWEST = (0, 26), (0, 36)
 _SWITCH = "ROCM_MOE_ENGINE_VERSION"
 
 

@@ -6,23 +6,17 @@ import inspect
 from typing import Any
 
 import vllm.model_executor.kernels.linear as kernels
-from vllm.model_executor.kernels.linear import (
-    AiterFp8BlockScaledMMKernel,
-    CutlassFp8BlockScaledMMKernel,
-    TritonFp8BlockScaledMMKernel,
-)
 from vllm.model_executor.layers.quantization.utils.fp8_utils import get_w8a8_block_fp8_configs
 from vllm.platforms import current_platform
 
 from ...formats.spec import PLAIN
 from ...libraries import missing
 from ...selection import EngineKernel
+from . import compat
 
 # These multiply the checkpoint's own bytes by fp32 scales, so they can stand in at run time.
-_TAKE_PLAIN_WEIGHTS = (
-    AiterFp8BlockScaledMMKernel,
-    CutlassFp8BlockScaledMMKernel,
-    TritonFp8BlockScaledMMKernel,
+_TAKE_PLAIN_WEIGHTS = _AITER, _CUTLASS, _TRITON = tuple(
+    compat.linear_class(f"{maker}Fp8BlockLinearKernel") for maker in ("Aiter", "Cutlass", "Triton")
 )
 
 
@@ -39,7 +33,7 @@ def stock_kernel(config: Any, ours: type | None = None) -> Any:
     parameters = inspect.signature(choose).parameters
     scheme = {"quantization": "fp8_block_w8a8"} if "quantization" in parameters else {}
     cls = choose(config, {current_platform._enum: usable}, **scheme)
-    if issubclass(cls, kernels.FP8ScaledMMLinearKernel):  # Marlin, on GPUs without FP8
+    if issubclass(cls, compat.linear_class("Fp8LinearKernel")):  # Marlin, on GPUs without FP8
         return cls(config, ["weight", "weight_scale", "input_scale", "input_scale_ub"])
     return cls(config)
 
@@ -48,18 +42,19 @@ def last_resort(stock: Any) -> Any:
     """Return the kernel for a layer that we prepared and then could not serve."""
     if type(stock) in _TAKE_PLAIN_WEIGHTS and not getattr(stock, "use_bpreshuffle", False):
         return stock
-    return TritonFp8BlockScaledMMKernel(stock.config)
+    return _TRITON(stock.config)
 
 
 def describe(stock: Any) -> EngineKernel:
     tuned = (
         current_platform.is_rocm()
-        and type(stock) is TritonFp8BlockScaledMMKernel
+        and type(stock) is _TRITON
         and get_w8a8_block_fp8_configs(*stock.config.weight_shape, 128, 128) is not None
     )
     is_aiter = _is_aiter(type(stock))
     return EngineKernel(
         type(stock).__name__,
+        other_names=compat.other_names(type(stock).__name__),
         is_aiter=is_aiter,
         is_tuned=tuned,
         accepts_plain_weight=last_resort(stock) is stock,
