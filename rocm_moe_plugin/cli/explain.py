@@ -12,10 +12,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from .. import libraries
 from ..device import KNOWN_DEVICES, ROCM, Device
 from ..engines.policies import ENGINES, VLLM
 from ..files import InputError, check_output
-from ..libraries import triton_interprets
 from ..models.shard import Shard
 from ..operators import OPERATORS
 from ..report import Entry, batch_sizes, joined
@@ -26,6 +26,7 @@ from . import machine, workload
 from .arguments import add_command
 from .child import Child, ChildFailedError
 from .deployment import Deployment, Work
+from .device_names import EXAMPLES, device_named
 from .fusions import fusions_of
 from .loading import LoadError, as_loaded
 from .output import FINDING, OK, Outcome, counted
@@ -33,8 +34,6 @@ from .untuned import table_rows, write_untuned
 from .verdict import changes_kernel, verdict
 
 FALLBACK_DEVICE = "mi300x"
-# The GPU that an architecture's name stands for, where several have it.
-_BY_ARCH = {device.arch: name for name, device in KNOWN_DEVICES.items()} | {"gfx942": "mi300x"}
 
 
 def add_to(commands: Any) -> None:
@@ -48,9 +47,8 @@ def add_to(commands: Any) -> None:
     workload.add_model_arguments(parser)
     parser.add_argument(
         "--device",
-        type=_device,
         metavar="NAME",
-        help=f"{', '.join(KNOWN_DEVICES)}, or an architecture such as gfx942 "
+        help=f"an AMD GPU or architecture, such as {EXAMPLES}, or a name that a driver reports "
         f"(default: this machine's GPU, or {FALLBACK_DEVICE})",
     )
     parser.add_argument(
@@ -77,15 +75,6 @@ def add_to(commands: Any) -> None:
         default="bpreshuffle",
         help="which tuner that is for (default: bpreshuffle)",
     )
-
-
-def _device(text: str) -> str:
-    """Return the key in KNOWN_DEVICES for "mi300x", "AMD Instinct MI300X" or "gfx942:xnack-"."""
-    name = re.sub(r"amd|instinct|radeon|[-_ ]", "", text.lower().partition(":")[0])
-    if name not in KNOWN_DEVICES and name not in _BY_ARCH:
-        known = ", ".join([*KNOWN_DEVICES, *_BY_ARCH])
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {known}")
-    return _BY_ARCH.get(name, name)
 
 
 def _release(text: str) -> tuple[int, int]:
@@ -165,7 +154,7 @@ def _outcome(
         "architecture": shard.architecture,
         "tp": deployment.tp,
         "ep": deployment.ep,
-        "device": asdict(device),
+        "device": asdict(device) | {"compute_units": device.compute_units or None},
         "engine": engine.package,
         "aiter": not host.aiter_off,
         "entries": [],
@@ -195,14 +184,13 @@ def _tables(folder: Path | None) -> AiterTables:
 
 def _host(arguments: argparse.Namespace, deployment: Deployment, notes: list[str]) -> Host:
     """Return this machine, or a serving image on the GPU that --device names."""
-    device = KNOWN_DEVICES.get(arguments.device) or _local_gpu(notes)
+    device = _local_gpu(notes) if arguments.device is None else device_named(arguments.device)
     if device is None:
         device = KNOWN_DEVICES[FALLBACK_DEVICE]
         notes.append(f"no GPU was found here, so this is for {FALLBACK_DEVICE}; see --device")
-    elif not arguments.device:
-        return Host(
-            replace(device, rocm=arguments.rocm or device.rocm), _not_installed, triton_interprets()
-        )
+    elif arguments.device is None:
+        device = replace(device, rocm=arguments.rocm or device.rocm)
+        return Host(device, _missing_here, libraries.triton_interprets())
 
     def missing(name: str) -> str | None:
         is_sglangs = name.startswith("sgl_kernel") and deployment.engine != "sglang"
@@ -223,10 +211,12 @@ def _local_gpu(notes: list[str]) -> Device | None:
     return device if device.is_gpu else None
 
 
-def _not_installed(name: str) -> str | None:
-    """Return why a library is missing, without importing it: aiter may take minutes."""
-    library = name.partition(".")[0]
-    return None if importlib.util.find_spec(library) else f"{library} is not installed"
+def _missing_here(requirement: str) -> str | None:
+    """Return why a library is missing or too old, without importing it: aiter may take minutes."""
+    library = re.split(r"\.|>=", requirement)[0]
+    if not importlib.util.find_spec(library):
+        return f"{library} is not installed"
+    return libraries.missing(requirement) if ">=" in requirement else None
 
 
 def _assumptions(deployment: Deployment, host: Host, tables: AiterTables) -> list[str]:
