@@ -14,10 +14,13 @@ from contextlib import suppress
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ..files import InputError
 from .output import progress
+
+if TYPE_CHECKING:
+    from .process_tree import ProcessTree
 
 T = TypeVar("T")
 PATIENCE = 30.0  # seconds of silence before the user is told what is taking so long
@@ -45,6 +48,7 @@ class Child:
     def __init__(self, timeout: float, environ: Mapping[str, str] | None = None) -> None:
         self.timeout, self._environ = timeout, dict(environ or {})
         self._process: Any = None
+        self._tree: ProcessTree | None = None
 
     def __enter__(self) -> Child:
         return self
@@ -99,6 +103,11 @@ class Child:
         process.start()
         self._process = process
         theirs.close()
+        with suppress(ImportError):  # `explain` needs no psutil: its child starts nothing
+            from .process_tree import ProcessTree
+
+            assert process.pid
+            self._tree = ProcessTree(process.pid)
 
     def _wait(self, doing: str) -> bool:
         """Wait for a message, and return False on a timeout. aiter's build time does not count."""
@@ -137,23 +146,11 @@ class Child:
 
     def _held_locks(self) -> list[Path]:
         """The lock files of the aiter builds that the child is running: it keeps them open."""
-        opened = []
-        with suppress(OSError):
-            for descriptor in Path(f"/proc/{self._process.pid}/fd").iterdir():
-                with suppress(OSError):
-                    opened.append(descriptor.readlink())
         return [
             path
-            for path in opened
+            for path in (self._tree.open_files() if self._tree else ())
             if (path.match("build/lock_*") or path.match("build/lock")) and path.exists()
         ]
-
-    def _signal(self, number: signal.Signals) -> None:
-        try:
-            os.killpg(self._process.pid, number)
-        except ProcessLookupError:  # it has no group of its own, or not yet
-            if self._process.is_alive():
-                os.kill(self._process.pid, number)
 
     def stop(self) -> None:
         """End the child and every process that it started, and leave none of its locks behind.
@@ -163,14 +160,16 @@ class Child:
         if self._process is None:
             return
         try:
-            if self._held_locks():
-                self._signal(signal.SIGINT)
+            if self._tree and self._held_locks():
+                self._tree.send(signal.SIGINT)
                 deadline = time.monotonic() + GRACE
                 while self._held_locks() and time.monotonic() < deadline:
                     time.sleep(0.05)
         finally:  # a second Ctrl-C only cuts the wait short
             locks = self._held_locks()
-            self._signal(signal.SIGKILL)
+            if self._tree:
+                self._tree.kill()
+            self._process.kill()
             self._process.join()
             self._process = None
             self._pipe.close()

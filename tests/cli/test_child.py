@@ -52,13 +52,34 @@ def ends(pid):
     return not is_running(pid)
 
 
-def test_a_hang_is_named_and_ended_with_all_that_it_started():
+@pytest.mark.parametrize("apart", ["", "preexec_fn=os.setpgrp", "start_new_session=True"])
+def test_a_hang_is_named_and_ended_with_all_that_it_started(apart):
+    start = f"(lambda os: __import__('subprocess').Popen(['sleep', '600'], {apart}).pid)"
     with Child(60) as child:
-        compiler = child.call(eval, "__import__('subprocess').Popen(['sleep', '600']).pid")
+        compiler = child.call(eval, f"{start}(__import__('os'))")
         child.timeout = 0.5
         with pytest.raises(ChildFailedError, match=r"no answer for 0\.5 s in the asm kernel"):
             child.call(exec, f"{ANNOUNCE}import time; time.sleep(600)")
     assert ends(compiler)
+
+
+def test_what_a_crashed_child_started_is_ended():
+    with Child(60) as child:
+        compiler = child.call(eval, "__import__('subprocess').Popen(['sleep', '600']).pid")
+        with pytest.raises(ChildFailedError):
+            child.call(os._exit, 1)
+    assert ends(compiler)
+
+
+def test_without_psutil_a_child_still_answers_and_is_still_ended(monkeypatch):
+    monkeypatch.setitem(sys.modules, "psutil", None)
+    monkeypatch.delitem(sys.modules, "rocm_moe_plugin.cli.process_tree", raising=False)
+    with Child(60) as child:
+        pid = child.call(os.getpid)
+        child.timeout = 0.2
+        with pytest.raises(ChildFailedError, match="no answer"):
+            child.call(time.sleep, 600)
+    assert not is_running(pid)
 
 
 def test_it_does_not_outlive_a_parent_that_is_killed():
