@@ -9,7 +9,7 @@ from typing import Any
 
 from ..engines.policies import ENGINES
 from ..engines.policy import Policy, Situation
-from ..formats.spec import WeightFormat
+from ..formats.spec import BLOCK_FP8, WeightFormat
 from ..models.shard import SharedExperts, SharedLayout
 from ..operator_base import Context, Operator
 from ..operators import OPERATORS
@@ -104,7 +104,16 @@ class Deployment:
             for layer in layers:
                 adapted = self.policy.problem(operator, problem, layer, situation)
                 posed[operator, adapted].append(layer)
-        return [Work(*key, tuple(layers)) for key, layers in posed.items()]
+        return [self._as_sent(Work(*key, tuple(layers)), host) for key, layers in posed.items()]
+
+    def _as_sent(self, work: Work, host: Host) -> Work:
+        """Return experts with FP8 input, if vLLM's data-parallel ranks send each other that."""
+        if self.ep <= self.tp or work.operator_name != "experts" or work.format != BLOCK_FP8:
+            return work
+        engine = self.engine_kernel(work, host)
+        if isinstance(engine, str) or engine.is_aiter:
+            return work
+        return replace(work, problem=replace(work.problem, quantized_input=True))
 
     def engine_kernel(self, work: Work, host: Host) -> EngineKernel | str:
         """Return what the engine would run, or why the layers are left to it."""

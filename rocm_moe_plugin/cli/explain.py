@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import libraries
 from ..device import KNOWN_DEVICES, ROCM, Device
-from ..engines.policies import ENGINES, VLLM
+from ..engines.policies import ENGINES
 from ..files import InputError, check_output
 from ..models.shard import Shard
 from ..operators import OPERATORS
@@ -85,8 +85,7 @@ def _release(text: str) -> tuple[int, int]:
 
 def _explain(arguments: argparse.Namespace) -> Outcome:
     shard = workload.read_shard(arguments)
-    engine = ENGINES.get(arguments.engine) or next(iter(workload.installed_engines()), VLLM)
-    deployment = workload.read_deployment(arguments, shard, engine)
+    deployment = workload.read_deployment(arguments, shard, workload.forecast_engine(arguments))
     tables = _tables(arguments.aiter_tables)
     if arguments.untuned_csv:
         inputs = [file for each in ALL_FAMILIES.values() for file in tables.family_files(each)]
@@ -222,6 +221,8 @@ def _missing_here(requirement: str) -> str | None:
 def _assumptions(deployment: Deployment, host: Host, tables: AiterTables) -> list[str]:
     """Return a note for each thing that the forecast takes for granted."""
     notes, engine = deployment.tuning_notes(host), deployment.policy
+    if engine.package == "vllm" and 1 < deployment.ep < deployment.tp:
+        notes.append("vLLM deals the experts to all of its ranks; only SGLang has a lower --ep")
     with_aiter = host.device.facts.has_aiter and not host.aiter_off
     if with_aiter and not any(map(tables.family_files, FAMILIES.values())):
         notes.append("no aiter tables were found, so nothing counts as tuned; see --aiter-tables")

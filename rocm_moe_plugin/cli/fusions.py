@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, product
 from typing import NamedTuple
@@ -18,7 +18,8 @@ from ..selection import Host
 from ..tuning.aiter_tables import AiterTables
 from .deployment import Deployment, Work
 
-Planned = dict[tuple[str, str], Part]  # by an operator's name and a layer's
+# By an operator's name and a layer's. Experts have two parts if the ranks hold unequal numbers.
+Planned = dict[tuple[str, str], list[Part]]
 Posed = Iterator[tuple[Work | Entry, str]]  # for each layer, its work or why it has none; its name
 
 
@@ -31,17 +32,18 @@ def fusions_of(
     works: list[Work], shard: Shard, deployment: Deployment, host: Host, tables: AiterTables
 ) -> Fusions:
     """Return the blocks and norms of a loaded shard, given the `works` of its other layers."""
-    planned: Planned = {}
+    planned: Planned = defaultdict(list)
     for work in works:
         if plan := deployment.before_race(work, host, tables)[0]:
-            planned |= {(work.operator_name, n): Part(work.problem, plan) for n in work.layers}
-    layers: dict[Work | Entry, list[str]] = defaultdict(list)
+            for name in work.layers:
+                planned[work.operator_name, name].append(Part(work.problem, plan))
+    layers: dict[Work | Entry, dict[str, None]] = defaultdict(dict)
     blocks = _blocks(planned, shard, deployment, host)
     for posed, name in chain(blocks, _norms(works, planned, shard, deployment, host)):
-        layers[posed].append(name)
+        layers[posed][name] = None
     return Fusions(
         [replace(w, layers=tuple(names)) for w, names in layers.items() if isinstance(w, Work)],
-        {entry: names for entry, names in layers.items() if isinstance(entry, Entry)},
+        {entry: list(names) for entry, names in layers.items() if isinstance(entry, Entry)},
     )
 
 
@@ -50,20 +52,23 @@ def _blocks(planned: Planned, shard: Shard, deployment: Deployment, host: Host) 
         return
     layers = {*chain(*shard.linears.values(), *shard.unserved.values())}
     off, situation = deployment.switched_off("block", host), deployment.situation(host)
+    if deployment.ep > deployment.tp:
+        off = off or "tokens are exchanged between ranks after the gate"
+
+    def parts_of(operator: str, layer: str) -> Sequence[Part | None]:
+        return planned[operator, layer] or (None,)
+
     for experts in chain(*shard.routers.values()):
         name = experts.removesuffix(".experts")
-        shared = (f"{name}.shared_experts.{gemm}_proj" for gemm in ("gate_up", "down"))
-        parts = Parts(
-            planned.get(("router", experts)),
-            planned.get(("experts", experts)),
-            [planned.get(("linear", layer)) for layer in shared if layer in layers],
-            gate if gate == "float32" else shard.dtype,
-        )
-        block = off or deployment.policy.block(parts, shard.dtype, situation)
-        if isinstance(block, str):
-            yield left_to_engine("block", block_policy.SHAPE, block), name
-        else:
-            yield Work("block", block.problem, (), block.kernel), name
+        linears = (f"{name}.shared_experts.{gemm}_proj" for gemm in ("gate_up", "down"))
+        shared = [parts_of("linear", layer)[0] for layer in linears if layer in layers]
+        for routed in product(parts_of("router", experts), parts_of("experts", experts)):
+            parts = Parts(*routed, shared, gate if gate == "float32" else shard.dtype)
+            block = off or deployment.policy.block(parts, shard.dtype, situation)
+            if isinstance(block, str):
+                yield left_to_engine("block", block_policy.SHAPE, block), name
+            else:
+                yield Work("block", block.problem, (), block.kernel), name
 
 
 def _norms(
@@ -90,7 +95,7 @@ def _norms(
             max_tokens=linear.max_tokens,
         )
         norm = Norm(problem, readers, None if unusual else epsilon, unusual, shard.dtype)
-        plans = [part.plan for each in readers.linears if (part := planned.get(("linear", each)))]
+        plans = [part.plan for each in readers.linears for part in planned["linear", each]]
         engine = off or deployment.policy.norm(norm, plans, situation)
         if isinstance(engine, str):
             yield left_to_engine("norm_quant", str(problem), engine), name

@@ -21,14 +21,23 @@ def as_loaded(shard: Shard, deployment: Deployment, host: Host) -> Shard:
     """Return the shard with its shared experts as the engine holds them, or raise LoadError."""
     if (layout := deployment.shared_layout(host)) != "cut":
         shard = shard_of(shard.config, deployment.tp, deployment.ep, layout)
-    if deployment.engine and (cut := _cut_block(shard, deployment, host)):
-        remedies = " or ".join(_options_that_load(shard, deployment, host))
+    if deployment.engine and (refusal := _refusal(shard, deployment, host)):
+        remedies = " or ".join(dict.fromkeys(_options_that_load(shard, deployment, host)))
         raise LoadError(
             f"{deployment.policy.name} refuses to load {shard.name} with {_options(deployment)}: "
-            f"{cut}, which cuts a {BLOCK}-wide scale block"
-            + (f"; use {remedies}" if remedies else "")
+            + (f"{refusal}; use {remedies}" if remedies else refusal)
         )
     return shard
+
+
+def _refusal(shard: Shard, deployment: Deployment, host: Host) -> str | None:
+    if deployment.engine == "sglang":  # vLLM gives the first ranks one expert more
+        if shard.routing and shard.routing.experts % deployment.ep:
+            return f"it needs an EP that divides the {shard.routing.experts} experts"
+        if deployment.ep > deployment.tp:
+            return "its TP counts all the ranks, so EP cannot be larger"
+    cut = _cut_block(shard, deployment, host)
+    return cut and f"{cut}, which cuts a {BLOCK}-wide scale block"
 
 
 def _cut_block(shard: Shard, deployment: Deployment, host: Host) -> str | None:
@@ -46,12 +55,14 @@ def _cut_block(shard: Shard, deployment: Deployment, host: Host) -> str | None:
 def _options_that_load(shard: Shard, deployment: Deployment, host: Host) -> Iterator[str]:
     """Yield expert parallelism over all the ranks, and the largest lower TP, if they work."""
     ranks, ep = deployment.tp, deployment.ep
+    if deployment.engine == "sglang":
+        ranks = max(ranks, ep)
     less_tp = [(tp, min(ep, tp)) for tp in range(ranks - 1, 0, -1) if ranks % tp == 0]
     for candidates in [(ranks, ranks)], less_tp:
         for other in (replace(deployment, tp=tp, ep=ep) for tp, ep in candidates):
             with suppress(InputError):
                 cut = shard_of(shard.config, other.tp, other.ep, other.shared_layout(host))
-                if not _cut_block(cut, other, host):
+                if not _refusal(cut, other, host):
                     yield _options(other)
                     break
 

@@ -74,6 +74,8 @@ def _bench_command(arguments: argparse.Namespace, deployment: Deployment, host: 
     if deployment.ep > 1:
         vllm = policy.package == "vllm"
         words += ["--", "--enable-expert-parallel" if vllm else f"--ep-size={deployment.ep}"]
+    if deployment.ep > deployment.tp:
+        words.append(f"--data-parallel-size={deployment.ep // deployment.tp}")
     aiter = f"{policy.aiter_flag}=1 " if deployment.situation(host).runs_aiter else ""
     return aiter + shell_command(*words)
 

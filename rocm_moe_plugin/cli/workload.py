@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from ..device import Device
 from ..engines.allow_list import keep_plain_reason
-from ..engines.policies import ENGINES
+from ..engines.policies import ENGINES, VLLM
 from ..engines.policy import Policy
 from ..experts.problem import ExpertsProblem
 from ..files import InputError
@@ -78,7 +79,8 @@ def read_shard(arguments: argparse.Namespace) -> Shard:
     """Return one rank's shard of MODEL. This settles `arguments.ep` and `arguments.config`."""
     if arguments.enable_expert_parallel:
         arguments.ep = arguments.tp
-    arguments.config = load_config(arguments.model)
+    engine = "vllm" if arguments.engine == "none" else forecast_engine(arguments).package
+    arguments.config = replace(load_config(arguments.model), engine=engine)
     return shard_of(arguments.config, arguments.tp, arguments.ep)
 
 
@@ -120,6 +122,11 @@ def installed_engines() -> list[Policy]:
     return [engine for engine in ENGINES.values() if engine.folder]
 
 
+def forecast_engine(arguments: argparse.Namespace) -> Policy:
+    """Return the engine that --engine names, or else an installed one, or else vLLM."""
+    return ENGINES.get(arguments.engine) or next(iter(installed_engines()), VLLM)
+
+
 def chosen_engines(arguments: argparse.Namespace) -> list[Policy]:
     """Return the installed engines that --engine selects."""
     if arguments.engine is None:
@@ -142,11 +149,15 @@ def works_of(
 ) -> list[Work]:
     """Return the problems of a shard that the engine has loaded."""
     tokens = arguments.max_tokens or (MAX_TOKENS if host.device.is_gpu else INTERPRETED_TOKENS)
-    return deployment.works(problems(loaded, host.device, tokens), host)
+    copies = max(deployment.ep // deployment.tp, 1)
+    return deployment.works(problems(loaded, host.device, tokens, copies), host)
 
 
-def problems(shard: Shard, device: Device, tokens: int) -> Problems:
-    """Return the shard's problems, linears first: a server loads and compiles in that order."""
+def problems(shard: Shard, device: Device, tokens: int, copies: int = 1) -> Problems:
+    """Return the shard's problems, linears first: a server loads and compiles in that order.
+
+    The experts take the tokens of all the data-parallel `copies` of the other layers.
+    """
     found: Problems = defaultdict(list)
     for (n, k), layers in shard.linears.items():
         for layer in layers:
@@ -169,7 +180,7 @@ def problems(shard: Shard, device: Device, tokens: int) -> Problems:
             top_k=routing.top_k + shard.fused_experts,
             fp8=device.fp8,
             dtype=shard.dtype,
-            max_tokens=tokens,
+            max_tokens=tokens * copies,
             global_experts=every_expert if shape.experts < every_expert else None,
         )
         found["experts", experts] = layers
@@ -180,7 +191,7 @@ def problems(shard: Shard, device: Device, tokens: int) -> Problems:
 
 
 def remarks(shard: Shard) -> list[str]:
-    """Return notes on what is uncertain about the checkpoint, and what the plugin leaves alone."""
+    """Return notes on the checkpoint, and what the plugin leaves alone."""
     nouns = {"linear": "linear", "experts": "expert layer"}
     notes = list(shard.notes)
     if stands_in := shard.config.stands_in:

@@ -51,7 +51,16 @@ _V4 = _DEEPSEEK_MOE | _INDEXER | {
     "expert_dtype": "fp4",
 }  # fmt: skip
 _ALL_BUT_EXPERTS = ["re:.*(self_attn|shared_experts|mlp.(gate|up|down)_proj)"]
-_QWEN3: dict[str, Any] = {"num_key_value_heads": 4, "head_dim": 128, "num_experts": 128}
+
+
+def _qwen3(layers: int, hidden: int, heads: int, width: int) -> dict[str, Any]:
+    gates = [f"model.layers.{layer}.mlp.gate" for layer in range(layers)]
+    return _model(
+        "Qwen3MoeForCausalLM", layers, hidden, heads, moe_intermediate_size=width, num_experts=128,
+        num_key_value_heads=4, head_dim=128,
+        quantization_config=_BLOCK_FP8 | {"modules_to_not_convert": gates},
+    )  # fmt: skip
+
 
 BUILTIN_MODELS: dict[str, dict[str, Any]] = {
     "deepseek-v3": _V3,
@@ -104,12 +113,8 @@ BUILTIN_MODELS: dict[str, dict[str, Any]] = {
         "MiniMaxM2ForCausalLM", 62, 3072, 48, num_key_value_heads=8, head_dim=128,
         num_local_experts=256, intermediate_size=1536,
     ),
-    "qwen3-235b-a22b": _model(
-        "Qwen3MoeForCausalLM", 94, 4096, 64, moe_intermediate_size=1536, **_QWEN3
-    ),
-    "qwen3-30b-a3b": _model(
-        "Qwen3MoeForCausalLM", 48, 2048, 32, moe_intermediate_size=768, **_QWEN3
-    ),
+    "qwen3-235b-a22b": _qwen3(94, 4096, 64, 1536),
+    "qwen3-30b-a3b": _qwen3(48, 2048, 32, 768),
 }  # fmt: skip
 
 # What `check` runs when it is given no model: one layer, with DeepSeek's kind of router.

@@ -33,6 +33,9 @@ class Config:
     name: str
     outer: Mapping[str, Any]
     family: Family = UNKNOWN
+    engine: str = "vllm"  # whose reading of it counts
+    # No engine loads it, for want of `architectures` or `model_type`: it only lists shapes.
+    is_sketch: bool = field(default=False, kw_only=True)
     files: tuple[Path, ...] = field(default=(), kw_only=True)  # that it was read from
     stands_in: str | None = field(default=None, kw_only=True)  # why a built-in model is used
 
@@ -43,7 +46,11 @@ class Config:
         return inner if isinstance(inner, dict) else self.outer
 
     def _find(self, names: tuple[str, ...]) -> tuple[str, Any]:
-        for fields in (self.family.fixed, self.text, self.outer, self.family.defaults):
+        family, text = self.family, self.text
+        if fixed := next((name for name in names if name in family.fixed), None):
+            return fixed, family.fixed[fixed]
+        implied = {name: family.implied.get(name) for name in names if name not in text}
+        for fields in (text, self.outer, implied, family.defaults):
             for name in names:
                 if fields.get(name) is not None:
                     return name, fields[name]

@@ -1,12 +1,13 @@
 """One record for each model family: the facts about it that `config.json` does not state.
 
-They are read from the engines' model code. To add a family, add its record to FAMILIES.
+They are read from the engines' model code. To add a family, add its record to FAMILIES and a
+config to tests/harness/families.py, whose layers are compared with those that each engine builds.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -14,16 +15,27 @@ from typing import Any, Literal
 Fusion = Literal["never", "always", "without EP", "with 256 experts", "with aiter", "on gfx950"]
 
 
+# Grouped-query attention, DeepSeek's latent attention, DeepSeek-V4's, or grouped-query attention
+# in some layers and Gated DeltaNet in the rest.
+Attention = Literal["GQA", "MLA", "V4", "hybrid"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    architectures: tuple[str, ...] = ()  # a pattern with * covers draft and derived models
-    model_types: tuple[str, ...] = ()  # for a config.json that names no architecture
+    """A family as vLLM builds it. `in_sglang` has the fields that differ in SGLang."""
+
+    architectures: tuple[str, ...] = ()
+    wrappers: tuple[str, ...] = ()  # multimodal architectures whose `text_config` is one of those
+    # Patterns for draft and derived models: served alike, though their layers are not known.
+    relatives: tuple[str, ...] = ()
+    model_types: tuple[str, ...] = ()  # of the language model
 
     # Linears that the model reaches only through their kernel, so their weights may be shuffled.
     shuffleable: frozenset[str] = frozenset()
     # In vLLM the model shuffles weights, reads them, or calls kernels with scales of its own.
     vllm_manages_layout: bool = False
     vllm_compiles: bool = True  # on ROCm, the model supports torch.compile
+    vllm_sequence_parallel: bool = False  # under TP with DP and EP, its shared expert is not cut
     grouped_router: bool = False  # the engines use their grouped router, even for one group
     vllm_fusion: Fusion = "never"  # under VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=1
     sglang_fusion: Fusion = "never"  # unless --disable-shared-experts-fusion
@@ -33,18 +45,37 @@ class Family:
     # The gate's type, if the engines' MoE block for this family is one that can be fused.
     fused_gate: Literal["model's", "float32"] | None = None
 
-    # Names within a layer: vLLM's for the modules, and the checkpoint's for one expert's weight.
+    attention: Attention | None = "GQA"  # None: `layers.py` lacks the shapes of its linears
+    biased: tuple[str, ...] = ()  # the linears to which SGLang applies `attention_bias`
+    quantizes_attention: bool = True
+    # Narrow linears that checkpoints leave in 16 bits, but which are quantised unless ignored.
+    gates: tuple[Literal["gate", "in_proj_ba"], ...] = ()
+    unusual_norm: str | None = None  # vLLM's class for its layers' norms, if not a plain RMSNorm
+    expert_width: tuple[str, ...] = ("moe_intermediate_size",)  # the field that gives it
+    biased_experts: bool = False
+    interleaved_experts: bool = False  # the rows of w13 alternate gate and up
+    least_expert_width: int = 0  # where TP leaves a rank less, the experts are padded to it
+
+    # The engine's names within a layer, by which it looks a module up in `quantization_config`.
+    self_attention: str = "self_attn"
     dense_mlp: str = "mlp"
     moe: str = "mlp"
     shared_expert: str = "shared_experts"
-    checkpoint_expert: str = "mlp.experts.0.gate_proj"
+    expert_parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    # The checkpoint's linears in a fused one, where they are not the usual ones.
+    fused_parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # For a piece of such a name, the checkpoint's spelling, where the engine translates that.
+    spellings: Mapping[str, str] = field(default_factory=dict)
 
-    fixed: Mapping[str, object] = field(default_factory=dict)  # whatever config.json says
-    defaults: Mapping[str, object] = field(default_factory=dict)  # where it says nothing
-    unusual_norm: str | None = None  # the class of its layers' norms, if not a plain RMSNorm
-    biased_experts: bool = False
-    interleaved_experts: bool = False  # the rows of w13 alternate gate and up
-    known_attention: bool = True  # `layers.py` has the shapes of its attention linears
+    fixed: Mapping[str, object] = field(default_factory=dict)  # overrides; None hides a field
+    defaults: Mapping[str, object] = field(default_factory=dict)  # where it says nothing, or null
+    # What transformers' class for `model_type` supplies, where config.json lacks the key.
+    implied: Mapping[str, object] = field(default_factory=dict)
+    in_sglang: Mapping[str, Any] = field(default_factory=dict)
+
+    def built_by(self, engine: str) -> Family:
+        """Return the family as "vllm" or "sglang" builds it."""
+        return replace(self, **self.in_sglang) if engine == "sglang" else self
 
 
 _MLP = frozenset(
@@ -57,47 +88,106 @@ _MLA = frozenset(
     f"self_attn.{linear}" for linear in ("fused_qkv_a_proj", "q_b_proj", "o_proj", "indexer.wq_b")
 )
 _BIASED_SIGMOID = {"scoring_func": "sigmoid", "use_routing_bias": True}
-_W1 = "block_sparse_moe.experts.0.w1"
+_PLAIN_SOFTMAX = {
+    "scoring_func": "softmax",
+    "use_routing_bias": False,
+    "routed_scaling_factor": 1.0,
+    "n_group": 1,
+}
+_RENORMALIZED = {"norm_topk_prob": True}
+_EVERY_LAYER_SPARSE = {"mlp_only_layers": None, "decoder_sparse_step": None}
+_HEAD_DIM_UNREAD = {"head_dim": None}
+_QKV, _QKV_AND_OUT = ("qkv_proj",), ("qkv_proj", "o_proj")
+_MLP_WIDTH = ("intermediate_size",)
+_W123 = ("w1", "w3", "w2")
+_AS_MLP = {"moe": "mlp", "spellings": {".mlp.": ".block_sparse_moe."}}
+_TRANSFORMERS_NORM = "TPAwareRMSNorm"  # vLLM runs transformers' own code for these families
+
+_DEEPSEEK = Family(
+    attention="MLA",
+    fused_gate="model's",
+    grouped_router=True,
+    vllm_fusion="always",
+    vllm_sequence_parallel=True,
+    sglang_scaling_block="DeepseekV2MoE",
+)
+_DEEPSEEK_SIZES = {
+    "q_lora_rank": 1536,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 3,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+}
+_INDEXER = {"index_n_heads": 64, "index_head_dim": 128}
+_GLM4 = Family(
+    biased=_QKV,
+    grouped_router=True,
+    vllm_fusion="always",
+    sglang_scaling_block="Glm4MoeSparseMoeBlock",
+    fixed=_BIASED_SIGMOID,
+    implied={"num_key_value_heads": 8, "n_shared_experts": 1, "first_k_dense_replace": 1},
+)
+_QWEN3_MOE = Family(
+    biased=_QKV_AND_OUT,
+    gates=("gate",),
+    shared_expert="shared_expert",
+    fixed=_PLAIN_SOFTMAX,
+    in_sglang={"gates": (), "fixed": _PLAIN_SOFTMAX | _EVERY_LAYER_SPARSE},
+)
+_QWEN3_NEXT = Family(
+    attention="hybrid",
+    gates=("in_proj_ba",),
+    vllm_fusion="always",
+    vllm_sequence_parallel=True,
+    sglang_fusion="with aiter",
+    unusual_norm="GemmaRMSNorm",
+    shared_expert="shared_expert",
+    fixed=_PLAIN_SOFTMAX,
+    defaults={"attn_output_gate": True, "full_attention_interval": 4},
+    implied={"head_dim": 256, "num_key_value_heads": 2, "shared_expert_intermediate_size": 512},
+)
+_QWEN3_5 = replace(_QWEN3_NEXT, vllm_compiles=False, unusual_norm="Qwen3_5RMSNorm")
 
 FAMILIES = (
-    Family(
+    replace(
+        _DEEPSEEK,
         architectures=("DeepseekV2ForCausalLM",),
+        wrappers=("KimiVLForConditionalGeneration",),
         model_types=("deepseek_v2",),
-        fused_gate="model's",
-        grouped_router=True,
-        vllm_fusion="always",
-        sglang_scaling_block="DeepseekV2MoE",
         defaults={"norm_topk_prob": False},
+        implied={"q_lora_rank": 1536, "n_shared_experts": 2},
     ),
-    Family(
+    replace(
+        _DEEPSEEK,
         architectures=("DeepseekV3ForCausalLM",),
+        wrappers=("KimiK25ForConditionalGeneration",),
         model_types=("deepseek_v3", "kimi_k2"),
-        fused_gate="model's",
         shuffleable=_MLA | _MLP,
-        grouped_router=True,
-        vllm_fusion="always",
         sglang_fusion="with 256 experts",
-        sglang_scaling_block="DeepseekV2MoE",
+        implied=_DEEPSEEK_SIZES,
     ),
-    Family(
+    replace(
+        _DEEPSEEK,
         architectures=("DeepseekV32ForCausalLM",),
         model_types=("deepseek_v32",),
-        fused_gate="model's",
         vllm_compiles=False,
         shuffleable=_MLA | _MLP,
-        grouped_router=True,
-        vllm_fusion="always",
-        sglang_scaling_block="DeepseekV2MoE",
+        implied=_DEEPSEEK_SIZES | _INDEXER,
     ),
     Family(
-        architectures=("DeepseekV4ForCausalLM", "DeepseekV4*", "DeepSeekV4*"),
+        architectures=("DeepseekV4ForCausalLM",),
+        relatives=("DeepseekV4*", "DeepSeekV4*"),
         model_types=("deepseek_v4",),
         vllm_manages_layout=True,
         vllm_fusion="without EP",
         sglang_scaling_block="DeepseekV2MoE",
+        attention="V4",
+        self_attention="attn",
         dense_mlp="ffn",
         moe="ffn",
-        checkpoint_expert="ffn.experts.0.w1",
+        fused_parts={"gate_up_proj": ("w1", "w3")},
+        spellings={"model.layers.": "layers.", ".shared_experts.down_proj": ".shared_experts.w2"},
         fixed={"n_group": 1, "topk_group": 1},
         defaults={
             "scoring_func": "sqrtsoftplus",
@@ -106,110 +196,194 @@ FAMILIES = (
             "swiglu_limit": 10.0,
             "num_hash_layers": 3,
         },
+        implied={"expert_dtype": "fp4", "n_shared_experts": 1},
+        in_sglang={
+            "self_attention": "self_attn",
+            "moe": "mlp",
+            "fused_parts": {},
+            "spellings": {"model.layers.": "layers.", ".self_attn.": ".attn.", ".mlp.": ".ffn."},
+        },
     ),
-    Family(
+    replace(
+        _GLM4,
         architectures=("Glm4MoeForCausalLM",),
         model_types=("glm4_moe",),
         fused_gate="float32",
         shuffleable=_GQA | _MLP,
-        grouped_router=True,
-        vllm_fusion="always",
         sglang_fusion="always",
-        sglang_scaling_block="Glm4MoeSparseMoeBlock",
-        fixed=_BIASED_SIGMOID,
     ),
-    Family(
+    replace(
+        _GLM4,
         architectures=("Glm4MoeLiteForCausalLM",),
         model_types=("glm4_moe_lite",),
-        grouped_router=True,
-        vllm_fusion="always",
+        attention="MLA",
         sglang_scaling_block="Glm4MoeLiteSparseMoeBlock",
-        fixed=_BIASED_SIGMOID,
+        implied={"q_lora_rank": 768, "n_shared_experts": 1, "routed_scaling_factor": 1.8},
     ),
-    Family(
+    replace(
+        _GLM4,
+        architectures=("Glm4vMoeForConditionalGeneration",),
+        model_types=("glm4v_moe_text",),
+        implied={**_GLM4.implied, "attention_bias": True},
+    ),
+    replace(
+        _DEEPSEEK,
         architectures=("GlmMoeDsaForCausalLM",),
         model_types=("glm_moe_dsa",),
-        fused_gate="model's",
         vllm_compiles=False,
         shuffleable=_MLA | _MLP,
-        grouped_router=True,
-        vllm_fusion="always",
         sglang_fusion="with 256 experts",
-        sglang_scaling_block="DeepseekV2MoE",
+        implied=_DEEPSEEK_SIZES
+        | _INDEXER
+        | {"q_lora_rank": 2048, "n_group": 1, "topk_group": 1, "index_n_heads": 32},
     ),
     Family(
         architectures=("GptOssForCausalLM",),
         model_types=("gpt_oss",),
-        checkpoint_expert="mlp.experts.0.gate_up_proj",
-        fixed={"hidden_act": "swigluoai", "swiglu_limit": 7.0, "norm_topk_prob": True},
+        expert_width=_MLP_WIDTH,
+        self_attention="attn",
+        spellings={".attn.": ".self_attn."},
         biased_experts=True,
         interleaved_experts=True,
+        fixed=_PLAIN_SOFTMAX | _RENORMALIZED | {"hidden_act": "swigluoai", "swiglu_limit": 7.0},
+        implied={"head_dim": 64, "num_key_value_heads": 8},
+        in_sglang={"self_attention": "self_attn", "quantizes_attention": False},
     ),
     Family(
         architectures=("GraniteMoeForCausalLM",),
         model_types=("granitemoe",),
+        expert_width=_MLP_WIDTH,
         fused_gate="model's",
         moe="block_sparse_moe",
-        checkpoint_expert=_W1,
-        fixed={"norm_topk_prob": True},
+        fixed=_PLAIN_SOFTMAX | _RENORMALIZED | _HEAD_DIM_UNREAD,
     ),
     Family(
-        architectures=("KimiLinearForCausalLM", "KimiLinear*", "KimiK3*"),
+        architectures=("KimiLinearForCausalLM",),
+        wrappers=("KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration"),
+        relatives=("KimiLinear*", "KimiK3*"),
         model_types=("kimi_linear",),
         vllm_manages_layout=True,
         grouped_router=True,
+        attention=None,
+        least_expert_width=256,
         moe="block_sparse_moe",
-        checkpoint_expert=_W1,
         fixed={"use_routing_bias": True},
         defaults={"moe_router_activation_func": "sigmoid"},
-        known_attention=False,
+        in_sglang=_AS_MLP | {"least_expert_width": 0},
+    ),
+    Family(
+        architectures=("LlamaForCausalLM",),
+        model_types=("llama",),
+        biased=_QKV_AND_OUT,
+        unusual_norm=_TRANSFORMERS_NORM,
     ),
     Family(
         architectures=("MiniMaxM2ForCausalLM",),
         model_types=("minimax_m2",),
+        expert_width=_MLP_WIDTH,
         fused_gate="float32",
         shuffleable=_GQA,
-        checkpoint_expert=_W1,
-        fixed={"norm_topk_prob": True},
+        expert_parts=_W123,
+        fixed=_RENORMALIZED,
         defaults=_BIASED_SIGMOID,
+        implied={"head_dim": 128, "num_key_value_heads": 8},
     ),
     Family(
-        architectures=("MiniMaxM3SparseForCausalLM", "MiniMaxM3ForCausalLM", "MiniMaxM3*"),
-        model_types=("minimax_m3",),
+        architectures=("MiniMaxM3SparseForCausalLM", "MiniMaxM3ForCausalLM"),
+        wrappers=("MiniMaxM3SparseForConditionalGeneration",),
+        relatives=("MiniMaxM3*",),
+        model_types=("minimax_m3", "minimax_m3_vl_text"),
+        expert_width=_MLP_WIDTH,
         vllm_manages_layout=True,
         vllm_fusion="without EP",
         sglang_fusion="on gfx950",
+        attention=None,
         moe="block_sparse_moe",
-        checkpoint_expert=_W1,
-        fixed={"hidden_act": "swigluoai", "scoring_func": "sigmoid", "norm_topk_prob": True},
-        defaults=_BIASED_SIGMOID,
-        known_attention=False,
+        expert_parts=_W123,
+        fixed=_RENORMALIZED | {"hidden_act": "swigluoai", "scoring_func": "sigmoid"},
+        defaults=_BIASED_SIGMOID | {"n_shared_experts": 1},
+        implied={"dense_intermediate_size": 12288, "routed_scaling_factor": 2.0, "swiglu_limit": 7},
+        in_sglang=_AS_MLP,
+    ),
+    Family(
+        architectures=("MistralForCausalLM",),
+        model_types=("mistral",),
+        biased=_QKV_AND_OUT,
+        implied={"num_key_value_heads": 8},
     ),
     Family(
         architectures=("MixtralForCausalLM",),
         model_types=("mixtral",),
+        expert_width=_MLP_WIDTH,
         moe="block_sparse_moe",
-        checkpoint_expert=_W1,
-        fixed={"norm_topk_prob": True},
+        expert_parts=_W123,
+        fixed=_PLAIN_SOFTMAX | _RENORMALIZED,
+        implied={"num_key_value_heads": 8},
+        in_sglang={"fixed": _PLAIN_SOFTMAX | _RENORMALIZED | _HEAD_DIM_UNREAD},
     ),
     Family(
+        architectures=("OlmoeForCausalLM",),
+        model_types=("olmoe",),
+        expert_width=_MLP_WIDTH,
+        unusual_norm=_TRANSFORMERS_NORM,
+        fixed=_PLAIN_SOFTMAX,
+        defaults={"norm_topk_prob": False},
+        in_sglang={"fixed": _PLAIN_SOFTMAX | {"norm_topk_prob": False}},
+    ),
+    Family(
+        architectures=("Qwen2ForCausalLM",),
+        model_types=("qwen2",),
+        biased=_QKV,
+        unusual_norm=_TRANSFORMERS_NORM,
+        fixed={"attention_bias": True},
+        implied={"num_key_value_heads": 32},
+    ),
+    Family(
+        architectures=("Qwen2MoeForCausalLM",),
+        model_types=("qwen2_moe",),
+        biased=_QKV,
+        unusual_norm=_TRANSFORMERS_NORM,
+        shared_expert="shared_expert",
+        fixed=_PLAIN_SOFTMAX,
+        defaults={"norm_topk_prob": False, "qkv_bias": True},
+        implied={"num_key_value_heads": 16, "shared_expert_intermediate_size": 5632},
+        in_sglang={"fixed": _PLAIN_SOFTMAX | _HEAD_DIM_UNREAD},
+    ),
+    Family(
+        architectures=("Qwen3ForCausalLM",),
+        model_types=("qwen3",),
+        biased=_QKV_AND_OUT,
+        implied={"head_dim": 128, "num_key_value_heads": 32},
+    ),
+    replace(
+        _QWEN3_MOE,
         architectures=("Qwen3MoeForCausalLM",),
         model_types=("qwen3_moe",),
-        shared_expert="shared_expert",
         defaults={"norm_topk_prob": False},
+        implied={"num_key_value_heads": 4},
     ),
-    Family(
-        architectures=(
-            "Qwen3_5MoeForCausalLM",
-            "Qwen3_5MoeForConditionalGeneration",
-            "Qwen3NextForCausalLM",
-        ),
-        model_types=("qwen3_5_moe_text", "qwen3_5_moe", "qwen3_next"),
-        vllm_fusion="always",
-        sglang_fusion="with aiter",
-        unusual_norm="GemmaRMSNorm",
-        shared_expert="shared_expert",
-        defaults={"attn_output_gate": True, "full_attention_interval": 4},
+    replace(
+        _QWEN3_NEXT,
+        architectures=("Qwen3NextForCausalLM",),
+        model_types=("qwen3_next",),
+        fused_parts={"in_proj_qkvz": (), "in_proj_ba": ()},
+    ),
+    replace(
+        _QWEN3_MOE,
+        architectures=("Qwen3VLMoeForConditionalGeneration",),
+        model_types=("qwen3_vl_moe_text",),
+        implied={"num_key_value_heads": 16},
+    ),
+    replace(
+        _QWEN3_5,
+        architectures=("Qwen3_5ForConditionalGeneration",),
+        model_types=("qwen3_5_text",),
+        implied={"head_dim": 256, "num_key_value_heads": 4},
+    ),
+    replace(
+        _QWEN3_5,
+        architectures=("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"),
+        model_types=("qwen3_5_moe_text", "qwen3_5_moe"),
     ),
 )
 UNKNOWN = Family()
@@ -218,7 +392,8 @@ UNKNOWN = Family()
 def family_of(architecture: str) -> Family:
     """Return the record of an architecture such as "DeepseekV3ForCausalLM", or UNKNOWN."""
     for family in FAMILIES:
-        if any(fnmatchcase(architecture, pattern) for pattern in family.architectures):
+        patterns = *family.architectures, *family.relatives
+        if any(fnmatchcase(architecture, pattern) for pattern in patterns):
             return family
     return UNKNOWN
 

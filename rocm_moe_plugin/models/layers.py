@@ -1,4 +1,4 @@
-"""A layer's linears, under vLLM's names, and their (N, K) on one tensor-parallel rank."""
+"""A layer's linears, under the engine's names, and their (N, K) on one tensor-parallel rank."""
 
 from __future__ import annotations
 
@@ -15,42 +15,48 @@ class Linear(NamedTuple):
     k: int
     row_parallel: bool = False  # K is cut over more than one rank
     has_bias: bool = False
+    is_gate: bool = False  # listed only if it is in block FP8
 
 
-def share(config: Config, what: str, size: int, ranks: int, flag: str = "--tp") -> int:
+def share(config: Config, what: str, size: int, ranks: int) -> int:
     """Return one rank's share of `size`, or raise if the shares would differ."""
     if size % ranks:
-        raise InputError(f"{flag} {ranks} does not divide the {size} {what} of {config.name}")
+        raise InputError(f"--tp {ranks} does not divide the {size} {what} of {config.name}")
     return size // ranks
 
 
 def attention(config: Config, layer: int, tp: int) -> Iterator[Linear]:
     hidden = config.size("hidden_size")
     heads = share(config, "attention heads", config.size("num_attention_heads"), tp)
-    if not config.family.known_attention:
-        return iter(())
-    if config.has("o_lora_rank"):
-        return _deepseek_v4(config, layer, hidden, heads, tp)
-    if config.size("kv_lora_rank", default=0):
-        return _latent(config, layer, hidden, heads, tp)
-    if _is_gated_delta_net(config, layer):
-        return _gated_delta_net(config, hidden, tp)
+    match config.family.attention:
+        case None:
+            return iter(())
+        case "V4":
+            return _deepseek_v4(config, layer, hidden, heads, tp)
+        case "MLA":
+            return _latent(config, layer, hidden, heads, tp)
+        case "hybrid" if _is_gated_delta_net(config, layer):
+            return _gated_delta_net(config, hidden, tp)
     return _grouped_query(config, hidden, heads, tp)
 
 
 def _grouped_query(config: Config, hidden: int, heads: int, tp: int) -> Iterator[Linear]:
+    family = config.family
     head = config.size("head_dim", default=hidden // (heads * tp))
     kv_heads = config.size("num_key_value_heads", default=heads * tp)
     kv_heads = 1 if tp % kv_heads == 0 else share(config, "KV heads", kv_heads, tp)  # replicated
-    queries = 2 * heads if config.get("attn_output_gate", default=False) else heads
-    biased = config.get("attention_bias", "qkv_bias", default=False)
-    yield Linear("self_attn.qkv_proj", (queries + 2 * kv_heads) * head, hidden, has_bias=biased)
-    yield Linear("self_attn.o_proj", hidden, heads * head, row_parallel=tp > 1)
+    is_gated = family.attention == "hybrid" and config.get("attn_output_gate", default=False)
+    queries = 2 * heads if is_gated else heads
+    biased = family.biased if config.get("attention_bias", "qkv_bias", default=False) else ()
+    for linear in (
+        Linear("qkv_proj", (queries + 2 * kv_heads) * head, hidden),
+        Linear("o_proj", hidden, heads * head, row_parallel=tp > 1),
+    ):
+        name = f"{family.self_attention}.{linear.name}"
+        yield linear._replace(name=name, has_bias=linear.name in biased)
 
 
 def _is_gated_delta_net(config: Config, layer: int) -> bool:
-    if not config.has("linear_num_value_heads"):
-        return False
     if kind := config.of_layer("layer_types", layer):
         return bool(kind == "linear_attention")
     return (layer + 1) % config.size("full_attention_interval", default=1) != 0
@@ -63,6 +69,9 @@ def _gated_delta_net(config: Config, hidden: int, tp: int) -> Iterator[Linear]:
         for part in ("key", "value")
     )
     yield Linear("linear_attn.in_proj_qkvz", 2 * (keys + values), hidden)
+    if "in_proj_ba" in config.family.gates:
+        gates = 2 * config.size("linear_num_value_heads") // tp
+        yield Linear("linear_attn.in_proj_ba", gates, hidden, is_gate=True)
     yield Linear("linear_attn.out_proj", hidden, values, row_parallel=tp > 1)
 
 
@@ -77,22 +86,36 @@ def _latent(config: Config, layer: int, hidden: int, heads: int, tp: int) -> Ite
         yield Linear("self_attn.q_proj", heads * (nope + rope), hidden)
     yield Linear("self_attn.kv_b_proj", heads * (nope + value), kv_rank)
     yield Linear("self_attn.o_proj", hidden, heads * value, row_parallel=tp > 1)
-    has_indexer = (
-        config.has("index_n_heads") and config.of_layer("indexer_types", layer) != "shared"
-    )
-    if q_rank and has_indexer:  # vLLM runs the indexer's wk in bf16
+    if q_rank and _has_indexer(config, layer):
         yield Linear("self_attn.indexer.wq_b", _indexer_width(config), q_rank)
+        if config.engine == "sglang":  # vLLM widens it to bf16
+            yield Linear("self_attn.indexer.wk", config.size("index_head_dim"), hidden)
+
+
+def _has_indexer(config: Config, layer: int) -> bool:
+    """Whether a layer has sparse attention's indexer, and does not reuse an earlier layer's."""
+    if not config.has("index_n_heads"):
+        return False
+    if kind := config.of_layer("indexer_types", layer):
+        return bool(kind != "shared")
+    if isinstance(pattern := config.text.get("index_topk_pattern"), str | list):
+        return list(pattern[layer : layer + 1]) != ["S"]
+    offset = config.size("index_skip_topk_offset", default=2)
+    return max(layer - offset + 1, 0) % config.size("index_topk_freq", default=1) == 0
 
 
 def _deepseek_v4(config: Config, layer: int, hidden: int, heads: int, tp: int) -> Iterator[Linear]:
     head, q_rank, o_rank = map(config.size, ("head_dim", "q_lora_rank", "o_lora_rank"))
     groups = share(config, "output groups", config.size("o_groups"), tp)
-    yield Linear("attn.fused_wqa_wkv", q_rank + head, hidden)
-    yield Linear("attn.wq_b", heads * head, q_rank)
-    yield Linear("attn.wo_a", groups * o_rank, heads * head // groups)
-    yield Linear("attn.wo_b", hidden, groups * o_rank, row_parallel=tp > 1)
-    if config.of_layer("compress_ratios", layer) == 4:
-        yield Linear("attn.indexer.wq_b", _indexer_width(config), q_rank)
+    module = config.family.self_attention
+    fused = "wqkv_a" if config.engine == "sglang" else "fused_wqa_wkv"
+    yield Linear(f"{module}.{fused}", q_rank + head, hidden)
+    yield Linear(f"{module}.wq_b", heads * head, q_rank)
+    yield Linear(f"{module}.wo_a", groups * o_rank, heads * head // groups)
+    yield Linear(f"{module}.wo_b", hidden, groups * o_rank, row_parallel=tp > 1)
+    is_sparse = config.of_layer("layer_types", layer) == "compressed_sparse_attention"
+    if is_sparse or config.of_layer("compress_ratios", layer) == 4:
+        yield Linear(f"{module}.indexer.wq_b", _indexer_width(config), q_rank)
 
 
 def _indexer_width(config: Config) -> int:
@@ -103,3 +126,8 @@ def mlp(config: Config, name: str, width: int, tp: int) -> Iterator[Linear]:
     hidden, width = config.size("hidden_size"), share(config, f"columns in {name}", width, tp)
     yield Linear(f"{name}.gate_up_proj", 2 * width, hidden)
     yield Linear(f"{name}.down_proj", hidden, width, row_parallel=tp > 1)
+
+
+def router_gate(config: Config, experts: int) -> Iterator[Linear]:
+    if "gate" in config.family.gates:
+        yield Linear(f"{config.family.moe}.gate", experts, config.size("hidden_size"), is_gate=True)

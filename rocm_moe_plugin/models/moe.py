@@ -79,10 +79,16 @@ def activation(config: Config) -> Activation | str:
 
 
 def expert_width(config: Config) -> int:
-    return config.size("moe_intermediate_size", "intermediate_size")
+    return config.size(*config.family.expert_width)
 
 
 def shared_width(config: Config) -> int:
     """Return the width of a layer's shared experts together, or 0 if it has none."""
     count = config.size("n_shared_experts", "num_shared_experts", default=0)
     return count * expert_width(config) or config.size("shared_expert_intermediate_size", default=0)
+
+
+def shared_count(config: Config) -> int:
+    """Return how many shared experts a layer has that are as wide as a routed one."""
+    count = config.size("n_shared_experts", "num_shared_experts", default=0)
+    return count or int(shared_width(config) == expert_width(config))

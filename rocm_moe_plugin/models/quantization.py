@@ -1,29 +1,39 @@
-"""Which quantisation scheme a checkpoint gives each of its layers."""
+"""Which quantisation scheme an engine gives each of a checkpoint's layers."""
 
 from __future__ import annotations
 
-import fnmatch
-import re
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable
 
+from ..files import InputError
 from ..formats.spec import MXFP4
-from . import schemes
+from . import targets
 from .config import Config
+from .matching import IGNORES, Entries, MixedPartsError, Module, Name
 from .schemes import NOT_QUANTIZED, Scheme
+from .targets import Lookup
 
-_FIRST_PART = {  # the engines fuse these linears, and a checkpoint names their parts
-    "qkv_proj": "q_proj",
-    "gate_up_proj": "gate_proj",
-    "fused_qkv_a_proj": "q_a_proj",
-    "fused_wqa_wkv": "wq_a",
-    "in_proj_qkvz": "in_proj_qkv",
+_PARTS = {  # the engines fuse these linears, and a checkpoint names their parts
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "fused_wqa_wkv": ("wq_a", "wkv"),
+    "wqkv_a": ("wq_a", "wkv"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
-_IGNORE_LISTS = ("ignored_layers", "modules_to_not_convert", "ignore", "exclude", "exclude_modules")
+_IGNORE_LISTS = {
+    "fp8": ("ignored_layers", "modules_to_not_convert"),
+    "compressed-tensors": ("ignore",),
+    "quark": ("exclude",),
+    "modelopt": ("ignore", "exclude_modules"),
+}
 _MULTIMODAL_ROOTS = ("language_model.model.", "model.language_model.")
+_VLLM_ALIASES = {"gpt_oss_mxfp4": "mxfp4", "deepseek_v4_fp8": "fp8"}
 
 
 class Quantization:
-    """A `quantization_config` as one list of rules, of which the first that matches decides."""
+    """A `quantization_config`, as `config.engine` reads it."""
 
     def __init__(self, config: Config) -> None:
         declared = config.section("quantization_config", "compression_config")
@@ -31,105 +41,78 @@ class Quantization:
             declared = Config(
                 declared.name, {**declared.outer, **declared.section("quantization").outer}
             )
-        self.method: str = declared.word("quant_method")
-        if declared.has("quant_algo"):
-            self.method = "modelopt"
+        method = declared.word("quant_method")
+        if method.startswith("modelopt") or (not method and declared.has("quant_algo")):
+            method = "modelopt"
+        self._lookup = _lookup(_VLLM_ALIASES.get(method, method), declared, config)
         self._config = config
-        self._linears, self._experts, rules = self._read(declared, config)
-        lists = (declared.get(name, default=[]) for name in _IGNORE_LISTS)
-        ignored = [(name, NOT_QUANTIZED) for name in next(filter(None, lists), [])]
-        self._rules = _Rules(declared, [*ignored, *rules])
-
-    def _read(
-        self, declared: Config, config: Config
-    ) -> tuple[Scheme, Scheme, Iterable[tuple[object, Scheme]]]:
-        """Return the schemes of the linears and the experts that no rule names, and the rules."""
-        named: Mapping[str, Scheme] = {}
-        if not declared.outer:
-            default = Scheme("not quantised, going by config.json")
-        elif self.method == "fp8":
-            default = schemes.fp8(declared)
-            stored = declared.word("store_dtype", "expert_dtype", "routed_experts_quant_method")
-            if (stored or config.word("expert_dtype")) in ("fp4", "mxfp4"):
-                return default, Scheme.of(MXFP4), ()
-        elif self.method in ("mxfp4", "gpt_oss_mxfp4"):  # which leaves every linear in 16 bits
-            return NOT_QUANTIZED, Scheme.of(MXFP4), ()
-        elif self.method == "compressed-tensors":
-            named = {
-                str(target): scheme
-                for group in declared.sections("config_groups").values()
-                for scheme in [schemes.compressed_tensors(group)]
-                for target in group.get("targets", default=["Linear"])
-            }
-            default = named.get("Linear", NOT_QUANTIZED)  # a class's name yields to a layer's
-            return (
-                default,
-                named.get("RoutedExperts", named.get("FusedMoE", default)),
-                named.items(),
-            )
-        elif self.method == "quark":
-            default = schemes.quark(declared.section("global_quant_config"))
-            layers = declared.sections("layer_quant_config")
-            named = {name: schemes.quark(layer) for name, layer in layers.items()}
-        elif self.method == "modelopt":
-            layers = declared.sections("quantized_layers")
-            named = {name: schemes.modelopt(layer) for name, layer in layers.items()}
-            default = NOT_QUANTIZED if named else schemes.modelopt(declared)
-        else:
-            default = Scheme(f"quantised by {self.method or 'a method that it does not name':.40}")
-        return default, default, named.items()
+        self.method: str = _VLLM_ALIASES.get(method, method) if config.engine == "vllm" else method
+        if method == "modelopt" and declared.has("quantized_layers"):
+            self.method = "modelopt_mixed"
 
     def linear(self, layer: int, name: str) -> Scheme:
         """Return the scheme of a linear such as "self_attn.qkv_proj"."""
-        module, _, last = name.rpartition(".")
-        part = f"{module}.{_FIRST_PART.get(last, last)}"
-        return self._rules.find(self._paths(layer, name, part)) or self._linears
+        config, (parent, _, last) = self._config, name.rpartition(".")
+        if parent == config.family.self_attention and not config.family.quantizes_attention:
+            return NOT_QUANTIZED
+        parts = config.family.fused_parts.get(last, _PARTS.get(last, ()))
+        if config.engine == "sglang" and last == "fused_qkv_a_proj":
+            name += "_with_mqa"
+        spelt = tuple(self._spellings(layer, f"{parent}.{part}") for part in parts)
+        return self._scheme(Module(self._spellings(layer, name), spelt))
 
     def experts(self, layer: int) -> Scheme:
         """Return the scheme of a layer's routed experts."""
-        family = self._config.family
-        paths = self._paths(layer, f"{family.moe}.experts", family.checkpoint_expert)
-        return self._rules.find(paths) or self._experts
+        name = self._spellings(layer, f"{self._config.family.moe}.experts")
+        return self._scheme(Module(name, is_experts=True))
 
-    def _paths(self, layer: int, *names: str) -> list[str]:
-        """Return every full path under which a checkpoint may know one of a layer's modules."""
-        nested = self._config.text is not self._config.outer
-        roots = ("model.", "", *(_MULTIMODAL_ROOTS if nested else ()))
-        return [f"{root}layers.{layer}.{name}" for root in roots for name in dict.fromkeys(names)]
+    def _scheme(self, module: Module) -> Scheme:
+        try:
+            return self._lookup(module)
+        except MixedPartsError:
+            raise InputError(
+                f"{self._config.name}: the parts of {module.name[0]} are not quantised alike, "
+                "and the engine, which fuses them, refuses that"
+            ) from None
 
-
-class _Rules:
-    """Module names, shell wildcards and "re:" patterns. One covers a module and all within it."""
-
-    def __init__(self, declared: Config, rules: Iterable[tuple[object, Scheme]]) -> None:
-        self._schemes: list[Scheme] = []
-        self._names: dict[str, int] = {}  # a checkpoint may list tens of thousands
-        self._patterns: list[tuple[int, re.Pattern[str]]] = []
-        for index, (text, scheme) in enumerate(rules):
-            self._schemes.append(scheme)
-            if not isinstance(text, str):
-                raise declared.error("a layer's name must be text", text)
-            if text.startswith("re:"):
-                try:
-                    self._patterns.append((index, re.compile(text[3:])))
-                except (re.error, OverflowError, RecursionError) as error:
-                    raise declared.error(f"a layer pattern is not valid ({error})", text) from None
-            elif "*" in text:
-                either = "|".join(map(fnmatch.translate, (text, f"{text}.*")))
-                self._patterns.append((index, re.compile(either)))
-            else:
-                self._names.setdefault(text.rstrip("."), index)
-
-    def find(self, paths: list[str]) -> Scheme | None:
-        """Return the scheme of the first rule that covers any of these paths."""
-        matches = [self._names[run] for path in paths for run in _runs(path) if run in self._names]
-        matches += [index for index, pattern in self._patterns if any(map(pattern.match, paths))]
-        return self._schemes[min(matches)] if matches else None
+    def _spellings(self, layer: int, name: str) -> Name:
+        """Return a module's full name, as the engine and as checkpoints spell it."""
+        config = self._config
+        roots: tuple[str, ...] = ("model.",)
+        if config.text is not config.outer:  # SGLang builds some with no prefix of their own
+            roots = _MULTIMODAL_ROOTS + (roots if config.engine == "sglang" else ())
+        names = [f"{root}layers.{layer}.{name}" for root in roots]
+        for engines, checkpoints in config.family.spellings.items():
+            names += [name.replace(engines, checkpoints) for name in names if engines in name]
+        return tuple(names)
 
 
-def _runs(path: str) -> Iterator[str]:
-    """Yield each run of whole parts: "mlp.gate" is in "0.mlp.gate", but not in "mlp.gate_proj"."""
-    parts = path.split(".")
-    for start in range(len(parts)):
-        for stop in range(start + 1, len(parts) + 1):
-            yield ".".join(parts[start:stop])
+def _lookup(method: str, declared: Config, config: Config) -> Lookup:
+    """Return the function that gives a module's scheme, in a checkpoint of this `quant_method`."""
+    if not declared.outer:
+        return lambda module: Scheme("not quantised, going by config.json")
+    if method == "mxfp4":  # which leaves every linear in 16 bits
+        return lambda module: Scheme.of(MXFP4) if module.is_experts else NOT_QUANTIZED
+    if method not in _IGNORE_LISTS:
+        return lambda module: Scheme(
+            f"quantised by {method or 'a method that it does not name':.40}"
+        )
+    ignored = _ignore_list(method, declared, config)
+    if method == "compressed-tensors":
+        return targets.CompressedTensors(declared, config, ignored).scheme
+    read = {"fp8": targets.fp8, "quark": targets.quark, "modelopt": targets.modelopt}[method]
+    scheme = read(declared, config)
+    return lambda module: NOT_QUANTIZED if ignored(module) else scheme(module)
+
+
+def _ignore_list(method: str, declared: Config, config: Config) -> Callable[[Module], bool]:
+    """Return the function that tells whether a module stays in 16 bits."""
+    lists = [declared.get(name, default=[]) for name in _IGNORE_LISTS[method] if declared.has(name)]
+    if (config.engine, method) == ("vllm", "fp8"):  # elsewhere even an empty list hides the next
+        lists = list(filter(None, lists))
+    entries = Entries(declared, next(iter(lists), []))
+    ignored = functools.partial(IGNORES[config.engine, method], entries)
+    if not (config.is_sketch and method == "fp8"):
+        return ignored
+    in_every_layer = Entries(declared, (name for name in entries.names if "layers." not in name))
+    return lambda module: ignored(module) or IGNORES["sglang", method](in_every_layer, module)

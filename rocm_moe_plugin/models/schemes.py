@@ -87,6 +87,8 @@ def modelopt(declared: Config) -> Scheme:
         return _fp4(_group_size(declared) or 16, four_bit_inputs=algorithm == "NVFP4")
     if algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
         return Scheme.of(CHANNEL_FP8)
+    if algorithm in ("FP8_PB_WO", "FP8_BLOCK_SCALES"):
+        return Scheme.of(BLOCK_FP8)
     return Scheme(f"quantised by {algorithm or 'ModelOpt':.40}")
 
 

@@ -1,9 +1,10 @@
-"""What one rank holds of a model: its routers, linears and experts, as shapes."""
+"""What the ranks hold of a model: their routers, linears and experts, as shapes."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ..files import InputError
@@ -11,7 +12,7 @@ from ..formats.spec import BLOCK_FP8, MXFP4, SILU, Activation, WeightFormat
 from ..topk.routing import Routing
 from . import layers, moe
 from .config import Config
-from .families import FAMILIES, UNKNOWN, family_of
+from .identify import identify
 from .quantization import Quantization
 
 MAX_LAYERS = 1024
@@ -43,7 +44,10 @@ def _by_key() -> dict[Any, list[str]]:
 
 @dataclass
 class Shard:
-    """One rank's shapes, each with the names of the layers that have it."""
+    """One rank's shapes, each with the names of the layers that have it.
+
+    Where the ranks hold different numbers of experts, `experts` has a shape for each number.
+    """
 
     config: Config
     architecture: str
@@ -69,39 +73,47 @@ class Shard:
 
 
 def shard_of(config: Config, tp: int = 1, ep: int = 1, shared: SharedLayout = "cut") -> Shard:
-    """Return one rank's shard. Experts are dealt to `ep` ranks, and each is cut `tp / ep` ways."""
+    """Return one rank's shard, as `config.engine` builds it.
+
+    Experts are dealt to `ep` ranks, and each is cut `tp / ep` ways. If `ep` is the larger, the
+    other layers run in `ep / tp` data-parallel copies.
+    """
     if tp % ep and ep % tp:
         raise InputError(f"one of --tp {tp} and --ep {ep} must be a multiple of the other")
-    outer, inner = _architectures(config)
-    language_model = outer if family_of(inner) is UNKNOWN else inner
-    family = family_of(language_model)
-    config = replace(config, family=family)
-    quantization = Quantization(config)
+    architecture, config = identify(config)
+    family, quantization = config.family, Quantization(config)
     # Engines serve a float32 checkpoint in 16 bits.
     dtype = "float16" if config.word("dtype", "torch_dtype") == "float16" else "bfloat16"
     num_layers = config.size("num_hidden_layers", most=MAX_LAYERS)
-    shard = Shard(config, outer, num_layers, dtype, quantization.method)
-    if family is UNKNOWN:
-        shard.notes.append(
-            f"{inner} is not a family that is known here: these shapes follow from the usual "
-            "field names, and the model may have others"
-        )
-    if not family.known_attention:
-        shard.notes.append("the shapes of this family's attention linears are not listed")
+    shard = Shard(config, architecture, num_layers, dtype, quantization.method)
+    if not family.attention:
+        shard.notes.append(f"the attention linears of {architecture} are not listed")
+    if config.engine == "vllm" and family.vllm_sequence_parallel and ep > tp and shared == "cut":
+        shared = "whole"
     sparse = [layer for layer in range(num_layers) if moe.is_sparse(config, layer)]
     module = f"{family.moe}.{family.shared_expert}"
     if sparse:
         shard.routing = moe.routing(config)
         fusable = min(_fusable_experts(config, quantization, layer, module) for layer in sparse)
-        shard.shared = SharedExperts(language_model, shard.routing.experts, fusable)
+        shard.shared = SharedExperts(family.architectures[0], shard.routing.experts, fusable)
         shard.fused_experts = fusable if shared == "fused" else 0
+        fewest, fuller = divmod(shard.routing.experts, ep)
+        if not fewest:
+            raise InputError(f"--ep {ep} is more than the {fuller} experts of {config.name}")
+        if fuller:
+            shard.notes.append(
+                f"{fuller} of the {ep} ranks hold {fewest + 1} experts, and the rest {fewest}"
+            )
     for layer in range(num_layers):
         linears = list(layers.attention(config, layer, tp))
         if layer not in sparse:
-            width = config.size("dense_intermediate_size", "intermediate_size")
+            width = config.size("dense_intermediate_size", default=0) or config.size(
+                "intermediate_size"
+            )
             linears += layers.mlp(config, family.dense_mlp, width, tp)
         else:
             _add_experts(shard, quantization, layer, tp, ep)
+            linears += layers.router_gate(config, moe.routing(config).experts)
             if (width := moe.shared_width(config)) and not shard.fused_experts:
                 linears += layers.mlp(config, module, width, 1 if shared == "whole" else tp)
         for linear in linears:
@@ -109,29 +121,18 @@ def shard_of(config: Config, tp: int = 1, ep: int = 1, shared: SharedLayout = "c
     return shard
 
 
-def _architectures(config: Config) -> tuple[str, str]:
-    """Return the architecture that the engine loads, and that of its language model."""
-    names = []
-    for fields in config.outer, config.text:
-        level = Config(config.name, {k: v for k, v in fields.items() if k != "text_config"})
-        model_type = level.get("model_type", default="")
-        known = [family.architectures[0] for family in FAMILIES if model_type in family.model_types]
-        names.append(str([*level.get("architectures", default=[]), *known, model_type][0]))
-    outer, inner = names
-    return outer or inner or "an unnamed model", inner or outer or "an unnamed model"
-
-
 def _fusable_experts(config: Config, quantization: Quantization, layer: int, module: str) -> int:
     """Return how many routed experts the shared ones amount to, or 0 if they differ from those."""
-    count, rest = divmod(moe.shared_width(config), moe.expert_width(config))
+    if not (count := moe.shared_count(config)):
+        return 0
     schemes = {quantization.linear(layer, f"{module}.{x}_proj") for x in ("gate_up", "down")}
-    return count if not rest and schemes == {quantization.experts(layer)} else 0
+    return count if schemes == {quantization.experts(layer)} else 0
 
 
 def _add_experts(shard: Shard, quantization: Quantization, layer: int, tp: int, ep: int) -> None:
     config, scheme = shard.config, quantization.experts(layer)
-    name = f"model.layers.{layer}.{config.family.moe}.experts"
-    routing = moe.routing(config)
+    family, routing = config.family, moe.routing(config)
+    name = f"model.layers.{layer}.{family.moe}.experts"
     if moe.is_hashed(config, layer):
         shard.unserved["router", "a lookup by token id"].append(name)
     else:
@@ -142,18 +143,20 @@ def _add_experts(shard: Shard, quantization: Quantization, layer: int, tp: int, 
         shard.unserved["experts", f"{scheme.title} with the activation {activation}"].append(name)
     else:
         width, cuts = moe.expert_width(config), max(tp // ep, 1)
+        if cuts > 1:
+            width = max(width, cuts * family.least_expert_width)
         if scheme.format == MXFP4:  # the engines deal out whole groups, and pad the last rank's
             width += -width % (cuts * (MXFP4.group or 1))
-        shape = ExpertsShape(
-            experts=layers.share(config, "experts", routing.experts, ep, "--ep")
-            + shard.fused_experts,
-            hidden=config.size("routed_expert_hidden_size", "hidden_size"),
-            width=layers.share(config, "columns in an expert", width, cuts),
-            format=scheme.format,
-            activation=activation,
-            has_bias=config.family.biased_experts,
-        )
-        shard.experts[shape].append(name)
+        for experts in dict.fromkeys((math.ceil(routing.experts / ep), routing.experts // ep)):
+            shape = ExpertsShape(
+                experts=experts + shard.fused_experts,
+                hidden=config.size("routed_expert_hidden_size", "hidden_size"),
+                width=layers.share(config, "columns in an expert", width, cuts),
+                format=scheme.format,
+                activation=activation,
+                has_bias=family.biased_experts,
+            )
+            shard.experts[shape].append(name)
         shard.four_bit_inputs |= scheme.four_bit_inputs
 
 
@@ -162,7 +165,8 @@ def _add_linear(
 ) -> None:
     name, scheme = f"model.layers.{layer}.{linear.name}", quantization.linear(layer, linear.name)
     if scheme.format != BLOCK_FP8:
-        shard.unserved["linear", scheme.title].append(name)
+        if not linear.is_gate:
+            shard.unserved["linear", scheme.title].append(name)
         return
     shard.linears[linear.n, linear.k].append(name)
     if linear.has_bias:

@@ -1,6 +1,7 @@
 """`rocm-moe explain`."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.machines import MI300X, MI355X, write_table
+from harness.machines import MI250X, MI300X, MI355X, write_table
 from rocm_moe_plugin.device import KNOWN_DEVICES
 from rocm_moe_plugin.engines.policies import VLLM
 from rocm_moe_plugin.formats.spec import Activation
@@ -245,6 +246,57 @@ def test_a_tp_that_the_engine_refuses_is_not_forecast(arguments, cause, remedy, 
     verdict = result.json["verdict"]
     assert (result.status, result.json["entries"]) == (1, [])
     assert verdict.startswith("vLLM refuses") and cause in verdict and verdict.endswith(remedy)
+
+
+def test_each_distinct_rank_of_an_uneven_expert_parallelism_is_listed(rocm_moe):
+    flags = "--ep=6", "--engine=vllm", "--device=mi300x", "--max-tokens=8", "--json"
+    result = rocm_moe("explain", "deepseek-v3", *flags)
+    entries = {e["shape"]: e for e in result.json["entries"]}
+    experts = [e for e in entries.values() if e["operator"] == "experts"]
+    fields = "experts", "global_experts", "width", "max_tokens"
+    assert [(*map(e["problem"].get, fields), len(e["layers"])) for e in experts] == [
+        (43, 256, 2048, 48, 58),
+        (42, 256, 2048, 48, 58),
+    ]
+    assert "24576x1536" in entries  # every rank has all the attention heads
+    assert "4 of the 6 ranks hold 43 experts, and the rest 42" in result.json["notes"]
+    assert result.json["verdict"].endswith("-- --enable-expert-parallel --data-parallel-size=6")
+
+
+def test_each_distinct_rank_has_a_block_of_its_own(rocm_moe, model):
+    sizes = {"num_attention_heads": 3, "n_routed_experts": 8, "num_experts_per_tok": 2}
+    flags = "--tp=3", "-ep", "--engine=vllm", "--device=mi250", "--json"
+    entries = rocm_moe("explain", model(**sizes), *flags).json["entries"]
+    blocks = [entry["problem"]["experts"] for entry in entries if entry["operator"] == "block"]
+    assert [experts["experts"] for experts in blocks] == [3, 2]
+
+
+@pytest.mark.parametrize(("command", "key"), [("check", "kernels"), ("tune -o t.json", "entries")])
+def test_check_and_tune_run_each_distinct_rank(command, key, rocm_moe, model, kernels, pretend):
+    pretend(MI250X)
+    declared = {
+        "quant_method": "fp8",
+        "weight_block_size": [128, 128],
+        "ignored_layers": ["self_attn"],
+    }
+    config = model(n_routed_experts=8, num_experts_per_tok=2, quantization_config=declared)
+    flags = "--ep=3", "--engine=none", "--max-tokens=1", "--jobs=1", "--json"
+    result = rocm_moe(*command.split(), config, *flags)
+    held = re.findall(r"(\d) of 8 experts of", str(result.json[key]))
+    assert result.status == 0 and set(held) == {"3", "2"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--ep 6", "it needs an EP that divides the 256 experts; use --tp 2 --ep 2"),
+        ("--tp 2 --ep 8", "so EP cannot be larger; use --tp 8 --ep 8 or --tp 4 --ep 4"),
+    ],
+)
+def test_sglang_takes_only_an_even_expert_parallelism_within_its_tp(flags, said, rocm_moe):
+    result = rocm_moe("explain", "deepseek-v3", *flags.split(), "--engine=sglang", "--json")
+    verdict = result.json["verdict"]
+    assert result.status == 1 and verdict.startswith("SGLang refuses") and verdict.endswith(said)
 
 
 def test_it_reads_the_switches_as_serving_would(explain, rocm_moe, monkeypatch, tmp_path):

@@ -11,6 +11,7 @@ from rocm_moe_plugin.models.shard import ExpertsShape, shard_of
 from rocm_moe_plugin.topk.routing import Routing
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+QUARK = {"quant_method": "quark"}
 V3 = "2112x7168 3072x1536 4096x512 7168x2048 4608x7168 7168x2304 512x7168 7168x256"
 
 
@@ -158,17 +159,66 @@ def test_an_activation_that_we_lack_is_left_to_the_engine():
     assert list(shard.unserved) == [("experts", "block FP8 with the activation 'gelu'")]
 
 
-def test_gated_and_linear_attention_and_a_qkv_bias():
+def test_gated_and_linear_attention():
     fields = {
         **BUILTIN_MODELS["qwen3-30b-a3b"],
-        **{"linear_num_key_heads": 16, "linear_num_value_heads": 32, "attention_bias": True},
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 32},
         **{"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_hidden_layers": 4},
         "architectures": ["Qwen3NextForCausalLM"],
     }
     shard = shard_of(Config("test", fields), 2)
     counts = {shape: len(layers) for shape, layers in shard.linears.items()}
     assert counts == {(6144, 2048): 3, (2048, 2048): 4, (4608, 2048): 1}
-    assert shard.biased == {"model.layers.3.self_attn.qkv_proj"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "layers"),
+    [
+        ({"index_topk_freq": 3}, [0, 1, 4]),
+        ({"index_topk_pattern": "FSSF"}, [0, 3, 4]),
+        ({"index_topk_freq": 3, "indexer_types": ["full", "shared"] * 3}, [0, 2, 4]),
+    ],
+)
+def test_layers_that_reuse_an_earlier_indexer_have_none(fields, layers):
+    shard = shard_of(Config("test", BUILTIN_MODELS["glm-5"] | fields | {"num_hidden_layers": 5}))
+    assert shard.linears[4096, 2048] == [f"model.layers.{n}.self_attn.indexer.wq_b" for n in layers]
+
+
+NEMOTRON = {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "ME*E",
+    "mlp_hidden_act": "relu2",
+    "moe_shared_expert_intermediate_size": 640,
+}
+
+
+@pytest.mark.parametrize("command", ["explain", "check", "tune -o out.json"])
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        (NEMOTRON, "NemotronHForCausalLM"),
+        (NEMOTRON | {"architectures": None}, "nemotron_h"),
+        ({"architectures": ["DeepseekV41ForCausalLM"]}, "DeepseekV41ForCausalLM"),
+        ({"architectures": ["NewForCausalLM"], "model_type": "deepseek_v3"}, "NewForCausalLM"),
+        (
+            {"architectures": ["NewVL"], "text_config": BUILTIN_MODELS["deepseek-v3"]},
+            "NewVL",
+        ),
+        (
+            {
+                "architectures": ["Gemma4ForConditionalGeneration"],
+                "text_config": {"model_type": "gemma4_text", "top_k_experts": 8},
+            },
+            "Gemma4ForConditionalGeneration",
+        ),
+    ],
+)
+def test_an_unknown_family_is_refused_by_name(fields, name, command, rocm_moe, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(BUILTIN_MODELS["deepseek-v3"] | fields))
+    result = rocm_moe(*command.split(), ".")
+    [line] = result.err.splitlines()
+    assert (result.status, result.out) == (2, "") and f"the layers of {name} are not known" in line
 
 
 @pytest.mark.parametrize(
@@ -181,10 +231,15 @@ def test_gated_and_linear_attention_and_a_qkv_bias():
         ({"n_group": 7}, (), "num_groups=7 must divide"),
         ({"quantization_config": "fp8"}, (), "quantization_config must be an object; got 'fp8'"),
         ({"swiglu_limit": -1}, (), "limit must be positive and finite; got -1.0"),
-        ({"quantization_config": FP8 | {"ignore": ["re:("]}}, (), "a layer pattern is not valid"),
+        (
+            {"quantization_config": QUARK | {"exclude": ["re:("]}},
+            (),
+            "a layer pattern is not valid",
+        ),
         ({}, ("--device", "gfx9"), "'gfx9' is not one of mi210"),
         ({}, ("--tp", 3), "--tp 3 does not divide the 128 attention heads"),
-        ({}, ("--ep", 3), "--ep 3 does not divide the 256 experts"),
+        ({}, ("--ep", 257), "--ep 257 is more than the 256 experts"),
+        ({"architectures": None}, (), "has no architectures or model_type"),
         ({}, ("--tp", 0), "'0' is not a number from 1"),
     ],
 )

@@ -12,6 +12,7 @@ from rocm_moe_plugin.models.shard import shard_of
 
 # Layer 0 is dense, and layers 1 and 2 have experts.
 MODEL = BUILTIN_MODELS["deepseek-v3"] | {"num_hidden_layers": 3, "first_k_dense_replace": 1}
+MODEL |= {"model_type": "deepseek_v3"}
 WATCHED = (
     "1.self_attn.fused_qkv_a_proj",
     "1.mlp.shared_experts.gate_up_proj",
@@ -30,8 +31,8 @@ def schemes(shard):
     return [titles[f"model.layers.{name}"] for name in WATCHED]
 
 
-def read(declared):
-    return shard_of(Config("test", MODEL | {"quantization_config": declared}))
+def read(declared, engine="vllm"):
+    return shard_of(Config("test", MODEL | {"quantization_config": declared}, engine=engine))
 
 
 def fp8(**fields):
@@ -66,6 +67,8 @@ QUARK_BLOCK = {
     "input_tensors": {"dtype": "fp8_e4m3", "is_dynamic": True},
 }
 QUARK_CHANNEL = QUARK_BLOCK | {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel"}}
+Q_AND_KV = [f"layers.1.self_attn.{part}" for part in ("q_a_proj", "kv_a_proj_with_mqa")]
+FIRST_EXPERT = [f"model.layers.2.mlp.experts.0.{part}_proj" for part in ("gate", "up", "down")]
 ATTENTION, EXPERTS = "re:.*self_attn.*", r"re:.*experts\.\d+\.(gate|up|down)_proj$"
 
 
@@ -73,13 +76,12 @@ ATTENTION, EXPERTS = "re:.*self_attn.*", r"re:.*experts\.\d+\.(gate|up|down)_pro
     ("declared", "expected"),
     [
         (fp8(modules_to_not_convert=["gate", "model.layers.1.mlp.gate"]), [FP8] * 4),
-        (fp8(ignored_layers=[], modules_to_not_convert=["self_attn"]), [NONE, FP8, FP8, FP8]),
-        (fp8(ignored_layers=["model.layers.1.self_attn.q_a_proj"]), [NONE, FP8, FP8, FP8]),
+        (fp8(ignored_layers=[f"model.{name}" for name in Q_AND_KV]), [NONE, FP8, FP8, FP8]),
         (fp8(ignored_layers=["model.layers.2.mlp.experts.0.gate_proj"]), [FP8, FP8, FP8, NONE]),
-        (fp8(modules_to_not_convert=["model.layers.*.self_attn"]), [NONE, FP8, FP8, FP8]),
-        (fp8(modules_to_not_convert=["model.layers.1."]), [NONE, NONE, NONE, FP8]),
+        (fp8(moe_quant_algo="NVFP4", quant_algo="MIXED_PRECISION"), [FP8, FP8, "NVFP4", "NVFP4"]),
         (fp8(store_dtype="mxfp4"), [FP8, FP8, "MXFP4", "MXFP4"]),
         ({"quant_method": "mxfp4"}, [NONE, NONE, "MXFP4", "MXFP4"]),
+        ({"quant_algo": "FP8_PB_WO", "ignore": ["*experts*"]}, [FP8, NONE, NONE, NONE]),
         (compressed(fp8_group([ATTENTION]), group([EXPERTS])), [FP8, NONE, INT4, INT4]),
         (compressed(group(), fp8_group([ATTENTION])), [FP8, INT4, INT4, INT4]),
         (
@@ -87,13 +89,13 @@ ATTENTION, EXPERTS = "re:.*self_attn.*", r"re:.*experts\.\d+\.(gate|up|down)_pro
             [NONE, NONE, INT4, INT4],
         ),
         (
-            compressed(fp8_group(), group(["model.layers.2.mlp.experts.0.gate_proj"])),
+            compressed(fp8_group(), group(FIRST_EXPERT)),
             [FP8, FP8, FP8, INT4],
         ),
         (compressed(fp8_group(strategy="channel"), ignore=["re:.*mlp.gate$"]), [CHANNEL] * 4),
         (quark(QUARK_BLOCK), [FP8] * 4),
         (quark(QUARK_W4A4, layers={"*self_attn*": QUARK_CHANNEL}), [CHANNEL, *["MXFP4"] * 3]),
-        (quark(QUARK_NVFP4, exclude=["*self_attn*", "*shared*"]), [NONE, NONE, "NVFP4", "NVFP4"]),
+        (quark(QUARK_NVFP4, exclude=[ATTENTION, "re:.*shared"]), [NONE, NONE, "NVFP4", "NVFP4"]),
         (
             {"quant_algo": "NVFP4", "ignore": ["model.layers.1.self_attn*"]},
             [NONE, *["NVFP4"] * 3],
@@ -109,6 +111,54 @@ ATTENTION, EXPERTS = "re:.*self_attn.*", r"re:.*experts\.\d+\.(gate|up|down)_pro
 )
 def test_each_layer_gets_its_own_scheme(declared, expected):
     assert schemes(read(declared)) == expected
+
+
+@pytest.mark.parametrize(
+    ("declared", "in_vllm", "in_sglang"),
+    [
+        (compressed(group(), ignore=["model.layers.2.mlp"]), [INT4] * 4, [INT4] * 4),
+        (compressed(group(), ignore=["model.layers.2.mlp.experts.0"]), [INT4] * 4, [INT4] * 4),
+        (compressed(group(), ignore=Q_AND_KV), [INT4] * 4, [NONE, INT4, INT4, INT4]),
+        (compressed(group(), ignore=FIRST_EXPERT), *[[INT4, INT4, INT4, NONE]] * 2),
+        (fp8(modules_to_not_convert=["model.layers.2.mlp"]), [FP8] * 4, [FP8, FP8, FP8, NONE]),
+        (fp8(modules_to_not_convert=["self_attn"]), [FP8] * 4, [NONE, FP8, FP8, FP8]),
+        (fp8(modules_to_not_convert=["model.layers.1."]), [FP8] * 4, [NONE, NONE, NONE, FP8]),
+        (fp8(modules_to_not_convert=["model.layers.*.self_attn", ATTENTION]), *[[FP8] * 4] * 2),
+        (quark(QUARK_BLOCK, ["*self_attn*", "model.layers.2.mlp"]), [FP8] * 4, [FP8] * 4),
+        (fp8(routed_experts_quant_method="mxfp4"), [FP8] * 4, [FP8, FP8, "MXFP4", "MXFP4"]),
+    ],
+)
+def test_each_engine_matches_names_in_its_own_way(declared, in_vllm, in_sglang):
+    assert [schemes(read(declared, name)) for name in ("vllm", "sglang")] == [in_vllm, in_sglang]
+
+
+def test_a_config_that_no_engine_loads_may_name_a_module_once_for_every_layer():
+    declared = fp8(ignored_layers=["self_attn", "model.layers.2.mlp"])
+    config = Config("test", MODEL | {"model_type": None, "quantization_config": declared})
+    assert schemes(shard_of(config)) == [NONE, FP8, FP8, FP8]
+
+
+@pytest.mark.parametrize(("engine", "layers"), [("vllm", 2), ("sglang", 1)])
+def test_the_command_reads_the_list_as_its_engine_does(engine, layers, rocm_moe, tmp_path):
+    config = MODEL | {"quantization_config": fp8(ignored_layers=["model.layers.2.mlp"])}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    entries = rocm_moe("explain", ".", "--engine", engine, "--device=mi250", "--json").json[
+        "entries"
+    ]
+    assert [len(e["layers"]) for e in entries if e["operator"] == "experts"] == [layers]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    ("declared", "fused"),
+    [
+        (fp8(ignored_layers=[f"model.{Q_AND_KV[0]}"]), "1.self_attn.fused_qkv_a_proj"),
+        (compressed(group(), ignore=FIRST_EXPERT[:1]), "2.mlp.experts"),
+    ],
+)
+def test_a_fused_weight_that_is_quantised_in_part_is_refused(declared, fused, engine):
+    with pytest.raises(InputError, match=rf"parts of model.layers.{fused}\w* are not quantised"):
+        read(declared, engine)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +203,7 @@ def test_four_bit_activations_are_noticed():
 
 @pytest.mark.parametrize("root", ["language_model.model", "model.language_model"])
 def test_a_multimodal_checkpoints_names(root):
-    declared = fp8(ignored_layers=[f"{root}.layers.1.self_attn.q_a_proj"])
+    declared = fp8(ignored_layers=[f"{root}.{name}" for name in Q_AND_KV])
     config = Config("test", {"text_config": MODEL | {"quantization_config": declared}})
     assert schemes(shard_of(config)) == [NONE, FP8, FP8, FP8]
 
