@@ -28,7 +28,8 @@ def engines(tmp_path, monkeypatch):
         shutil.copy(fake_server.__file__, site / main)
         monkeypatch.delitem(sys.modules, package, raising=False)
     monkeypatch.syspath_prepend(site)
-    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    for folder in (Path(__file__).parents[2], site):  # a command in a process of its own needs both
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     monkeypatch.setattr(server, "GRACE", 0.5)
     (tmp_path / "model").mkdir()
     (tmp_path / "model/config.json").write_text('{"vocab_size": 50}')
@@ -76,7 +77,7 @@ def wait_for(condition):
 def test_both_servers_get_the_same_requests_and_no_prompt_twice(bench, engine):
     result = bench("--json", engine=engine)
     off, on = (sorted(map(json.dumps, noted(f"requests-{side}"))) for side in ("off", "on"))
-    assert off == on and len(set(off)) == len(off) == 8 + (1 + 3) * (1 + 3)
+    assert off == on and len(set(off)) == len(off) == 2 * (8 + 9) + (1 + 3) * (1 + 3)
     timed = [r.get("prompt") or r["input_ids"] for r in noted("requests-on") if r.get("stream")]
     assert all(len(prompt) == 5 and max(prompt) < 50 for prompt in timed)
 
@@ -84,7 +85,8 @@ def test_both_servers_get_the_same_requests_and_no_prompt_twice(bench, engine):
     assert [(cell["measure"], cell["concurrency"]) for cell in result.json["speed"]] == [
         (measure, n) for measure in ("tpot_ms", "ttft_ms", "tokens_per_s") for n in (1, 3)
     ]
-    assert result.json["agreement"] == {"steps": 32, "same_token": 1, "gap": 0, "agrees": True}
+    agreement = {"steps": 34 * 4, "same_token": 1, "gap": 0, "faults": [], "agrees": True}
+    assert result.json["agreement"] == agreement
     assert [entry["operator"] for entry in result.json["changed_kernels"]] == ["linear"]
     assert "matplotlib is not installed" in result.err
 
@@ -136,6 +138,68 @@ def test_wrong_answers_outweigh_any_speed(bench, engine):
     assert (result.status, result.json["verdict"]["finding"]) == (1, "disagree")
 
 
+@pytest.mark.parametrize("engine", MAINS)
+@pytest.mark.parametrize(("concurrency", "number"), [(1, 7), (3, 0), (20, 19)])
+def test_one_wrong_answer_at_any_concurrency_disagrees(bench, engine, concurrency, number):
+    result = bench("--concurrency=1,3,20", engine=engine, on=f"garbage for {concurrency}.{number}")
+    assert result.status == 1
+    assert f"do not use the plugin: at concurrency {concurrency}, 1 of " in result.out
+
+
+def test_answers_are_asked_for_in_batches_like_those_that_are_timed(bench):
+    result = bench("--json", "--output-len=20", on="needs three at once")
+    assert result.json["agreement"]["agrees"]
+    checked = [request for request in noted("requests-on") if "logprobs" in request]
+    random = [(len(r["prompt"]), r["max_tokens"]) for r in checked if isinstance(r["prompt"], list)]
+    assert random == [(5, 16)] * 8 + [(5, 20)] * 9
+
+
+def test_the_answers_of_every_start_are_checked(bench):
+    result = bench("--json", "--starts=2", on=["garbage for 1.0", None])
+    assert result.json["verdict"]["finding"] == "disagree"
+
+
+@pytest.mark.parametrize("engine", MAINS)
+def test_a_nan_is_blamed_on_the_server_that_gave_it(bench, engine):
+    result = bench("-o", "on", engine=engine, on="NaN")
+    assert result.status == 1 and "do not use the plugin" in result.out
+    result = bench(engine=engine, off="NaN")
+    assert result.status == 2 and "plugin off, the engine returns NaN" in result.err
+    assert "do not use the plugin" not in result.out + Path("out/summary.md").read_text()
+
+
+def written(folder="out"):
+    return "".join(path.read_text(errors="replace") for path in Path(folder).iterdir())
+
+
+@pytest.mark.parametrize("form", [(), ("--json",)])
+@pytest.mark.parametrize("faults", [{}, {"off": "exits"}, {"on": "quotes its arguments"}], ids=str)
+def test_no_secret_reaches_a_file_or_the_terminal(bench, monkeypatch, faults, form):
+    monkeypatch.setenv("HF_TOKEN", "hunter1")
+    monkeypatch.setenv("VLLM_USAGE_STATS_SERVER", "https://me:hunter2@example.invalid/?k=hunter3")
+    given = ["--hf-token", "hunter'4" * 40, "--extra", '{"s3": {"secret": "hunter\\u00e95"}}']
+    result = bench(*form, "--", *given, "--tokenizer", "mine", **faults)
+    assert noted("starts")[0]["argv"][2:6] == given
+    assert "hunter" not in result.out + result.err + written()
+    assert "'--hf-token', \"HIDDEN" in Path("out/1-off.log").read_text()
+    summary = Path("out/summary.md").read_text()
+    assert "--tokenizer mine" in summary and "SERVER=https://HIDDEN@example.invalid/" in summary
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments"),
+    [
+        ("https://me:hunter2@example.invalid/model", ["--json"]),
+        ("model", ["--hf-token", "hunter2"]),
+        ("model", ["--timeout", "https://example.invalid/?key=hunter2"]),
+    ],
+)
+def test_no_secret_is_quoted_as_bad_input(bench, model, arguments):
+    result = bench(*arguments, model=model)
+    assert result.status == 2 and "HIDDEN" in result.err
+    assert "hunter2" not in result.out + result.err
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -145,6 +209,7 @@ def test_wrong_answers_outweigh_any_speed(bench, engine):
         ("crashes", "dropped a request"),
         ("fails midway", "out of memory"),
         ("stops early", "ended after 3 of 4 tokens"),
+        ("answers in short", "ended after 3 of 4 tokens"),
     ],
 )
 def test_a_failure_with_the_plugin_on_is_a_finding(bench, fault, message):
@@ -165,13 +230,17 @@ def test_a_silent_server_is_given_up(bench, fault):
     assert result.status == 2 and "0.7 s (see --timeout)" in result.err
 
 
+@pytest.mark.parametrize("worker", ["setpgrp", "setsid"])
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
 )
-def test_no_process_outlives_the_command(engines, tmp_path, monkeypatch, number, status):
+def test_no_process_and_no_secret_outlives_the_command(
+    engines, tmp_path, monkeypatch, number, status, worker
+):
     """It is stopped amid a request, and the server's worker ignores SIGINT."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FAKE_SERVER", '{"off": "stalls"}')
+    monkeypatch.setenv("FAKE_SERVER", json.dumps({"off": "stalls", "worker": worker}))
+    monkeypatch.setenv("HF_TOKEN", "hunter2")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     code = (
         "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
@@ -182,11 +251,18 @@ def test_no_process_outlives_the_command(engines, tmp_path, monkeypatch, number,
     with subprocess.Popen(command) as process:
         try:
             wait_for(lambda: any(request.get("stream") for request in noted("requests-off")))
+            wait_for(lambda: "], HIDDEN" in written())
             assert len(survivors()) == 2
         finally:
             process.send_signal(number)
         assert process.wait(60) == status
     wait_for(lambda: not survivors())
+    assert "hunter2" not in written()
+
+
+def test_the_workers_of_a_server_that_crashed_are_ended(bench):
+    assert bench(off="crashes", worker="setpgrp").status == 2
+    assert len(noted("starts")[0]["pids"]) == 2 and not survivors()
 
 
 @pytest.mark.parametrize(

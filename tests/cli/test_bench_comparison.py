@@ -2,13 +2,14 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from rocm_moe_plugin import prepare_weight
 from rocm_moe_plugin.cli.bench.client import Answer, Arrival, Round, summarize
-from rocm_moe_plugin.cli.bench.comparison import Agreement, Comparison, Side
+from rocm_moe_plugin.cli.bench.comparison import Comparison, Side
 from rocm_moe_plugin.cli.bench.dummy_weights import DEVIATION, randomize
 from rocm_moe_plugin.cli.bench.server import ServerError
 
@@ -63,25 +64,6 @@ def test_a_difference_is_not_credited_to_a_plugin_that_changed_nothing():
     )
 
 
-@pytest.mark.parametrize("noise", [0.005, 0.02, 0.1])
-def test_noise_alone_is_seldom_called_a_difference_and_a_real_gain_is_seen(noise):
-    rng = random.Random(0)
-
-    def share(finding, tpot):
-        pairs = ([side(t, noise=noise, rng=rng) for t in (10, tpot)] for _ in range(200))
-        return sum(verdict(*pair)[0] == finding for pair in pairs) / 200
-
-    assert share("same", 10) > 0.9
-    assert share("faster", 10 / math.exp(5 * noise)) > 0.9
-
-
-def test_answers_are_compared_up_to_the_first_token_that_differs():
-    near = {token: p - 0.1 for token, p in STEP.items()}
-    agreement = Agreement.of([ANSWER], [Answer([0, 1, 7], [near, near, {7: 0.0}])])
-    assert (agreement.steps, agreement.same_token) == (2, 0.5)
-    assert agreement.gap == pytest.approx(0.1) and agreement.agrees
-
-
 @pytest.mark.parametrize(
     "wrong",
     [
@@ -105,7 +87,11 @@ def module(**tensors):
 def dummy_model():
     layers = {
         "embed_tokens": module(weight=torch.zeros(64, 256)),
+        "layers": torch.nn.ModuleList(
+            [torch.nn.ModuleDict({"norm": module(weight=torch.zeros(256))})]
+        ),
         "norm": module(weight=torch.zeros(256)),
+        "lm_head": module(weight=torch.zeros(1000, 256)),
         "gate": module(weight=torch.zeros(32, 256), e_score_correction_bias=torch.zeros(32)),
         "fp8": module(
             weight=torch.zeros(128, 256, dtype=torch.float8_e4m3fn),
@@ -121,11 +107,38 @@ def dummy_model():
     return model
 
 
-def test_dummy_weights_spread_tokens_over_the_experts():
-    model = dummy_model()
-    scores = (model.embed_tokens.weight * model.norm.weight @ model.gate.weight.T).sigmoid()
+def picks_and_logits(model, added):
+    """What a router and the head make of each token, once the layers have `added` to it."""
+    hidden = torch.nn.functional.rms_norm(model.embed_tokens.weight + added, (256,))
+    scores = (hidden * model.layers[0].norm.weight @ model.gate.weight.T).sigmoid()
     picks = (scores + model.gate.e_score_correction_bias).topk(4).indices
-    assert len(picks.unique()) > 28
+    return picks, hidden * model.norm.weight @ model.lm_head.weight.T
+
+
+def test_dummy_weights_spread_tokens_over_the_experts():
+    assert len(picks_and_logits(dummy_model(), 0)[0].unique()) > 28
+
+
+def test_what_the_layers_add_decides_the_dummy_logits_and_hardly_moves_the_routing():
+    model, rng = dummy_model(), torch.Generator().manual_seed(0)
+    (picks, logits), (other_picks, other_logits) = (
+        picks_and_logits(model, torch.randn(64, 256, generator=rng)) for _ in range(2)
+    )
+    assert (picks[:, :, None] == other_picks[:, None]).any(2).float().mean() > 0.95
+    assert torch.cosine_similarity(logits.flatten(), other_logits.flatten(), 0).abs() < 0.1
+
+
+def test_shards_of_the_dummy_vocabulary_differ_and_a_tied_head_leaves_the_embeddings():
+    def embeddings(first_token, tied):
+        layers = {name: module(weight=torch.zeros(8, 16)) for name in ("embed_tokens", "lm_head")}
+        layers["embed_tokens"].shard_indices = SimpleNamespace(org_vocab_start_index=first_token)
+        if tied:
+            layers["lm_head"].weight = layers["embed_tokens"].weight
+        randomize(torch.nn.ModuleDict(layers))
+        return layers["embed_tokens"].weight
+
+    assert torch.equal(embeddings(0, tied=True), embeddings(0, tied=False))
+    assert not torch.equal(embeddings(0, tied=False), embeddings(8, tied=False))
 
 
 def test_quantised_dummy_weights_have_a_models_size_and_are_alike_in_every_process():

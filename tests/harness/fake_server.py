@@ -1,15 +1,18 @@
 """A stand-in for `vllm serve` and SGLang's server, with their routes and replies and no model.
 
 FAKE_SERVER holds, for "off" and for "on", how it behaves. Each start notes its arguments,
-environment and requests in the working folder. Like an engine, it has a worker process.
+environment and requests in the working folder. Like an engine, it has a worker process,
+which first calls the function of `os` that FAKE_SERVER's "worker" names, such as setsid.
 """
 
 import argparse
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -54,12 +57,25 @@ class Handler(BaseHTTPRequestHandler):
         count = request["max_tokens"] if vllm else request["sampling_params"]["max_new_tokens"]
         if fault == "refuses":
             self.reply(400, {"error": {"message": "the prompt is too long"}})
+        elif fault == "quotes its arguments":
+            self.reply(500, {"error": [" " * 250, *sys.argv[3:]]})
         elif not request.get("stream"):
-            self.reply(200, greedy(vllm, count, first=100 if fault == "garbage" else 0))
+            self.answer(vllm, count, str(request.get("prompt") or request.get("text")), fault)
         elif fault == "crashes":
             os.kill(os.getpid(), signal.SIGKILL)
         else:
             self.stream("usage" if vllm else "meta_info", count, fault)
+
+    def answer(self, vllm, count, prompt, fault):
+        """A text begins with its concurrency and its number, such as "3.7"."""
+        if fault == "needs three at once" and prompt.startswith("3."):
+            self.server.three.wait(60)
+        wrong = fault == "garbage" or fault == f"garbage for {prompt.split()[0]}"
+        first = 100 if wrong else 0
+        if fault == "NaN":
+            self.reply(200, greedy(vllm, count, first, best=math.nan))
+        else:
+            self.reply(200, greedy(vllm, count - (fault == "answers in short"), first))
 
     def stream(self, key, count, fault):
         self.reply(200)
@@ -71,8 +87,8 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"data: [DONE]\n\n")
 
 
-def greedy(vllm, count, first):
-    top = [(first + rank, -1.0 - rank) for rank in range(20)]
+def greedy(vllm, count, first, best=-1.0):
+    top = [(first + rank, best - rank) for rank in range(20)]
     if vllm:
         step = {f"token_id:{token}": p for token, p in top}
         logprobs = {"tokens": [f"token_id:{first}"] * count, "top_logprobs": [step] * count}
@@ -88,13 +104,18 @@ def main():
     parser.add_argument("--port", type=int)
     address, _ = parser.parse_known_args()
     side = "on" if os.environ["ROCM_MOE_PLUGIN"] == "1" else "off"
-    fault = json.loads(os.environ.get("FAKE_SERVER", "{}")).get(side)
-    worker = subprocess.Popen(
-        ["sh", "-c", "trap '' INT; " * (fault == "stalls") + "exec sleep 600"]
-    )
+    faults = json.loads(os.environ.get("FAKE_SERVER", "{}"))
+    fault = faults.get(side)
+    if isinstance(fault, list):  # one for each start
+        fault = fault[len([*Path("out").glob(f"*-{side}.log")]) - 1]
+    command = ["sh", "-c", "trap '' INT; " * (fault == "stalls") + "exec sleep 600"]
+    apart = {"preexec_fn": getattr(os, faults["worker"])} if "worker" in faults else {}
+    worker = subprocess.Popen(command, **apart)
     variables = {k: v for k, v in os.environ.items() if k.startswith(("VLLM_", "HF_HUB_OFF"))}
     start = {"side": side, "argv": sys.argv[1:], "environ": variables}
     note("starts", start | {"pids": [os.getpid(), worker.pid]})
+    for word in f"arguments: {sys.argv[1:]}, {os.environ.get('HF_TOKEN')}\n":
+        print(end=word, flush=True)  # so that a secret comes in pieces
     if fault == "exits":
         sys.exit("no GPU has room for this model")
     if fault == "hangs":
@@ -103,7 +124,7 @@ def main():
         Path(os.environ["ROCM_MOE_REPORT"]).write_text(json.dumps(REPORT))
     ThreadingHTTPServer.request_queue_size = 64
     server = ThreadingHTTPServer((address.host, address.port), Handler)
-    server.side, server.fault = side, fault
+    server.side, server.fault, server.three = side, fault, threading.Barrier(3)
     server.serve_forever()
 
 

@@ -8,21 +8,27 @@ from __future__ import annotations
 
 import http.client
 import json
+import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from statistics import median
 from typing import NamedTuple, TypeVar
 
+from ...files import MIB
 from .dialects import Dialect, Json, Prompt, Step
 from .server import Server, ServerError
 
 T = TypeVar("T")
 R = TypeVar("R")
-ANSWER_TOKENS = 16
+LEAST_ANSWERS = 8  # at each concurrency, to each kind of prompt: some part ways at the first token
+ANSWER_TOKENS = 16  # for each request in a batch, so that the first still decodes beside the last
+MOST_ANSWER_TOKENS = 256
+SHORT_PROMPT_TOKENS = 8
 TEXTS = (
     "A mixture-of-experts layer sends each token to a few of its experts, because",
     "The river had been rising for three days when the miller decided to",
@@ -49,6 +55,20 @@ class Workload:
         rng = random.Random(f"{count} {length} {seed}")
         return [rng.choices(range(self.vocabulary), k=length) for _ in range(count)]
 
+    def checked_prompts(self, concurrency: int) -> dict[str, Sequence[Prompt]]:
+        """Return, by kind, whole batches of the prompts whose answers are compared.
+
+        Long ones give the kernels the sizes that are timed. Short ones show smaller faults: a
+        trained model is sure of a text, and random attention is not averaged away.
+        """
+        count = concurrency * math.ceil(LEAST_ANSWERS / concurrency)
+        long = self.prompts(count, self.input_tokens, f"long at {concurrency}")
+        if self.has_tokenizer:  # each starts differently, to miss the prefix cache
+            texts = [f"{concurrency}.{n} {TEXTS[n % len(TEXTS)]}" for n in range(count)]
+            return {"long": long, "short": texts}
+        length = min(SHORT_PROMPT_TOKENS, self.input_tokens)
+        return {"long": long, "short": self.prompts(count, length, f"short at {concurrency}")}
+
 
 class Round(NamedTuple):
     """Requests that were sent together. The times are medians over them."""
@@ -61,6 +81,13 @@ class Round(NamedTuple):
 class Answer(NamedTuple):
     tokens: list[int]
     steps: list[Step]
+    concurrency: int = 1
+    prompts: str = "short"  # the kind of prompt that it answers
+
+    @property
+    def has_nan(self) -> bool:
+        """Whether a log-probability is not a number. SGLang writes such a one as null."""
+        return any(p is None or not p < math.inf for step in self.steps for p in step.values())
 
 
 class Arrival(NamedTuple):
@@ -95,12 +122,14 @@ class Client:
         streams = _together(self._stream, prompts)
         return summarize(streams, time.perf_counter() - start)
 
-    def answers(self) -> list[Answer]:
-        """Return greedy answers to fixed prompts: two sent alone, and the rest as one batch."""
-        prompts: Sequence[Prompt] = TEXTS
-        if not self.workload.has_tokenizer:
-            prompts = self.workload.prompts(len(TEXTS), self.workload.input_tokens, "answers")
-        return [*map(self._answer, prompts[:2]), *_together(self._answer, prompts[2:])]
+    def answers(self, concurrency: int) -> list[Answer]:
+        """Return greedy answers to fixed prompts, which are sent `concurrency` at once."""
+        answers = []
+        for kind, prompts in self.workload.checked_prompts(concurrency).items():
+            send = partial(self._answer, concurrency, kind)
+            for first in range(0, len(prompts), concurrency):
+                answers += _together(send, prompts[first : first + concurrency])
+        return answers
 
     def _stream(self, prompt: list[int]) -> list[Arrival]:
         wanted, arrivals = self.workload.output_tokens, [Arrival(0, 0)]
@@ -117,13 +146,15 @@ class Client:
             raise ServerError(f"an answer ended after {arrivals[-1].tokens} of {wanted} tokens")
         return arrivals[1:]
 
-    def _answer(self, prompt: Prompt) -> Answer:
-        tokens = min(ANSWER_TOKENS, self.workload.output_tokens)
-        with self._post(self.dialect.greedy_request(prompt, tokens)) as response:
-            answer = Answer(*self.dialect.greedy_answer(_parse(response.read())))
-        if not (answer.steps and all(answer.steps)):
+    def _answer(self, concurrency: int, kind: str, prompt: Prompt) -> Answer:
+        wanted = min(self.workload.output_tokens, ANSWER_TOKENS * concurrency, MOST_ANSWER_TOKENS)
+        with self._post(self.dialect.greedy_request(prompt, wanted)) as response:
+            tokens, steps = self.dialect.greedy_answer(_parse(response.read()))
+        if not (steps and all(steps)):
             raise ServerError("the server returned no log-probabilities")
-        return answer
+        if (count := min(len(tokens), len(steps))) != wanted:
+            raise ServerError(f"an answer ended after {count} of {wanted} tokens")
+        return Answer(tokens, steps, concurrency, kind)
 
     @contextmanager
     def _post(self, request: Json) -> Iterator[http.client.HTTPResponse]:
@@ -133,7 +164,7 @@ class Client:
                 connection.request("POST", self.dialect.path, body, headers)
                 response = connection.getresponse()
                 if response.status != 200:
-                    text = response.read(400).decode(errors="replace")
+                    text = response.read(MIB).decode(errors="replace")
                     raise ServerError(f"the server answered with HTTP {response.status}: {text}")
                 yield response
         except TimeoutError:
@@ -147,7 +178,7 @@ class Client:
 def _parse(text: bytes) -> Json:
     reply = json.loads(text)
     if "error" in reply:
-        raise ServerError(f"the server answered with an error: {reply['error']!s:.400}")
+        raise ServerError(f"the server answered with an error: {reply['error']}")
     return reply
 
 

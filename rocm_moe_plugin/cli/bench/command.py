@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ...device import Device
 from ...engines.policies import ENGINES
@@ -22,32 +22,44 @@ from ...versions import installed_versions
 from ..arguments import add_command, seconds, whole_number
 from ..output import FINDING, OK, Outcome, progress
 from . import dummy_weights, summary
-from .client import Client, Workload
+from .client import Answer, Client, Workload
 from .comparison import Comparison, Side
 from .dialects import DIALECTS
-from .launch import (
-    SERVABLE_MODELS,
-    Launch,
-    prepare,
-    redacted,
-    relevant_variables,
-    without_access_options,
-)
+from .launch import SERVABLE_MODELS, Launch, prepare, relevant_variables, without_access_options
+from .redaction import Secrets
 from .server import ServerError, log_tail, serving
 from .summary import Setup
 
 FORMAT_VERSION = 1
 LOG_LINES = 25
+MESSAGE_LENGTH = 500  # of a server's error
+
+
+class _Parser(argparse.ArgumentParser):
+    """Quotes no secret in a usage error, as when the `--` before an engine's options is missing."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._words = args
+        arguments, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)} (an engine's go after `--`)")
+        return arguments, unknown
+
+    def error(self, message: str) -> NoReturn:
+        super().error(Secrets(self._words).hide(message))
 
 
 def add_to(commands: Any) -> None:
-    parser = add_command(
+    common = add_command(
         commands,
         "bench",
         run,
         "find out whether the plugin helps, in the real engine",
         "Starts the engine's server with the plugin off and then on, and compares speed, noise "
         "and log-probabilities. What follows `--` goes to both servers.",
+    )
+    parser = commands.choices["bench"] = _Parser(
+        common.prog, description=common.description, parents=[common], add_help=False
     )
     parser.usage = "%(prog)s MODEL [options] [-- ENGINE ARGS]"
     parser.set_defaults(engine_args=[])
@@ -103,31 +115,40 @@ def _concurrencies(text: str) -> tuple[int, ...]:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
+    secrets = Secrets([arguments.model, *arguments.engine_args], os.environ)
+    try:
+        return _bench(arguments, secrets)
+    except (InputError, OSError) as error:
+        raise InputError(secrets.hide(str(error))) from None
+
+
+def _bench(arguments: argparse.Namespace, secrets: Secrets) -> Outcome:
     engine = _engine(arguments.engine)
     engine_args = [f"--tensor-parallel-size={arguments.tp}"] if arguments.tp else []
     engine_args += without_access_options(arguments.engine_args)
     with tempfile.TemporaryDirectory(prefix="rocm-moe-") as scratch, _ending_like_ctrl_c():
         launch = prepare(engine, arguments.model, engine_args, arguments.dummy, Path(scratch))
-        setup, folder = _setup(arguments, engine, engine_args, launch), _folder(arguments.output)
-        sides = {"off": Side(), "on": Side()}
+        setup = _setup(arguments, engine, engine_args, launch, secrets)
+        folder = _folder(arguments.output)
+        sides = {side: Side(starts=arguments.starts) for side in ("off", "on")}
         order = _order(arguments.starts)
         for number, side in enumerate(order, 1):
             log = folder / f"{number}-{side}.log"
             progress(f"[{number}/{len(order)}] plugin {side}: starting {engine.name}, log in {log}")
             environ = launch.environment(plugin=side == "on", report=folder / "report.json")
             try:
-                with serving(launch.arguments, environ, log) as server:
+                with serving(launch.arguments, environ, log, secrets) as server:
                     ready = server.wait_until_ready(arguments.timeout)
                     setup.start_seconds[side].append(round(ready, 1))
                     if side == "on":
                         entries = _read_report(folder / "report.json", setup, engine)
                     progress(f"  ready after {ready:.0f} s")
                     dialect = DIALECTS[engine.package]
-                    _measure(
-                        Client(server, dialect, setup.workload, arguments.timeout), sides[side]
-                    )
+                    client = Client(server, dialect, setup.workload, arguments.timeout)
+                    sides[side].answers += _answers(client, is_baseline=side == "off")
+                    _measure(client, sides[side])
             except ServerError as error:
-                return _failure(setup, side, str(error), log)
+                return _failure(setup, side, secrets.hide(str(error))[:MESSAGE_LENGTH], log)
         if arguments.dummy and not Path(launch.environ[dummy_weights.FILLED]).exists():
             setup.notes.append(
                 f"{engine.name} kept its own dummy weights, with which all tokens pick the same "
@@ -157,7 +178,11 @@ def _engine(name: str | None) -> Policy:
 
 
 def _setup(
-    arguments: argparse.Namespace, engine: Policy, engine_args: list[str], launch: Launch
+    arguments: argparse.Namespace,
+    engine: Policy,
+    engine_args: list[str],
+    launch: Launch,
+    secrets: Secrets,
 ) -> Setup:
     load = Workload(
         concurrencies=arguments.concurrency,
@@ -167,21 +192,22 @@ def _setup(
         vocabulary=launch.vocabulary,
         has_tokenizer=launch.has_tokenizer,
     )
+    model = secrets.hide(arguments.model)
     command = [
-        *("rocm-moe", "bench", arguments.model, f"--engine={engine.package}"),
+        *("rocm-moe", "bench", model, f"--engine={engine.package}"),
         *(["--dummy"] if arguments.dummy else []),
         f"--concurrency={','.join(map(str, load.concurrencies))}",
         *(f"--input-len={load.input_tokens}", f"--output-len={load.output_tokens}"),
         *(f"--rounds={load.rounds}", f"--starts={arguments.starts}"),
-        *(["--", *redacted(engine_args)] if engine_args else []),
+        *(["--", *map(secrets.hide, engine_args)] if engine_args else []),
     ]
     return Setup(
-        model=arguments.model + (" with dummy weights" if arguments.dummy else ""),
+        model=model + (" with dummy weights" if arguments.dummy else ""),
         engine=engine.name,
         command=shell_command(*command),
         workload=load,
         versions=installed_versions(),
-        variables=relevant_variables(),
+        variables=relevant_variables(secrets),
         notes=[],
         start_seconds={"off": [], "on": []},
     )
@@ -224,11 +250,19 @@ def _read_report(path: Path, setup: Setup, engine: Policy) -> list[dict[str, Any
     return report["entries"]
 
 
+def _answers(client: Client, is_baseline: bool) -> list[Answer]:
+    """Return a server's answers at each concurrency that is timed."""
+    progress("  recording answers")
+    answers = [answer for n in client.workload.concurrencies for answer in client.answers(n)]
+    if is_baseline and any(answer.has_nan for answer in answers):
+        raise ServerError("the engine returns NaN by itself, so there is nothing to compare with")
+    return answers
+
+
 def _measure(client: Client, side: Side) -> None:
     """Add one server's rounds to `side`. Concurrencies take turns, so a slow spell hits all."""
     load = client.workload
     progress("  warming up")
-    side.answers = client.answers()
     for concurrency in load.concurrencies:
         client.round(concurrency, "warm-up")
     for number in range(1, load.rounds + 1):

@@ -6,13 +6,14 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from statistics import fmean, median, stdev
+from statistics import median, stdev
 from typing import Any, Literal
 
 from ...selection import ENGINE
 from ..output import counted
+from .agreement import Agreement
 from .client import Answer, Round
-from .dialects import Step
+from .noise import log_ratio, margins
 
 Change = Literal["faster", "slower", "same"]
 Finding = Literal["faster", "slower", "mixed", "same", "disagree"]
@@ -22,9 +23,6 @@ MEASURES = {  # the fields of a Round
     "tokens_per_s": "throughput",
 }
 LEAST_CHANGE = 0.02  # two starts of one server may differ by this, however steady each one is
-COMPARED_TOKENS = 5
-# In the engine tests, FP8 rounding gives gaps under 0.2, and a misread weight gives over 1.
-LARGEST_GAP, LEAST_SAME_TOKEN = 0.5, 0.5
 
 
 @dataclass
@@ -33,6 +31,7 @@ class Side:
 
     rounds: dict[int, list[Round]] = field(default_factory=lambda: defaultdict(list))
     answers: list[Answer] = field(default_factory=list)
+    starts: int = 1
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,7 @@ class Cell:
     measure: str
     off: Figure
     on: Figure
+    margin: float  # the logarithm of the largest ratio that noise explains
 
     @property
     def speedup(self) -> float:
@@ -61,55 +61,26 @@ class Cell:
 
     @property
     def change(self) -> Change:
-        least = max(LEAST_CHANGE, 2 * math.hypot(self.off.noise, self.on.noise))
-        if abs(math.log(self.speedup)) <= least:
+        medians = math.log(self.on.median / self.off.median)
+        means = log_ratio(self.off.rounds, self.on.rounds)
+        if abs(medians) <= LEAST_CHANGE or abs(means) <= self.margin or medians * means < 0:
             return "same"
         return "faster" if self.speedup > 1 else "slower"
 
 
-@dataclass(frozen=True)
-class Agreement:
-    steps: int
-    same_token: float  # the share of steps at which both chose the same token
-    gap: float | None  # mean absolute difference of log-probabilities; None if any is NaN
+def speed_cells(off: Side, on: Side) -> list[Cell]:
+    """Return each measure at each concurrency."""
 
-    @classmethod
-    def of(cls, off: Sequence[Answer], on: Sequence[Answer]) -> Agreement:
-        """Compare answers up to the first token that differs: later steps have other inputs."""
-        same, gaps = [], []
-        for a, b in zip(off, on, strict=True):
-            for token, other, step, other_step in zip(
-                a.tokens, b.tokens, a.steps, b.steps, strict=False
-            ):
-                same.append(token == other)
-                gaps.append(_gap(step, other_step))
-                if token != other:
-                    break
-        gap = fmean(gaps)
-        return cls(len(same), fmean(same), gap if math.isfinite(gap) else None)
+    def rounds(side: Side, measure: str, concurrency: int) -> list[float]:
+        return [getattr(one, measure) for one in side.rounds[concurrency]]
 
-    @property
-    def agrees(self) -> bool:
-        close = self.gap is not None and self.gap <= LARGEST_GAP
-        return close and self.same_token >= LEAST_SAME_TOKEN
-
-    def __str__(self) -> str:
-        gap = "are not all numbers" if self.gap is None else f"differ by {self.gap:.3f} on average"
-        return (
-            f"log-probabilities {gap}, and {self.same_token:.0%} of {self.steps} greedy tokens "
-            "are the same"
-        )
-
-
-def _gap(off: Step, on: Step) -> float:
-    """Return the mean difference over `off`'s likeliest tokens.
-
-    A token that `on` does not list is no likelier than the last one that it does.
-    """
-    if any(p is None or math.isnan(p) for p in (*off.values(), *on.values())):
-        return math.nan
-    likeliest, last = sorted(off, key=off.__getitem__)[-COMPARED_TOKENS:], min(on.values())
-    return fmean(abs(off[token] - on.get(token, min(last, off[token]))) for token in likeliest)
+    keys = [(measure, concurrency) for measure in MEASURES for concurrency in off.rounds]
+    pairs = {key: (rounds(off, *key), rounds(on, *key)) for key in keys}
+    noise = margins(pairs, off.starts)
+    return [
+        Cell(concurrency, measure, Figure.of(a), Figure.of(b), noise[measure, concurrency])
+        for (measure, concurrency), (a, b) in pairs.items()
+    ]
 
 
 @dataclass(frozen=True)
@@ -120,15 +91,7 @@ class Comparison:
 
     @classmethod
     def of(cls, off: Side, on: Side, entries: list[dict[str, Any]]) -> Comparison:
-        def figure(side: Side, concurrency: int, measure: str) -> Figure:
-            return Figure.of([getattr(one, measure) for one in side.rounds[concurrency]])
-
-        cells = [
-            Cell(concurrency, name, figure(off, concurrency, name), figure(on, concurrency, name))
-            for name in MEASURES
-            for concurrency in off.rounds
-        ]
-        return cls(cells, Agreement.of(off.answers, on.answers), entries)
+        return cls(speed_cells(off, on), Agreement.of(off.answers, on.answers), entries)
 
     @property
     def changed(self) -> list[dict[str, Any]]:
@@ -138,7 +101,8 @@ class Comparison:
     def verdict(self) -> tuple[Finding, str]:
         """Return the finding, and one line that says it."""
         if not self.agreement.agrees:
-            return "disagree", f"the outputs disagree, so do not use the plugin: {self.agreement}"
+            fault = self.agreement.faults[0]
+            return "disagree", f"the outputs disagree, so do not use the plugin: {fault}"
         if not self.changed:  # then any difference is the machine's
             return "same", "no measurable difference: the plugin changed no kernel"
         faster = [cell for cell in self.cells if cell.change == "faster"]

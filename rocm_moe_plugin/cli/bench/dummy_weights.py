@@ -2,11 +2,17 @@
 
 The engines' own dummy weights are so small that FP8 rounds most to zero. Then every token picks
 the same experts, which stay in the cache, and a wrong kernel changes no log-probability.
+
+Plain random weights will not do either. A rounding changes some token's experts, that changes more
+in the next layer, and after 60 layers two right kernels choose different tokens. So the embeddings
+dwarf what the layers add, which steadies the routing, except in a few channels. The final norm
+passes only those, so the logits are made of the layers' outputs alone.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import zlib
 from collections.abc import Callable
 from importlib import import_module
@@ -19,6 +25,10 @@ if TYPE_CHECKING:
 PLUGIN_NAME = "rocm_moe_bench"
 FILLED = "BENCH_DUMMY_WEIGHTS_FILLED"  # a variable that names a file to create on success
 DEVIATION = 0.01  # of a weight, once it is dequantised
+EMBEDDING_DEVIATION = 64.0
+OUTPUT_CHANNELS = slice(None, None, 7)  # some of every tile, at every place in a tile
+OUTPUT_GAIN = 100.0  # gives DeepSeek-V3's logits a deviation of about 1
+_FINAL_NORM = re.compile(r"\D*norm(_f)?")  # any other has a layer's number in its name
 _E8M0_BIAS = 127
 
 
@@ -44,12 +54,16 @@ def _then_randomize(fill: Callable[..., None], model_at: int) -> Callable[..., N
 
 def randomize(model: torch.nn.Module) -> None:
     """Fill a model that is laid out as its checkpoint is. A name seeds it alike on every rank."""
+    names = {name for name, _ in model.named_parameters()}  # a tied weight has its first name
     for prefix, module in model.named_modules():
         parameters = dict(module.named_parameters(prefix, recurse=False))
         if parameters:
             exponent = _scale_exponent(max(parameters.values(), key=lambda p: p.numel()))
-        for name, parameter in parameters.items():
-            _fill(name, parameter.data, exponent)
+        # Shards of the vocabulary must differ, or each logit would tie with one on every rank.
+        shard = getattr(module, "shard_indices", None)
+        for name in parameters.keys() & names:
+            seed = zlib.crc32(name.encode()) + (shard.org_vocab_start_index if shard else 0)
+            _fill(name, parameters[name].data, exponent, seed)
 
 
 def _scale_exponent(weight: torch.Tensor) -> int:
@@ -59,12 +73,12 @@ def _scale_exponent(weight: torch.Tensor) -> int:
     return -8 if weight.element_size() == 1 else -9  # FP4 in bytes, INT4 in words
 
 
-def _fill(name: str, data: torch.Tensor, exponent: int) -> None:
+def _fill(name: str, data: torch.Tensor, exponent: int, seed: int) -> None:
     import torch
 
     if data.is_meta or data.dim() == 0:  # not loaded, or a scale of the KV cache
         return
-    rng = torch.Generator(data.device).manual_seed(zlib.crc32(name.encode()))
+    rng = torch.Generator(data.device).manual_seed(seed)
     owner, _, leaf = name.rpartition(".")
     if leaf.endswith(("input_scale", "global_scale", "scale_2")):
         data.fill_(1)
@@ -78,7 +92,12 @@ def _fill(name: str, data: torch.Tensor, exponent: int) -> None:
         data.random_(torch.iinfo(data.dtype).min, None, generator=rng)
     elif data.element_size() == 1:  # FP8 of either sign, from 1/64 to 2 in size
         data.view(torch.uint8).random_(256, generator=rng).bitwise_and_(0xBF).bitwise_or_(0x08)
+    elif data.dim() == 1 and _FINAL_NORM.fullmatch(owner):
+        data.zero_()[OUTPUT_CHANNELS] = OUTPUT_GAIN
     elif data.dim() == 1:  # a norm
         data.fill_(1)
-    else:  # embeddings outweigh what the layers add, so that each token has experts of its own
-        data.normal_(0, 1 if "embed" in owner else DEVIATION, generator=rng)
+    elif "embed" in owner:
+        data.normal_(0, EMBEDDING_DEVIATION, generator=rng)
+        data[..., OUTPUT_CHANNELS] *= DEVIATION / EMBEDDING_DEVIATION
+    else:
+        data.normal_(0, DEVIATION, generator=rng)

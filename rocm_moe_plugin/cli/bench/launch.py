@@ -18,10 +18,10 @@ from ..machine import OFFLINE
 from ..output import progress
 from . import dummy_weights
 from .dialects import DIALECTS
+from .redaction import Secrets, is_secret, without_secrets
 
 # The server is this command's alone, so a pasted `serve` line loses how others would reach it.
 _ACCESS = re.compile(r"--(host|port|uds|(admin[-_])?api[-_]key|ssl[-_][\w-]+)(=.*)?", re.DOTALL)
-_SECRET = re.compile(r"(?i)(key|token|secret|password)$")
 _RELEVANT = ("ROCM_MOE_", "VLLM_", "SGLANG_", "AITER_", "HIP_", "HSA_", "ROCR_", "TRITON_")
 SAFE_VOCABULARY = 30_000  # for a model whose config.json only the engine will fetch
 
@@ -84,25 +84,12 @@ def without_access_options(engine_args: Sequence[str]) -> list[str]:
     return kept
 
 
-def redacted(engine_args: Sequence[str]) -> list[str]:
-    """Return the arguments, with the values of options like --hf-token hidden."""
-    words = list(engine_args)
-    for index, word in enumerate(engine_args):
-        option, equals, _ = word.partition("=")
-        if option.startswith("--") and _SECRET.search(option):
-            if equals:
-                words[index] = f"{option}=HIDDEN"
-            elif words[index + 1 :] and not words[index + 1].startswith("--"):
-                words[index + 1] = "HIDDEN"
-    return words
-
-
-def relevant_variables() -> dict[str, str]:
+def relevant_variables(secrets: Secrets) -> dict[str, str]:
     """Return the user's variables that steer an engine or its kernels, but for secrets."""
     return {
-        name: value
+        name: secrets.hide(value)
         for name, value in sorted(os.environ.items())
-        if name.startswith(_RELEVANT) and not _SECRET.search(name) and name != "ROCM_MOE_PLUGIN"
+        if name.startswith(_RELEVANT) and not is_secret(name) and name != "ROCM_MOE_PLUGIN"
     }
 
 
@@ -122,7 +109,7 @@ def _model_folder(model: str, dummy: bool, scratch: Path) -> Path | None:
         if path.name == "config.json" and "auto_map" in config:  # its code lies beside it
             return path.parent.absolute()
         (folder := scratch / "model").mkdir()
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(without_secrets(config)))
         return folder
     if not hub.is_id(model):
         raise InputError(

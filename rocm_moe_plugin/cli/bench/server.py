@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import http.client
-import os
+import io
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from ..output import progress
+from .redaction import Secrets
 
 HOST = "127.0.0.1"
 PATIENCE = 30.0  # seconds between two progress lines while a server starts
 GRACE = 15.0  # seconds for a server to shut down, and for an aiter build to remove its lock
-# Kills a process group when its own input closes, which happens even if this command is killed.
-_WATCHDOG = 'read -r _; kill -s KILL -- "-$0"'
+LOG_SECONDS = 15.0  # for the last of a dead server's output to be saved
 
 
 class ServerError(Exception):
@@ -61,59 +63,47 @@ class Server:
 
 
 @contextmanager
-def serving(arguments: Sequence[str], environ: Mapping[str, str], log: Path) -> Iterator[Server]:
+def serving(
+    arguments: Sequence[str], environ: Mapping[str, str], log: Path, secrets: Secrets
+) -> Iterator[Server]:
     """Run Python with `arguments`, and with a host and a port that override any among them."""
+    from ..process_tree import ProcessTree
+
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         port = probe.getsockname()[1]
-    with log.open("wb") as file:
-        process = subprocess.Popen(
-            [sys.executable, *arguments, f"--host={HOST}", f"--port={port}"],
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
-        )
-    with subprocess.Popen(
-        ["/bin/sh", "-c", _WATCHDOG, str(process.pid)],
-        stdin=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
+    file = log.open("wb", buffering=0)
+    process = subprocess.Popen(
+        [sys.executable, *arguments, f"--host={HOST}", f"--port={port}"],
+        env=environ,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         start_new_session=True,
-    ):
-        try:
-            yield Server(process, port, log)
-        finally:
-            _stop(process)
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """End the server's session, and wait for it: the next server needs the GPU's memory."""
+    )
+    tree = ProcessTree(process.pid)
+    saver = threading.Thread(target=_save, args=(process.stdout, file, secrets), daemon=True)
     try:
-        _signal_and_wait(process.pid, signal.SIGINT)
-    finally:  # a second Ctrl-C only cuts the grace short
-        _signal_and_wait(process.pid, signal.SIGKILL)
+        with tree.watched():
+            saver.start()
+            try:
+                yield Server(process, port, log)
+            finally:  # a second Ctrl-C only cuts the grace short
+                tree.send(signal.SIGINT)
+                tree.wait(GRACE)
+    finally:
+        tree.kill()  # and wait, since the next server needs the GPU's memory
         process.poll()
+        if saver.is_alive():
+            saver.join(LOG_SECONDS)
 
 
-def _signal_and_wait(session: int, number: signal.Signals) -> None:
-    for pid in _members(session):
-        with suppress(ProcessLookupError):
-            os.kill(pid, number)
-    deadline = time.monotonic() + GRACE
-    while _members(session) and time.monotonic() < deadline:
-        time.sleep(0.05)
-
-
-def _members(session: int) -> list[int]:
-    """Return the living processes of a session. A container may never reap the dead ones."""
-    members = []
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        with suppress(OSError):
-            if os.getsid(pid) == session:
-                state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2]
-                members += [] if state.startswith(b"Z") else [pid]
-    return members
+def _save(output: IO[bytes], file: IO[bytes], secrets: Secrets) -> None:
+    """Copy a server's output to its log by whole lines, so that no secret is ever on the disk."""
+    with file, io.TextIOWrapper(output, "utf-8", "surrogateescape", newline="") as lines:
+        for line in lines:
+            with suppress(OSError):  # a full disk must not block the server
+                file.write(secrets.hide(line).encode(errors="surrogateescape"))
 
 
 def log_tail(log: Path, count: int) -> list[str]:

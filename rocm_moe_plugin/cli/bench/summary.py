@@ -48,6 +48,7 @@ def text(setup: Setup, comparison: Comparison) -> list[str]:
         *_speed(comparison.cells),
         "",
         f"Agreement: {comparison.agreement}.",
+        *(f"  But {fault}." for fault in comparison.agreement.faults),
         f"Start-up: {median(starts['off']):.0f} s off, {median(starts['on']):.0f} s on.",
         *_kernels(comparison),
         *(f"Note: {note}." for note in setup.notes),
