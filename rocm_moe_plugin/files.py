@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 MIB = 1 << 20
+LOCK_SECONDS = 60.0
 _PIPE_WAIT_SECONDS = 1.0  # for a writer that was started together with this process
 _STREAMS = ("/dev/std", "/dev/fd/", "/proc/")  # these may lead to a log that is being written
 _NOT_TEXT = {b"PK\x03\x04": "a workbook or zip archive", b"\x1f\x8b": "compressed with gzip"}
@@ -21,6 +22,10 @@ _NOT_TEXT = {b"PK\x03\x04": "a workbook or zip archive", b"\x1f\x8b": "compresse
 
 class InputError(ValueError):
     """A file or an argument that cannot be used. The message says why, and what to do."""
+
+
+class UnreadableError(InputError):
+    """A file that the system does not let us read. Its content may be sound."""
 
 
 def real_path(path: Path) -> Path:
@@ -50,7 +55,7 @@ def read_text(path: Path, limit: int) -> tuple[str, str]:
     try:
         data = _read_bytes(path, limit)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raise UnreadableError(f"cannot read {path}: {error.strerror}") from None
     encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding, "surrogateescape")
@@ -160,29 +165,24 @@ def _write_stream(path: Path, text: str) -> None:
         stream.write(text)
 
 
-def update_file(path: Path, merged_text: Callable[[], str]) -> None:
+def update_file(path: Path, merged_text: Callable[[], str], wait: float = LOCK_SECONDS) -> None:
     """Replace a file that several processes write, losing no process's changes.
 
     `merged_text` runs under an exclusive lock. It rereads the file, if there is one yet, and
-    returns the new text. If it raises, the file stays as it was.
+    returns the new text. If it raises, the file stays as it was. Raises `TimeoutError` if another
+    process keeps the lock for `wait` seconds.
     """
-    import fcntl  # only this function needs a Unix
+    import filelock  # late, since `explain` runs on a bare Python
 
     target = real_path(path)
     if str(path).startswith(_STREAMS) or (target.exists() and not target.is_file()):
         raise InputError(f"{path} is not a regular file, so it cannot be updated")
     target.parent.mkdir(parents=True, exist_ok=True)
-    lock_path = target.with_name(f".{target.name:.50}.lock")
-    while True:
-        with lock_path.open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            held = os.fstat(lock.fileno())
-            if file_identity(lock_path) != (held.st_dev, held.st_ino):
-                continue  # the previous holder removed it while we waited
-            try:
-                return write_atomically(target, merged_text())
-            finally:
-                lock_path.unlink()
+    try:
+        with filelock.FileLock(target.with_name(f".{target.name:.50}.lock"), wait):
+            write_atomically(target, merged_text())
+    except filelock.Timeout:
+        raise TimeoutError(errno.ETIMEDOUT, "another process holds its lock", str(path)) from None
 
 
 def _destination(path: Path) -> Path:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -44,6 +45,7 @@ class Context:
     failed: Mapping[str, str] = field(default_factory=dict)  # by backend, what its check found
     tuning: Tuning = field(default_factory=Tuning)
     races: bool = False  # there will be a race at start-up
+    crashed: Mapping[str, str] = field(default_factory=dict)  # by backend, why it sits out
     shared: bool | None = None  # `Plan.shared`, once an earlier plan has settled it
 
     def engine_stays(self, backend: str) -> str | None:
@@ -126,6 +128,8 @@ class Operator(ABC, Generic[P]):
             return None  # aiter's own tables have decided against the engine's layout
         if plan.backend != ENGINE and self.refusal(plan.backend, problem, layout, context.host):
             return None
+        if plan.backend != ENGINE and plan.layout == layout and not self.owns_layout:
+            return layout  # with a race or without, the two are compared
         shared = replace(plan, layout=layout, shared=True)
         return layout if self._contenders(shared, problem, context) else None
 
@@ -154,7 +158,7 @@ class Operator(ABC, Generic[P]):
         shared = bool(context.engine and context.engine.layout == layout) and (
             prepares
             or not is_ours
-            or (mixed and not self.owns_layout)
+            or (measured != [ENGINE] and not self.owns_layout)
             or (ENGINE in measured and (mixed or layout != PLAIN))
         )
         if not shared and (prepares or not is_ours):
@@ -217,8 +221,9 @@ class Operator(ABC, Generic[P]):
         return self.backends.refusal(backend, problem, layout, host)
 
     def unable(self, backend: str, problem: P, layout: str, context: Context) -> str | None:
-        """Return why a backend cannot run: a failed self-check, or its guard."""
-        return context.failed.get(backend) or self.refusal(backend, problem, layout, context.host)
+        """Return why a backend cannot run: a failed self-check, a crash, or its guard."""
+        found = context.failed.get(backend) or context.crashed.get(backend)
+        return found or self.refusal(backend, problem, layout, context.host)
 
     def measurement(self, problem: P, tuning: Tuning, device: Device) -> Measurement | None:
         return tuning.find(self.name, self.tuning_key(problem), device)
@@ -229,7 +234,13 @@ class Operator(ABC, Generic[P]):
 
     def engine_is_unsound(self, problem: P, context: Context) -> bool:
         """Whether the engine's kernel is known to be wrong here, so that it must not race."""
-        return False
+        return bool(context.engine and context.engine.is_wrong)
+
+    def engine_can_run(self, problem: P, plan: Plan, context: Context) -> bool:
+        """Whether the engine's kernel is sound, and can take a call under this plan."""
+        engine = context.engine
+        reads = plan.shared or bool(engine and engine.accepts_plain_weight and plan.layout == PLAIN)
+        return reads and not self.engine_is_unsound(problem, context)
 
     def layouts(self, problem: P) -> tuple[str, ...]:
         """Return the layouts that serving may give the weight."""
@@ -275,6 +286,11 @@ class Operator(ABC, Generic[P]):
         differs from what earlier releases implied.
         """
 
+    def race_key(self, problem: P) -> dict[str, Any]:
+        """Return the tuning key, and every other field of the problem that is not the default."""
+        key = self.tuning_key(problem)
+        return json.loads(json.dumps(dict(_unusual_fields(problem)) | key, default=str))
+
     @abstractmethod
     def spans(self, problem: P) -> list[range]:
         """Return the ranges of batch sizes that each get a winner of their own."""
@@ -317,12 +333,25 @@ class Operator(ABC, Generic[P]):
     def title(self, problem: P) -> str:
         return f"{self.name} {problem}"
 
+    def label(self, backend: str, problem: P) -> str:
+        return f"{backend} for {self.title(problem)}"
+
     def table_rows(self, problem: P, device: Device, tables: AiterTables) -> dict[str, TableRows]:
         """Return the problem's rows in each family of aiter's tables, by the family's name."""
         return {}
 
 
 _NOT_FASTER = "rocm-moe tune did not find it faster"
+_UNTIMED = "max_tokens", "keep_plain", "grouped"  # they show in the ranges, layout or baseline
+
+
+def _unusual_fields(problem: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for each in fields(problem):
+        value = getattr(problem, each.name)
+        if each.name in ("routing", "experts") and not isinstance(value, int):
+            yield from _unusual_fields(value, f"{each.name}.")
+        elif value != each.default and each.name not in _UNTIMED:
+            yield prefix + each.name, value
 
 
 def _tuning_note(plan: Plan, measurement: Measurement) -> str:

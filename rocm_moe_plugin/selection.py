@@ -75,6 +75,8 @@ class EngineKernel:
     is_tuned: bool = False  # it has a launch configuration for this AMD GPU and shape
     accepts_plain_weight: bool = False  # so it can take single calls of a layer that we prepared
     is_aiter_triton: bool = False  # the guards on aiter's compiled kernels do not concern it
+    is_wrong: bool = False  # it is known to be, so it is neither raced nor compared with
+    vendor: str | None = None  # the backend whose router it calls, with fewer guards than ours
     keep: str | None = None  # why only a named backend or a measurement may replace it
     same_as: str | None = None  # the backend that calls this very kernel
     # How it leaves the weight, if our kernels can read that and the hook can send a call to either.

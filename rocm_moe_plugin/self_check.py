@@ -21,12 +21,21 @@ def worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """
     if actual.shape != expected.shape:
         return math.inf
-    return _row_errors(actual, expected.double()).max().item() if actual.numel() else 0.0
+    return row_errors(actual, expected.double()).max().item() if actual.numel() else 0.0
 
 
-def _row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+def row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Return each row's relative L2 error, or infinity if it has a value that is not finite."""
     errors = (expected - actual).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
     return errors.nan_to_num(nan=math.inf, posinf=math.inf)
+
+
+def cycled(distinct: torch.Tensor, rows: int) -> torch.Tensor:
+    """Return a new tensor of `rows` rows that cycles through the `distinct` ones."""
+    source = torch.arange(rows, device=distinct.device) % len(distinct)
+    if distinct.element_size() == 1:  # FP8 cannot be indexed on every device
+        return distinct.view(torch.uint8)[source].view(distinct.dtype)
+    return distinct[source]
 
 
 class SelfCheck(ABC):
@@ -51,13 +60,6 @@ class SelfCheck(ABC):
     def _normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self._rng, device=self._where, dtype=torch.float32)
 
-    def _batch(self, distinct: torch.Tensor, rows: int) -> torch.Tensor:
-        """Return a new tensor of `rows` rows that cycles through the `distinct` ones."""
-        source = torch.arange(rows, device=self._where) % len(distinct)
-        if distinct.element_size() == 1:  # FP8 cannot be indexed on every device
-            return distinct.view(torch.uint8)[source].view(distinct.dtype)
-        return distinct[source]
-
     def _can_vary(self, backend: str) -> bool:
         """Whether launches could differ. Triton's interpreter runs its programs one by one."""
         return backend != "triton" or self._where.type != "cpu"
@@ -81,10 +83,8 @@ class SelfCheck(ABC):
         if actual.shape != shape:
             return f"the output has shape {tuple(actual.shape)}, not {shape}, at {size}"
         step = min(rows, len(distinct) * max(CHUNK_VALUES // distinct.numel(), 1))
-        expected = self._batch(distinct.float(), step)
-        errors = torch.cat(
-            [_row_errors(part, expected[: len(part)]) for part in actual.split(step)]
-        )
+        expected = cycled(distinct.float(), step)
+        errors = torch.cat([row_errors(part, expected[: len(part)]) for part in actual.split(step)])
 
         # Outputs are overwritten once read. The allocator reuses their memory, where a right
         # answer left behind would hide rows that the next kernel never writes.

@@ -8,21 +8,25 @@ from typing import Any, ClassVar
 
 import torch
 
+from . import device
+from .formats.spec import BLOCK
 from .selection import Step
-from .self_check import worst_row_error
 
 Run = Callable[..., Any]  # a kernel that is bound to its weights, and takes a batch
 Calls = Sequence[Callable[[], object]]
-# Between two sound kernels, rounding gives 0.05, or 0.2 if one has four-bit activations. A weight
-# that is read in the wrong layout gives over 1, and scales off by a factor of two give 0.5.
-AGREEMENT = 0.35
-COMPARED_ROWS = 64
+Margin = Callable[[torch.Tensor], torch.Tensor]  # by how much each row of an input wins its picks
+PROBE_ROWS = 31  # distinct ones, on which a layer is compared with the engine's
+CANDIDATE_ROWS = 2048  # from which those with the clearest picks are taken
+# What rounding can do to a typical row between two sound kernels, on input that FP8 holds exactly.
+SIXTEEN_BIT_ROUNDING = 0.02  # bf16 gives 0.003, and eight K splits that are added in bf16 0.006
+FP8_ROUNDING = 0.06  # an intermediate that each quantises in its own way gives 0.04
 
 
 class TimedCase(ABC):
     """Weights and inputs like a model's. Form 0 of the input is the usual one."""
 
     forms: ClassVar[int] = 1
+    near_ties: ClassVar[float] = 0.0  # the share of rows that an engine may route otherwise
     copies = 1  # of the weights, so that no call finds its own in the cache
     engine_operands: tuple[object, ...]  # from which an engine builds its own kernel
 
@@ -48,14 +52,22 @@ class TimedCase(ABC):
     ) -> Iterator[tuple[Any, ...]]:
         """Yield the inputs of one call after another, without end."""
 
+    @classmethod
+    def probe(
+        cls, problem: Any, form: int, rng: torch.Generator, margin: Margin | None
+    ) -> tuple[Any, ...]:
+        """Return the inputs on which a loaded layer is compared with the engine's own."""
+        return next(cls.inputs(problem, PROBE_ROWS, form, rng))
+
     @staticmethod
-    def disagreement(ours: Callable[[], Any], theirs: Callable[[], Any]) -> str | None:
-        """Run two kernels on a loaded layer, and describe how their outputs differ, if they do."""
-        actual, expected = (run()[-COMPARED_ROWS:].float().clone() for run in (ours, theirs))
-        if not expected.isfinite().all():  # as with dummy weights
-            return None
-        error = worst_row_error(actual, expected)
-        return f"the worst row is off by {error:.3g}" if error > AGREEMENT else None
+    def as_rows(problem: Any, output: Any) -> torch.Tensor:
+        """Return a call's output as a matrix with a row for each token."""
+        return output
+
+    @staticmethod
+    def rounding(problem: Any) -> float:
+        """Return the most that the engine's rounding can move a typical row of the probe."""
+        return FP8_ROUNDING
 
     @staticmethod
     def compile(problem: Any, layout: str, launch: Any, tokens: int, where: torch.device) -> None:
@@ -67,8 +79,33 @@ def normal(rng: torch.Generator, *shape: int, dtype: str) -> torch.Tensor:
     return torch.randn(shape, generator=rng, device=rng.device, dtype=getattr(torch, dtype))
 
 
+def exact_in_fp8(rng: torch.Generator, rows: int, k: int, dtype: str) -> torch.Tensor:
+    """Return random rows that every dynamic FP8 quantiser keeps exactly.
+
+    Each value is 1.75 times a power of two, as 224 and 448 are. Rows and blocks differ in size, so
+    that a misplaced scale shows, and the largest rows reach an activation's clamp.
+    """
+
+    def halvings(limit: int, *shape: int) -> torch.Tensor:
+        return torch.randint(limit, shape, generator=rng, device=rng.device, dtype=torch.int8)
+
+    by_block = halvings(2, rows, -(-k // BLOCK)).repeat_interleave(BLOCK, 1)[:, :k]
+    exponent = 1 - halvings(4, rows, 1) - by_block - halvings(2, rows, k)
+    signs = 1 - 2 * halvings(2, rows, k)
+    return exponent.to(getattr(torch, dtype)).exp2_().mul_(signs).mul_(1.75)
+
+
+def clearest(candidates: torch.Tensor, margin: Margin | None) -> torch.Tensor:
+    """Return the rows that win their picks by the most, so that no engine's rounding moves them."""
+    assert margin is not None, "a layer that routes is entered with its margin"
+    return candidates[margin(candidates).nan_to_num(0).topk(PROBE_ROWS).indices]
+
+
 def cache_bytes(where: torch.device) -> int:
-    """Return the size of the last-level cache. torch does not report CDNA's Infinity Cache."""
+    """Return the size of the last-level cache, or more. torch reports no Infinity Cache."""
     if where.type != "cuda":
         return 0
-    return 256 << 20 if torch.version.hip else torch.cuda.get_device_properties(where).L2_cache_size
+    if not torch.version.hip:
+        return torch.cuda.get_device_properties(where).L2_cache_size
+    is_radeon = device.describe(where).arch.startswith(("gfx10", "gfx11", "gfx120"))
+    return (128 if is_radeon else 256) << 20

@@ -92,7 +92,7 @@ def test_concurrent_updates_lose_nothing():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(add, range(24)))
     assert sorted(map(int, Path("shared").read_text().split())) == list(range(24))
-    assert sorted(os.listdir()) == ["link", "shared"]
+    assert {*os.listdir()} - {".shared.lock"} == {"link", "shared"}
 
 
 def test_a_printed_command_splits_back_into_its_words():

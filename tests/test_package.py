@@ -37,9 +37,13 @@ def test_choosing_needs_no_torch():
     )
 
 
-def test_a_plain_install_requires_nothing_and_is_pure_python():
+def test_a_plain_install_requires_only_what_engines_do_and_is_pure_python():
     wheel = metadata.distribution("rocm-moe-plugin")
-    assert [line for line in wheel.requires if "extra ==" not in line] == []
+    assert [line for line in wheel.requires if "extra ==" not in line] == [
+        "filelock",
+        "packaging",
+        "psutil",
+    ]
     assert not [line for line in wheel.requires if "aiter" in line or "vllm" in line]
     assert not [file for file in wheel.files if "harness" in str(file) or file.suffix == ".so"]
     groups = sorted(entry.group for entry in wheel.entry_points)

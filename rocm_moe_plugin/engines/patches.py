@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +34,10 @@ class Patch:
 
     def _set(self, value: Any) -> None:
         if not isinstance(self.owner, dict):
-            setattr(self.owner, self.key, value)
+            if value is _ABSENT:
+                delattr(self.owner, self.key)
+            else:
+                setattr(self.owner, self.key, value)
         elif value is _ABSENT:
             self.owner.pop(self.key, None)
         else:
@@ -68,3 +72,20 @@ def set_item(module: Any, name: str, key: Any, value: Any) -> Patch:
     """Return a patch that sets an item of one of a module's dicts."""
     table = require(module, name)
     return Patch(table, key, table.get(key, _ABSENT), value, f"{module.__name__}.{name}[{key!r}]")
+
+
+def set_on(instance: Any, name: str, value: Any) -> Patch:
+    """Return a patch that sets an attribute of one object, which may hide its class's method."""
+    getattr(instance, name)  # a misspelt or renamed one must not pass
+    original = vars(instance).get(name, _ABSENT)
+    return Patch(instance, name, original, value, f"{type(instance).__name__}.{name}")
+
+
+@contextmanager
+def applied(patches: Iterable[Patch]) -> Iterator[None]:
+    """Hold some patches in force for a while."""
+    with ExitStack() as stack:
+        for patch in patches:
+            patch.apply()
+            stack.callback(patch.undo)
+        yield

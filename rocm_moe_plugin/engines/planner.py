@@ -6,32 +6,38 @@ import functools
 import gc
 import hashlib
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import device
-from ..moe.operator import MOE
 from ..operator_base import Context, Operator, P, Trial
 from ..operators import OPERATORS
-from ..race import timer
+from ..race import fingerprint, timer
 from ..race.cache import RaceCache
-from ..race.heats import GRAPH_TOKENS, Bind, Entrant, Heats
+from ..race.crashes import Crashes
+from ..race.entrant import Bind, Entrant, LoadedLayer
+from ..race.heats import GRAPH_TOKENS, Heats
 from ..race.race import Race
 from ..race.ranks import Gather, settle
+from ..race.referee import Referee
 from ..report import Entry, RaceCost, Report
 from ..selection import ENGINE, REFERENCE, EngineKernel, Host, Plan
 from ..self_check import SelfCheck
 from ..settings import Settings
+from ..timed_case import Margin
 from ..triton_cache import prime_triton_hashes
 from ..tuning.aiter_tables import installed_tables
 from ..tuning.following import TUNING
+from ..tuning.measured import Tuning
 from ..tuning.tuning_file import load_tuning
 from ..versions import installed_versions
-from .block_policy import Block
+from .mxfp4_scales import SCALES
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +77,7 @@ class Decision:
     intended: Plan  # before the self-check. A compiled graph may depend on this, never on `plan`
     plan: Plan
     entry: Entry
-    race: Race | None = None  # if the plan has contenders
+    race: Race | None = None  # unless the engine keeps every batch, whatever is found later
 
 
 class Planner:
@@ -92,13 +98,18 @@ class Planner:
         self.settings, self._package, self.graph_tokens = settings, package, graph_tokens
         self.tuning = load_tuning(settings.tuning)
         self.report = Report(engine)
+        SCALES.reset()
         self.missing_hooks: dict[str, str] = {}  # by operator, why the engine could not be hooked
         self.host = functools.cache(functools.partial(self._host, aiter_off))
         self.warn_passed_over = functools.cache(self._warn_passed_over)
+        self._warn_once = functools.cache(functools.partial(logger.warning, "%s"))
+        self._crashes = functools.cache(self._crashes_on)
         self._failures = functools.cache(self._check_plan)
         self._passed: set[tuple[Any, str, Trial]] = set()
         self._entrants: dict[str, Entrant] = {}
+        self._ruled_out: dict[str, Failures] = {}  # by key, for other ranks to hear
         self._raced: dict[str, Entrant] = {}  # their plans never change again
+        self.started = False  # `publish` has ended start-up
         self._where = torch.device("cpu")  # of the entrants
 
     def _host(self, aiter_off: str | None, where: torch.device) -> Host:
@@ -112,6 +123,9 @@ class Planner:
         if asked_for and self.settings.strict and (reason := host.aiter_refusal()):
             warn_or_raise(self.settings, f"aiter is switched on but unusable: {reason}")
         return host
+
+    def _crashes_on(self, where: torch.device) -> Crashes:
+        return Crashes(self.settings.cache, fingerprint.software(self.host(where).device))
 
     def plan(
         self,
@@ -129,8 +143,10 @@ class Planner:
         races = self.settings.autotune and timer.can_time(where)
         host = self.host(where)
         context = Context(host, installed_tables(), engine, prefer, {}, self.tuning, races)
-        intended = plan = operator.choose(problem, context)
-        context = replace(context, shared=intended.shared)
+        intended = operator.choose(problem, context)
+        crashed = self._sitting_out(operator, problem, intended, where)
+        context = replace(context, shared=intended.shared, crashed=crashed)
+        plan = operator.choose(problem, context) if crashed else intended
         while True:
             own = self._failures(operator, problem, plan, where)
             if operator.ranks_must_agree:
@@ -150,67 +166,98 @@ class Planner:
         digest = hashlib.sha256(repr((problem, engine)).encode()).hexdigest()
         key = f"{operator.name}-{digest[:16]}"
         if raced := self._raced.get(key):
-            plan, entry = raced.race.outcome(raced.results), raced.amend(entry)
+            plan, entry = raced.plan, raced.amend(entry)
+        PLANS[key], self._where, self._ruled_out[key] = plan, where, {**context.failed, **crashed}
+        race = Race(
+            operator, problem, plan, engine, operator.engine_can_run(problem, plan, context)
+        )
+        return Decision(key, intended, plan, entry, race if race.backends else None)
+
+    def _sitting_out(
+        self, operator: Operator[P], problem: P, plan: Plan, where: torch.device
+    ) -> Failures:
+        """Return the backends that have ended an earlier start, and say so."""
         if plan.contenders:
-            self._where = where
-        PLANS[key] = plan
-        race = Race(operator, problem, plan, engine) if plan.contenders else None
-        return Decision(key, intended, plan, entry, race)
+            with suppress(OSError):  # the cache warns about this folder
+                os.makedirs(os.path.expanduser(self.settings.cache), exist_ok=True)
+        crashed = {}
+        for name in operator.backends.by_name:
+            if reason := self._crashes(where).bar(label := operator.label(name, problem)):
+                crashed[name] = reason
+                self._warn_once(f"passing over {label}: {reason}")
+        return crashed
 
-    def plan_block(self, posed: Block | str, where: torch.device, gather: Gather) -> Decision | str:
-        """Plan a fused block, or return why this rank or another cannot fuse it."""
-        reasons = gather(posed if isinstance(posed, str) else None)
-        if isinstance(posed, str):
-            return posed
-        if reason := next(filter(None, reasons), None):
-            return f"on another rank, {reason}"
-        return self.plan(MOE, posed.problem, posed.kernel, where, gather)
+    def enter(
+        self,
+        decision: Decision,
+        layer: str,
+        bind: Bind,
+        forms: int = 1,
+        *,
+        compared: Bind | None = None,
+        margin: Margin | None = None,
+    ) -> None:
+        """Offer a loaded layer, to be compared with the engine's and raced. See `LoadedLayer`.
 
-    def enter(self, decision: Decision, layer: str, bind: Bind, forms: int = 1) -> None:
-        """Offer a loaded layer to the race. `forms` is how many forms of input `bind` takes."""
+        `forms` is how many forms of input it may be given.
+        """
         if decision.race and decision.key not in self._raced:
-            entrant = Entrant(decision.key, decision.race, forms)
-            self._entrants.setdefault(decision.key, entrant).layers[layer] = bind
+            entrant = self._entrants.setdefault(decision.key, Entrant(decision.key, decision.race))
+            entrant.forms = max(entrant.forms, forms)
+            entrant.layers[layer] = LoadedLayer(bind, compared or bind, margin)
 
     def race(self, gather: Gather = alone) -> None:
-        """Race the layers that were entered, and put the winners into their plans.
+        """Compare and race the layers that were entered, and put the outcome into their plans.
 
         Every rank that `gather` reaches must make this call, also one with nothing to race.
         """
         entrants, self._entrants = self._entrants.values(), {}
         last = [entrant for entrant in entrants if entrant.race.operator.races_last]
         first = [entrant for entrant in entrants if not entrant.race.operator.races_last]
-        self._race(first, gather, FIRST_ROUND if last else 1.0)
-        self._race(last, gather, 1.0)
-
-    def _race(self, entrants: list[Entrant], gather: Gather, budget: float) -> None:
-        start, where = time.perf_counter(), self._where
+        where = self._where
         host = self.host(where) if entrants else Host.assumed(device.describe(where))
         cache = RaceCache(self.settings.cache, host, self._package)
-        cost = self.report.race or RaceCost(str(cache.path))
+        crashes = self._crashes(where) if entrants else Crashes(self.settings.cache, "")
+        referee = Referee(where, host.device, PLANS, self._check_contender, crashes)
+        remembered = cache.read() if any(e.race.plan.contenders for e in entrants) else Tuning()
+        if self._round(first, remembered, gather, referee, cache, FIRST_ROUND if last else 1.0):
+            remembered = Tuning()  # the second round's baselines may have changed
+        self._round(last, remembered, gather, referee, cache, 1.0)
+        for entrant in entrants:  # only now, since in strict mode this raises
+            for culprit, fault in entrant.faults.items():
+                self.warn_passed_over(culprit, entrant.race.title, fault)
 
-        def run(mine: list[Entrant]) -> None:
-            with torch.no_grad():
-                check = self._check_contender
-                Heats(where, cache, PLANS, check, cost, budget, self.graph_tokens).run(mine)
-
-        settle(entrants, gather, run, self._check_contender, cache)
+    def _round(
+        self,
+        entrants: list[Entrant],
+        remembered: Tuning,
+        gather: Gather,
+        referee: Referee,
+        cache: RaceCache,
+        budget: float,
+    ) -> bool:
+        """Settle some entrants' plans, and return whether any rank has timed something."""
+        start, cost = time.perf_counter(), self.report.race or RaceCost(str(cache.path))
+        for entrant in entrants:
+            entrant.results = entrant.race.recall(remembered, cache.device)[: entrant.forms]
+        heats = Heats(referee, cache, cost, budget, self.graph_tokens)
+        card = timer.card(referee.where)
+        timed = settle(entrants, gather, card, self._ruled_out, heats.run, referee.verify)
         cost.seconds += time.perf_counter() - start
         for entrant in entrants:
-            PLANS[entrant.key] = entrant.race.outcome(entrant.results)
+            PLANS[entrant.key], self._raced[entrant.key] = entrant.plan, replace(entrant, layers={})
             for name in entrant.layers.keys() & self.report.layers.keys():
                 self.report.layers[name] = entrant.amend(self.report.layers[name])
-            self._raced[entrant.key], self.report.race = replace(entrant, layers={}), cost
-        for entrant in entrants:
-            if entrant.fault:
-                self.warn_passed_over("the race", entrant.race.title, entrant.fault)
+            if entrant.race.plan.contenders:
+                self.report.race = cost
+        return timed
 
     def _check_plan(
         self, operator: Operator[Any], problem: Any, plan: Plan, where: torch.device
     ) -> Failures:
         trials = operator.trials(problem, plan, self.host(where).device)
         build = functools.partial(operator.self_check, problem, plan.layout, where)
-        for backend, fault in self._faults(operator, problem, plan.layout, trials, build):
+        for backend, fault in self._faults(operator, problem, plan.layout, trials, build, where):
             # A tuning file's settings may be wrong where the backend's own are right.
             return {TUNING: f"{backend} {fault}"} if plan.tuned else {backend: fault}
         return {}
@@ -225,7 +272,8 @@ class Planner:
         ]
         problem, layout = race.problem, race.plan.layout
         build = functools.partial(operator.compact_check, problem, layout, self._where)
-        _, fault = next(self._faults(operator, problem, layout, trials, build), (None, None))
+        faults = self._faults(operator, problem, layout, trials, build, self._where)
+        _, fault = next(faults, (None, None))
         torch.cuda.empty_cache()  # the timer's memory comes next
         return fault
 
@@ -236,12 +284,15 @@ class Planner:
         layout: str,
         trials: Sequence[Trial],
         build: Callable[[], SelfCheck],
+        where: torch.device,
     ) -> Iterator[tuple[str, str]]:
         """Run the trials that have not passed yet, and yield each failure's backend and fault."""
         operands = functools.cache(build)
 
         def find_fault(trial: Trial) -> str | None:
-            return operands().fault(trial.step.backend, trial.tokens, trial.step.launch)
+            check, backend = operands(), trial.step.backend
+            with self._crashes(where).running(operator.label(backend, problem)):
+                return check.fault(backend, trial.tokens, trial.step.launch)
 
         for trial in trials:
             backend = trial.step.backend
@@ -287,6 +338,7 @@ class Planner:
 
     def publish(self, *, log: bool) -> None:
         """End start-up: give back the memory it took, log the report, and write ROCM_MOE_REPORT."""
+        self.started = SCALES.in_use = True
         if (self.report.checked_kernels or self.report.race) and torch.cuda.is_initialized():
             gc.collect()  # the engine sizes its KV cache next
             torch.cuda.empty_cache()

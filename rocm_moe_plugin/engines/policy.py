@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ..models.shard import SharedExperts, SharedLayout
+from ..models.shard import ExpertsShape, SharedExperts, SharedLayout
 from ..selection import EngineKernel, Host, Plan
 from ..settings import Settings
 from .block_policy import Block, Parts
@@ -33,6 +33,7 @@ class Situation:
     ep: int = 1
     quant_method: str = "fp8"  # as `quantization_config` names it, in lower case
     four_bit_inputs: bool = False  # the checkpoint asks for FP4 activations in its experts
+    experts: ExpertsShape | None = None  # of the first MoE layer that is quantised
     shared_experts: int = 0  # how many are fused into the routed experts
     timed: str | None = None  # the engine's kernel for this problem, if a tuning file names it
 

@@ -10,7 +10,7 @@ import torch
 from ..formats.spec import BLOCK, PLAIN
 from ..gemm.problem import blocks
 from ..gemm.torch_backend import quantize
-from ..self_check import SelfCheck
+from ..self_check import SelfCheck, cycled
 from .dispatch import run_experts
 from .problem import ExpertsProblem
 from .sample_weights import sample_weights
@@ -112,7 +112,7 @@ class ExpertsCheck(SelfCheck):
         """Describe what `run(x, topk_weights, topk_ids)` gets wrong, or return None."""
         inputs = self._x, self._topk_weights, self._ids
         return self._compare(
-            lambda: run(*(self._batch(distinct, tokens) for distinct in inputs)),
+            lambda: run(*(cycled(distinct, tokens) for distinct in inputs)),
             self._expected,
             tokens,
             size=f"{tokens} tokens",

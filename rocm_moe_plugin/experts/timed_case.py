@@ -9,7 +9,17 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ..selection import Step
-from ..timed_case import Calls, Run, TimedCase, normal
+from ..timed_case import (
+    FP8_ROUNDING,
+    PROBE_ROWS,
+    SIXTEEN_BIT_ROUNDING,
+    Calls,
+    Margin,
+    Run,
+    TimedCase,
+    exact_in_fp8,
+    normal,
+)
 from .dispatch import run_experts
 from .problem import ExpertsProblem
 from .sample_weights import sample_weights
@@ -57,6 +67,17 @@ class TimedExperts(TimedCase):
             scores = normal(rng, tokens, problem.global_experts or problem.experts, dtype="float32")
             best = scores.topk(problem.top_k)
             yield x, best.values.softmax(1), best.indices.int()
+
+    @classmethod
+    def probe(
+        cls, problem: ExpertsProblem, form: int, rng: torch.Generator, margin: Margin | None
+    ) -> tuple[torch.Tensor, ...]:
+        _, weights, ids = next(cls.inputs(problem, PROBE_ROWS, form, rng))
+        return exact_in_fp8(rng, PROBE_ROWS, problem.hidden, problem.dtype), weights, ids
+
+    @staticmethod
+    def rounding(problem: ExpertsProblem) -> float:
+        return FP8_ROUNDING if problem.format.is_fp8 else SIXTEEN_BIT_ROUNDING
 
     @staticmethod
     def compile(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from dataclasses import dataclass
 from numbers import Real
@@ -12,8 +11,6 @@ import torch
 from ..tensors import FLOATS, check_tensor, dense
 from .spec import FORMATS, WeightFormat
 from .weight import Weight, check_unshuffled, column_major, nibbles
-
-logger = logging.getLogger(__name__)
 
 SCALE_TYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 _BYTES = (torch.uint8, torch.int8)
@@ -109,19 +106,18 @@ def _has_small_scales(scale: torch.Tensor, format: str) -> bool:
     if scale.is_meta:
         return format == "mxfp4"
     nan = 0x7F if format == "nvfp4" else 0xFF
-    if (largest := int((scale & nan).max())) == nan:
+    if int((scale & nan).max()) == nan:
         where = ((scale & nan) == nan).nonzero()[0].tolist()
         raise ValueError(f"scale must be finite; got NaN (byte {nan:#x}) at {where}")
-    if format != "mxfp4" or largest not in _SMALL_SCALES:
-        return False
-    return int((scale - 1).min()) + 1 in _SMALL_SCALES  # byte 0, which pads with zeros, wraps round
+    return format == "mxfp4" and are_small_scales(scale)
 
 
-def warn_of_large_scales(scale: torch.Tensor, name: str) -> None:
-    """Warn of MXFP4 scale bytes that serving would misread, as it assumes `small_scales`."""
-    if not scale.is_meta and (largest := int(scale.max())) >= _SMALL_SCALES.stop:
-        found = "NaN" if largest == 0xFF else f"2^{largest - 127}"
-        logger.warning("%s has a scale of %s; those above 2^32 count as infinite", name, found)
+def are_small_scales(scale: torch.Tensor) -> bool:
+    """Whether MXFP4 scale bytes all lie where `Fp4Weight.small_scales` is exact."""
+    if scale.is_meta:
+        return True
+    smallest = int((scale - 1).min()) + 1  # byte 0, which pads with zeros, wraps round
+    return int(scale.max()) < _SMALL_SCALES.stop and smallest >= _SMALL_SCALES.start
 
 
 def _for_each_group(

@@ -62,7 +62,8 @@ class LinearOperator(Operator[LinearProblem]):
         if not engine or not engine.is_aiter or engine.is_aiter_triton:
             return False
         on_instinct = context.host.device.facts.has_aiter
-        return on_instinct and bool(self.unable("aiter", problem, PLAIN, context))
+        failed = "aiter" in context.failed
+        return on_instinct and bool(failed or self.refusal("aiter", problem, PLAIN, context.host))
 
     def _gaps(
         self, coverage: AiterCoverage, problem: LinearProblem, layout: str, context: Context

@@ -10,7 +10,7 @@ import torch
 from .. import device
 from ..formats.block_fp8 import BlockScaleWeight
 from ..formats.layout import shuffle
-from ..self_check import SelfCheck
+from ..self_check import SelfCheck, cycled
 from ..tuning.aiter_tables import AiterKernel, installed_tables
 from . import torch_backend
 from .aiter_coverage import UNTUNED, AiterCoverage
@@ -45,13 +45,8 @@ class LinearCheck(SelfCheck):
         self._x = (x * peaks.repeat_interleave(BLOCK, 1)[:, :k]).to(self._dtype)
         self._q, self._x_scale = torch_backend.quantize(self._x, fp8)
 
-        parts = [  # a slice at a time, since the reference holds its weight in fp32
-            torch_backend.blockscale_linear(
-                self._q, self._x_scale, BlockScaleWeight(*part, PLAIN), None, torch.float32
-            )
-            for part in zip(data.split(8 * BLOCK), scale.split(8), strict=True)
-        ]
-        self._expected = torch.cat(parts, 1)
+        plain, inputs = BlockScaleWeight(data, scale, PLAIN), (self._q, self._x_scale)
+        self._expected = torch_backend.blockscale_linear(*inputs, plain, None, torch.float32)
         self.weight = BlockScaleWeight(data if layout == PLAIN else shuffle(data), scale, layout)
         bias = (self._normal(n) * self._expected.square().mean().sqrt()).to(self._dtype)
         # A layer with a bias also runs without: only one tensor-parallel rank may add it.
@@ -97,8 +92,8 @@ class LinearCheck(SelfCheck):
         It runs once for each of `forms`: False for 16-bit input, True for FP8. It adds `bias`.
         """
         for quantized in forms:
-            x = self._batch(self._q if quantized else self._x, m)
-            x_scale = self._batch(self._x_scale, m) if quantized else None
+            x = cycled(self._q if quantized else self._x, m)
+            x_scale = cycled(self._x_scale, m) if quantized else None
             fault = self._compare(
                 functools.partial(run, x, x_scale),
                 self._expected if bias is None else self._expected + bias,

@@ -11,7 +11,17 @@ import torch
 from ..formats.block_fp8 import BlockScaleWeight
 from ..formats.layout import shuffle
 from ..selection import Step
-from ..timed_case import Calls, Run, TimedCase, cache_bytes, normal
+from ..timed_case import (
+    PROBE_ROWS,
+    SIXTEEN_BIT_ROUNDING,
+    Calls,
+    Margin,
+    Run,
+    TimedCase,
+    cache_bytes,
+    exact_in_fp8,
+    normal,
+)
 from . import torch_backend
 from .dispatch import run_linear
 from .problem import BPRESHUFFLE, PLAIN, LinearProblem, blocks
@@ -75,6 +85,17 @@ class TimedLinear(TimedCase):
             return itertools.repeat((x[rows], None))
         q, scale = torch_backend.quantize(x, getattr(torch, problem.fp8))
         return itertools.repeat((q.view(torch.uint8)[rows].view(q.dtype), scale[rows]))
+
+    @classmethod
+    def probe(
+        cls, problem: LinearProblem, form: int, rng: torch.Generator, margin: Margin | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        x = exact_in_fp8(rng, PROBE_ROWS, problem.k, problem.out_dtype)
+        return torch_backend.quantize(x, getattr(torch, problem.fp8)) if form else (x, None)
+
+    @staticmethod
+    def rounding(problem: LinearProblem) -> float:
+        return SIXTEEN_BIT_ROUNDING
 
     @staticmethod
     def compile(

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
+from ..formats.block_fp8 import BlockScaleWeight
 from ..formats.fp8 import FP8_LIMITS
+from ..formats.spec import BLOCK_FP8
 from ..formats.weight import Weight
 from .problem import BLOCK, blocks
 
@@ -35,5 +39,14 @@ def blockscale_linear(
     if x_scale is None and weight.spec.is_fp8:
         x, x_scale = quantize(x, weight.data.dtype)
     with torch.autocast(x.device.type, enabled=False):
-        y = (x.float() if x_scale is None else dequantize(x, x_scale)) @ weight.dequantize().T
+        x = x.float() if x_scale is None else dequantize(x, x_scale)
+        y = torch.cat([x @ part.dequantize().T for part in _slices(weight)], 1)
     return (y if bias is None else y + bias.float()).to(out_dtype)
+
+
+def _slices(weight: Weight) -> list[Weight]:
+    """Return a linear's weight as runs of rows, so that it is never held whole in fp32."""
+    if not isinstance(weight, BlockScaleWeight) or weight.spec != BLOCK_FP8:
+        return [weight]
+    parts = zip(weight.data.split(8 * BLOCK), weight.scale.split(8), strict=True)
+    return [replace(weight, data=data, scale=scale) for data, scale in parts]

@@ -12,8 +12,9 @@ from ..experts.sample_weights import sample_weights
 from ..experts.self_check import DISTINCT_TOKENS, TOLERANCE
 from ..formats.spec import BLOCK, PLAIN
 from ..gemm.problem import blocks
-from ..self_check import SelfCheck
-from ..topk.self_check import has_clear_winners
+from ..self_check import SelfCheck, cycled
+from ..topk.routing import Routing
+from ..topk.self_check import has_clear_winners, pick_margins
 from .dispatch import run_moe
 from .layer import MoeWeights
 from .problem import MoeProblem
@@ -104,10 +105,15 @@ class MoeCheck(SelfCheck):
     ) -> str | None:
         """Describe what `run(x)` gets wrong, or return None."""
         return self._compare(
-            lambda: run(self._batch(self._x, tokens)),
+            lambda: run(cycled(self._x, tokens)),
             self._expected,
             tokens,
             size=f"{tokens} tokens",
             tolerance=tolerance,
             repeatable=repeatable,
         )
+
+
+def block_margins(x: torch.Tensor, weights: MoeWeights, routing: Routing) -> torch.Tensor:
+    """Return by how much each token of x wins its picks."""
+    return pick_margins(gate_logits(x, weights.gate), weights.bias, routing)

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from ..experts.self_check import OWN_ROUNDING, TOLERANCE
 from ..experts.timed_case import MAX_CALLS, PICKS_PER_REPLAY
 from ..selection import Step
-from ..self_check import worst_row_error
-from ..timed_case import AGREEMENT, COMPARED_ROWS, Calls, Run, TimedCase, normal
+from ..timed_case import (
+    CANDIDATE_ROWS,
+    Calls,
+    Margin,
+    Run,
+    TimedCase,
+    clearest,
+    exact_in_fp8,
+    normal,
+)
 from .problem import MoeProblem
 from .self_check import MoeCheck
 from .triton_launch import MoeLaunch
 
-FEWEST_COMPARED_ROWS = 8
-
 
 class TimedMoe(TimedCase):
+    near_ties = 0.25  # an engine may round its logits, its scores and its bias to bf16
+
     def __init__(self, problem: MoeProblem, layouts: Sequence[str], where: torch.device) -> None:
         super().__init__(problem, layouts, where)
         self._problem = problem
@@ -57,19 +63,12 @@ class TimedMoe(TimedCase):
             (normal(rng, tokens, p.hidden, dtype=p.dtype),) for _ in range(count)
         )
 
-    @staticmethod
-    def disagreement(ours: Callable[[], Any], theirs: Callable[[], Any]) -> str | None:
-        """Compare by the best quarter of the rows.
-
-        An engine that rounds its logits picks other experts at near-ties, which changes some rows
-        a great deal. So a batch of very few rows shows nothing, and the longer ones decide.
-        """
-        actual, expected = (run()[-COMPARED_ROWS:].float().clone() for run in (ours, theirs))
-        if len(actual) < FEWEST_COMPARED_ROWS or not expected.isfinite().all():
-            return None
-        errors = sorted(worst_row_error(*rows) for rows in zip(actual, expected, strict=True))
-        error = errors[-1] if math.isinf(errors[-1]) else errors[len(errors) // 4]
-        return f"its rows are off by {error:.3g}" if error > AGREEMENT else None
+    @classmethod
+    def probe(
+        cls, problem: MoeProblem, form: int, rng: torch.Generator, margin: Margin | None
+    ) -> tuple[torch.Tensor]:
+        p = problem.experts
+        return (clearest(exact_in_fp8(rng, CANDIDATE_ROWS, p.hidden, p.dtype), margin),)
 
     @staticmethod
     def compile(

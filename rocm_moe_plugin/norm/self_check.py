@@ -10,7 +10,7 @@ import torch
 from ..formats.spec import BLOCK
 from ..gemm.torch_backend import dequantize, quantize
 from ..selection import REFERENCE
-from ..self_check import SelfCheck
+from ..self_check import SelfCheck, cycled
 from .dispatch import run_norm_quant
 from .problem import NormQuantProblem
 
@@ -46,8 +46,8 @@ class NormQuantCheck(SelfCheck):
         constants = self._weight, EPSILON, self._fp8
         right = run_norm_quant(REFERENCE, self._x, residual, *constants, keep_normed=True)
         # A slice of wider rows, as MLA's query is.
-        x = self._batch(torch.nn.functional.pad(self._x, (0, 64), value=1.0), tokens)[:, :-64]
-        batch = None if residual is None else self._batch(residual, tokens)
+        x = cycled(torch.nn.functional.pad(self._x, (0, 64), value=1.0), tokens)[:, :-64]
+        batch = None if residual is None else cycled(residual, tokens)
         run = functools.partial(run_norm_quant, backend, x, batch, *constants)
 
         def compare(name: str, get: Get, expected: torch.Tensor, limit: float) -> str | None:

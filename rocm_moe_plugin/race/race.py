@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -10,26 +10,36 @@ from typing import Any
 from ..device import Device
 from ..operator_base import Operator
 from ..report import PLUGIN, Batches, Entry, Swap, batch_sizes, joined
-from ..selection import ANY_SIZE, ENGINE, EngineKernel, Plan, Step
+from ..selection import ANY_SIZE, ENGINE, REFERENCE, EngineKernel, Plan, Step
 from ..tuning.measured import Measurement, Tuning, primary_backend
-from .verdict import MARGIN
+from .verdict import DECISIVE, MARGIN
 
 # A race takes under 1 GiB. A batch's memory stays with the graphs. Beside it, the 384 MiB that
 # evict the cache take turns with a contender's self-check. The rest is for comparing outputs.
 MAX_BATCH_BYTES = 512 << 20
 MAX_BATCH_AND_CHECK_BYTES = 896 << 20
+GIVEN_UP = 1 << 30  # as the last step's `tokens`: the baseline takes all longer batches
 _TOO_LARGE = "not raced: that would take over 1 GiB"
 Results = Sequence[Measurement | None]  # by form of input
 
 
 @dataclass(frozen=True)
 class Race:
-    """A plan's contenders against its baseline, for each range of batch sizes."""
+    """A plan's contenders against its baseline, for each range of batch sizes.
+
+    With no contenders there is nothing to time, but the plan is still compared with the engine.
+    """
 
     operator: Operator[Any]
     problem: Any
-    plan: Plan  # by the rules, which hold wherever there is no result
+    plan: Plan  # by name, by the tuning file, or by the rules, which hold only if no race can run
     engine: EngineKernel
+    engine_can_run: bool = True  # on the weights as the plan lays them out, and it is sound
+
+    @property
+    def backends(self) -> list[str]:
+        """Those that may come to serve, but for the engine."""
+        return sorted({*self.plan.backends, *self.plan.contenders} - {ENGINE})
 
     @property
     def baseline(self) -> str:
@@ -42,13 +52,15 @@ class Race:
 
     def plan_on(self, backend: str) -> Plan:
         """Return the plan that gives every batch to one backend."""
-        if backend == self.plan.backend:
+        if backend == self.plan.backend and backend != ENGINE:
             return self.plan
         return Plan(backend, layout=self.plan.layout, shared=self.plan.shared)
 
     def key(self, form: int) -> dict[str, Any]:
         """Return what identifies the problem in the cache, for one form of input."""
-        key = self.operator.tuning_key(self.problem)
+        key = self.operator.race_key(self.problem)
+        if self.engine.is_tuned:
+            key["engine_is_tuned"] = True
         return key | {"input": self.operator.input_forms[form]} if form else key
 
     def recall(self, remembered: Tuning, device: Device) -> list[Measurement | None]:
@@ -65,64 +77,90 @@ class Race:
 
     def pending(self, result: Measurement | None) -> list[range]:
         """Return the ranges of batch sizes that are still to be raced."""
-        if result and result.complete and result.steps[-1].backend == self.baseline:
-            return []  # longer batches are the baseline's too
+        if not self.plan.contenders:
+            return []
         done = result.steps[-1].tokens if result else 0
         spans = (s for s in self.operator.spans(self.problem) if done < s[-1])
-        return [range(max(s.start, done + 1), s.stop) for s in spans if self._fits(s[-1])]
+        return [range(max(s.start, done + 1), s.stop) for s in spans if self.fits(s[-1])]
 
-    def _fits(self, tokens: int) -> bool:
+    def fits(self, tokens: int) -> bool:
+        """Whether a batch can be raced within the memory limit."""
         batch = tokens * self.operator.bytes_per_token(self.problem)
         unchecked = set(self.plan.contenders) - {self.plan.backend}
         check = self.operator.compact_check_bytes(self.problem, tokens) if unchecked else 0
         return batch <= MAX_BATCH_BYTES and batch + check <= MAX_BATCH_AND_CHECK_BYTES
 
-    def outcome(self, results: Results) -> Plan:
-        """Return the plan that serves each range of batch sizes with its winner."""
-        steps, *fp8_steps = (self._steps(result) for result in results)
+    def outcome(self, results: Results, barred: Collection[str] = ()) -> Plan:
+        """Return the plan that gives each range of batch sizes to its winner, or the baseline."""
+        if not (self.plan.contenders or barred):
+            return self.plan
+        steps, *fp8_steps = (self._steps(result, barred) for result in results)
         plan = replace(self.plan, steps=steps, fp8_steps=next(iter(fp8_steps), ()), contenders=())
         return replace(plan, backend=primary_backend(plan.backends))
 
-    def _steps(self, result: Measurement | None) -> tuple[Step, ...]:
-        if result is None:
-            return self.plan.steps
-        last = result.steps[-1]
-        beyond = self.baseline if result.complete and last.backend == self.baseline else None
-        winners = [(sizes, step.backend) for sizes, step in result.spans()]
-        winners.append((range(last.tokens + 1, ANY_SIZE + 1), beyond or self.plan.backend))
+    def _steps(self, result: Measurement | None, barred: Collection[str]) -> tuple[Step, ...]:
+        winners = [(sizes, step.backend) for sizes, step in result.spans()] if result else []
+        raced = result.steps[-1].tokens if result else 0
+        winners.append((range(raced + 1, ANY_SIZE + 1), self._beyond(result)))
+        last_resort = ENGINE if self.engine_can_run else REFERENCE
         steps = [
-            step._replace(tokens=own[-1])
-            for sizes, backend in winners
-            for own, step in self.plan_on(backend).spans(sizes[-1])
+            Step(own[-1], last_resort) if step.backend in barred else step._replace(tokens=own[-1])
+            for sizes, winner in winners
+            for own, step in self._plan_for(winner, barred).spans(sizes[-1])
             if own[-1] >= sizes.start
         ]
         return tuple(max(run) for _, run in groupby(steps, lambda step: step[1:]))
 
-    def amend(self, entry: Entry, results: Results, unfinished: str | None) -> Entry:
+    def _plan_for(self, winner: str, barred: Collection[str]) -> Plan:
+        return self.plan_on(self.baseline if winner in barred else winner)
+
+    def _beyond(self, result: Measurement | None) -> str:
+        """Return the backend for the batches past those that have a result."""
+        if self.pending(result):
+            return self.baseline
+        if result is None:
+            return self.plan.backend  # no race can run at all
+        last = result.steps[-1]
+        is_decisive = last.us <= last.default_us * (1 - DECISIVE)
+        goes_on = is_decisive or last.tokens >= self.problem.max_tokens
+        return last.backend if goes_on else self.baseline
+
+    def amend(
+        self,
+        entry: Entry,
+        results: Results,
+        unfinished: str | None,
+        barred: Mapping[str, str] | None = None,
+    ) -> Entry:
         """Return a layer's report entry after the race. `unfinished` says why it stopped early."""
-        plan, forms = self.outcome(results), self.operator.input_forms
-        lost = {} if not any(results) else dict.fromkeys(self.plan.contenders, self._lost())
-        reasons = dict(entry.passed_over) | lost
+        barred, forms = barred or {}, self.operator.input_forms
+        if not (self.plan.contenders or barred):
+            return entry
+        plan = self.outcome(results, barred)
+        lost = self._lost() if any(results) else "it has not been raced yet"
+        losers = self.plan.contenders if self.pending(None) else ()
+        reasons = dict(entry.passed_over) | dict.fromkeys(losers, lost) | dict(barred)
         if plan.backends != {ENGINE}:
             reasons.pop(PLUGIN, None)
         by_rule = self.operator.engine_note.format(self.engine.name)
-        notes = [note for note in entry.notes if note != by_rule]
+        stale = self.plan.notes if barred and plan.backend != self.plan.backend else ()
+        notes = [note for note in entry.notes if note not in (by_rule, *stale)]
         if plan.backends == {ENGINE}:
             notes.append(by_rule)
         swaps = tuple(
             Swap(sizes[0], sizes[-1], form, step.backend, step.us, self.baseline, step.default_us)
-            for form, result in zip(forms, results, strict=True)
+            for form, result in zip(forms, results, strict=False)
             for sizes, step in (result.spans() if result else ())
-            if step.backend != self.baseline
+            if step.backend not in (self.baseline, *barred)
         )
         notes += self._swap_notes(swaps)
         if len(plan.backends) > 1 and swaps:
-            notes += self._baseline_notes(plan)
+            notes += self._baseline_notes(plan, len(results))
         batches = tuple(self._batches(plan, results))
-        notes += self._rule_notes(batches, results)
-        if unfinished:
+        notes += self._beyond_notes(batches, results)
+        if unfinished and unfinished not in barred.values():
             notes.append(unfinished)
-        elif not (any(results) or self.pending(None)):
+        elif self.plan.contenders and not (any(results) or self.pending(None)):
             notes.append(_TOO_LARGE)
         return replace(
             entry,
@@ -134,7 +172,7 @@ class Race:
         )
 
     def _batches(self, plan: Plan, results: Results) -> Iterator[Batches]:
-        for index, form in enumerate(self.operator.input_forms):
+        for index, form in enumerate(self.operator.input_forms[: len(results)]):
             spans = plan.spans(self.problem.max_tokens, bool(index)) if results[index] else ()
             for backend, own in groupby(spans, lambda span: span[1].backend):
                 [(first, last)] = joined(sizes for sizes, _ in own)
@@ -159,17 +197,20 @@ class Race:
             )
             yield f"{backend} beat {self.rival}{self._on(form)} at M={times}"
 
-    def _baseline_notes(self, plan: Plan) -> Iterator[str]:
-        for index, form in enumerate(self.operator.input_forms):
+    def _baseline_notes(self, plan: Plan, forms: int) -> Iterator[str]:
+        for index, form in enumerate(self.operator.input_forms[:forms]):
             spans = plan.spans(self.problem.max_tokens, quantized=bool(index))
             if kept := batch_sizes(m for m, step in spans if step.backend == self.baseline):
                 yield f"{self.rival} keeps M={kept}{self._on(form)}"
 
-    def _rule_notes(self, batches: Sequence[Batches], results: Results) -> Iterator[str]:
-        """Name the batches that leave the baseline with no race to show for it."""
+    def _beyond_notes(self, batches: Sequence[Batches], results: Results) -> Iterator[str]:
+        """Yield a note on the batches that leave the baseline with no race of their own."""
         ends = (result.steps[-1].tokens if result else ANY_SIZE for result in results)
-        raced = dict(zip(self.operator.input_forms, ends, strict=True))
+        raced = dict(zip(self.operator.input_forms, ends, strict=False))
         for first, last, form, backend in batches:
-            if backend != self.baseline and last > raced[form]:
+            if backend in self.plan.contenders and last > raced[form]:
                 sizes = batch_sizes([range(max(first, raced[form] + 1), last + 1)])
-                yield f"{backend} takes M={sizes}{self._on(form)} by the rules, with no race"
+                yield (
+                    f"{backend} also takes M={sizes}{self._on(form)}, too large to race: "
+                    f"it won the last range by {DECISIVE:.0%} or more"
+                )

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -14,14 +18,22 @@ from ..timed_case import Calls, cache_bytes
 Timer = Callable[[Sequence[Calls]], list[list[float]]]  # gives each contender's samples
 SAMPLES = 5
 FEW_CALLS = 16  # the GPU may replay fewer than this faster than the host can launch them
-HEAD_START = 128  # evictions, which keep the GPU busy while the host queues every replay
-PROBE_BYTES = 32 << 30  # a long run takes 5 ms or more: several of a shared GPU's time slices
-MAX_PROBE_CALLS = 512
+HEAD_START_US = 4000  # of evictions, which keep the GPU busy while the host queues every replay
+PROBE_US = 8000  # a long run takes several of a shared GPU's time slices
+MIN_PROBE_CALLS, MAX_PROBE_CALLS = 4, 512
 LONG_RUNS, SINGLE_CALLS = 3, 32
 
 
 def can_time(where: torch.device) -> bool:
     return where.type == "cuda"
+
+
+def card(where: torch.device) -> Hashable | None:
+    """Return what identifies a GPU's package, which its partitions (CPX, DPX, MIG) share."""
+    if where.type != "cuda":
+        return None
+    gpu: Any = torch.cuda.get_device_properties(where)
+    return socket.gethostname(), gpu.pci_domain_id, gpu.pci_bus_id
 
 
 def cold_timer(where: torch.device) -> ColdTimer:
@@ -56,19 +68,19 @@ def host_us(contenders: Sequence[Calls]) -> list[float]:
 
 
 class GraphTimer:
-    def __init__(self, evict: Callable[[], object] = lambda: None, head_start: int = 0) -> None:
-        self._stream, self._evict, self._head_start = torch.cuda.Stream(), evict, head_start
+    def __init__(self, evict: Callable[[], object] = lambda: None) -> None:
+        self._stream, self._evict = torch.cuda.Stream(), evict
         # Each graph takes over the last one's memory, which must outlive it to be shared.
         self._last: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, contenders: Sequence[Calls]) -> list[list[float]]:
+    def __call__(self, contenders: Sequence[Calls], head_start: int = 0) -> list[list[float]]:
         """Return samples of microseconds per call. Contenders alternate, to cancel clock drift."""
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             graphs = [self._capture(calls) for calls in contenders]
             turns = graphs * (SAMPLES if len(graphs) == 1 else 2 * SAMPLES)
-            if self._head_start and len(contenders[0]) < FEW_CALLS:
-                self._capture([self._evict] * self._head_start).replay()  # `_last` keeps it alive
+            if head_start and len(contenders[0]) < FEW_CALLS:
+                self._capture([self._evict] * head_start).replay()  # `_last` keeps it alive
             us = _replay(graphs * 2, turns, between=self._evict)
         return [
             [sample / len(calls) for sample in us[index :: len(graphs)]]
@@ -133,17 +145,25 @@ class ColdTimer:
         self._where, self._bytes = where, cache_bytes(where) * 3 // 2
         held: list[torch.Tensor] = []  # no cycle through `self`, which would keep the graphs alive
         self._held, self._evict = held, lambda: held[0].max()
-        self._timer = GraphTimer(self._evict, HEAD_START)
+        self._timer = GraphTimer(self._evict)
 
     def __call__(self, contenders: Sequence[Calls]) -> list[list[float]]:
         with self._with_buffer():
-            return self._timer(contenders)
+            return self._timer(contenders, self._evictions(HEAD_START_US))
 
     def slowdown(self) -> float:
         """Return how much other processes slow a long run of evictions."""
         with self._with_buffer():
-            count = min(PROBE_BYTES // self._bytes, MAX_PROBE_CALLS)
+            count = max(self._evictions(PROBE_US), MIN_PROBE_CALLS)
             return self._timer.slowdown(self._evict, count)
+
+    def _evictions(self, us: float) -> int:
+        """Return how many evictions last this long. Bandwidths differ thirtyfold among GPUs."""
+        return min(math.ceil(us / self._eviction_us), MAX_PROBE_CALLS)
+
+    @functools.cached_property
+    def _eviction_us(self) -> float:
+        return min(self._timer([[self._evict]])[0])
 
     @contextmanager
     def _with_buffer(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from statistics import median, quantiles
 from typing import NamedTuple
 
 MARGIN = 0.03  # a smaller gain is not worth a change
+DECISIVE = 0.2  # a winner by this much also takes the batches that are too large to race
 RESOLUTION = 0.01  # two captures of one kernel differ by about this much
 HOST_WORTH = 0.1  # a microsecond of the host's, in the GPU's: it may be hidden behind other kernels
 MAX_TRADE = 0.05  # the share of GPU time that the host's may buy

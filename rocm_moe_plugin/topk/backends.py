@@ -64,6 +64,13 @@ def _sgl_kernel_refusal(routing: Routing, layout: str, host: Host) -> str | None
     return host.sgl_kernel_refusal("moe_fused_gate")
 
 
+def contract_refusal(backend: str) -> str | None:
+    """Return why a backend is not chosen unasked: it lacks what `select_experts` promises."""
+    if backend in ("aiter", "sgl_kernel"):
+        return "it may give a row of NaNs invalid ids, and lose tiny scores"
+    return None
+
+
 def _size_refusal(routing: Routing) -> str | None:
     if routing.experts > MAX_EXPERTS:
         return f"takes at most {MAX_EXPERTS} experts, not {routing.experts}"

@@ -10,7 +10,7 @@ from ..formats.spec import PLAIN
 from ..operator_base import Context, Operator, Trial, spans_up_to
 from ..selection import Host, Plan
 from ..tuning.measured import Measurement, Tuning
-from .backends import BACKENDS
+from .backends import BACKENDS, contract_refusal
 from .problem import RouterProblem
 
 if TYPE_CHECKING:
@@ -32,6 +32,14 @@ class RouterOperator(Operator[RouterProblem]):
     def refusal(self, backend: str, problem: RouterProblem, layout: str, host: Host) -> str | None:
         return BACKENDS.refusal(backend, problem.routing, layout, host)
 
+    def unable(
+        self, backend: str, problem: RouterProblem, layout: str, context: Context
+    ) -> str | None:
+        """A vendor's router runs only if it is named, or if the engine would run it anyway."""
+        allowed = context.prefer, context.engine and context.engine.vendor
+        reason = super().unable(backend, problem, layout, context)
+        return reason or (None if backend in allowed else contract_refusal(backend))
+
     def rule(self, backend: str, problem: RouterProblem, context: Context) -> str | None:
         stays = None if backend == "aiter" else context.engine_stays(backend)
         if reason := stays or self.unable(backend, problem, PLAIN, context):
@@ -41,7 +49,7 @@ class RouterOperator(Operator[RouterProblem]):
         return None
 
     def trials(self, problem: RouterProblem, plan: Plan, device: Device) -> list[Trial]:
-        return [Trial(plan.at(problem.max_tokens), problem.max_tokens)]
+        return [Trial(step, sizes[-1]) for sizes, step in plan.spans(problem.max_tokens)]
 
     def self_check(self, problem: RouterProblem, layout: str, where: torch.device) -> RouterCheck:
         from .self_check import RouterCheck

@@ -10,7 +10,7 @@ import torch
 from .. import device
 from ..formats.spec import PLAIN
 from ..tensors import FLOATS, check_tensor
-from .backends import BACKENDS
+from .backends import BACKENDS, contract_refusal
 from .dispatch import run_router
 from .outputs import empty_outputs
 from .routing import Routing
@@ -69,9 +69,8 @@ def _select_experts(
 @functools.lru_cache(maxsize=256, typed=True)
 def _choose(where: torch.device, backend: str | None, *fields: Any) -> tuple[Routing, str]:
     routing = Routing(*fields)
-    return routing, BACKENDS.choose_for_call(
-        routing, PLAIN, device.describe(where), backend
-    ).backend
+    gpu = device.describe(where)
+    return routing, BACKENDS.choose_for_call(routing, PLAIN, gpu, backend, contract_refusal).backend
 
 
 _select_experts_op = torch.library.custom_op(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..self_check import SelfCheck
+from ..self_check import SelfCheck, cycled
 from . import torch_backend
 from .dispatch import run_router
 from .problem import RouterProblem
@@ -60,12 +60,12 @@ class RouterCheck(SelfCheck):
             *run_router("torch", logits, self.bias, self._routing, padding)
         )
         if padding is not None:
-            run = functools.partial(run, padding=self._batch(padding, tokens))
+            run = functools.partial(run, padding=cycled(padding, tokens))
         misrouted = torch.zeros(tokens, dtype=torch.bool, device=self._where)
 
         def routed_weights() -> torch.Tensor:
-            weights, ids = _sorted_by_id(*run(self._batch(logits, tokens)))
-            misrouted.logical_or_((ids != self._batch(right_ids, tokens)).any(1))
+            weights, ids = _sorted_by_id(*run(cycled(logits, tokens)))
+            misrouted.logical_or_((ids != cycled(right_ids, tokens)).any(1))
             return weights
 
         size = f"{tokens} tokens"
@@ -92,12 +92,17 @@ def has_clear_winners(
     logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing
 ) -> torch.Tensor:
     """Return a mask of the rows whose groups and experts are all won by more than MARGIN."""
+    return pick_margins(logits, bias, routing) > MARGIN
+
+
+def pick_margins(logits: torch.Tensor, bias: torch.Tensor | None, routing: Routing) -> torch.Tensor:
+    """Return by how much each row's last group or last expert wins, whichever is less."""
     _, choice = torch_backend.scores(logits, bias, routing)
     candidates = choice.masked_fill(~torch_backend.kept_experts(choice, routing), -torch.inf)
     groups = torch_backend.group_scores(choice, routing)
-    return _clear_cut(candidates, routing.top_k) & _clear_cut(groups, routing.topk_groups)
+    return _margin(candidates, routing.top_k).minimum(_margin(groups, routing.topk_groups))
 
 
-def _clear_cut(values: torch.Tensor, keep: int) -> torch.Tensor:
+def _margin(values: torch.Tensor, keep: int) -> torch.Tensor:
     best = torch.nn.functional.pad(values, (0, 1), value=-torch.inf).topk(keep + 1).values
-    return best[:, -2] - best[:, -1] > MARGIN
+    return best[:, -2] - best[:, -1]

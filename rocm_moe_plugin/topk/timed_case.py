@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from ..selection import Step
-from ..timed_case import Calls, Run, TimedCase, normal
+from ..timed_case import CANDIDATE_ROWS, Calls, Margin, Run, TimedCase, clearest, normal
 from .dispatch import run_router
 from .problem import RouterProblem
 from .self_check import RouterCheck
 
 CALLS = 32
+ROUNDING = 0.01  # an engine may compute in its bias's type, and bf16 gives 0.004
 _DTYPES = ("float32", "bfloat16")  # aiter has to cast the second
 
 
@@ -47,8 +48,21 @@ class TimedRouter(TimedCase):
         logits = normal(rng, tokens, problem.routing.experts, dtype=problem.logits_dtypes[0])
         return itertools.repeat((logits,))
 
+    @classmethod
+    def probe(
+        cls, problem: RouterProblem, form: int, rng: torch.Generator, margin: Margin | None
+    ) -> tuple[torch.Tensor]:
+        logits = normal(rng, CANDIDATE_ROWS, problem.routing.experts, dtype="float32")
+        return (clearest(logits, margin),)
+
     @staticmethod
-    def disagreement(ours: Callable[[], object], theirs: Callable[[], object]) -> None:
-        """Run both. Sound routers break near-ties differently, so their picks are not compared."""
-        ours()
-        theirs()
+    def as_rows(problem: RouterProblem, output: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Return each token's weight for each expert, whatever the order of its picks."""
+        weights, ids = (part[-CANDIDATE_ROWS:] for part in output[:2])
+        known = problem.routing.experts + problem.routing.shared_experts
+        column = ids.long().clamp(-1, known) + 1  # the first and the last take any other id
+        return weights.new_zeros(len(ids), known + 2).scatter_add_(1, column, weights)
+
+    @staticmethod
+    def rounding(problem: RouterProblem) -> float:
+        return ROUNDING

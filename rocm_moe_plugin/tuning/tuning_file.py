@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..device import Device
-from ..files import MIB, InputError, read_json, update_file
+from ..files import LOCK_SECONDS, MIB, InputError, read_json, update_file
 from .measured import Measurement, TimedStep, Tuning, same_model
 
 FORMAT = "rocm-moe-tuning"
@@ -68,9 +68,9 @@ def read_stored(path: Path) -> tuple[list[Stored], dict[str, Any]]:
     return _stored(path, document), notes
 
 
-def record(path: Path, measurement: Measurement) -> None:
+def record(path: Path, measurement: Measurement, wait: float = LOCK_SECONDS) -> None:
     """Add a measurement to the file, in place of any for the same device and problem."""
-    add_entries(path, [Stored(as_json(measurement), measurement)])
+    add_entries(path, [Stored(as_json(measurement), measurement)], wait=wait)
 
 
 def add_entries(
@@ -78,6 +78,7 @@ def add_entries(
     entries: list[Stored],
     spare: Sequence[Stored] = (),
     notes: Mapping[str, Any] | None = None,
+    wait: float = LOCK_SECONDS,
 ) -> tuple[int, int]:
     """Add entries to a file. Return how many it then has, and how many a later one replaced.
 
@@ -105,7 +106,7 @@ def add_entries(
             document.setdefault(name, value)
         return _readable_text(path, document | {"entries": [e.fields for e in kept[::-1]]})
 
-    update_file(path, merged)
+    update_file(path, merged, wait)
     return len(kept), replaced
 
 

@@ -89,12 +89,3 @@ def test_tune_is_offered_both_ways_to_run_a_few_tokens():
 def test_a_router_that_does_not_fit_the_experts_is_refused():
     with pytest.raises(ValueError, match="top-4 of 16 experts does not fit"):
         replace(SMALL, routing=Routing(16, 4))
-
-
-def test_a_race_allows_for_picks_that_tip_the_other_way_but_not_for_a_wrong_block():
-    right, disagreement = torch.randn(16, 64), MOE.timed_case().disagreement
-    tipped, broken = right.clone(), right.clone()
-    tipped[::3], broken[5] = torch.randn(6, 64), torch.nan
-    assert disagreement(lambda: tipped, lambda: right) is None
-    assert disagreement(lambda: right * 2.5, lambda: right) == "its rows are off by 1.5"
-    assert disagreement(lambda: broken, lambda: right) == "its rows are off by inf"

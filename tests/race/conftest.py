@@ -1,6 +1,7 @@
 """A small engine: aiter's plain GEMM behind a hook that follows the plan."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import pytest
@@ -18,6 +19,7 @@ from rocm_moe_plugin.settings import Settings
 
 CPU = torch.device("cpu")
 AITER = EngineKernel("Stock", is_aiter=True, layout="plain")
+UNTUNED = EngineKernel("Stock", layout="plain")  # the rules prefer Triton to this one
 
 
 @dataclass
@@ -27,15 +29,19 @@ class Server:
     kernel: EngineKernel = AITER
     max_tokens: int = 64
     stored_as: str = "plain"  # how the engine really leaves its weights
+    engine_result: Callable = lambda y: y  # what the engine does to the right answer
+    weight_size: float = 1.0
+    has_bias: bool = False
     decisions: dict = field(default_factory=dict)
 
     def load(self):
         self.planner = planning.Planner(Settings.read(self.environ), "Toy 1.0", None)
         for index, (n, k) in enumerate(self.shapes):
-            problem = LinearProblem(n=n, k=k, fp8=MI300X.fp8, max_tokens=self.max_tokens)
+            options = {"max_tokens": self.max_tokens, "has_bias": self.has_bias}
+            problem = LinearProblem(n=n, k=k, fp8=MI300X.fp8, **options)
             decision = self.decisions[n, k] = self.planner.plan(LINEAR, problem, self.kernel, CPU)
             self.planner.report.layers[f"layers.{index}"] = decision.entry
-            data = torch.randn(n, k).to(torch.float8_e4m3fnuz)
+            data = (torch.randn(n, k) * self.weight_size).to(torch.float8_e4m3fnuz)
             bind = functools.partial(functools.partial, self._serve, decision.key, data)
             self.planner.enter(decision, f"layers.{index}", bind, forms=2)
         return self
@@ -49,7 +55,8 @@ class Server:
         backend = plan.at(len(x), x_scale is not None).backend
         layout = self.stored_as if backend == ENGINE else plan.layout
         weight = BlockScaleWeight(data, torch.ones(len(data) // 128, x.shape[1] // 128), layout)
-        backend = "torch" if backend == ENGINE else backend
+        if backend == ENGINE:
+            return self.engine_result(run_linear("torch", x, x_scale, weight, None, torch.bfloat16))
         return run_linear(backend, x, x_scale, weight, None, torch.bfloat16)
 
     def runs(self, quantized=False):

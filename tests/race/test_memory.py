@@ -147,7 +147,7 @@ def test_the_inputs_of_many_blocks_take_the_memory_of_two():
 
 def test_the_timer_holds_its_buffer_only_while_it_times(monkeypatch):
     monkeypatch.setattr(timer, "cache_bytes", lambda where: 1024)
-    monkeypatch.setattr(timer, "GraphTimer", lambda evict, head_start: lambda calls: evict())
+    monkeypatch.setattr(timer, "GraphTimer", lambda evict: lambda *_: evict() is None or [[1.0]])
     with Memory() as memory:
         cold = timer.cold_timer(CPU)
         cold([])

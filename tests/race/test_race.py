@@ -1,5 +1,6 @@
 """What the race chooses, what it costs, and what it says."""
 
+import functools
 import json
 from types import SimpleNamespace
 
@@ -10,7 +11,8 @@ from harness.racing import set_speeds
 from rocm_moe_plugin.engines.planner import StrictModeError
 from rocm_moe_plugin.gemm import torch_backend, triton_backend
 from rocm_moe_plugin.race import heats
-from rocm_moe_plugin.selection import EngineKernel
+
+from .conftest import AITER, UNTUNED
 
 FAST_DECODE = {"engine": lambda m: 10.0, "triton": lambda m: 5.0 if m <= 16 else 12.0}
 
@@ -99,10 +101,9 @@ def test_each_form_of_input_has_its_own_winners(server, monkeypatch):
 
 
 def test_an_untuned_engine_takes_back_what_it_runs_faster(server, monkeypatch):
-    untuned = EngineKernel("Stock", layout="plain")
     set_speeds(monkeypatch, FAST_DECODE)
-    assert server(kernel=untuned).start().runs() == [(16, "triton"), (64, "engine")]
-    by_rule = server(kernel=untuned, environ={"ROCM_MOE_AUTOTUNE": "0"}).start()
+    assert server(kernel=UNTUNED).start().runs() == [(16, "triton"), (64, "engine")]
+    by_rule = server(kernel=UNTUNED, environ={"ROCM_MOE_AUTOTUNE": "0"}).start()
     assert (by_rule.runs(), by_rule.entry.layout) == ([(64, "triton")], "bpreshuffle")
 
 
@@ -135,19 +136,15 @@ def test_a_kernel_that_fails_its_check_is_never_timed(server, monkeypatch, caplo
     timed = set_speeds(monkeypatch, FAST_DECODE)
     started = server().start()
     assert started.runs() == [(64, "engine")] and not timed
-    assert "triton failed the self-check" in caplog.text
-    assert "the race does not count: triton failed the self-check" in started.entry.notes[-1]
+    assert "passing over triton for linear 128x256: failed the self-check" in caplog.text
+    assert dict(started.entry.passed_over)["triton"].startswith("failed the self-check")
     with pytest.raises(StrictModeError):
         server(environ={"ROCM_MOE_STRICT": "1"}).start()
 
 
-def test_a_misread_layout_is_caught_on_the_loaded_layer(server, monkeypatch, caplog):
-    set_speeds(monkeypatch, FAST_DECODE)
-    assert server(stored_as="bpreshuffle").start().runs() == [(64, "engine")]
-    assert "triton differs from Stock at M=1:" in caplog.text
-
-
-def test_a_busy_gpu_gives_no_verdict_and_the_next_start_races(server, monkeypatch):
+@pytest.mark.parametrize("kernel", [AITER, UNTUNED], ids=["aiter", "an untuned kernel"])
+def test_a_busy_gpu_gives_no_verdict_and_the_next_start_races(server, monkeypatch, kernel):
+    server = functools.partial(server, kernel=kernel)
     set_speeds(monkeypatch, FAST_DECODE | {"engine": lambda m: [100.0, 300.0] * 5})
     started = server().start()
     assert started.runs() == [(64, "engine")]
@@ -207,23 +204,27 @@ def test_a_gpu_that_stays_busy_is_not_tried_for_every_shape(server, monkeypatch)
 
 def test_a_kernel_far_behind_is_not_compiled_for_longer_batches(server, monkeypatch):
     timed = set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: 20.0})
-    untuned = EngineKernel("Stock", layout="plain")
-    assert server(kernel=untuned, max_tokens=1024).start().runs() == [(1024, "engine")]
+    assert server(kernel=UNTUNED, max_tokens=1024).start().runs() == [(1024, "engine")]
     assert max(tokens for _, tokens in timed) == 128
 
 
-def test_batches_past_the_memory_limit_go_by_the_rules(server, monkeypatch):
+@pytest.mark.parametrize("kernel", [AITER, UNTUNED], ids=["aiter", "an untuned kernel"])
+@pytest.mark.parametrize(("us", "beyond"), [(7.9, "triton"), (8.1, "engine")])
+def test_batches_past_the_memory_limit_go_only_to_a_winner_by_20_percent(
+    server, monkeypatch, kernel, us, beyond
+):
     monkeypatch.setattr("rocm_moe_plugin.race.race.MAX_BATCH_BYTES", 32 * 4 * (128 + 256))
-    timed = set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: 5.0})
-    assert server().start().runs() == [(32, "triton"), (64, "engine")]
+    timed = set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: us})
+    runs = server(kernel=kernel).start().runs()
+    assert (runs[0][1], runs[-1]) == ("triton", (64, beyond))
     assert max(tokens for _, tokens in timed) == 32
 
 
 def test_the_report_names_the_batches_that_are_ours_with_no_race(server, monkeypatch):
     monkeypatch.setattr("rocm_moe_plugin.race.race.MAX_BATCH_BYTES", 32 * 4 * (128 + 256))
     set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: 5.0 if m > 8 else 11.0})
-    started = server(kernel=EngineKernel("Stock", layout="plain")).start()
-    assert "triton takes M=33-64 on FP8 input by the rules, with no race" in started.entry.notes
+    started = server().start()
+    assert "triton also takes M=33-64 on FP8 input, too large to race" in started.entry.notes[-1]
     [entry] = started.planner.report.as_json()["entries"]
     assert entry["batches"][:2] == [
         {"first": 1, "last": 8, "input": "16-bit", "backend": "engine"},
@@ -249,11 +250,26 @@ def test_the_budget_goes_to_the_largest_gain_and_the_next_start_goes_on(server, 
     assert server(shapes=shapes).start().runs() == [(64, "triton")]
 
 
-def test_compiling_is_bounded(server, monkeypatch):
+def test_compiling_is_bounded_and_the_engine_keeps_what_waits(server, monkeypatch):
     monkeypatch.setattr(heats, "COMPILING_SECONDS", 0.0)
     set_speeds(monkeypatch, FAST_DECODE)
-    started = server().start()
+    started = server(kernel=UNTUNED).start()
     assert started.runs() == [(64, "engine")] and "for compiling" in started.entry.notes[-1]
+
+
+def test_the_baselines_first_build_is_not_charged_to_the_race(server, monkeypatch):
+    clock = SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr(heats, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    built = set()
+
+    def build_each_size_once(y):
+        clock.seconds += 125 * (len(y) not in built)
+        built.add(len(y))
+        return y
+
+    set_speeds(monkeypatch, FAST_DECODE)
+    started = server(engine_result=build_each_size_once).start()
+    assert started.runs() == [(16, "triton"), (64, "engine")] and clock.seconds > 500
 
 
 def test_a_reload_keeps_the_raced_plan(server, monkeypatch):

@@ -3,13 +3,16 @@
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from harness.racing import set_speeds
 from rocm_moe_plugin.gemm import torch_backend, triton_backend
+from rocm_moe_plugin.gemm.operator import LINEAR
 from rocm_moe_plugin.race import timer
 
+from .conftest import UNTUNED
 from .test_race import FAST_DECODE
 
 rank = threading.local()
@@ -64,7 +67,7 @@ def test_a_winner_that_is_wrong_on_one_rank_runs_on_none(server, monkeypatch):
 
     monkeypatch.setattr(triton_backend, "blockscale_linear", wrong_on_rank_1)
     set_speeds(monkeypatch, FAST_DECODE)
-    assert race_together([server(), server()]) == [[(64, "engine")]] * 2
+    assert race_together([server(kernel=UNTUNED), server(kernel=UNTUNED)]) == [[(64, "engine")]] * 2
 
 
 def test_a_rank_that_runs_out_of_memory_holds_up_no_other(server, monkeypatch, caplog):
@@ -73,13 +76,37 @@ def test_a_rank_that_runs_out_of_memory_holds_up_no_other(server, monkeypatch, c
 
     set_speeds(monkeypatch, FAST_DECODE)
     monkeypatch.setattr(timer, "cold_timer", no_memory)
-    assert race_together([server(), server()]) == [[(64, "engine")]] * 2
-    assert caplog.text.count("the race raised MemoryError()") == 2
+    assert race_together([server(kernel=UNTUNED), server(kernel=UNTUNED)]) == [[(64, "engine")]] * 2
+    assert caplog.text.count("it raised MemoryError()") == 2
+
+
+def test_ranks_with_other_shapes_race_their_own(server, monkeypatch):
+    """As under expert parallelism that does not divide the experts."""
+    set_speeds(monkeypatch, FAST_DECODE)
+    ranks = [server(shapes=[(n, 256)]) for n in (128, 256, 256)]
+    assert race_together(ranks) == [[(16, "triton"), (64, "engine")]] * 3
 
 
 @pytest.mark.parametrize("odd_one", [0, 1])
-def test_nothing_is_raced_unless_every_rank_enters_it(server, monkeypatch, odd_one):
-    timed = set_speeds(monkeypatch, FAST_DECODE)
-    ranks = [server(environ={"ROCM_MOE_AUTOTUNE": str(int(at != odd_one))}) for at in range(2)]
+def test_what_ranks_must_agree_on_stays_with_the_engine_if_they_differ(
+    server, monkeypatch, odd_one
+):
+    timed, ranks = set_speeds(monkeypatch, FAST_DECODE), []
+    for at in range(2):
+        switch = {"ROCM_MOE_AUTOTUNE": str(int(at != odd_one))}
+        ranks.append(server(kernel=replace(UNTUNED, prepares=True), environ=switch))
+    monkeypatch.setattr(type(LINEAR), "ranks_must_agree", True)
     assert race_together(ranks) == [[(64, "engine")]] * 2 and not timed
-    assert "the ranks differ" in ranks[1 - odd_one].entry.notes[-1]
+    assert all("the ranks differ" in dict(each.entry.passed_over)["triton"] for each in ranks)
+
+
+def test_of_the_partitions_of_one_gpu_only_one_times(server, monkeypatch):
+    timers = set()
+    set_speeds(monkeypatch, FAST_DECODE, lambda: timers.add(rank.index) or 1.0)
+    monkeypatch.setattr(timer, "card", lambda where: f"card {rank.index // 2}")
+    shapes = [(128 * n, 128) for n in range(1, 5)]
+    assert (
+        race_together([server(shapes=shapes) for _ in range(4)])
+        == [[(16, "triton"), (64, "engine")]] * 4
+    )
+    assert timers == {0, 2}

@@ -1,12 +1,13 @@
 """The timer's arithmetic, on a paper GPU."""
 
+import sys
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from rocm_moe_plugin.race.timer import GraphTimer, host_us
+from rocm_moe_plugin.race.timer import ColdTimer, GraphTimer, host_us
 from rocm_moe_plugin.race.verdict import BUSY_SLOWDOWN
 
 
@@ -63,7 +64,7 @@ def test_contenders_take_turns_and_each_gets_its_own_time_a_call(gpu):
     assert samples == [[125] * 10, [500] * 10] and gpu.replays == [125, 500] * 12
 
     gpu.replays.clear()
-    samples = GraphTimer(partial(launch, 1), head_start=8)([[partial(launch, 125)] * 4] * 2)
+    samples = GraphTimer(partial(launch, 1))([[partial(launch, 125)] * 4] * 2, head_start=8)
     assert samples == [[125] * 10] * 2 and gpu.replays == [1] + [125] * 24
 
 
@@ -100,3 +101,16 @@ LOADS = {  # how long `us` of work lasts from `now`, and whether that is a busy 
 def test_only_a_lasting_load_slows_long_runs_more_than_single_calls(gpu, load, busy):
     gpu.takes = lambda us: load(gpu.us, us)
     assert (GraphTimer().slowdown(partial(gpu.launch, 25), 400) > BUSY_SLOWDOWN) == busy
+
+
+@pytest.mark.parametrize("eviction_us", [20, 90, 800], ids=["H200", "MI300X", "Strix Halo"])
+def test_a_look_for_other_processes_is_sized_by_time(gpu, monkeypatch, eviction_us):
+    buffer = SimpleNamespace(max=partial(gpu.launch, eviction_us))
+    monkeypatch.setattr("rocm_moe_plugin.race.timer.cache_bytes", lambda where: 0)
+    torch = sys.modules[ColdTimer.__module__].torch
+    torch.empty, torch.int32, torch.cuda.empty_cache = lambda *_, **__: buffer, None, lambda: None
+    cold = ColdTimer(None)
+    cold.slowdown()
+    before = gpu.us
+    assert cold.slowdown() <= 1
+    assert 30_000 < (gpu.us - before) % 1e6 < 70_000  # each call outside a graph adds 1e6

@@ -8,7 +8,7 @@ import torch
 from harness.machines import MI355X
 from harness.oracles import DEVICE, assert_routes
 from rocm_moe_plugin.operator_base import Context
-from rocm_moe_plugin.selection import Host
+from rocm_moe_plugin.selection import EngineKernel, Host
 from rocm_moe_plugin.topk.dispatch import run_router
 from rocm_moe_plugin.topk.operator import ROUTER
 from rocm_moe_plugin.topk.problem import RouterProblem
@@ -40,7 +40,7 @@ def test_the_self_check_finds_a_wrong_shared_weight():
 
 
 def test_a_kernel_that_writes_them_is_preferred_unless_another_is_named():
-    context = Context(Host.assumed(MI355X), AiterTables(None))
+    context = Context(Host.assumed(MI355X), AiterTables(None), EngineKernel("", vendor="aiter"))
     assert ROUTER.choose(RouterProblem(routing=ROUTED), context).backend == "aiter"
     assert ROUTER.choose(RouterProblem(routing=SHARED), context).backend == "triton"
     named = replace(context, prefer="aiter")

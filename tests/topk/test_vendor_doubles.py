@@ -1,5 +1,7 @@
 """The aiter and sgl_kernel routers, against their test doubles."""
 
+from contextlib import nullcontext, suppress
+
 import pytest
 import torch
 
@@ -47,7 +49,7 @@ def test_aiter_is_one_launch_and_the_casts_that_it_needs(logits_dtype, bias_dtyp
     pretend(MI355X)
     logits, bias = torch.randn(9, 256).to(logits_dtype), torch.randn(256).to(bias_dtype)
     with launches() as seen:
-        result = select_experts(logits, bias, 8, **DEEPSEEK)
+        result = select_experts(logits, bias, 8, **DEEPSEEK, backend="aiter")
     assert seen == ["_to_copy"] * casts + ["biased_grouped_topk"]
     assert_routes(result, logits, bias, 8, **DEEPSEEK)
 
@@ -79,10 +81,12 @@ def test_strided_and_misaligned_inputs(view, backend, pretend):
         (64, {"scoring": "sqrtsoftplus"}, True),
     ],
 )
-def test_what_aiter_would_get_wrong_goes_to_triton(experts, options, served, pretend):
+def test_what_aiter_would_get_wrong_is_refused(experts, options, served, pretend):
     aiter = pretend(MI355X)
     logits, bias = torch.randn(5, experts), torch.randn(experts) / 10
-    assert_routes(select_experts(logits, bias, 4, **options), logits, bias, 4, **options)
+    with nullcontext() if served else pytest.raises(BackendUnavailableError):
+        result = select_experts(logits, bias, 4, **options, backend="aiter")
+        assert_routes(result, logits, bias, 4, **options)
     assert bool(aiter.calls) == served
 
 
@@ -98,7 +102,7 @@ def test_topk_gating_is_one_launch(logits_dtype, bias_dtype, casts, scoring, ren
     bias = bias_dtype and (torch.randn(512) / 100).to(bias_dtype)
     options = {"scoring": scoring, "renormalize": renormalize, "scale": 1.5}
     with launches() as seen:
-        result = select_experts(logits, bias, 10, **options)
+        result = select_experts(logits, bias, 10, **options, backend="aiter")
     assert seen == ["_to_copy"] * casts + ["topk_gating_fwd"]
     assert_routes(result, logits, bias, 10, **options)
 
@@ -118,25 +122,35 @@ def test_tied_experts_are_both_picked_where_topk_gating_would_lose_one(
     aiter = pretend(MI355X)
     logits = torch.linspace(-1, 1, experts).repeat(tokens, 1)
     logits[:, [3, 20]] = 2.0
-    weights, ids = select_experts(logits, None, 2, scoring=scoring)
+    weights, ids = select_experts(logits[:1], None, 2, scoring=scoring)
+    with suppress(BackendUnavailableError):  # aiter's is right, or refused
+        assert (select_experts(logits, None, 2, scoring=scoring, backend="aiter")[1] == ids).all()
+    weights, ids = weights.repeat(tokens, 1), ids.repeat(tokens, 1)
     assert (ids == torch.tensor([3, 20])).all()
     aiter.topk_gating(weights, ids, logits, score_func=scoring)
     assert (ids == torch.tensor([3, experts - 1])).all()
 
 
-def test_an_aiter_whose_softmax_ignores_renormalising_is_passed_over(pretend, monkeypatch):
+def test_an_aiter_whose_softmax_ignores_renormalising_is_refused(pretend, monkeypatch):
     aiter = pretend(MI355X)
     monkeypatch.delattr(aiter, "topk_gating_fwd")  # as before 0.1.20
-    logits = torch.randn(5, 32)
-    result = select_experts(logits, None, 4, scoring="softmax")
-    assert_routes(result, logits, None, 4, scoring="softmax")
+    with pytest.raises(BackendUnavailableError, match="has no topk_gating_fwd"):
+        select_experts(torch.randn(5, 32), None, 4, scoring="softmax", backend="aiter")
     assert not aiter.calls
 
 
 def test_aiter_is_never_called_on_a_gpu_that_it_would_crash(pretend):
     aiter = pretend(MI250X)
-    logits, bias = torch.randn(5, 256), torch.randn(256)
-    assert_routes(select_experts(logits, bias, 8, **DEEPSEEK), logits, bias, 8, **DEEPSEEK)
+    with pytest.raises(BackendUnavailableError, match="not gfx90a"):
+        select_experts(torch.randn(5, 256), torch.randn(256), 8, **DEEPSEEK, backend="aiter")
+    assert not aiter.calls
+
+
+def test_unasked_no_vendors_router_runs_so_a_row_of_nans_gets_valid_ids(pretend):
+    aiter = pretend(MI355X)
+    logits = torch.randn(3, 256).index_fill(0, torch.tensor(1), torch.nan)
+    _, ids = select_experts(logits, torch.randn(256), 8, **DEEPSEEK)
+    assert all(len(set(row) & set(range(256))) == 8 for row in ids.tolist())
     assert not aiter.calls
 
 

@@ -217,7 +217,7 @@ def test_a_measured_launch_reaches_the_experts_kernels(planner, monkeypatch):
 
 SMALL_ROUTER = RouterProblem(routing=Routing(32, 2), max_tokens=4, logits_dtypes=("float32",))
 TRITON_WON = measured(SMALL_ROUTER, {4: "triton"}, default="aiter")
-STOCK = EngineKernel("SGLang")
+STOCK = EngineKernel("SGLang", vendor="aiter")
 
 
 def test_a_measured_router_wins_over_aiters(planner):
@@ -297,3 +297,11 @@ def test_a_winner_that_fails_the_self_check_gives_way_to_the_default(planner, ca
 def test_another_devices_entries_are_ignored_with_a_warning(planner, caplog):
     assert planner(SHUFFLED, gpu=MI355X).plan(LINEAR_OPERATOR, LINEAR, OWN, CPU).plan.tuned is False
     assert "measured on MI300X (gfx942, 304 CUs): this is MI355X" in caplog.text
+
+
+def test_a_tuned_router_is_checked_though_the_engine_has_the_longest_batches(planner, monkeypatch):
+    engine = EngineKernel("SGLang", layout="plain")
+    entry = measured(SMALL_ROUTER, {2: "triton", 4: "engine"}, engine_kernel=engine.name)
+    assert planner(entry).plan(ROUTER, SMALL_ROUTER, engine, CPU).plan.at(1).backend == "triton"
+    monkeypatch.setattr(RouterCheck, "fault", lambda _, name, *__: {"triton": "off"}.get(name))
+    assert "triton" not in planner(entry).plan(ROUTER, SMALL_ROUTER, engine, CPU).plan.backends

@@ -1,0 +1,62 @@
+"""Planning one layer, so that an exception costs only that layer and leaves no rank waiting."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from .patches import MissingSeamError
+from .planner import Gather, Planner, StrictModeError, alone
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class _Done(NamedTuple):
+    """A rank's last message about a layer. Any other rank's next gather receives it."""
+
+    refusal: str | None
+
+
+class _OtherRankStoppedError(Exception):
+    """Another rank will gather no more for this layer. The message says why."""
+
+
+def attempt(
+    planner: Planner, what: str, plan: Callable[[Gather], T | str], gather: Gather = alone
+) -> T | str:
+    """Return the result of `plan`, or why this rank or another leaves the layer to the engine.
+
+    `plan` returns a string to refuse, and may gather any number of times. However it ends, every
+    rank has then gathered as often as the others. In strict mode an exception stops the server.
+    """
+
+    def in_step(own: Any) -> Sequence[Any]:
+        heard = gather(own)
+        if any(isinstance(each, _Done) for each in heard):
+            raise _OtherRankStoppedError(_refusal(heard))
+        return heard
+
+    try:
+        result = plan(in_step)
+    except _OtherRankStoppedError as stopped:
+        return str(stopped)
+    except StrictModeError:
+        raise
+    except Exception as error:
+        logger.debug("planning %s raised", what, exc_info=True)
+        is_seam = isinstance(error, MissingSeamError)
+        result = str(error) if is_seam else f"planning it raised {error!r:.300}"
+        planner.warn_passed_over("the plugin", what, result)
+    if isinstance(result, str):
+        gather(_Done(result))
+        return result
+    heard = gather(_Done(None))
+    return result if all(each == _Done(None) for each in heard) else _refusal(heard)
+
+
+def _refusal(heard: Sequence[Any]) -> str:
+    reasons = (each.refusal for each in heard if isinstance(each, _Done))
+    return f"on another rank, {next(filter(None, reasons), 'it is planned differently')}"

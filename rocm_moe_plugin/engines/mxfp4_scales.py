@@ -1,0 +1,33 @@
+"""Which MXFP4 decoder a server runs: the quick one, until some layer's scales rule it out.
+
+One choice for the process, so that the layer which is compared with the engine's runs the same
+kernels as every other.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from ..formats.fp4 import are_small_scales
+
+
+class Mxfp4Scales:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.small = True  # as `Fp4Weight.small_scales`
+        self.in_use = False  # start-up has ended, so graphs may hold the decoder
+
+    def inspect(self, scale: torch.Tensor, name: str, *, may_change: bool) -> None:
+        """Look at a layer's loaded scale bytes. `may_change` says that others may replace them."""
+        if self.small and (may_change or not are_small_scales(scale)):
+            self.small = False
+            if self.in_use:
+                raise ValueError(
+                    f"{name} now has a scale outside 2^-64 to 2^32, which the kernels in this "
+                    "server's graphs would misread; restart it on these weights"
+                )
+
+
+SCALES = Mxfp4Scales()
