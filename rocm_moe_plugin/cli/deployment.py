@@ -10,7 +10,7 @@ from typing import Any
 from ..engines.policies import ENGINES
 from ..engines.policy import Policy, Situation
 from ..formats.spec import BLOCK_FP8, WeightFormat
-from ..models.shard import SharedExperts, SharedLayout
+from ..models.shard import ExpertsShape, SharedExperts, SharedLayout
 from ..operator_base import Context, Operator
 from ..operators import OPERATORS
 from ..race.cache import RaceCache
@@ -71,6 +71,7 @@ class Deployment:
     ep: int
     quant_method: str = "fp8"
     four_bit_inputs: bool = False
+    experts: ExpertsShape | None = None
     shared: SharedExperts = field(default_factory=SharedExperts)
 
     @property
@@ -95,6 +96,7 @@ class Deployment:
             ep=self.ep,
             quant_method=self.quant_method,
             four_bit_inputs=self.four_bit_inputs,
+            experts=self.experts,
         )
 
     def works(self, problems: Problems, host: Host) -> list[Work]:
@@ -150,11 +152,11 @@ class Deployment:
             race = Race(work.operator, work.problem, plan, engine)
             remembered = RaceCache(self.settings.cache, host, self.policy.package).read()
             if any(results := race.recall(remembered, host.device)) or not race.pending(None):
-                # The forms of input are raced in turns, so one with no result is never given.
+                # A form of input with no result is unused by this engine.
                 forms = [results[0], *filter(None, results[1:])]
                 left = plan.contenders if any(map(race.pending, forms)) else ()
-                plan = replace(race.outcome(results), contenders=left)
-                entry = race.amend(entry, results, None)
+                plan = replace(race.outcome(forms), contenders=left)
+                entry = race.amend(entry, forms, None)
         return plan, entry
 
     def tuning_notes(self, host: Host) -> list[str]:

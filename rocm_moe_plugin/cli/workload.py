@@ -114,6 +114,7 @@ def read_deployment(
         ep=arguments.ep,
         quant_method=shard.quant_method,
         four_bit_inputs=shard.four_bit_inputs,
+        experts=next(iter(shard.experts), None),
         shared=shard.shared._replace(fusable=0) if unfused else shard.shared,
     )
 

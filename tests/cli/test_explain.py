@@ -271,8 +271,8 @@ def test_each_distinct_rank_has_a_block_of_its_own(rocm_moe, model):
     assert [experts["experts"] for experts in blocks] == [3, 2]
 
 
-@pytest.mark.parametrize(("command", "key"), [("check", "kernels"), ("tune -o t.json", "entries")])
-def test_check_and_tune_run_each_distinct_rank(command, key, rocm_moe, model, kernels, pretend):
+@pytest.mark.parametrize("command", ["check", "tune -o tuning.json"])
+def test_check_and_tune_run_each_distinct_rank(command, rocm_moe, model, kernels, pretend):
     pretend(MI250X)
     declared = {
         "quant_method": "fp8",
@@ -280,9 +280,9 @@ def test_check_and_tune_run_each_distinct_rank(command, key, rocm_moe, model, ke
         "ignored_layers": ["self_attn"],
     }
     config = model(n_routed_experts=8, num_experts_per_tok=2, quantization_config=declared)
-    flags = "--ep=3", "--engine=none", "--max-tokens=1", "--jobs=1", "--json"
+    flags = "--ep=3", "--engine=none", "--max-tokens=1", "--jobs=1"
     result = rocm_moe(*command.split(), config, *flags)
-    held = re.findall(r"(\d) of 8 experts of", str(result.json[key]))
+    held = re.findall(r"(\d) of 8 experts of", result.out)
     assert result.status == 0 and set(held) == {"3", "2"}
 
 

@@ -2,7 +2,7 @@
 
 options    for vLLM's `LLM`
 steps      decode steps a sequence
-greedy     whether to generate freely as well: see `clearest_greedy_answer`
+greedy     from how many prompts to generate freely as well: see `clearest_greedy_answer`
 export     whether to save the weights with `save_sharded_state`, before decoding
 reload     a second checkpoint, to reload and decode from afterwards
 """
@@ -45,7 +45,7 @@ def log_probabilities(llm, steps):
     ]
 
 
-def clearest_greedy_answer(llm, steps):
+def clearest_greedy_answer(llm, steps, count):
     """Of several prompts, the one whose greedy tokens win by most, so that no rounding tips one."""
     from vllm import SamplingParams
 
@@ -56,7 +56,7 @@ def clearest_greedy_answer(llm, steps):
     greedily = SamplingParams(
         temperature=0, max_tokens=steps, ignore_eos=True, logprobs=2, detokenize=False
     )
-    prompts = [{"prompt_token_ids": [5, 6, last]} for last in range(7, 31)]
+    prompts = [{"prompt_token_ids": [5, 6, last]} for last in range(7, 7 + count)]
     answers = [
         {
             "prompt": output.prompt_token_ids,
@@ -93,7 +93,7 @@ def count_fusions():
     return counts
 
 
-def main(options, steps=4, greedy=False, export=False, reload=None):
+def main(options, steps=4, greedy=0, export=False, reload=None):
     if options.get("tensor_parallel_size", 1) == 1:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM
@@ -107,7 +107,7 @@ def main(options, steps=4, greedy=False, export=False, reload=None):
     result["compiled_while_serving"] = triton_variants() - compiled_at_start
     result["fusions"] = fusions
     if greedy:
-        result["greedy"] = clearest_greedy_answer(llm, steps)
+        result["greedy"] = clearest_greedy_answer(llm, steps, greedy)
     if reload:
         before = llm.apply_model(addresses)
         llm.collective_rpc("reload_weights", kwargs={"weights_path": reload})

@@ -4,6 +4,7 @@ The sizes all differ, so that one read in place of another shows, and they divid
 """
 
 import re
+from unittest import mock
 
 from rocm_moe_plugin.models.config import Config
 from rocm_moe_plugin.models.shard import shard_of
@@ -221,3 +222,14 @@ def local_name(name):
     """Return a module's name from its layer's number on, or None outside the language model."""
     match = re.fullmatch(r"(?:(?:language_)?model\.)*layers\.(.+)", name)
     return match and match[1].replace("fused_qkv_a_proj_with_mqa", "fused_qkv_a_proj")
+
+
+def as_one_of_three_copies(vllm_config, rank, monkeypatch):
+    """Make a vLLM at TP2 one of six expert-parallel ranks, which must not communicate."""
+    from vllm.distributed import get_dp_group, get_ep_group
+
+    vllm_config.parallel_config.data_parallel_size = 3
+    for group, size, index in (get_dp_group(), 3, rank // 2), (get_ep_group(), 6, rank):
+        monkeypatch.setattr(group, "world_size", size)
+        monkeypatch.setattr(group, "rank_in_group", index)
+        monkeypatch.setattr(group, "device_communicator", mock.Mock())

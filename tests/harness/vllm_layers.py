@@ -1,5 +1,7 @@
 """Building and questioning real vLLM layers, under the `rocm` fixture of tests/vllm_plugin."""
 
+from types import SimpleNamespace
+
 import torch
 
 from . import oracles
@@ -101,3 +103,28 @@ def warnings(caplog):
 def said(entry):
     """A report entry's reasons and notes, as one text."""
     return "; ".join([entry.backend, *entry.remarks()])
+
+
+def start_up(vllm, monkeypatch):
+    """Return the report on the configured model, built with no weights and no self-checks."""
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    from rocm_moe_plugin.engines.planner import alone
+    from rocm_moe_plugin.engines.vllm.experts_kernel import ServedExperts
+    from rocm_moe_plugin.engines.vllm.layer_facts import linear_kernel
+    from rocm_moe_plugin.engines.vllm.survey import survey
+
+    monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 0)
+    monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)  # never called
+    monkeypatch.setattr(vllm.planner, "run_check", lambda *_: None)
+    model = initialize_model(vllm.config)
+    for layer in filter(linear_kernel, model.modules()):
+        layer.quant_method.process_weights_after_loading(layer)
+    for layer in filter(lambda module: hasattr(module, "forward_modular"), model.modules()):
+        cls = getattr(layer.quant_method, "experts_cls", None)
+        if cls and issubclass(cls, ServedExperts):
+            layer.quant_method.process_weights_after_loading(layer)
+        elif cls and cls.is_monolithic():  # Quark's method tells so only once it has a kernel
+            layer.quant_method.moe_kernel = SimpleNamespace(is_monolithic=True)
+    survey(vllm.planner, model, vllm.config, alone)
+    return vllm.planner.report

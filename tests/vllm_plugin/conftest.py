@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
@@ -130,14 +131,15 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
         online=None,
         tp=1,
         rank=0,
+        ranks=None,
         double=None,
         plug_in=True,
         **options,
     ):
         aiter = pretend(gpu, **double or {})
         rocm_platform.start()
+        from vllm import distributed
         from vllm.config import set_current_vllm_config
-        from vllm.distributed import get_ep_group, get_tp_group
         from vllm.engine.arg_utils import EngineArgs
         from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -157,12 +159,16 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
         folder = write_config(
             tmp_path / "model", model or model_config("deepseek", quantization=quantization)
         )
-        if tp > 1:  # as one of its ranks, which must not communicate
-            for group in get_tp_group(), get_ep_group():
-                monkeypatch.setattr(group, "world_size", tp)
+        # It is one of these groups' ranks, and must not communicate.
+        for name, size in ({"tp": tp, "ep": tp} | (ranks or {})).items():
+            group = getattr(distributed, f"get_{name}_group")()
+            if size > 1:
+                monkeypatch.setattr(group, "world_size", size)
                 monkeypatch.setattr(group, "rank_in_group", rank)
                 monkeypatch.setattr(group, "rank", rank)
-            options |= {"tensor_parallel_size": tp, "distributed_executor_backend": "uni"}
+                if ranks:  # vLLM asks it how tokens are exchanged
+                    monkeypatch.setattr(group, "device_communicator", mock.Mock())
+                options |= {"tensor_parallel_size": tp, "distributed_executor_backend": "uni"}
         defaults = {
             "max_model_len": 32,
             "max_num_batched_tokens": 32,

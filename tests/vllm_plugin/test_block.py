@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harness.checkpoints import TINY, model_config
+from harness.checkpoints import COMPRESSED_TENSORS, TINY, model_config
 from harness.launches import triton_launches
 from harness.machines import MI300X
 from harness.oracles import random_input, random_weight, worst_row
@@ -64,6 +64,7 @@ def start(rocm, workspace, shared_buffer, aiter_experts, monkeypatch):
     def run(family, env=None, changes=None, **options):
         model = MODELS[family] | (changes or {})
         vllm = rocm(MI300X, NO_AITER | (env or {}), model=model, **TOKENS, **options)
+        from vllm.distributed import get_tp_group
         from vllm.forward_context import set_forward_context
 
         from rocm_moe_plugin.engines.vllm.survey import survey
@@ -77,7 +78,7 @@ def start(rocm, workspace, shared_buffer, aiter_experts, monkeypatch):
         monkeypatch.setattr("vllm.envs.VLLM_DISABLE_SHARED_EXPERTS_STREAM", True)
         monkeypatch.setattr("vllm.envs.VLLM_ROCM_USE_SKINNY_GEMM", False)  # compiled for a GPU
         module = build(vllm, family)
-        monkeypatch.setattr(module.experts, "_maybe_reduce_final_output", lambda y, *_: y)
+        monkeypatch.setattr(get_tp_group(), "all_reduce", lambda y: y)
         blocks = survey(vllm.planner, torch.nn.ModuleDict({"mlp": module}), vllm.config, alone)
         for key in [key for key in vllm.planner._entrants if not key.startswith("block")]:
             del vllm.planner._entrants[key]  # vLLM's own kernels do not run here
@@ -182,3 +183,43 @@ def test_a_block_that_never_wins_leaves_the_model_as_it_is(start, monkeypatch):
 def test_the_report_says_why_a_block_is_not_fused(how, reason, start):
     _, blocks, entry = start("deepseek", **how)
     assert not blocks and entry.backend == "engine" and reason in said(entry)
+
+
+@pytest.mark.parametrize("switch", [{}, {"ROCM_MOE_AUTOTUNE": "0"}, {"ROCM_MOE_BLOCK": "triton"}])
+@pytest.mark.parametrize(
+    "change",
+    [lambda x, y: y / 2, lambda x, y: y * 1.1, lambda x, y: y + y.roll(1, 1) / 8],
+    ids=["halved", "10% more", "one more term"],
+)
+def test_a_forward_that_does_more_than_the_block_keeps_every_batch(
+    change, switch, start, monkeypatch
+):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 5})
+    start("minimax", {"ROCM_MOE_BLOCK": "off"})  # so that vLLM's models can be imported
+    from vllm.model_executor.models.minimax_m2 import MiniMaxM2MoE
+
+    stock = MiniMaxM2MoE.forward
+    monkeypatch.setattr(MiniMaxM2MoE, "forward", lambda self, x: change(x, stock(self, x)))
+    forward, [block], entry = start("minimax", {"ROCM_MOE_BLOCK": "auto"} | switch)
+    untouched = forward(x := random_input(3, 256))
+    block.attach()
+    assert torch.equal(forward(x), untouched) and "triton differs from" in said(entry)
+
+
+def test_picks_are_recorded_for_whoever_asks_after_start_up(start):
+    forward, [block], entry = start("minimax")
+    block.attach()
+    recorded = []
+    block.runner.router.set_capture_fn(recorded.append)
+    forward(random_input(3, 256))
+    assert entry.backend == "triton" and [ids.shape for ids in recorded] == [(3, SIZE.top_k)]
+
+
+def test_a_pruned_checkpoints_block_is_not_fused(start, rocm):
+    if rocm().release < (0, 36):
+        pytest.skip("this vLLM substitutes no FP8 experts")
+    pruned = {"moe_sparsity_config": {"method": "novice", "num_experts": [None, 6]}}
+    _, blocks, entry = start(
+        "minimax", changes={"quantization_config": COMPRESSED_TENSORS | pruned}
+    )
+    assert not blocks and "its own SubstitutedRoutedExperts" in said(entry)

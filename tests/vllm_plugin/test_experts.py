@@ -147,3 +147,15 @@ def test_strict_stops_on_a_failed_self_check(rocm, lose_a_pick):
 def test_it_can_be_switched_off(rocm):
     layer = make_experts(rocm(MI355X, NO_AITER | {"ROCM_MOE_EXPERTS": "off"}, **FEW_TOKENS))
     assert layer.routed_experts.quant_method.experts_cls.__name__ == "TritonExperts"
+
+
+def test_a_model_that_builds_the_quantisation_method_itself_keeps_its_experts(rocm):
+    vllm = rocm(MI355X, NO_AITER, **FEW_TOKENS)
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    class OwnMethod(RoutedExperts):
+        def _get_quant_method(self, prefix, quant_config, moe_config):
+            return quant_config.get_quant_method(self, prefix)
+
+    found = entry(make_experts(vllm, routed_experts_cls=OwnMethod))
+    assert found.backend == "engine" and "builds their quantisation method" in said(found)

@@ -6,14 +6,14 @@ The self-check is left out, as it is from `explain`, so no kernel runs.
 import json
 from dataclasses import replace
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import pytest
 
 from harness import expert_formats as formats
-from harness.checkpoints import COMPRESSED_TENSORS, FP8, QUARK, TINY, model_config
+from harness.checkpoints import COMPRESSED_TENSORS, FP8, MODELOPT, QUARK, TINY, model_config
+from harness.families import as_one_of_three_copies, family_config, local_name
 from harness.machines import MI250X, MI300X, MI355X, R9700, write_table
-from harness.vllm_layers import AITER, FUSED_SHARED, NO_AITER
+from harness.vllm_layers import AITER, FUSED_SHARED, NO_AITER, start_up
 from rocm_moe_plugin.cli import main
 
 SPARSE = {"index_topk": 2048, "index_n_heads": 32, "index_head_dim": 128}
@@ -25,6 +25,14 @@ V2 = {
     "model_type": "deepseek_v2",
     "scoring_func": "softmax",
     "topk_method": "group_limited_greedy",
+}
+MIXED_BLOCK_FP8 = MODELOPT | {
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {
+        f"model.layers.{index}.{name}": {"quant_algo": "FP8_PB_WO"}
+        for index in range(TINY.layers)
+        for name in ("mlp.experts", "self_attn.o_proj")
+    },
 }
 FAMILIES = {
     "deepseek-v3": ("deepseek", {}),
@@ -56,73 +64,57 @@ TUNED = [(704, 256), (256, 256), (512, 256), (768, 256), (384, 256), (256, 128)]
 
 @pytest.fixture
 def compare(rocm, tables, shared_buffer, monkeypatch, capsys):
-    def run(family, gpu=MI355X, env=AITER, quantization=FP8, tp=1, ep=False, before=lambda: None):
-        base, changes = FAMILIES[family]
+    def run(family, gpu=MI355X, env=AITER, quantization=FP8, tp=1, ep=False, before=None, dp=1):
         write_table(tables["bpreshuffle"], MI355X, TUNED, ms=(16, 32), us=10.0)
         write_table(tables["plain"], MI355X, TUNED, ms=(16, 32), us=10.5)
-        config = (
-            model_config(base, size=replace(TINY, heads=2 * tp), quantization=quantization)
-            | changes
-        )
+        if family in FAMILIES:
+            base, changes = FAMILIES[family]
+            config = model_config(base, replace(TINY, heads=2 * tp), quantization) | changes
+        else:
+            config = family_config(family)
         options = {"tp": tp, "enable_expert_parallel": ep, "enforce_eager": False}
+        options |= {"language_model_only": True} if "text_config" in config else {}
         vllm = rocm(gpu, env | {"ROCM_MOE_AUTOTUNE": "0"}, model=config, **options)
         if vllm.is_older and (family, quantization) != ("minimax-m2", FP8):
             pytest.skip("`explain` follows the newest vLLM")
         if vllm.is_older and (gpu is R9700 or "VLLM_BATCH_INVARIANT" in env):
             pytest.skip("this vLLM has no aiter kernel for that")
-        before()
+        if before:
+            before(vllm)
         shared_buffer()
-        served = by_layer(start_up_report(vllm, monkeypatch))
+        served = by_layer(start_up(vllm, monkeypatch).as_json())
 
         capsys.readouterr()
         monkeypatch.setenv("VLLM_ROCM_USE_AITER", env.get("VLLM_ROCM_USE_AITER", "0"))
         device = gpu.name.split()[-1]
         command = [vllm.config.model_config.model, f"--device={device}", f"--tp={tp}"]
-        command += ["--engine=vllm", "--max-tokens=32", "--json", *[f"--ep={tp}"] * ep]
+        command += ["--engine=vllm", "--max-tokens=32", "--json", *[f"--ep={tp * dp}"] * ep]
         assert main(["explain", *command]) == 0
         explained = by_layer(json.loads(capsys.readouterr().out))
         for layer in explained | served:
             assert explained.get(layer) == served.get(layer), layer
-        assert {operator for operator, _ in served} >= {"router", "experts"}
+        assert served
         return served
 
     return run
 
 
-def start_up_report(vllm, monkeypatch):
-    from vllm.model_executor.model_loader.utils import initialize_model
-
-    from rocm_moe_plugin.engines.planner import alone
-    from rocm_moe_plugin.engines.vllm.experts_kernel import ServedExperts
-    from rocm_moe_plugin.engines.vllm.layer_facts import linear_kernel
-    from rocm_moe_plugin.engines.vllm.survey import survey
-
-    monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 0)
-    monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)  # never called
-    monkeypatch.setattr(vllm.planner, "run_check", lambda *_: None)
-    model = initialize_model(vllm.config)
-    for layer in filter(linear_kernel, model.modules()):
-        layer.quant_method.process_weights_after_loading(layer)
-    for layer in filter(lambda module: hasattr(module, "forward_modular"), model.modules()):
-        cls = getattr(layer.quant_method, "experts_cls", None)
-        if cls and issubclass(cls, ServedExperts):
-            layer.quant_method.process_weights_after_loading(layer)
-        elif cls and cls.is_monolithic():  # Quark's method tells so only once it has a kernel
-            layer.quant_method.moe_kernel = SimpleNamespace(is_monolithic=True)
-    survey(vllm.planner, model, vllm.config, alone)
-    return vllm.planner.report.as_json()
-
-
 def by_layer(report):
     """Each layer's entry, but for a remark on vLLM itself. MoE layers go by their number."""
     return {
-        (entry["operator"], name if entry["operator"] in BY_NAME else name.split(".")[2]): {
+        (entry["operator"], layer_name(entry["operator"], name)): {
             **{key: entry[key] for key in ("shape", "backend", "layout", "passed_over")},
             "notes": [note for note in entry["notes"] if "rounds the correction bias" not in note],
         }
         for entry in report["entries"]
         for name in entry["layers"]
+        if local_name(name)
     }
+
+
+def layer_name(operator, name):
+    name = local_name(name)
+    return f"model.layers.{name}" if operator in BY_NAME else name.split(".")[0]
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -131,7 +123,42 @@ def test_families(family, machine, compare):
     compare(family, *MACHINES[machine])
 
 
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "Glm4MoeLiteForCausalLM",
+        "Glm4vMoeForConditionalGeneration",
+        "GraniteMoeForCausalLM",
+        "KimiVLForConditionalGeneration",
+        "LlamaForCausalLM",
+        "MistralForCausalLM",
+        "MixtralForCausalLM",
+        "OlmoeForCausalLM",
+        "Qwen2MoeForCausalLM",
+        "Qwen3ForCausalLM",
+        "Qwen3MoeForCausalLM",
+        "Qwen3NextForCausalLM",
+        "Qwen3VLMoeForConditionalGeneration",
+        "Qwen3_5MoeForConditionalGeneration",
+    ],
+)
+def test_other_architectures(architecture, compare):
+    is_mla = "Lite" in architecture or "Kimi" in architecture  # for which aiter's double is needed
+    compare(architecture, MI300X, AITER if is_mla else NO_AITER)
+
+
+@pytest.mark.parametrize("machine", ["MI300X", "MI250X"])
+def test_the_last_of_six_ranks_that_hold_unequal_numbers_of_experts(machine, compare, monkeypatch):
+    def as_the_last(vllm):
+        as_one_of_three_copies(vllm.config, 5, monkeypatch)
+
+    served = compare("minimax-m2", *MACHINES[machine], tp=2, ep=True, dp=3, before=as_the_last)
+    assert served["experts", "0"]["shape"].startswith("5 of 32 experts")
+
+
 FORMATS = {
+    "MXFP4, under vLLM's name": ("gpt-oss", {"quant_method": "gpt_oss_mxfp4"}),
+    "block FP8, ModelOpt's mixture": ("minimax-m2", MIXED_BLOCK_FP8),
     "block FP8, compressed-tensors": ("deepseek-v3", COMPRESSED_TENSORS),
     "block FP8, Quark": ("deepseek-v3", QUARK),
     "INT4": ("kimi-k2", formats.INT4),
@@ -191,7 +218,7 @@ def test_tensor_parallel_ranks_pay_for_a_copy_only_when_compiled(family, backend
 
 
 def test_on_radeon_vllm_keeps_aiters_triton_gemm_for_tuned_shapes(compare, monkeypatch, tmp_path):
-    def with_a_tuned_shape():
+    def with_a_tuned_shape(_):
         configs = tmp_path / "aiter/ops/triton/configs/gemm"
         configs.mkdir(parents=True)
         (configs / "gfx1201-GEMM-A8W8_BLOCKSCALE-N=768-K=256.json").write_text("{}")

@@ -5,6 +5,7 @@ The right answers come from compressed-tensors' and transformers' decoders.
 
 from dataclasses import replace
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from harness.checkpoints import FP8, TINY, model_config, write_checkpoint
 from harness.machines import MI250X, MI300X, MI355X, R9700
 from harness.oracles import aligned, random_input, random_picks, worst_row
 from harness.racing import set_speeds
-from harness.vllm_layers import AITER, NO_AITER, said, warnings
+from harness.vllm_layers import AITER, NO_AITER, said
 
 SIZE = replace(TINY, layers=1, width=128, experts=4, top_k=2)
 FEW_TOKENS = {"max_num_batched_tokens": 2, "max_model_len": 2}
@@ -112,7 +113,7 @@ def inputs():
         (formats.int4(128), MI250X, NO_AITER, "INT4 (groups of 128)"),
         (formats.GPT_OSS_MXFP4, R9700, NO_AITER, "MXFP4, swigluoai (clamped at 7.0"),
         (formats.QUARK_MXFP4, MI300X, NO_AITER, "MXFP4"),
-        (formats.PACKED_MXFP4, MI355X, AITER, "MXFP4"),
+        (formats.PACKED_MXFP4, MI355X, NO_AITER, "MXFP4"),
         (formats.FP4_EXPERTS, MI300X, AITER, "MXFP4"),
         (formats.CHANNEL_FP8, MI300X, NO_AITER, "per-channel FP8"),
         (formats.QUARK_CHANNEL_FP8, MI355X, NO_AITER, "per-channel FP8"),
@@ -242,14 +243,114 @@ def test_the_report_says_when_fp4_activations_stay_in_16_bits(build):
     assert "they stay in 16 bits" in said(build(formats.QUARK_MXFP4).entry)
 
 
-def test_four_bit_weights_that_may_be_processed_already_stay_with_vllm(build):
-    served = build(formats.INT4, load_format="sharded_state")
-    assert served.entry.backend == "engine" and "--load-format sharded_state" in said(served.entry)
+@pytest.mark.parametrize("exponent", [-80, 40])
+def test_mxfp4_scales_of_any_size_give_the_right_answer(exponent, build):
+    served, call = build(formats.PACKED_MXFP4), inputs()
+    for name, scale in served.tensors.items():
+        if name.endswith("down_proj.weight_scale"):
+            scale.copy_(scale.int() + exponent)
+    assert worst_row(served.load()(*call), served.expected(*call)) < SIXTEEN_BIT
 
 
-def test_a_scale_that_would_be_misread_is_warned_of(build, caplog):
-    served = build(formats.GPT_OSS_MXFP4).load()
-    assert not warnings(caplog)
-    served.routed.w2_weight_scale.data[1, 2, 0] = 0xFF
-    served.routed.quant_method.process_weights_after_loading(served.routed)
-    assert "w2_weight_scale has a scale of NaN" in warnings(caplog)[0]
+def test_a_reload_that_the_captured_decoder_would_misread_is_refused(build):
+    from rocm_moe_plugin.engines.vllm import install
+
+    served = build(formats.PACKED_MXFP4).load()
+    install.planner.publish(log=False)
+    served.routed.w2_weight_scale.data[1, 2, 0] = 127 + 40
+    with pytest.raises(ValueError, match="w2_weight_scale now has a scale outside"):
+        served.routed.quant_method.process_weights_after_loading(served.routed)
+
+
+def test_compressed_tensors_mxfp4_goes_to_aiter_where_vllm_gives_it_that(build):
+    skip_before((0, 36), "emulates it")
+    assert "runs Aiter" in said(build(formats.PACKED_MXFP4, MI355X, AITER).entry)
+
+
+def test_strix_halo_keeps_vllms_hip_kernel(build, monkeypatch):
+    skip_before((0, 36), "has no such kernel")
+    build(formats.INT4)  # the platform must be in place before vLLM's layers are imported
+    module = "vllm.model_executor.layers.fused_moe.experts.rdna_hybrid_w4a16_moe"
+    monkeypatch.setattr(f"{module}.rdna_hybrid_w4a16_moe_kernel_available", lambda: True)
+    entry = build(formats.int4(128), replace(R9700, arch="gfx1151")).entry
+    assert entry.backend == "engine" and "runs RDNAHybridW4A16Experts" in said(entry)
+
+
+def test_a_model_that_wants_each_picks_result_gets_it_from_mxfp4_experts(build):
+    skip_before((0, 36), "has no route-major output")
+    served, call = build(formats.PACKED_MXFP4).load(), inputs()
+
+    def weigh_twice(results, out):
+        rows = results.gemm2_permuted[results.expanded_idx_to_permuted_idx]
+        out.copy_((2 * rows * results.expert_weights[..., None]).sum(1))
+
+    served.routed.quant_method.moe_kernel.fused_experts.post_gemm2_hook = weigh_twice
+    assert worst_row(served(*call), 2 * served.expected(*call)) < SIXTEEN_BIT
+
+
+@pytest.mark.parametrize("linear", ["auto", "off"])
+def test_a_direct_reload_may_leave_four_bit_experts_out(linear, build):
+    skip_before((0, 36), "reloads directly only from a weight transfer")
+    env = NO_AITER | {"VLLM_RELOAD_MODE": "direct", "ROCM_MOE_LINEAR": linear}
+    served, call = build(formats.INT4, env=env), inputs()
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.model_loader import reload, utils
+
+    holder, rest = torch.nn.Sequential(served.routed), (torch.device("cpu"),)
+    config = get_current_vllm_config().model_config
+    served.model.load_weights(served._as_loaded(*item) for item in served.tensors.items())
+    utils.process_weights_after_loading(holder, config, *rest)
+    reload.start_reload(holder)
+    reload.finish_reload(holder, config, *rest)
+    assert worst_row(served(*call), served.expected(*call)) < SIXTEEN_BIT
+
+
+def exporter(served, action, write):
+    from rocm_moe_plugin.engines.vllm.worker import _on_plain_weights
+
+    write.__name__ = action
+    return _on_plain_weights(SimpleNamespace(get_model=lambda: served.model), write)
+
+
+@pytest.mark.parametrize("plugin", ["auto", "off"])
+def test_exported_int4_experts_load_again_as_the_checkpoint_does(plugin, build, tmp_path):
+    skip_before((0, 31), "loads them transposed, so the export is refused")
+    served = build(formats.INT4).load()
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.model_loader import get_model_loader
+
+    def save():
+        get_model_loader(replace(config.load_config, load_format="sharded_state")).save_model(
+            served.model, config.model_config.model
+        )
+
+    config = get_current_vllm_config()
+    exporter(served, "save_sharded_state", save)()
+    original = build(formats.INT4, env=NO_AITER | {"ROCM_MOE_EXPERTS": "off"}).load()
+    env = NO_AITER | {"ROCM_MOE_EXPERTS": plugin}
+    again, config = (
+        build(formats.INT4, env=env, load_format="sharded_state"),
+        get_current_vllm_config(),
+    )
+    get_model_loader(config.load_config).load_weights(again.model, config.model_config)
+    again.routed.quant_method.process_weights_after_loading(again.routed)
+    torch.testing.assert_close(
+        again.routed.state_dict(), original.routed.state_dict(), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("quantization", "action"),
+    [
+        (formats.GPT_OSS_MXFP4, "save_sharded_state"),
+        (formats.GPT_OSS_MXFP4, "save_tensorized_model"),
+        (formats.INT4, "save_tensorized_model"),
+        (formats.INT4, "reload_weights"),
+    ],
+)
+def test_a_copy_that_vllm_would_misread_is_refused_before_it_starts(quantization, action, build):
+    written = []
+    copy = exporter(build(quantization).load(), action, lambda **_: written.append(1))
+    with pytest.raises(RuntimeError, match=f"refuses {action}.*ROCM_MOE_EXPERTS=off"):
+        copy(is_checkpoint_format=False)
+    assert not written

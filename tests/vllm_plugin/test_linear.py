@@ -1,8 +1,6 @@
 """The linear kernel inside real vLLM layers on the ROCm platform, with aiter's double."""
 
 import gc
-import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -173,12 +171,6 @@ def test_weights_that_stay_plain(options, reason, rocm):
     assert_answers(layer)
 
 
-def test_a_sparse_weight_transfer_keeps_weights_plain(rocm):
-    vllm = rocm(env=NO_AITER)
-    vllm.config.weight_transfer_config = SimpleNamespace(backend="sparse_nccl")
-    assert decision(vllm, vllm.linear()) == ("triton", "plain")
-
-
 @pytest.mark.parametrize(
     ("env", "options", "ours"),
     [
@@ -199,16 +191,6 @@ def test_switches(env, options, ours, rocm):
 def test_models_that_lay_out_their_own_weights_are_left_alone(rocm, monkeypatch):
     vllm = rocm()
     monkeypatch.setattr(type(vllm.config.model_config), "architecture", "DeepseekV4ForCausalLM")
-    assert not is_ours(vllm.linear())
-
-
-def test_both_ends_of_the_weight_cache_are_left_alone(rocm, monkeypatch):
-    vllm = rocm()
-    with monkeypatch.context() as daemon:
-        daemon.setitem(sys.modules, "vllm.model_executor.model_loader.weight_cache.daemon", sys)
-        assert not is_ours(vllm.linear())
-    assert is_ours(vllm.linear())
-    vllm.config.load_config.load_format = "ipc_cache"
     assert not is_ours(vllm.linear())
 
 

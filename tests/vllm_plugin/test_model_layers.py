@@ -11,7 +11,14 @@ import torch
 
 from harness import ignore_lists
 from harness.checkpoints import write_config
-from harness.families import ARCHITECTURES, BLOCK_FP8, family_config, listed_layers, local_name
+from harness.families import (
+    ARCHITECTURES,
+    BLOCK_FP8,
+    as_one_of_three_copies,
+    family_config,
+    listed_layers,
+    local_name,
+)
 from harness.machines import MI355X
 from harness.vllm_layers import AITER
 from rocm_moe_plugin.files import InputError
@@ -137,15 +144,6 @@ def test_each_family_on_six_ranks_that_hold_unequal_numbers_of_experts(
     vllm_config = start(config, tp=2, rank=rank % 2, enable_expert_parallel=True)
     as_one_of_three_copies(vllm_config, rank, monkeypatch)
     assert_same_layers(config, vllm_config, tp=2, ep=6, rank=rank)
-
-
-def as_one_of_three_copies(vllm_config, rank, monkeypatch):
-    from vllm.distributed import get_dp_group, get_ep_group
-
-    vllm_config.parallel_config.data_parallel_size = 3
-    for group, size, index in (get_dp_group(), 3, rank // 2), (get_ep_group(), 6, rank):
-        monkeypatch.setattr(group, "world_size", size)
-        monkeypatch.setattr(group, "rank_in_group", index)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -104,28 +104,52 @@ def test_a_linear_is_shared_with_aiters_gemm_on_vllms_own_weight(gpu, rocm, monk
         assert vllm.aiter.calls.count("gemm_a8w8_blockscale") == calls
 
 
+@pytest.fixture
+def raced_router(rocm, monkeypatch):
+    """Return a function that races a grouped router. `change` alters what vLLM's own returns."""
+
+    def run(env, rival, change=lambda weights, ids: (weights, ids)):
+        set_speeds(monkeypatch, {rival: lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
+        vllm = rocm(MI300X, env | {"ROCM_MOE_EXPERTS": "off"}, **TOKENS)
+
+        def torch_router(gating_output, topk, **_):  # in place of vLLM's, which would be compiled
+            scores, ids = gating_output.sigmoid().topk(topk)
+            return change(scores / scores.sum(1, keepdim=True), ids)
+
+        module = "vllm.model_executor.layers.fused_moe.router.grouped_topk_router"
+        monkeypatch.setattr(f"{module}.grouped_topk", torch_router)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        options = {"scoring_func": "sigmoid", "e_score_correction_bias": torch.zeros(32).float()}
+        layer = make_experts(vllm, 32, **GROUPED, **options)
+        return layer.router, finish_start_up(vllm, layer)["model.layers.0.mlp.experts"]
+
+    return run
+
+
 @pytest.mark.parametrize(("env", "rival"), [(AITER, "aiter"), (NO_AITER, "engine")])
-def test_the_router_changes_with_the_batch(env, rival, rocm, monkeypatch):
-    set_speeds(monkeypatch, {rival: lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
-    vllm = rocm(MI300X, env | {"ROCM_MOE_EXPERTS": "off"}, **TOKENS)
+def test_the_router_changes_with_the_batch(env, rival, raced_router, monkeypatch):
+    router, entry = raced_router(env, rival)
     from rocm_moe_plugin.engines.vllm import router as hook
 
-    def torch_router(gating_output, topk, **_):  # in place of vLLM's, which would be compiled
-        return gating_output.topk(topk)
-
-    module = "vllm.model_executor.layers.fused_moe.router.grouped_topk_router"
-    monkeypatch.setattr(f"{module}.grouped_topk", torch_router)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    bias = torch.zeros(32, dtype=torch.float32)
-    layer = make_experts(vllm, 32, **GROUPED, scoring_func="sigmoid", e_score_correction_bias=bias)
-    entry = finish_start_up(vllm, layer)["model.layers.0.mlp.experts"]
     assert [(s.first, s.last, s.backend) for s in entry.swaps] == [(1, 1, "triton")], said(entry)
-
     ran, run = [], hook.run_router
     monkeypatch.setattr(hook, "run_router", lambda *call: ran.append(call[0]) or run(*call))
     for tokens in 1, 3:
-        layer.router._compute_routing(x := logits(tokens, experts=32), x, None)
+        router._compute_routing(x := logits(tokens, experts=32), x, None)
     assert ran == ["triton", "aiter"][: 1 + (rival == "aiter")]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weights, ids: (weights * 1.02, ids),
+        lambda weights, ids: (weights, ids.where(ids != 7, 6)),
+    ],
+    ids=["one more factor", "one expert remapped"],
+)
+def test_a_router_that_vllm_computes_otherwise_stays_with_it(change, raced_router):
+    _, entry = raced_router(NO_AITER, "engine", change)
+    assert entry.backend == "engine" and "triton differs from vLLM" in said(entry)
 
 
 def test_the_race_leaves_vllms_workspace_empty_and_explain_recalls_it(

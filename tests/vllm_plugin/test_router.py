@@ -1,7 +1,7 @@
 """vLLM's real router classes on the ROCm platform, with aiter's double."""
 
 import functools
-import sys
+import itertools
 from contextlib import contextmanager
 
 import pytest
@@ -14,6 +14,7 @@ from harness.vllm_layers import AITER, DEEPSEEK, NO_AITER, backend, logits, make
 from rocm_moe_plugin.device import Device
 from rocm_moe_plugin.engines.planner import alone
 from rocm_moe_plugin.engines.policy import Situation
+from rocm_moe_plugin.topk.routing import Routing
 
 MI455X = Device("MI455X", "gfx1250", 256, (7, 2))
 UNBIASED_SOFTMAX = {"scoring_func": "softmax", "e_score_correction_bias": None}
@@ -118,17 +119,30 @@ def test_vllms_one_token_kernel_is_kept_where_vllm_would_use_it(rocm):
         assert vllm.aiter.calls == calls
 
 
-def test_long_softmax_batches_go_to_the_kernel_that_vllm_prefers(rocm, monkeypatch):
+@pytest.mark.parametrize(
+    ("experts", "options"),
+    [(32, UNBIASED_SOFTMAX), (288, {}), (384, {}), (64, {"scoring_func": "sqrtsoftplus"})],
+    ids=["softmax", "288 ungrouped", "384 ungrouped", "sqrtsoftplus"],
+)
+def test_aiters_router_is_not_brought_in_where_vllm_would_call_another(experts, options, rocm):
     vllm = rocm()
-    router, x = make_router(**UNBIASED_SOFTMAX), logits(3, experts=32)
-    assert_routes(route(router, x), x, None, 8, scoring="softmax")
-    assert backend(router) == "aiter"
-    if not vllm.is_older:  # which have no such limit
-        module, answer = sys.modules[type(router).__module__], (object(), object())
-        monkeypatch.setattr(module, "_AITER_TOPK_GATING_MAX_TOKENS", 2)
-        monkeypatch.setattr(module, "fused_topk", lambda **_: (*answer, None))
-        assert router._compute_routing(x, x, None) == answer
-        assert router._compute_routing(x, x[:2], None)[1].shape == (2, 8)
+    from rocm_moe_plugin.engines.vllm.router import plan_router
+
+    router, where = make_router(experts=experts, **options), torch.device("cpu")
+    entry = plan_router(vllm.planner, router, experts, where, vllm.config, alone)
+    assert entry.backend == "engine" and "row of NaNs" in dict(entry.passed_over)["aiter"]
+
+
+def test_it_knows_when_vllm_invents_groups_for_aiter(rocm):
+    rocm()
+    from vllm.model_executor.layers.fused_moe.router import fused_topk_bias_router as module
+
+    from rocm_moe_plugin.engines.vllm.policy import _invents_groups
+
+    if not (stock := getattr(module, "_aiter_can_use_biased_grouped_topk", None)):
+        pytest.skip("this vLLM sends them all there")
+    for experts, top_k in itertools.product(range(8, 520, 8), (2, 4, 6, 8)):
+        assert _invents_groups(Routing(experts, top_k)) == stock(experts, top_k), (experts, top_k)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +150,7 @@ def test_long_softmax_batches_go_to_the_kernel_that_vllm_prefers(rocm, monkeypat
     [
         (MI355X, "", {"scoring_func": "sqrtsoftplus"}, "engine"),  # vLLM's Triton kernel
         (MI355X, "triton", {"scoring_func": "sqrtsoftplus"}, "triton"),
-        (MI300X, "", {"scoring_func": "sqrtsoftplus"}, "aiter"),
+        (MI300X, "", {"scoring_func": "sqrtsoftplus"}, "engine"),
         (MI455X, "", DEEPSEEK, "engine"),  # aiter's, which we do not call on that GPU
         (MI300X, "", DEEPSEEK | UNBIASED_SOFTMAX, "engine"),  # aiter's grouped_topk
         (MI300X, "triton", DEEPSEEK | UNBIASED_SOFTMAX, "triton"),

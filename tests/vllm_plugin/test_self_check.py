@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from harness.machines import MI250X, MI355X, write_table
-from harness.oracles import assert_routes
 from harness.vllm_layers import (
     AITER,
     DEEPSEEK,
@@ -90,10 +89,8 @@ def test_aiter_is_not_used_if_its_gaps_cannot_be_filled(rocm, tables, monkeypatc
     assert_answers(layer, m=20)
 
 
-@pytest.mark.parametrize(("groups", "expected"), [({}, "sgl_kernel"), (DEEPSEEK, "engine")])
-def test_a_failed_triton_router_reaches_sgl_kernel_if_that_has_the_op(
-    groups, expected, rocm, monkeypatch
-):
+@pytest.mark.parametrize("groups", [{}, DEEPSEEK])
+def test_a_failed_triton_router_gives_way_to_vllms_own(groups, rocm, monkeypatch):
     vllm = rocm(MI250X)
     break_triton(monkeypatch, "topk")
     from rocm_moe_plugin.engines.planner import alone
@@ -101,11 +98,7 @@ def test_a_failed_triton_router_reaches_sgl_kernel_if_that_has_the_op(
 
     router, x = make_router(**groups), logits()
     plan_router(vllm.planner, router, 256, x.device, vllm.config, alone)
-    assert backend(router) == expected
-    if expected == "sgl_kernel":
-        sys.modules["sgl_kernel"].calls.clear()
-        assert_routes(route(router, x), x, router.e_score_correction_bias, 8)
-        assert sys.modules["sgl_kernel"].calls == ["topk_sigmoid"]
+    assert backend(router) == "engine"
 
 
 @pytest.fixture

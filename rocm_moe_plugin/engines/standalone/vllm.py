@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from ...gemm.problem import BLOCK, LinearProblem
 from ...gemm.weight import BlockScaleWeight
 from ...topk.outputs import empty_outputs, with_shared_columns
 from ...topk.problem import RouterProblem
-from ..patches import wrap
+from ..patches import applied, wrap
 from .kernel import Standalone, as_in_a_checkpoint
 
 
@@ -59,7 +59,7 @@ def router(problem: RouterProblem, bias: torch.Tensor | None) -> Standalone:
             e_score_correction_bias=bias,
             num_fused_shared_experts=routing.shared_experts,
         )
-    kernel = engine_kernel(routing, bias, device.describe(where).arch)
+    kernel = engine_kernel(built, routing, device.describe(where).arch)
     return Standalone(kernel, lambda x: built._compute_routing(x, x, None), True)
 
 
@@ -103,6 +103,7 @@ def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight
     from vllm.model_executor.layers.fused_moe import layer as factory
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
+    from ..vllm import compat
     from ..vllm.experts_choice import engine_kernel
 
     if problem.format != BLOCK_FP8 or problem.activation != SILU or problem.has_bias:
@@ -116,11 +117,9 @@ def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight
         ep_rank=ranks - 1,
         use_ep=ranks > 1,
     )
-    build = getattr(factory, "FusedMoEFactory", None) or factory.FusedMoE
+    build = compat.moe_factory()
     patch = wrap(factory, "make_parallel_config", lambda *_, **__: parallel)
-    with _building(where), ExitStack() as stack:
-        patch.apply()
-        stack.callback(patch.undo)
+    with _building(where), applied([patch]):
         _config().compilation_config.static_forward_context.clear()
         _config().scheduler_config.max_num_batched_tokens = problem.max_tokens
         layer = build(

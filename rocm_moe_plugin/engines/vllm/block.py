@@ -6,12 +6,15 @@ them. Only if it is to serve some batch size is the model changed, before vLLM t
 
 from __future__ import annotations
 
+import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from vllm.forward_context import set_forward_context
+from vllm.distributed import get_tp_group
+from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ...formats.spec import BLOCK_FP8
@@ -19,18 +22,28 @@ from ...formats.weight import Weight
 from ...models.families import served_family
 from ...moe.dispatch import run_moe
 from ...moe.layer import MoeWeights
+from ...moe.operator import MOE
+from ...moe.self_check import block_margins
 from ...report import left_to_engine
 from ...selection import ENGINE
 from ...tensors import dtype_name
 from .. import block_policy
+from ..attempt import attempt
 from ..block_policy import Block, Part, Parts
-from ..patches import Patch, require
+from ..patches import Patch, applied, require, set_on
 from ..planner import PLANS, Gather, Planner
-from . import cache_key, policy, weights
+from . import cache_key, compat, policy, weights
 from .experts_choice import served_experts
 from .experts_kernel import as_weight
-from .layer_facts import compute_device, is_resident, linear_kernel, values_name
-from .router import correction_bias, padding_mask
+from .layer_facts import (
+    compute_device,
+    correction_bias,
+    is_resident,
+    linear_kernel,
+    routing_of,
+    values_name,
+)
+from .router import padding_mask
 
 # Their forward is the gate, if the runner does not hold it, and then the runner.
 _MODULES = ("DeepseekV2MoE", "Glm4MoE", "GraniteMoeMoE", "MiniMaxM2MoE")
@@ -53,34 +66,43 @@ def plan_blocks(
     for name, module in model.named_modules():
         if type(module).__name__ not in _MODULES:
             continue
-        where = compute_device(module.gate.weight.device)
-        posed = off or _refusal(module, vllm_config) or _pose(planner, module)
-        decision = planner.plan_block(posed, where, gather)
-        if isinstance(decision, str):
-            planner.report.layers[name] = left_to_engine("block", block_policy.SHAPE, decision)
-            continue
-        assert isinstance(posed, Block)
-        planner.report.layers[name] = decision.entry
-        blocks.append(block := ServedBlock(module, posed, decision.key, vllm_config))
-        if is_resident(block.weights().w13.data):
-            planner.enter(decision, name, block.bind)
+        plan = functools.partial(_plan, planner, name, module, vllm_config, off)
+        if isinstance(block := attempt(planner, "the block", plan, gather), str):
+            planner.report.layers[name] = left_to_engine("block", block_policy.SHAPE, block)
+        else:
+            blocks.append(block)
     return blocks
+
+
+def _plan(
+    planner: Planner, name: str, module: Any, vllm_config: Any, off: str | None, gather: Gather
+) -> ServedBlock | str:
+    if isinstance(posed := off or _refusal(module, vllm_config) or _pose(planner, module), str):
+        return posed
+    where = compute_device(module.gate.weight.device)
+    decision = planner.plan(MOE, posed.problem, posed.kernel, where, gather)
+    planner.report.layers[name] = decision.entry
+    block = ServedBlock(module, posed, decision.key, vllm_config)
+    if is_resident(block.weights().w13.data):
+        planner.enter(decision, name, block.bind, compared=block.bind_module, margin=block.margins)
+    return block
 
 
 def _refusal(module: Any, vllm_config: Any) -> str | None:
     runner, parallel = module.experts, module.experts.moe_config.moe_parallel_config
-    if type(runner) is not MoERunner:
-        return f"the model runs it through its own {type(runner).__name__}"
+    for part, plain in (runner, MoERunner), (runner.routed_experts, RoutedExperts):
+        if type(part) is not plain:
+            return f"the model runs it through its own {type(part).__name__}"
     if parallel.dp_size > 1 or parallel.pcp_size > 1 or runner.moe_config.is_sequence_parallel:
         return "tokens are exchanged between ranks after the gate"
     if parallel.enable_eplb:
         return "EPLB maps the router's picks"
-    if getattr(vllm_config.model_config, "enable_return_routed_experts", False):
+    if compat.records_routing(vllm_config) or runner.router.capture_fn is not None:
         return "--enable-return-routed-experts records the router's picks"
     if vllm_config.lora_config:
         return "LoRA is enabled"
     gate = module.gate
-    if getattr(gate, "bias", None) is not None or gate.weight.element_size() < 2:
+    if gate.bias is not None or gate.weight.element_size() < 2:
         return "its gate is quantised or has a bias"
     if gate.weight.shape[1] != runner.moe_config.hidden_dim:
         return "vLLM pads the experts' input"
@@ -89,7 +111,7 @@ def _refusal(module: Any, vllm_config: Any) -> str | None:
 
 def _shared(module: Any) -> list[Any]:
     """Return the shared expert's two linears, if the block has one."""
-    mlp = getattr(module, "shared_experts", None)
+    mlp = module.shared_experts if module.experts._shared_experts else None
     return [] if mlp is None else [mlp.gate_up_proj, mlp.down_proj]
 
 
@@ -98,14 +120,14 @@ def _pose(planner: Planner, module: Any) -> Block | str:
     router = getattr(runner.router, "rocm_moe_plan", None)
     parts = Parts(
         router and router.part,
-        Part(experts.problem, PLANS[experts.plan]) if experts and not experts.refusal() else None,
+        Part(experts.problem, PLANS[experts.plan]) if experts and experts.is_fusable else None,
         [_linear_part(linear_kernel(layer)) for layer in _shared(module)],
         dtype_name(module.gate.weight.dtype),
     )
     if isinstance(block := block_policy.pose_block(parts, planner.settings), str):
         return block
     stacked = block.problem.routing.shared_experts  # then the runner scales their part too
-    if stacked != getattr(runner.router, "num_fused_shared_experts", 0):
+    if stacked != routing_of(runner.router, block.problem.routing.experts).shared_experts:
         return "its router does not pick the fused shared experts"
     return block_policy.rescaled(block, runner.routed_scaling_factor, shared_too=bool(stacked))
 
@@ -128,14 +150,20 @@ class ServedBlock:
         """Move the gate, the scale and the final add from the traced graph into vLLM's MoE op."""
         if PLANS[self.key].backends == {ENGINE}:
             return
-        runner, one_output = self.runner, types.SimpleNamespace(_shared_experts=None)
         spans = PLANS[self.key].spans(self.problem.max_tokens)
         self._unreserved = max((m[-1] for m, step in spans if step.backend == ENGINE), default=0)
-        runner._forward_impl, runner.routed_scaling_factor = self, 1.0
-        runner._forward_entry = MoERunner._select_forward(one_output)
+        for patch in self._patches():
+            patch.apply()
+        cache_key.traced[self.runner.layer_name] = "fused block"
+
+    def _patches(self) -> Iterator[Patch]:
+        runner, one_output = self.runner, types.SimpleNamespace(_shared_experts=None)
+        yield set_on(runner, "_forward_impl", self)
+        yield set_on(runner, "routed_scaling_factor", 1.0)
+        yield set_on(runner, "_forward_entry", MoERunner._select_forward(one_output))
         if runner.gate is None:
-            self.module.forward = types.MethodType(_forward_without_gate, self.module)
-        cache_key.traced[runner.layer_name] = "fused block"
+            forward = types.MethodType(_forward_without_gate, self.module)
+            yield set_on(self.module, "forward", forward)
 
     def __call__(self, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         step, router = PLANS[self.key].at(len(x)), self.runner.router
@@ -143,13 +171,13 @@ class ServedBlock:
             # vLLM locks its workspace at the size that its first runs took, and they may be ours.
             self._unreserved = 0
             self._unfused(x.new_zeros(tokens, x.shape[1]))
-        if step.backend == ENGINE:
+        if step.backend == ENGINE or router.capture_fn is not None:  # vLLM binds that late
             return self._unfused(x)
         padding = padding_mask(router, len(x))
         return run_moe(step.backend, x, self.weights(), self.problem.routing, padding, step.launch)
 
     def _unfused(self, x: torch.Tensor) -> torch.Tensor:
-        logits = _logits(self.module.gate, x) if self.runner.gate is None else x
+        logits = compat.gate_logits(self.module.gate, x) if self.runner.gate is None else x
         if self.problem.shared_layouts:
             shared, routed = self.stock(x, logits, x)
             return torch.add(shared, routed, alpha=self.scale)
@@ -187,12 +215,23 @@ class ServedBlock:
 
         return call
 
+    def bind_module(self, x: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Return a call of the model's own module, untouched if the plan is all the engine's.
 
-def _logits(gate: Any, x: torch.Tensor) -> torch.Tensor:
-    if isinstance(gate, torch.nn.Linear):  # GLM-4's, in older releases
-        return gate(x.to(gate.weight.dtype))
-    logits, _ = gate(x)
-    return logits
+        It leaves out the all-reduce, since other ranks are busy with other layers.
+        """
+
+        def call() -> torch.Tensor:
+            patches = [set_on(get_tp_group(), "all_reduce", lambda summand: summand)]
+            patches += self._patches() if PLANS[self.key].backends != {ENGINE} else ()
+            with applied(patches), set_forward_context(None, self.vllm_config, num_tokens=len(x)):
+                get_forward_context().all_moe_layers = None  # or it takes this for the first layer
+                return self.module(x)
+
+        return call
+
+    def margins(self, x: torch.Tensor) -> torch.Tensor:
+        return block_margins(x, self.weights(), self.problem.routing)
 
 
 def _linear_weight(layer: Any, layout: str) -> Weight:

@@ -1,14 +1,36 @@
 """What differs in older releases of vLLM. Importing this imports neither vLLM nor torch.
 
 Each workaround says which release retires it: it goes once that is the oldest that we support.
+A name that is missing from any later release is an error, never a feature that is switched off.
 """
 
 from __future__ import annotations
 
+import inspect
+import os
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 from ..patches import MissingSeamError
+
+_ABSENT = object()
+# By the release that brought them, names and what each amounts to in the releases before it.
+_ADDED: dict[str, dict[str, Any]] = {
+    "0.30": {"bias_vl": None},
+    "0.31": {"aux_output_config": None, "skip_padding": False},
+    "0.32": {"activation_key": None},
+    "0.33": {"monokernel": False, "post_gemm2_hook": None, "use_bpreshuffle": False},
+    "0.34": {
+        "_flat_sigmoid_bias_topk_is_profitable": lambda *call: False,
+        "begin_direct_reload": None,
+        "lifecycle": SimpleNamespace(),
+    },
+    "0.35": {"masks_padding": None},
+    "0.36": {"model_share_config": None},
+}
+# Retired by 0.36.
+DAEMON_MODULES = "vllm.preload.daemon", "vllm.model_executor.model_loader.weight_cache.daemon"
 
 # Tuning files hold these names for ever. The classes are looked up by them until 0.36.
 _FORMER_NAMES = {
@@ -22,13 +44,38 @@ _FORMER_NAMES = {
     "BlockWiseTorchFp8LinearKernel": "BlockWiseTorchFP8ScaledMMLinearKernel",
     "MarlinFp8LinearKernel": "MarlinFP8ScaledMMLinearKernel",
     "FlashInferFp8DeepGemmDynamicBlockLinearKernel": (
-        "FlashInferFp8DeepGemmDynamicBlockScaledKernel"
+        "FlashInferFp8DeepGEMMDynamicBlockScaledKernel"
     ),
     # Once, one class ran aiter's experts in every format.
     **dict.fromkeys(
         ("AiterFp8BlockExperts", "AiterFp8ChannelExperts", "AiterMxfp4Experts"), "AiterExperts"
     ),
 }
+
+
+def version() -> Any:
+    """Return vLLM's version, or the one that ROCM_MOE_ENGINE_VERSION states."""
+    from packaging.version import InvalidVersion, Version
+
+    stated = os.environ.get("ROCM_MOE_ENGINE_VERSION", "").strip()
+    try:
+        return Version(stated or import_module("vllm").__version__)
+    except InvalidVersion:  # "dev"
+        return Version("0")
+
+
+def read(owner: Any, name: str) -> Any:
+    """Return an attribute of one of vLLM's objects.
+
+    If it is missing, raise `MissingSeamError`, unless this build may predate it.
+    """
+    if (found := getattr(owner, name, _ABSENT)) is not _ABSENT:
+        return found
+    own = version()
+    for first, names in _ADDED.items():
+        if name in names and own < type(own)(first):  # as a nightly of `first` is
+            return names[name]
+    raise MissingSeamError(f"vLLM {own} has no {name}")
 
 
 def other_names(kernel: str) -> tuple[str, ...]:
@@ -44,3 +91,57 @@ def linear_class(name: str) -> Any:
         if hasattr(kernels, known):
             return getattr(kernels, known)
     raise MissingSeamError(f"{kernels.__name__} has no {name}")
+
+
+def choose_linear_kernel(config: Any, listed: dict[Any, list[type]]) -> type:
+    """Return vLLM's choice among block-FP8 linear kernels. Retired by 0.30."""
+    choose = import_module("vllm.model_executor.kernels.linear").choose_scaled_mm_linear_kernel
+    named = "quantization" in inspect.signature(choose).parameters
+    return choose(config, listed, **{"quantization": "fp8_block_w8a8"} if named else {})
+
+
+def forbids_relayout(layer: Any) -> bool:
+    """Whether a linear has the mark that only 0.30 sets. Retired by 0.31."""
+    return getattr(layer, "skip_weight_relayout", False)
+
+
+def records_routing(vllm_config: Any) -> bool:
+    """Whether --enable-return-routed-experts is set. Retired by 0.31."""
+    holder = read(vllm_config, "aux_output_config") or vllm_config.model_config
+    return read(holder, "enable_return_routed_experts")
+
+
+def masks_padding(router: Any, module: Any, *, aiter: bool) -> bool:
+    """Whether a router, defined in `module`, gives padding rows id -1. Retired by 0.35."""
+    if (masks := read(router, "masks_padding")) is not None:
+        return masks
+    if type(router).__name__ == "GroupedTopKRouter":
+        return read(router, "skip_padding")
+    masks = hasattr(module, "_get_padding_mask") or hasattr(module, "get_moe_padding_mask")
+    return masks and not aiter
+
+
+def gate_logits(gate: Any, x: Any) -> Any:
+    """Return an MoE gate's result. GLM-4's was a plain `Linear`. Retired by 0.31."""
+    if type(gate).__module__.startswith("torch."):
+        return gate(x.to(gate.weight.dtype))
+    logits, _ = gate(x)
+    return logits
+
+
+def experts_class(method: Any) -> type:
+    """Return the experts that a four-bit method has chosen. Retired by 0.27."""
+    if hasattr(method, "experts_cls") or version().release >= (0, 27):
+        return read(method, "experts_cls")
+    return import_module("vllm.model_executor.layers.fused_moe").TritonWNA16Experts
+
+
+def is_transposed(values: Any) -> bool:
+    """Whether INT4 values were loaded as [E, K / 8, N]. Retired by 0.31."""
+    return getattr(values, "is_transposed", False)  # a wrong guess fails the check of the shapes
+
+
+def moe_factory() -> Any:
+    """Return the function that builds an MoE layer. Retired by 0.27."""
+    module = import_module("vllm.model_executor.layers.fused_moe.layer")
+    return getattr(module, "FusedMoEFactory", None) or module.FusedMoE

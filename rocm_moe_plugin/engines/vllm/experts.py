@@ -18,7 +18,7 @@ from ...formats.spec import BLOCK, BLOCK_FP8_BY_SIZE, CHANNEL_FP8, WeightFormat
 from ..patches import Patch, wrap
 from ..planner import Planner
 from . import four_bit, policy
-from .experts_choice import choose, decline
+from .experts_choice import choose, decline, guarded
 
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
 _SELECTOR = "select_fp8_moe_backend"
@@ -41,11 +41,17 @@ def _select(
     planner: Planner, stock: Any, config: Any, weight_key: Any, activation_key: Any, **options: Any
 ) -> tuple[Fp8MoeBackend, type | None]:
     backend, cls = stock(config, weight_key, activation_key, **options)
-    if backend == Fp8MoeBackend.NONE:
-        decline(config, "vLLM runs no FP8 kernel on these weights")
-    elif (spec := _format(weight_key, activation_key)) is None:
-        decline(config, policy.OTHER_FORMAT)
-    elif ours := choose(planner, config, spec, cls):
+
+    def decide() -> type | None:
+        if backend == Fp8MoeBackend.NONE:
+            decline(config, "vLLM runs no FP8 kernel on these weights")
+        elif spec := _format(weight_key, activation_key):
+            return choose(planner, config, spec, cls)
+        else:
+            decline(config, policy.OTHER_FORMAT)
+        return None
+
+    if ours := guarded(planner, config, decide):
         return backend if issubclass(ours, cls) else Fp8MoeBackend.TRITON, ours
     return backend, cls
 

@@ -21,23 +21,28 @@ from vllm.platforms import current_platform
 from ...device import Device
 from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
-from ...formats.spec import BLOCK_FP8, WeightFormat
+from ...formats.spec import BLOCK_FP8, MXFP4, WeightFormat
 from ...libraries import missing
 from ...report import Entry, left_to_engine
-from ...selection import ENGINE, EngineKernel
+from ...selection import EngineKernel
+from ..attempt import attempt
 from ..planner import Planner
-from . import policy
+from . import policy, weights
 from .experts_kernel import ServedExperts, experts_class
 from .layer_facts import (
     activation_of,
     compute_device,
+    engine_refusal,
     experts_problem,
     fused_shared_experts,
     is_resident,
     layer_of,
+    relayout_refusal,
     values_name,
     values_of,
 )
+
+SHAPE = "routed experts"  # in the report, for a layer that could not be read
 
 
 def choose(
@@ -54,30 +59,35 @@ def choose(
         problem = replace(problem, quantized_input=False)
     if layer_of(config).apply_router_weight_on_input:  # each kernel wants that done its own way
         engine = replace(engine, layout=None)
+    if reason := relayout_refusal(get_current_vllm_config()):
+        if engine.layout is None or spec.is_four_bit:
+            decline(config, reason, spec)
+            return None
+        engine = replace(engine, prepares=True)
     decision = planner.plan(EXPERTS, problem, engine, where)
     config.rocm_moe_entry, config.rocm_moe_decision = decision.entry, decision
-    if decision.plan.shared:
-        return experts_class(stock, problem, decision.key)
-    if decision.plan.backend == ENGINE:
+    if not decision.race:
         return None
-    return experts_class(TritonExperts, problem, decision.key)
+    if spec.is_four_bit or not decision.plan.shared:
+        weights.mark_relaid(layer_of(config), as_loaded=spec != MXFP4)
+    return experts_class(stock if decision.plan.shared else TritonExperts, problem, decision.key)
 
 
 def enter(planner: Planner, name: str, routed: Any) -> None:
     """Offer a layer's loaded experts to the start-up race."""
     experts, config = served_experts(routed), routed.moe_config
-    if experts is None or experts.refusal() or not config.rocm_moe_decision.race:
+    if experts is None or experts.refusal():
         return
     local = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), experts)  # so no collective
     w13, w2 = (values_of(routed, part) for part in ("w13", "w2"))
     options = {"activation": routed.activation, "apply_router_weight_on_input": False}
     options |= {"global_num_experts": routed.global_num_experts, "expert_map": routed.expert_map}
 
-    def bind(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> Callable[[], Any]:
+    def bind(x: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor) -> Callable[[], Any]:
         if shared := fused_shared_experts(config):  # every token picks them, in the last columns
             ids = ids.sort().values
             ids[:, -shared:] = torch.arange(len(w13) - shared, len(w13), device=ids.device)
-        return functools.partial(local.apply, x, w13, w2, weights, ids, **options)
+        return functools.partial(local.apply, x, w13, w2, scores, ids, **options)
 
     if is_resident(getattr(routed, values_name(routed, "w13"))):
         planner.enter(config.rocm_moe_decision, name, bind)
@@ -90,7 +100,11 @@ def decline(config: Any, reason: str, spec: WeightFormat = BLOCK_FP8) -> None:
 
 def config_refusal(config: Any, spec: WeightFormat, stock: Any, named: str | None) -> str | None:
     """Return why experts with this configuration must stay with `stock`, vLLM's class."""
-    parallel = config.moe_parallel_config
+    parallel, vllm_config = config.moe_parallel_config, get_current_vllm_config()
+    if reason := engine_refusal(vllm_config):
+        return reason
+    if layer_of(config) is None:
+        return "the model builds their quantisation method itself"
     if activation_of(config) is None:
         return f"it has no kernel for this {config.activation.value} activation"
     if config.is_lora_enabled:
@@ -101,7 +115,9 @@ def config_refusal(config: Any, spec: WeightFormat, stock: Any, named: str | Non
         return f"--moe-backend {config.moe_backend}"
     if parallel.use_ep and fused_shared_experts(config):
         return policy.SHARED_UNDER_EP
-    elastic = get_current_vllm_config().parallel_config.enable_elastic_ep
+    elastic = vllm_config.parallel_config.enable_elastic_ep
+    if elastic and spec.is_four_bit:
+        return "elastic expert parallelism rebuilds four-bit experts on vLLM's own tensors"
     if elastic and config.rocm_aiter_fmoe_enabled:
         return "elastic expert parallelism is set up for aiter"
     if stock is TritonExperts and spec == BLOCK_FP8:  # what surrounds it suits our subclass
@@ -140,3 +156,12 @@ def served_experts(routed: Any) -> ServedExperts | None:
     """Return the object that runs a layer's experts, if it is ours."""
     experts = getattr(getattr(routed.quant_method, "moe_kernel", None), "fused_experts", None)
     return experts if isinstance(experts, ServedExperts) else None
+
+
+def guarded(planner: Planner, config: Any, decide: Callable[[], type | None]) -> type | None:
+    """Return what `decide` does. If it raises, note that for the report, and return None."""
+    ours = attempt(planner, "an MoE layer's experts", lambda _: decide())
+    if isinstance(ours, str):
+        config.rocm_moe_entry = left_to_engine("experts", SHAPE, ours)
+        return None
+    return ours

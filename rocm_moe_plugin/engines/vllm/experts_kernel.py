@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
@@ -15,15 +16,19 @@ from ...formats.fp4 import Fp4Weight
 from ...formats.int4 import Int4Weight
 from ...formats.spec import CHANNEL_FP8, MXFP4, WeightFormat
 from ...formats.weight import Weight
-from ...selection import ENGINE
+from ...selection import ENGINE, Step
+from ..mxfp4_scales import SCALES
 from ..planner import PLANS
+from . import compat
 from .layer_facts import layer_of
+
+_OUTPUTS = "vllm.model_executor.layers.fused_moe.moe_output"
 
 
 def as_weight(spec: WeightFormat, data: torch.Tensor, scale: torch.Tensor, layout: str) -> Weight:
     """Return a view of a layer's parameters as one of our weights."""
     if spec == MXFP4:
-        return Fp4Weight(data, scale, None, spec.name, small_scales=True)
+        return Fp4Weight(data, scale, None, spec.name, small_scales=SCALES.small)
     if spec.is_four_bit:
         return Int4Weight(data.view(torch.int32), scale)
     if spec == CHANNEL_FP8:
@@ -50,9 +55,16 @@ class ServedExperts:
 
     def refusal(self) -> str | None:
         """Return why vLLM's kernel must run after all. Models ask for these things late."""
-        if getattr(self, "post_gemm2_hook", None) or getattr(self, "_lora_context", None):
+        if self._wants_each_result() and (PLANS[self.plan].shared or self.problem.format.is_fp8):
             return "the model wants each expert's own result"
         return self._fp8_refusal if self.problem.format.is_fp8 else None
+
+    def _wants_each_result(self) -> bool:
+        return compat.read(self, "post_gemm2_hook") is not None
+
+    @property
+    def is_fusable(self) -> bool:
+        return not (self._wants_each_result() or self.refusal())
 
     @functools.cached_property
     def _fp8_refusal(self) -> str | None:
@@ -86,26 +98,45 @@ class ServedExperts:
         return layer_of(self.moe_config)._expert_map if is_mask else given
 
     def apply(self, output: torch.Tensor, hidden_states: torch.Tensor, **call: Any) -> Any:
-        plan, config, spec = PLANS[self.plan], self.quant_config, self.problem.format
-        step = plan.at(len(hidden_states))
+        step = PLANS[self.plan].at(len(hidden_states))
         if step.backend == ENGINE or self.refusal():
             return self._stock.apply(output, hidden_states, **call)
         weights = call["topk_weights"].float()  # and int32 ids: the self-check compiled for those
         if call["apply_router_weight_on_input"]:  # vLLM has applied them
             weights = torch.ones_like(weights)
+        if self._wants_each_result():
+            self._run_each_pick(step, hidden_states, call, output)
+        else:
+            self._run(step, hidden_states, weights, call, output)
+        return None
+
+    def _run(
+        self, step: Step, x: torch.Tensor, weights: torch.Tensor, call: Any, out: torch.Tensor
+    ) -> None:
+        config, spec, layout = self.quant_config, self.problem.format, PLANS[self.plan].layout
         run_experts(
             step.backend,
-            hidden_states,
+            x,
             call["a1q_scale"],
-            as_weight(spec, call["w1"], config.w1_scale, plan.layout),
-            as_weight(spec, call["w2"], config.w2_scale, plan.layout),
+            as_weight(spec, call["w1"], config.w1_scale, layout),
+            as_weight(spec, call["w2"], config.w2_scale, layout),
             weights,
             call["topk_ids"].int(),
             self.local_ids(call["expert_map"]),
-            output,
+            out,
             step.launch,
             activation=self.problem.activation,
             w13_bias=config.w1_bias,
             w2_bias=config.w2_bias,
         )
-        return None
+
+    def _run_each_pick(self, step: Step, x: torch.Tensor, call: Any, out: torch.Tensor) -> None:
+        """Give the model's hook each pick's unweighted result, where no kernel of vLLM's can."""
+        ids, outputs = call["topk_ids"], import_module(_OUTPUTS)
+        each = x.new_empty(ids.shape[1], *x.shape)
+        for slot, only in enumerate(torch.eye(ids.shape[1], dtype=torch.bool, device=x.device)):
+            alone = call | {"topk_ids": ids.where(only, -1)}
+            self._run(step, x, torch.ones_like(ids, dtype=torch.float32), alone, each[slot])
+        routed = call["topk_weights"], ids, self.local_ids(call["expert_map"])
+        results = outputs.route_major_moe_output(each.transpose(0, 1).contiguous(), *routed)
+        self._stock._run_post_gemm2_hook(results, out)

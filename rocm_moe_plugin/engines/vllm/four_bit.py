@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import os
-from contextlib import ExitStack
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -26,15 +25,16 @@ from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.utils import replace_parameter
 
-from ...formats.fp4 import warn_of_large_scales
 from ...formats.spec import INT4_BY_GROUP, MXFP4, PLAIN, WeightFormat
-from ..patches import Patch, wrap
+from ..mxfp4_scales import SCALES
+from ..patches import Patch, applied, wrap
 from ..planner import Planner
-from . import policy, weights
-from .experts_choice import choose, decline
+from . import compat, policy, weights
+from .experts_choice import choose, decline, guarded
 from .experts_kernel import as_weight
-from .layer_facts import loader_refusal, remember_layer, values_name, values_of
+from .layer_facts import remember_layer, values_name, values_of
 
+_QUANTIZATION = "vllm.model_executor.layers.quantization"
 _MXFP4_SELECTORS = (  # by the module that has imported each
     ("mxfp4", "select_mxfp4_moe_backend"),
     ("mxfp4", "select_deepseek_v4_mxfp4_moe_backend"),
@@ -55,8 +55,10 @@ def _stored(method: Any, quant_config: Any) -> Stored | str | None:
     The class must be the very one: a model's own subclass may do anything with the weights.
     """
     match type(method).__name__:
-        case "GptOssMxfp4MoEMethod" | "Mxfp4MoEMethod":  # the second: DeepSeek-V4, Kimi-K3
-            return Stored(MXFP4, 8 if getattr(method, "activation_key", None) else 16)
+        case "GptOssMxfp4MoEMethod":
+            return Stored(MXFP4)
+        case "Mxfp4MoEMethod" | "PackedMxfp4MoEMethod" | "CompressedTensorsW4A8Mxfp4MoEMethod":
+            return Stored(MXFP4, 8 if compat.read(method, "activation_key") else 16)
         case "QuarkOCP_MX_MoEMethod" if method.weight_dtype == "mxfp4":
             return Stored(MXFP4, {None: 16, "mxfp4": 4}.get(method.input_dtype, 8))
         case "CompressedTensorsW4A4Mxfp4MoEMethod":
@@ -92,17 +94,25 @@ def _get_quant_method(
         method, refused = build(), None
     except NotImplementedError as error:  # if it has no MXFP4 kernel for this GPU, we may have
         method, refused = _build_with_no_kernel(build), error
-    stored, ours = _stored(method, quant_config), None
-    if isinstance(stored, str):
-        decline(moe_config, stored)
-    elif stored and (reason := _refusal(layer, stored)):
-        decline(moe_config, reason, stored.format)
-    elif stored:
-        own = None if refused else _experts_cls(method)
-        ours = choose(planner, moe_config, stored.format, own, stored.input_bits)
+
+    def decide() -> type | None:
+        stored = _stored(method, quant_config)
+        if isinstance(stored, str):
+            decline(moe_config, stored)
+        elif stored and (reason := _refusal(layer, stored)):
+            decline(moe_config, reason, stored.format)
+        elif stored:
+            own = None if refused else compat.experts_class(method)
+            return choose(planner, moe_config, stored.format, own, stored.input_bits)
+        return None
+
+    ours = guarded(planner, moe_config, decide)
     if ours:
         method.__class__, method.experts_cls = _served_class(method.__class__), ours
         method.mxfp4_backend = Mxfp4MoeBackend.EMULATION  # if a model asks: bytes as loaded
+        config = get_current_vllm_config()
+        updates = config.weight_transfer_config is not None
+        method.scales_may_change = updates or config.parallel_config.enable_eplb
     elif refused:
         entry = getattr(moe_config, "rocm_moe_entry", None)
         reasons = "; ".join(entry.remarks()) if entry else policy.OTHER_FORMAT
@@ -111,28 +121,22 @@ def _get_quant_method(
 
 
 def _build_with_no_kernel(build: Any) -> Any:
-    with ExitStack() as stack:
-        for module, name in _MXFP4_SELECTORS:
-            owner = import_module(f"vllm.model_executor.layers.quantization.{module}")
-            lenient = wrap(owner, name, lambda *_, **__: (Mxfp4MoeBackend.EMULATION, None))
-            lenient.apply()
-            stack.callback(lenient.undo)
+    lenient = (
+        wrap(import_module(f"{_QUANTIZATION}.{module}"), name, _select_no_kernel)
+        for module, name in _MXFP4_SELECTORS
+    )
+    with applied(lenient):
         return build()
 
 
-def _experts_cls(method: Any) -> type:
-    if hasattr(method, "experts_cls"):
-        return method.experts_cls
-    # Older releases call this class's INT4 kernel without choosing.
-    return import_module("vllm.model_executor.layers.fused_moe").TritonWNA16Experts
+def _select_no_kernel(*_: Any, **__: Any) -> tuple[Mxfp4MoeBackend, None]:
+    return Mxfp4MoeBackend.EMULATION, None
 
 
 def _refusal(layer: Any, stored: Stored) -> str | None:
     seams = "_get_quant_method", "forward_modular"
     if any(getattr(type(layer), name) is not getattr(RoutedExperts, name) for name in seams):
         return f"the model runs them through its own {type(layer).__name__}"
-    if reason := loader_refusal(get_current_vllm_config()):
-        return reason
     return policy.POLICY.inputs_refusal(os.environ) if stored.input_bits < 16 else None
 
 
@@ -145,6 +149,7 @@ class ServedMethod(FusedMoEMethodBase):
     """All that a quantisation method does once its weights are loaded."""
 
     experts_cls: Any
+    scales_may_change: bool  # while graphs hold the kernels
     is_monolithic = skip_forward_padding = has_unpadded_output = False
     supports_pre_processed_weights = False  # the weight cache's would be in another layout
     supports_eplb = True
@@ -155,14 +160,16 @@ class ServedMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         for name in "w13", "w2":
             values, scale = values_name(layer, name), f"{name}_weight_scale"
-            if getattr(getattr(layer, values), "is_transposed", False):  # INT4, in older releases
+            if compat.is_transposed(getattr(layer, values)):
+                weights.mark_relaid(layer, as_loaded=False)
                 replace_parameter(layer, values, getattr(layer, values).data.mT.contiguous())
                 replace_parameter(layer, scale, getattr(layer, scale).data.mT)
             weights.prepare_scale(layer, scale)
             parts = getattr(layer, values).data, getattr(layer, scale).data
             as_weight(self.experts_cls.problem.format, *parts, PLAIN).check(name)
             if self.experts_cls.problem.format == MXFP4:
-                warn_of_large_scales(parts[1], f"{layer.layer_name}.{scale}")
+                may_change = self.scales_may_change
+                SCALES.inspect(parts[1], f"{layer.layer_name}.{scale}", may_change=may_change)
         config = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         tables = layer._expert_routing_tables()
         prepare = maybe_make_prepare_finalize(self.moe, config, tables, allow_new_interface=True)
@@ -178,8 +185,8 @@ class ServedMethod(FusedMoEMethodBase):
             weight_dtype="mxfp4" if spec == MXFP4 else "int4",
             w1_scale=layer.w13_weight_scale,
             w2_scale=layer.w2_weight_scale,
-            w1_bias=getattr(layer, "w13_bias", None),
-            w2_bias=getattr(layer, "w2_bias", None),
+            w1_bias=layer.w13_bias if self.moe.has_bias else None,
+            w2_bias=layer.w2_bias if self.moe.has_bias else None,
         )
 
     def apply(

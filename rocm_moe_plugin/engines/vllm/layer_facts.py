@@ -16,11 +16,10 @@ from ...experts.problem import ExpertsProblem
 from ...formats.spec import BLOCK, BLOCK_FP8, MXFP4, SILU, Activation, WeightFormat
 from ...gemm.problem import LinearProblem
 from ...gemm.triton_launch import LARGEST_BUCKET
-from ...settings import Settings
 from ...tensors import dtype_name
 from ...topk.routing import Routing
 from .. import allow_list
-from . import policy
+from . import compat, policy
 from .release import shuffle_refusal
 
 # Loaders that hand over a checkpoint's own bytes. Others (sharded_state, tensorizer) store
@@ -30,11 +29,17 @@ _CHECKPOINT_LOADERS = (
     *("mistral", "npcache", "pt", "runai_streamer", "safetensors"),
 )
 _WHOLE_WEIGHT_TRANSFERS = ("nccl", "ipc")  # the sparse ones patch the live bytes in place
-_WEIGHT_CACHE_DAEMON = "vllm.model_executor.model_loader.weight_cache.daemon"
+_SCALED = {"scale": "routed_scaling_factor", "shared_experts": "num_fused_shared_experts"}
+_ROUTER_FIELDS = {  # by a router's class, the attribute that has each further field of `Routing`
+    "FusedTopKRouter": {},
+    "AiterSharedRoutedFusedMoERouter": {"shared_experts": _SCALED["shared_experts"]},
+    "FusedTopKBiasRouter": _SCALED | {"shared_weight": "shared_expert_weight"},
+    "GroupedTopKRouter": _SCALED | {"num_groups": "num_expert_group", "topk_groups": "topk_group"},
+}
 
 
-def linear_problem(config: Any, layer: Any, vllm_config: Any, settings: Settings) -> LinearProblem:
-    name, compilation = getattr(layer, "prefix", ""), vllm_config.compilation_config
+def linear_problem(config: Any, layer: Any, vllm_config: Any) -> LinearProblem:
+    name, compilation = layer.prefix, vllm_config.compilation_config
     tokens = vllm_config.scheduler_config.max_num_batched_tokens
     if name.endswith("kv_b_proj"):  # it also expands cached context, in chunks of its own
         context = vllm_config.model_config.max_model_len * vllm_config.scheduler_config.max_num_seqs
@@ -50,17 +55,34 @@ def linear_problem(config: Any, layer: Any, vllm_config: Any, settings: Settings
         fp8=dtype_name(current_platform.fp8_dtype()),
         out_dtype=dtype_name(config.out_dtype),
         max_tokens=tokens,
-        keep_plain=keep_plain_reason(vllm_config, layer) or shuffle_refusal(settings),
+        keep_plain=keep_plain_reason(vllm_config, layer) or shuffle_refusal(),
         copies_scales=copies_scales,
     )
 
 
+def engine_refusal(vllm_config: Any) -> str | None:
+    """Return the option for which the plugin leaves every layer to vLLM, or None."""
+    if compat.read(vllm_config.kernel_config, "monokernel"):
+        return "--monokernel runs whole layers in kernels of its own, which read vLLM's weights"
+    return None
+
+
+def sharing_refusal(vllm_config: Any) -> str | None:
+    """Return why another process takes this one's weights for vLLM's, or the reverse, or None."""
+    if compat.read(vllm_config, "model_share_config") is not None:
+        return "--model-share-config shares weights in vLLM's own layout"
+    is_daemon = any(module in sys.modules for module in compat.DAEMON_MODULES)
+    if vllm_config.load_config.load_format == "ipc_cache" or is_daemon:
+        return "the weight cache shares weights in vLLM's own layout"
+    return None
+
+
 def linear_refusal(config: Any, vllm_config: Any) -> str | None:
     """Return why a linear with this kernel configuration is left to vLLM, or None."""
-    # The cache's clients skip the hook that plans a layer, and take the daemon's bytes as vLLM's.
-    if vllm_config.load_config.load_format == "ipc_cache" or _WEIGHT_CACHE_DAEMON in sys.modules:
-        return "the weight cache shares weights in vLLM's own layout"
-    keys = getattr(config, "weight_quant_key", None), getattr(config, "activation_quant_key", None)
+    # Whoever takes shared weights skips the hook that plans a layer.
+    if reason := engine_refusal(vllm_config) or sharing_refusal(vllm_config):
+        return reason
+    keys = config.weight_quant_key, config.activation_quant_key
     return _scales_refusal(*keys) or policy.linear_refusal(_architecture(vllm_config))
 
 
@@ -72,25 +94,26 @@ def _scales_refusal(weight_key: Any, activation_key: Any) -> str | None:
     return "its scales are not dynamic 1x128 for inputs and 128x128 for weights"
 
 
-def loader_refusal(vllm_config: Any) -> str | None:
-    """Return why the loaded bytes may not be the checkpoint's own, or None."""
-    if (load_format := vllm_config.load_config.load_format) in _CHECKPOINT_LOADERS:
-        return None
-    return f"--load-format {load_format} may bring weights that were processed already"
+def relayout_refusal(vllm_config: Any) -> str | None:
+    """Return why every weight must stay exactly as vLLM lays it out, or None."""
+    if reason := sharing_refusal(vllm_config):
+        return reason
+    if (load_format := vllm_config.load_config.load_format) not in _CHECKPOINT_LOADERS:
+        return f"--load-format {load_format} may bring weights that were processed already"
+    transfer = vllm_config.weight_transfer_config
+    if transfer is not None and transfer.backend not in _WHOLE_WEIGHT_TRANSFERS:
+        return f"the {transfer.backend} weight transfer may write into it directly"
+    return None
 
 
 def keep_plain_reason(vllm_config: Any, layer: Any) -> str | None:
-    if reason := loader_refusal(vllm_config):
+    if reason := relayout_refusal(vllm_config):
         return reason
-    transfer = getattr(vllm_config, "weight_transfer_config", None)
-    if transfer is not None and transfer.backend not in _WHOLE_WEIGHT_TRANSFERS:
-        return f"the {transfer.backend} weight transfer may write into it directly"
-    if getattr(layer, "is_bmm", False) or getattr(layer, "skip_weight_relayout", False):
+    if getattr(layer, "is_bmm", False) or compat.forbids_relayout(layer):  # marks, set on few
         return "the model reads it directly"
     hf_config = getattr(vllm_config.model_config, "hf_text_config", None)
-    num_layers = getattr(hf_config, "num_hidden_layers", 0)
-    name = getattr(layer, "prefix", "")
-    return allow_list.keep_plain_reason(_architecture(vllm_config), name, num_layers)
+    num_layers = getattr(hf_config, "num_hidden_layers", 0)  # with none, no layer is allowed
+    return allow_list.keep_plain_reason(_architecture(vllm_config), layer.prefix, num_layers)
 
 
 def is_compiled(vllm_config: Any) -> bool:
@@ -111,12 +134,13 @@ def remember_layer(config: Any, layer: Any) -> None:
 
 
 def layer_of(config: Any) -> Any:
-    return config.rocm_moe_layer()
+    """Return a config's layer, or None if its model has built the quantisation method itself."""
+    return config.rocm_moe_layer() if hasattr(config, "rocm_moe_layer") else None
 
 
 def fused_shared_experts(config: Any) -> int:
     """Return how many shared experts are appended to a layer's routed ones."""
-    layer = layer_of(config) if hasattr(config, "rocm_moe_layer") else None
+    layer = layer_of(config)
     return layer.expert_map_manager.num_fused_shared_experts if layer else 0
 
 
@@ -181,24 +205,29 @@ def is_resident(weight: torch.Tensor) -> bool:
 
 def routing_of(router: Any, experts: int) -> Routing:
     """Return what a router computes. Raises `ValueError` if its groups do not fit."""
-    shared = getattr(router, "num_fused_shared_experts", 0)
+    kind = type(router).__name__
+    fields = {field: getattr(router, name) for field, name in _ROUTER_FIELDS[kind].items()}
+    if not fields.get("shared_experts"):
+        fields.pop("shared_weight", None)
     return Routing(
         experts=experts,
         top_k=router.top_k,
-        num_groups=getattr(router, "num_expert_group", 1),
-        topk_groups=getattr(router, "topk_group", 1),
         renormalize=router.renormalize,
-        scale=getattr(router, "routed_scaling_factor", 1.0),
         scoring=router.scoring_func,
-        has_bias=getattr(router, "e_score_correction_bias", None) is not None,
-        shared_experts=shared,
-        shared_weight=getattr(router, "shared_expert_weight", 1.0) if shared else 1.0,
+        has_bias=correction_bias(router) is not None,
+        **fields,
     )
+
+
+def correction_bias(router: Any) -> torch.Tensor | None:
+    is_unbiased = type(router).__name__ in ("FusedTopKRouter", "AiterSharedRoutedFusedMoERouter")
+    bias = None if is_unbiased else router.e_score_correction_bias
+    return None if bias is None else bias.data
 
 
 def router_shape(router: Any, experts: int) -> str:
     """Return a router's shape for the report, or else the name of its class."""
-    with suppress(AttributeError, TypeError, ValueError):  # a class that we do not know
+    with suppress(AttributeError, KeyError, TypeError, ValueError):  # a class that we do not know
         return str(routing_of(router, experts))
     return type(router).__name__
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableMapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,9 +16,11 @@ from vllm.platforms import current_platform
 from ...gemm.operator import LINEAR
 from ...gemm.problem import BPRESHUFFLE, LinearProblem
 from ...libraries import missing
+from ...report import left_to_engine
 from ...selection import ENGINE
+from ..attempt import attempt
 from ..patches import Patch, require, set_item
-from ..planner import Planner
+from ..planner import Decision, Planner
 from . import cache_key, compat, linear_op, quantize_pass, stock, transposed_producers, weights
 from .layer_facts import is_compiled, is_resident, linear_problem, linear_refusal
 
@@ -29,14 +32,13 @@ def patches(planner: Planner) -> list[Patch]:
     ours, platform = RocmMoeLinearKernel, current_platform._enum
     others = require(kernels, by_platform).get(platform, [])
     transposed_producers.define_ops()
-    ours.planner = planner
+    ours.planner, ours.loaded = planner, weakref.WeakKeyDictionary()
     return [
         # First in the list: the public way appends, and we would never be chosen.
         set_item(kernels, by_platform, platform, [ours, *others]),
         # Or `--linear-backend aiter` would drop us.
         set_item(kernels, by_backend, "aiter", require(kernels, by_backend)["aiter"] | {ours}),
         quantize_pass.patch(),
-        *weights.patches(),
     ]
 
 
@@ -44,6 +46,7 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
     """vLLM makes one for each layer. It calls the stock kernel unless it has a plan."""
 
     planner: ClassVar[Planner]
+    loaded: ClassVar[MutableMapping[Any, Any]]  # each planned layer's kernel, a draft model's too
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -61,15 +64,20 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        reason = linear_refusal(config, get_current_vllm_config())
+        vllm_config = get_current_vllm_config()
+        reason = attempt(cls.planner, "a linear", lambda _: linear_refusal(config, vllm_config))
         return reason is None, reason
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Plan the layer and lay its weight out. A reload keeps the first load's plan."""
         name, planner, config = getattr(layer, "prefix", ""), self.planner, self.vllm_config
-        self.problem = self.problem or linear_problem(self.config, layer, config, planner.settings)
-        engine = stock.describe(self.stock)
-        decision = planner.plan(LINEAR, self.problem, engine, layer.weight.device)
+        decision = attempt(planner, "a linear", lambda _: self._decide(layer))
+        if isinstance(decision, str):
+            shape = "{}x{}".format(*self.config.weight_shape)
+            planner.report.layers[name] = left_to_engine("linear", shape, decision)
+            self.stock.process_weights_after_loading(layer)
+            return
+        assert self.problem is not None
         intended, plan = decision.intended, decision.plan
         planner.report.layers[name] = decision.entry
         cache_key.traced[name] = f"{decision.key} {intended.backend} {intended.shared}"
@@ -77,7 +85,7 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
             self.stock.process_weights_after_loading(layer)
             return
 
-        self.plan, self.decision = decision.key, decision
+        self.plan, self.decision, self.loaded[layer] = decision.key, decision, self
         fallback = linear_op.last_resorts[self.plan] = stock.last_resort(self.stock)
         if intended.shared:  # the weight, and the traced quantiser, are as without the plugin
             self.quant_fp8, self.use_triton = self.stock.quant_fp8, self.stock.use_triton
@@ -94,6 +102,11 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
         if self.wants_transposed_scale and plan.backend == "aiter":
             transposed_producers.check_producers(planner, config, name, layer.weight)
 
+    def _decide(self, layer: Any) -> Decision:
+        self.problem = self.problem or linear_problem(self.config, layer, self.vllm_config)
+        engine = stock.describe(self.stock)
+        return self.planner.plan(LINEAR, self.problem, engine, layer.weight.device)
+
     def enter(self, layer: Any) -> None:
         """Offer the loaded layer to the start-up race."""
 
@@ -104,7 +117,7 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
             dtype = self.config.out_dtype
             return functools.partial(linear_op.linear, *operands, dtype, self.decision.key, False)
 
-        if self.plan and is_resident(layer.weight):
+        if is_resident(layer.weight):
             # Only a traced linear can be fed FP8, by a norm or SiLU that vLLM has fused.
             traced = is_compiled(self.vllm_config) and ".shared_experts." not in layer.prefix
             self.planner.enter(self.decision, layer.prefix, bind, forms=2 if traced else 1)

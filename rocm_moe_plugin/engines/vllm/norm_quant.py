@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +15,10 @@ from ...norm.problem import NormQuantProblem
 from ...report import Entry, left_to_engine
 from ...selection import ENGINE
 from ...tensors import dtype_name
+from ..attempt import attempt
 from ..norm_policy import Norm, Readers, feeding_norms
 from ..patches import Patch, require, wrap
-from ..planner import Decision, Planner
+from ..planner import Decision, Gather, Planner
 from . import cache_key, policy
 from .layer_facts import compute_device, is_compiled, linear_kernel
 from .norm_quant_pass import Feed, NormQuantPass, feeds
@@ -38,33 +40,52 @@ def patches(planner: Planner) -> list[Patch]:
 
 def plan_norms(planner: Planner, model: torch.nn.Module, vllm_config: Any, off: str | None) -> None:
     """Plan and report each norm that feeds an FP8 linear. `off` is why none is to be fused."""
-    off, passes = off or _graph_refusal(vllm_config), vllm_config.compilation_config.pass_config
     for name, module, readers in feeding_norms(model):
         linears: list[Any] = [model.get_submodule(linear) for linear in readers.linears]
-        if not (kernels := list(filter(None, map(linear_kernel, linears)))):
-            continue
-        config, served = kernels[0].config, [k for k in kernels if getattr(k, "plan", None)]
-        problem = NormQuantProblem(
-            hidden=config.weight_shape[1],
-            n=config.weight_shape[0],
-            fp8=dtype_name(current_platform.fp8_dtype()),
-            dtype=dtype_name(vllm_config.model_config.dtype),
-            has_residual=readers.has_residual,
-            max_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
-        )
-        where = compute_device(linears[0].weight.device)
-        engine = off or policy.norm_kernel(
+        if any(map(linear_kernel, linears)):
+            facts = planner, vllm_config, name, module, readers, linears, off
+            entry = attempt(planner, "a norm", functools.partial(_plan, *facts))
+            if isinstance(entry, str):
+                entry = left_to_engine(NORM_QUANT.name, "norm", entry)
+            planner.report.layers[name] = entry
+
+
+def _plan(
+    planner: Planner,
+    vllm_config: Any,
+    name: str,
+    module: Any,
+    readers: Readers,
+    linears: list[Any],
+    off: str | None,
+    gather: Gather,
+) -> Entry:
+    kernels = list(filter(None, map(linear_kernel, linears)))
+    config, served = kernels[0].config, [k for k in kernels if getattr(k, "plan", None)]
+    problem = NormQuantProblem(
+        hidden=config.weight_shape[1],
+        n=config.weight_shape[0],
+        fp8=dtype_name(current_platform.fp8_dtype()),
+        dtype=dtype_name(vllm_config.model_config.dtype),
+        has_residual=readers.has_residual,
+        max_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
+    )
+    where = compute_device(linears[0].weight.device)
+    passes = vllm_config.compilation_config.pass_config
+    engine = (
+        off
+        or _graph_refusal(vllm_config)
+        or policy.norm_kernel(
             _describe(module, problem, readers),
             feeds_ours=bool(served),
             aiter=not planner.host(where).aiter_off,
             fuse_norm_quant=passes.fuse_norm_quant,
             fuse_allreduce_rms=passes.fuse_allreduce_rms,
         )
-        if isinstance(engine, str):
-            planner.report.layers[name] = left_to_engine(NORM_QUANT.name, str(problem), engine)
-        else:
-            decision = planner.plan(NORM_QUANT, problem, engine, where)
-            planner.report.layers[name] = _feed(name, decision, problem, served)
+    )
+    if isinstance(engine, str):
+        return left_to_engine(NORM_QUANT.name, str(problem), engine)
+    return _feed(name, planner.plan(NORM_QUANT, problem, engine, where, gather), problem, served)
 
 
 def _graph_refusal(vllm_config: Any) -> str | None:
@@ -72,7 +93,7 @@ def _graph_refusal(vllm_config: Any) -> str | None:
     compilation = vllm_config.compilation_config
     if not is_compiled(vllm_config):
         return policy.NOT_COMPILED
-    if not getattr(compilation, "ir_enable_torch_wrap", False):
+    if not compilation.ir_enable_torch_wrap:
         return "vLLM does not trace its norms as IR ops"
     if not compilation.is_custom_op_enabled("quant_fp8"):
         return policy.INDUCTOR_QUANTIZES

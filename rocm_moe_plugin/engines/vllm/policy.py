@@ -23,6 +23,7 @@ from ...formats.spec import (
     BLOCK_FP8_BY_SIZE,
     BPRESHUFFLE,
     CHANNEL_FP8,
+    INT4_BY_GROUP,
     MXFP4,
     NVFP4,
     PLAIN,
@@ -52,7 +53,7 @@ NOT_COMPILED = "vLLM does not compile this model"
 INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
 _FUSED_EPSILONS = (1e-5, 1e-6)  # vLLM has patterns for these alone
 _EXPERTS_METHODS = {  # the checkpoints' `quant_method`s that the hooks take, by element
-    "e4m3": ("fp8", "compressed-tensors", "quark"),
+    "e4m3": ("fp8", "compressed-tensors", "quark", "modelopt_mixed"),
     "e2m1": ("fp8", "compressed-tensors", "quark", "mxfp4"),
     "int4": ("compressed-tensors",),
 }
@@ -60,18 +61,31 @@ _AITER_SWITCHES = {"linear": "LINEAR", "norm_quant": "LINEAR"}
 _AFTER_ALL_REDUCE = ("self_attn.fused_qkv_a_proj", "self_attn.qkv_proj", "mlp.gate_up_proj")
 
 
-def router_kernel(routing: Routing, arch: str, *, aiter: bool, dsv4: bool) -> EngineKernel:
+def router_kernel(
+    routing: Routing, arch: str, *, grouped: bool, aiter: bool, dsv4: bool
+) -> EngineKernel:
     """Return vLLM's router. `dsv4` says that it has a Triton kernel for DeepSeek-V4's shape."""
+    kernel = functools.partial(EngineKernel, "vLLM", accepts_plain_weight=True)
     if aiter and arch not in AITER_ARCHS:
-        return EngineKernel("vLLM", is_aiter=True, keep=f"vLLM runs aiter's router on {arch}")
+        return kernel(is_aiter=True, keep=f"vLLM runs aiter's router on {arch}")
     if dsv4 and routing.scoring == "sqrtsoftplus":
-        return EngineKernel("vLLM", keep="vLLM has a kernel of its own for this shape")
-    # Our aiter backend calls the same kernel, and stands for it in a race. vLLM's call rounds the
-    # bias, and misroutes where our guard refuses. Only with shared columns does it save launches.
-    only_vllms = routing.shared_experts and not aiter_groups_refusal(routing)
-    if aiter and routing.has_bias and routing.scoring != "softmax" and not only_vllms:
-        return EngineKernel("vLLM")
-    return EngineKernel("vLLM", is_aiter=aiter, layout=PLAIN)
+        return kernel(keep="vLLM has a kernel of its own for this shape")
+    if aiter and routing.has_bias and routing.scoring == "sigmoid":
+        if aiter_groups_refusal(routing):
+            return kernel(is_wrong=True)
+        # Our aiter backend calls the same kernel without rounding the bias, and so stands for
+        # vLLM's call. Only with shared columns does that one save launches.
+        if (grouped or _invents_groups(routing)) and not routing.shared_experts:
+            return kernel(vendor="aiter")
+    return kernel(is_aiter=aiter, layout=PLAIN)
+
+
+def _invents_groups(routing: Routing) -> bool:
+    """Whether vLLM sends an ungrouped router to aiter's grouped one, in groups of up to 32."""
+    divisors = range(math.ceil(routing.experts / 32), 9)
+    fitting = [groups for groups in divisors if routing.experts % groups == 0]
+    built = [groups for groups in fitting if groups.bit_count() == 1]  # aiter has kernels for these
+    return bool(built) and built[0 if built[0] == fitting[0] else -1] <= routing.top_k
 
 
 def linear_refusal(architecture: str) -> str | None:
@@ -102,7 +116,7 @@ def experts_kernel(
     four_bit_inputs: bool = False,
 ) -> EngineKernel:
     """Describe the class of experts that vLLM would run."""
-    keep = "vLLM has a HIP kernel for this GPU" if name.startswith("Rdna3") else None
+    keep = "vLLM has a HIP kernel for this GPU" if name.lower().startswith("rdna") else None
     is_plain_mlp = problem.activation == SILU and not problem.has_bias
     reads_ours = name == "TritonExperts" or (name == "TritonWNA16Experts" and is_plain_mlp)
     layout = PLAIN if reads_ours else None
@@ -217,7 +231,7 @@ class VllmPolicy(Policy):
         if _runs_aiter_w4a16(own) and situation.settings.preferred("experts") in (None, "aiter"):
             return MONOLITHIC
         aiter = own.runs_aiter or (device.arch == "gfx1250" and not own.host.aiter_off)
-        return router_kernel(routing, device.arch, aiter=aiter, dsv4=dsv4)
+        return router_kernel(routing, device.arch, grouped=grouped, aiter=aiter, dsv4=dsv4)
 
     def linear(self, problem: LinearProblem, situation: Situation) -> EngineKernel | str:
         if reason := linear_refusal(situation.architecture):
@@ -253,6 +267,10 @@ class VllmPolicy(Policy):
             return kernel("vLLM's Triton or emulation kernel")
         if spec.is_four_bit and device.arch == "gfx1100":
             return kernel("Rdna3WNA16Experts")
+        is_plain_mlp = problem.activation.kind == "silu" and not problem.has_bias
+        has_hybrid = device.arch.startswith("gfx115") and is_plain_mlp and situation.ep == 1
+        if spec == INT4_BY_GROUP[128] and has_hybrid:
+            return kernel("RDNAHybridW4A16Experts")
         dtype, block = triton_config_key(spec)
         blocks = f",block_shape=[{block},{block}]" if block else ""
         name = f"device_name={device.name.replace(' ', '_')},dtype={dtype}{blocks}.json"
@@ -292,22 +310,24 @@ def _aiter_experts(problem: ExpertsProblem, situation: Situation) -> str | None:
     if problem.format != MXFP4:
         fp8 = {BLOCK_FP8: "AiterFp8BlockExperts", CHANNEL_FP8: "AiterFp8ChannelExperts"}
         return fp8.get(problem.format)
-    if situation.quant_method == "compressed-tensors" and problem.activation.kind != "situ":
-        return None  # vLLM reads only Kimi-K3's as if its method were "mxfp4"
-    if situation.host.device.arch == "gfx950":
-        return "AiterMxfp4Experts"
-    return "AiterW4A16ExpertsMonolithic" if _runs_aiter_w4a16(situation) else None
+    if situation.host.device.arch != "gfx950":
+        return "AiterW4A16ExpertsMonolithic" if _runs_aiter_w4a16(situation) else None
+    is_packed = situation.quant_method == "compressed-tensors" and not situation.four_bit_inputs
+    is_kimi_k3 = problem.activation.kind == "situ"  # vLLM reads it as if its method were "mxfp4"
+    return "AiterMxfp4Mxfp8Experts" if is_packed and not is_kimi_k3 else "AiterMxfp4Experts"
 
 
 def _runs_aiter_w4a16(situation: Situation) -> bool:
     """Return whether vLLM takes aiter's Triton MXFP4 experts, which also route, on gfx942."""
-    quark = situation.quant_method == "quark" and situation.four_bit_inputs
-    return (
-        situation.runs_aiter
-        and situation.host.device.arch == "gfx942"
-        and (quark or situation.architecture == "GptOssForCausalLM")
-        and not situation.architecture.startswith("MiniMax")  # whose routing it lacks
+    experts, method = situation.experts, situation.quant_method
+    if not (experts and experts.format == MXFP4 and experts.activation.kind != "situ"):
+        return False
+    takes_them = (
+        method == "compressed-tensors"
+        or (method == "quark" and situation.four_bit_inputs)
+        or situation.architecture == "GptOssForCausalLM"
     )
+    return takes_them and situation.runs_aiter and situation.host.device.arch == "gfx942"
 
 
 def _runs_aiter_triton(problem: LinearProblem, situation: Situation) -> bool:

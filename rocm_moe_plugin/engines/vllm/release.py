@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import vllm
-from packaging.version import InvalidVersion, Version
 
 from ...settings import Settings
+from . import compat
 
 OLDEST, NEWEST = (0, 26), (0, 36)
 _SWITCH = "ROCM_MOE_ENGINE_VERSION"
@@ -13,7 +13,7 @@ _SWITCH = "ROCM_MOE_ENGINE_VERSION"
 
 def release_refusal(settings: Settings) -> str | None:
     """Return why this vLLM is not hooked at all. Nightlies of the next release are."""
-    version = _version(settings)
+    version = compat.version()
     is_next_nightly = version.is_prerelease and version.release[:2] == (NEWEST[0], NEWEST[1] + 1)
     if OLDEST <= version.release[:2] <= NEWEST or is_next_nightly:
         return None
@@ -24,17 +24,10 @@ def release_refusal(settings: Settings) -> str | None:
     )
 
 
-def shuffle_refusal(settings: Settings) -> str | None:
+def shuffle_refusal() -> str | None:
     """Return why no weight is shuffled: no probe can show that a newer model leaves it unread."""
-    if _version(settings).release[:2] <= NEWEST:
+    if compat.version().release[:2] <= NEWEST:
         return None
     return "this vLLM's models are newer than the allow-list ({}={}.{} overrides)".format(
         _SWITCH, *NEWEST
     )
-
-
-def _version(settings: Settings) -> Version:
-    try:
-        return Version(settings.engine_version or vllm.__version__)
-    except InvalidVersion:  # "dev"
-        return Version("0")

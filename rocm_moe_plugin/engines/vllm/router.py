@@ -7,14 +7,15 @@ op, so no compiled graph depends on it; CUDA graphs capture it, so it never wait
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import torch
 from vllm import _aiter_ops, envs
 from vllm.config import get_current_vllm_config_or_none
-from vllm.forward_context import get_forward_context, is_forward_context_available
+from vllm.forward_context import ForwardContext, get_forward_context, is_forward_context_available
 from vllm.model_executor.layers.fused_moe.router import fused_topk_bias_router as biased
 from vllm.model_executor.layers.fused_moe.router import fused_topk_router as unbiased
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
@@ -27,11 +28,12 @@ from ...topk.operator import ROUTER
 from ...topk.outputs import empty_outputs
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
+from ...topk.self_check import pick_margins
 from ..block_policy import Part
-from ..patches import Patch, require, wrap
+from ..patches import MissingSeamError, Patch, require, wrap
 from ..planner import PLANS, Gather, Planner, alone
-from . import policy, shared_columns
-from .layer_facts import compute_device, router_shape, routing_of
+from . import compat, policy, shared_columns
+from .layer_facts import compute_device, correction_bias, router_shape, routing_of
 
 ROUTERS = (
     GroupedTopKRouter,
@@ -39,6 +41,7 @@ ROUTERS = (
     require(unbiased, "FusedTopKRouter"),
 )
 _aiter_is_on = _aiter_ops.rocm_aiter_ops.is_fused_moe_enabled
+_one_token_pays = compat.read(_aiter_ops, "_flat_sigmoid_bias_topk_is_profitable")
 
 
 class RouterPlan(NamedTuple):
@@ -48,7 +51,12 @@ class RouterPlan(NamedTuple):
     part: Part | None = None
 
 
+_UNPLANNED = RouterPlan(left_to_engine("router", "", "it was not there at start-up"))
+
+
 def patches(planner: Planner) -> list[Patch]:
+    if "is_padding" not in {field.name for field in fields(ForwardContext)}:
+        raise MissingSeamError("ForwardContext has no is_padding")
     hook = functools.partial(_compute_routing, planner)
     parameters = "self", "hidden_states", "router_logits", "indices_type"
     return [wrap(cls, "_compute_routing", hook, *parameters) for cls in ROUTERS]
@@ -63,22 +71,31 @@ def _compute_routing(
     indices_type: torch.dtype | None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    logits, bias = router_logits, correction_bias(router)
-    if not hasattr(router, "rocm_moe_plan"):  # a layer used on its own, outside any worker
+    logits = router_logits
+    if not (hasattr(router, "rocm_moe_plan") or planner.started):  # used outside any worker
         config = get_current_vllm_config_or_none()
         plan_router(planner, router, logits.shape[1], logits.device, config, alone)
-    _, routing, key, _ = router.rocm_moe_plan
+    _, routing, key, _ = getattr(router, "rocm_moe_plan", _UNPLANNED)
     backend = PLANS[key].at(len(logits)).backend if routing else ENGINE
-    if backend == ENGINE or logits.shape[1] != routing.experts:
+    if routing is None or backend == ENGINE or logits.shape[1] != routing.experts:
         return stock(router, hidden_states, logits, indices_type, **kwargs)
+    bias = correction_bias(router)
     if backend == "aiter" and _vllm_has_a_faster_kernel(logits, bias, routing):
-        if bias is not None:  # or vLLM would round it to the logits' type
-            logits, _ = backend_module("rocm_moe_plugin.topk", "aiter").same_dtype(logits, bias)
+        # Widened, or vLLM would round the bias to the logits' type.
+        logits, _ = backend_module("rocm_moe_plugin.topk", "aiter").same_dtype(logits, bias)
         return stock(router, hidden_states, logits, indices_type, **kwargs)
-    scale = getattr(router, "routed_scaling_factor", 1.0)
+    scale = vars(router).get("routed_scaling_factor", routing.scale)
     if (scale, router.top_k) != (routing.scale, routing.top_k):  # changed since loading
         routing = routing_of(router, routing.experts)
     return run_router(backend, logits, bias, routing, padding_mask(router, len(logits)))
+
+
+def leave(router: Any, experts: int, reason: str) -> Entry:
+    """Leave a router to vLLM, and return its entry in the report."""
+    router.rocm_moe_plan = RouterPlan(
+        left_to_engine("router", router_shape(router, experts), reason)
+    )
+    return router.rocm_moe_plan.entry
 
 
 def plan_router(
@@ -95,11 +112,11 @@ def plan_router(
     To enter it in the start-up race, give its name in the report and its logits' type.
     """
     if reason := _refusal(router, experts, vllm_config):
-        entry = left_to_engine("router", router_shape(router, experts), reason)
-        router.rocm_moe_plan = RouterPlan(entry)
-        return entry
+        return leave(router, experts, reason)
     routing, bias = routing_of(router, experts), correction_bias(router)
-    dtype = getattr(getattr(vllm_config, "model_config", None), "dtype", torch.bfloat16)
+    padding_mask(router, 0)  # raises now, and not while serving, if vLLM lacks what it reads
+    model = vllm_config and vllm_config.model_config
+    dtype = model.dtype if model else torch.bfloat16
     problem = RouterProblem(
         routing=routing,
         max_tokens=vllm_config.scheduler_config.max_num_batched_tokens if vllm_config else 16,
@@ -107,7 +124,7 @@ def plan_router(
         bias_dtype=None if bias is None else dtype_name(bias.dtype),
     )
     where = compute_device(where)
-    engine = engine_kernel(routing, bias, planner.host(where).device.arch)
+    engine = engine_kernel(router, routing, planner.host(where).device.arch)
     decision = planner.plan(ROUTER, problem, engine, where, gather)
     entry, plan = decision.entry, decision.plan
     if problem.bias_dtype not in (None, "float32"):
@@ -118,20 +135,24 @@ def plan_router(
         entry, routing if served else None, decision.key, Part(problem, plan)
     )
     if race:
-        planner.enter(decision, race[0], functools.partial(_bind, router, race[1]))
+        # In fp32, vLLM rounds neither the scores nor the bias.
+        timed, compared = (functools.partial(_bind, router, t) for t in (race[1], torch.float32))
+        margin = functools.partial(pick_margins, bias=bias, routing=routing)
+        planner.enter(decision, race[0], timed, compared=compared, margin=margin)
     return entry
 
 
-def engine_kernel(routing: Routing, bias: torch.Tensor | None, arch: str) -> EngineKernel:
+def engine_kernel(router: Any, routing: Routing, arch: str) -> EngineKernel:
     """Describe the router that vLLM would run."""
-    dsv4 = hasattr(biased, "can_use_dsv4_topk") and biased.can_use_dsv4_topk(
+    dsv4 = biased.can_use_dsv4_topk(
         torch.empty(0, routing.experts, dtype=torch.float32),
-        bias,
+        correction_bias(router),
         routing.top_k,
         routing.renormalize,
         torch.int32,
     )
-    return policy.router_kernel(routing, arch, aiter=bool(_aiter_is_on()), dsv4=dsv4)
+    grouped, aiter = isinstance(router, GroupedTopKRouter), bool(_aiter_is_on())
+    return policy.router_kernel(routing, arch, grouped=grouped, aiter=aiter, dsv4=dsv4)
 
 
 def _bind(router: Any, dtype: torch.dtype, logits: torch.Tensor) -> Callable[[], Any]:
@@ -144,12 +165,13 @@ def _refusal(router: Any, experts: int, vllm_config: Any) -> str | None:
         return policy.AITER_SHARED_ROUTER
     if type(router) not in ROUTERS:
         return f"it serves {', '.join(cls.__name__ for cls in ROUTERS)} only"
-    if getattr(router, "_hash_indices_table", None) is not None:
-        return "experts come from a table of token ids"
-    if getattr(router, "bias_vl", None) is not None:
-        return "image tokens have a bias of their own"
-    if (groups := getattr(router, "num_expert_group", 1)) >= experts:
-        return f"vLLM ignores {groups} groups of {experts} experts"
+    if type(router) is biased.FusedTopKBiasRouter:
+        if router._hash_indices_table is not None:
+            return "experts come from a table of token ids"
+        if compat.read(router, "bias_vl") is not None:
+            return "image tokens have a bias of their own"
+    if type(router) is GroupedTopKRouter and router.num_expert_group >= experts:
+        return f"vLLM ignores {router.num_expert_group} groups of {experts} experts"
     try:
         routing = routing_of(router, experts)
     except (TypeError, ValueError) as error:
@@ -157,40 +179,19 @@ def _refusal(router: Any, experts: int, vllm_config: Any) -> str | None:
     return shared_columns.refusal(router, routing, vllm_config)
 
 
-def correction_bias(router: Any) -> torch.Tensor | None:
-    bias = getattr(router, "e_score_correction_bias", None)
-    return None if bias is None else bias.data
-
-
 def padding_mask(router: Any, tokens: int) -> torch.Tensor | None:
     """Return the mask of the padding rows that must get id -1, if this router masks them."""
-    if not (
-        _masks_padding(router) and envs.VLLM_MOE_SKIP_PADDING and is_forward_context_available()
-    ):
+    masks = compat.masks_padding(router, sys.modules[type(router).__module__], aiter=_aiter_is_on())
+    if not (masks and envs.VLLM_MOE_SKIP_PADDING and is_forward_context_available()):
         return None
-    mask = getattr(get_forward_context(), "is_padding", None)
+    mask = get_forward_context().is_padding
     # Gathered from all data-parallel ranks, a batch is longer than this rank's mask.
     return mask[:tokens] if mask is not None and len(mask) >= tokens else None
 
 
-def _masks_padding(router: Any) -> bool:
-    if hasattr(router, "masks_padding"):
-        return router.masks_padding
-    # Before 0.35, each class had its own rule, or none.
-    if isinstance(router, GroupedTopKRouter):
-        return getattr(router, "skip_padding", False)
-    module = unbiased if correction_bias(router) is None else biased
-    masks = hasattr(module, "_get_padding_mask") or hasattr(module, "get_moe_padding_mask")
-    return masks and not _aiter_is_on()
-
-
 def _vllm_has_a_faster_kernel(logits: torch.Tensor, bias: Any, routing: Routing) -> bool:
     """Return whether vLLM, on its own measurements, would not call our aiter kernel here."""
-    if bias is None:
-        limit = getattr(unbiased, "_AITER_TOPK_GATING_MAX_TOKENS", len(logits))
-        return routing.scoring == "softmax" and len(logits) > limit and _aiter_is_on()
-    one_token = getattr(_aiter_ops, "_flat_sigmoid_bias_topk_is_profitable", None)
-    if len(logits) != 1 or routing.scoring != "sigmoid" or not (one_token and _aiter_is_on()):
+    if len(logits) != 1 or routing.scoring != "sigmoid" or not _aiter_is_on():
         return False
     outputs = empty_outputs(logits, routing.top_k)
-    return one_token(logits, bias, *outputs, routing.num_groups, routing.topk_groups)
+    return _one_token_pays(logits, bias, *outputs, routing.num_groups, routing.topk_groups)

@@ -35,12 +35,12 @@ def refusal(router: Any, routing: Routing, vllm_config: Any) -> str | None:
 
 def _uses_ep(parallel: Any) -> bool:
     ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
-    ranks *= getattr(parallel, "prefill_context_parallel_size", 1)
+    ranks *= parallel.prefill_context_parallel_size
     return bool(parallel.enable_expert_parallel) and ranks > 1
 
 
 def _buffer_matches(routing: Routing) -> bool:
-    if (buffers := getattr(rocm_aiter_moe, "aiter_topK_meta_data", None)) is None:
+    if (buffers := rocm_aiter_moe.aiter_topK_meta_data) is None:
         return False
     weights, ids = buffers
     ours = with_shared_columns(weights[:, :0], ids[:, :0], routing)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import vllm.model_executor.kernels.linear as kernels
@@ -29,10 +28,7 @@ def stock_kernel(config: Any, ours: type | None = None) -> Any:
         for cls in listed
         if cls is not ours and not (_is_aiter(cls) and cls.is_supported()[0] and missing("aiter"))
     ]
-    choose = kernels.choose_scaled_mm_linear_kernel
-    parameters = inspect.signature(choose).parameters
-    scheme = {"quantization": "fp8_block_w8a8"} if "quantization" in parameters else {}
-    cls = choose(config, {current_platform._enum: usable}, **scheme)
+    cls = compat.choose_linear_kernel(config, {current_platform._enum: usable})
     if issubclass(cls, compat.linear_class("Fp8LinearKernel")):  # Marlin, on GPUs without FP8
         return cls(config, ["weight", "weight_scale", "input_scale", "input_scale_ub"])
     return cls(config)
@@ -40,7 +36,8 @@ def stock_kernel(config: Any, ours: type | None = None) -> Any:
 
 def last_resort(stock: Any) -> Any:
     """Return the kernel for a layer that we prepared and then could not serve."""
-    if type(stock) in _TAKE_PLAIN_WEIGHTS and not getattr(stock, "use_bpreshuffle", False):
+    shuffles = type(stock) is _AITER and compat.read(stock, "use_bpreshuffle")
+    if type(stock) in _TAKE_PLAIN_WEIGHTS and not shuffles:
         return stock
     return _TRITON(stock.config)
 

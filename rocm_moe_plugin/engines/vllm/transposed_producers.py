@@ -145,9 +145,7 @@ def check_producers(planner: Planner, vllm_config: Any, name: str, weight: torch
     """Self-check the variants that could feed this layer."""
     compilation = vllm_config.compilation_config
     for variant in VARIANTS.values() if is_compiled(vllm_config) else ():
-        if getattr(compilation.pass_config, variant.fusion, False) and name.endswith(
-            variant.readers
-        ):
+        if getattr(compilation.pass_config, variant.fusion) and name.endswith(variant.readers):
             _check(planner, variant, weight.shape[1], vllm_config.model_config.dtype, weight.device)
 
 

@@ -19,17 +19,19 @@ from ...formats.fp8 import scale_to_fp32
 from ...formats.layout import shuffle, unshuffle
 from ...gemm.problem import BPRESHUFFLE
 from ..patches import Patch, wrap
+from . import compat
 
 PANEL = 16  # rows that the shuffle mixes with each other, and with no other
 
 # On each layer that holds our output: its panels' checksums if it is shuffled, or else None.
 _MARK = "rocm_moe_checksums"
 _SCALES = "rocm_moe_scales"  # on four-bit experts: the names of the scales that we have reordered
+_RELAID = "rocm_moe_as_loaded"  # on experts that vLLM would have laid out otherwise
 
 
 def patches() -> list[Patch]:
-    lifecycle = getattr(reload, "lifecycle", None)
-    if not hasattr(lifecycle, "begin_direct_reload"):  # this vLLM reloads into new tensors only
+    lifecycle = compat.read(reload, "lifecycle")
+    if compat.read(lifecycle, "begin_direct_reload") is None:  # it reloads into new tensors only
         return []
     return [wrap(lifecycle, "begin_direct_reload", _begin_direct_reload, "model")]
 
@@ -62,6 +64,21 @@ def prepare_scale(layer: Any, name: str) -> None:
     """Make the scales [E, N, groups] of four-bit experts dense along N, as the kernels prefer."""
     _reorder(getattr(layer, name), by_column=True)
     vars(layer).setdefault(_SCALES, set()).add(name)
+
+
+def mark_relaid(layer: Any, *, as_loaded: bool) -> None:
+    """Note that a layer's tensors are not vLLM's. `as_loaded`: they fit a layer just built."""
+    setattr(layer, _RELAID, as_loaded)
+
+
+def require_vllms_layout(model: torch.nn.Module, action: str, *, processes_again: bool) -> None:
+    """Raise unless vLLM can read the model's tensors back, with the plugin or without."""
+    for name, layer in model.named_modules():
+        if _RELAID in vars(layer) and not (processes_again and getattr(layer, _RELAID)):
+            raise RuntimeError(
+                f"rocm-moe-plugin refuses {action}: {name} is not laid out as vLLM's own kernels "
+                "have it. Nothing was copied. Start with ROCM_MOE_EXPERTS=off for this"
+            )
 
 
 def _reorder(scale: torch.Tensor, *, by_column: bool) -> None:

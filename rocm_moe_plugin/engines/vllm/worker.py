@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from vllm import distributed
+from vllm.config import ParallelConfig
 from vllm.v1.worker import workspace
 from vllm.v1.worker.worker_base import WorkerBase
 
-from ..patches import Patch, require, wrap
+from ..patches import MissingSeamError, Patch, require, wrap
 from ..planner import Gather, Planner
 from . import weights
 from .survey import survey
+
+_PARALLEL_OPTIONS = "data_parallel_index", "enable_elastic_ep", "prefill_context_parallel_size"
 
 
 def patches(planner: Planner) -> list[Patch]:
@@ -23,7 +26,10 @@ def patches(planner: Planner) -> list[Patch]:
         _hook(worker, planner)  # on the instance, so whichever subclass it is
 
     require(workspace, "_manager")
-    return [wrap(WorkerBase, "__init__", init)]
+    for name in _PARALLEL_OPTIONS:  # without them, ranks could wait for each other for ever
+        if name not in {field.name for field in dataclasses.fields(ParallelConfig)}:
+            raise MissingSeamError(f"ParallelConfig has no {name}")
+    return [wrap(WorkerBase, "__init__", init), *weights.patches()]
 
 
 def _hook(worker: Any, planner: Planner) -> None:
@@ -38,14 +44,14 @@ def _hook(worker: Any, planner: Planner) -> None:
         race(planner, gather)
         for block in blocks:
             block.attach()
-        replica = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
+        replica = parallel.data_parallel_index
         planner.report.rank = replica * parallel.world_size + worker.rank % parallel.world_size
         planner.publish(log=worker.rank % parallel.tensor_parallel_size == 0)
         return result
 
     worker.load_model = load_and_report
     for name in ("save_sharded_state", "save_tensorized_model", "reload_weights"):
-        if hasattr(worker, name):
+        if hasattr(worker, name):  # a platform's own worker may lack it
             setattr(worker, name, _on_plain_weights(worker, getattr(worker, name)))
 
 
@@ -62,10 +68,10 @@ def race(planner: Planner, gather: Gather) -> None:
 def _gather(parallel: Any, own: Any) -> list[Any]:
     """Return what is offered by every rank that may route the same tokens as this one."""
     groups = [distributed.get_tp_group()]
-    if getattr(parallel, "prefill_context_parallel_size", 1) > 1:
+    if parallel.prefill_context_parallel_size > 1:
         groups.append(distributed.get_pcp_group())
     # Ranks that join an elastic deployment load alone, and would wait for the others for ever.
-    if parallel.data_parallel_size > 1 and not getattr(parallel, "enable_elastic_ep", False):
+    if parallel.data_parallel_size > 1 and not parallel.enable_elastic_ep:
         groups.append(distributed.get_dp_group())
     heard = [own]
     for group in groups:
@@ -85,7 +91,11 @@ def _on_plain_weights(worker: Any, method: Any) -> Any:
         reprocessed = method.__name__ == "reload_weights" and kwargs.get(
             "is_checkpoint_format", args[2] if len(args) > 2 else True
         )
-        with nullcontext() if reprocessed else weights.unshuffled(worker.get_model()):
+        if reprocessed:
+            return method(*args, **kwargs)
+        model, again = worker.get_model(), method.__name__ == "save_sharded_state"
+        weights.require_vllms_layout(model, method.__name__, processes_again=again)
+        with weights.unshuffled(model):
             return method(*args, **kwargs)
 
     return wrapper
