@@ -1,8 +1,8 @@
-# vLLM 0.35 needs Python 3.11 or later; the package itself needs 3.10.
+# vLLM 0.36 needs Python 3.11 or later; the package itself needs 3.10.
 PYTHON ?= python3
 SGLANG ?= 1.0.1
 OLDER_SGLANG ?= 0.5.11 0.5.14 0.5.17 0.5.20 0.5.23
-OLDER_VLLM ?= 0.26.0 0.28.0 0.30.0 0.32.0 0.34.0
+OLDER_VLLM ?= 0.26.0 0.28.0 0.30.0 0.32.0 0.34.0 0.35.0
 # TORCH-TRITON pairs, besides the one in .venv.
 STACKS ?= 2.9.1-3.6.0 2.14.0-3.7.1 2.16.0-3.9.0
 

@@ -2,8 +2,8 @@
 #   docker build -f examples/Dockerfile -t vllm-rocm-moe .
 #   docker run --rm --device /dev/kfd --device /dev/dri --group-add video --ipc host -p 8000:8000 \
 #       -v ~/.cache/huggingface:/root/.cache/huggingface vllm-rocm-moe deepseek-tp8
-# Pass --build-arg BASE=IMAGE for any other ROCm image of vLLM 0.26 to 0.35.
-ARG BASE=vllm/vllm-openai-rocm:v0.35.0
+# Pass --build-arg BASE=IMAGE for any other ROCm image of vLLM 0.26 to 0.36.
+ARG BASE=vllm/vllm-openai-rocm:v0.36.0
 FROM ${BASE}
 
 COPY pyproject.toml README.md LICENSE /tmp/rocm-moe-plugin/

@@ -1,6 +1,7 @@
-"""`make demo`: real vLLM on a small random FP8 MoE model, with the plugin off and then on."""
+"""`make demo`: real vLLM on a small random FP8 MoE model, with the plugin off and on."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from tests.harness.checkpoints import write_checkpoint
 from tests.harness.engine import ON, gap, run_engine
 
-STEPS = 16
+STEPS = 8
 
 
 def main() -> None:
@@ -17,10 +18,15 @@ def main() -> None:
         root = Path(scratch)
         print("Making a two-layer DeepSeek-V3 with random FP8 weights.")
         model = write_checkpoint(root / "model", "deepseek")
-        runs = {}
-        for name, switches in {"off": {}, "on": ON}.items():
-            print(f"Running vLLM on {where} with the plugin {name}: a minute or two.", flush=True)
-            runs[name] = run_engine(root / name, model, switches=switches, steps=STEPS, greedy=True)
+        print(f"Running vLLM on {where}, with the plugin off and on: a minute or two.", flush=True)
+        with ThreadPoolExecutor() as pool:
+            started = {
+                name: pool.submit(
+                    run_engine, root / name, model, switches=on, steps=STEPS, greedy=1
+                )
+                for name, on in {"off": {}, "on": ON}.items()
+            }
+        runs = {name: run.result() for name, run in started.items()}
 
         print("\nThe start-up report, from vLLM's log:")
         for line in runs["on"].log.splitlines():
@@ -28,7 +34,7 @@ def main() -> None:
                 print("   ", line.partition("] ")[2])
         print("\nGreedy tokens:")
         for name, run in runs.items():
-            print(f"    plugin {name:3}", *run.result["greedy"])
+            print(f"    plugin {name:3}", *run.result["greedy"]["tokens"])
         off, on = (torch.tensor(run.result["logprobs"]) for run in runs.values())
 
     print(f"\nOn the same {len(on)} steps of fixed token sequences:")

@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import rocm_moe_plugin
+from examples import demo
 from harness.checkpoints import COMPRESSED_TENSORS, write_checkpoint
 from harness.engine import ON, gap, run_engine
 from harness.machines import MI355X, write_table
@@ -163,7 +165,7 @@ def minimax_off(root, minimax):
         minimax,
         switches=ON
         | {"ROCM_MOE_ROUTER": "off", "ROCM_MOE_LINEAR": "off", "ROCM_MOE_EXPERTS": "off"},
-        greedy=True,
+        greedy=24,
     )
 
 
@@ -180,7 +182,7 @@ def test_what_is_switched_off_is_reported_as_the_engines(minimax_off):
 
 
 @minimax_runs
-def test_one_ranks_failed_check_sends_both_ranks_to_sgl_kernel(root, minimax, minimax_off):
+def test_one_ranks_failed_check_sends_both_ranks_to_vllms_router(root, minimax, minimax_off):
     run = run_engine(
         root / "tp2",
         minimax,
@@ -190,7 +192,7 @@ def test_one_ranks_failed_check_sends_both_ranks_to_sgl_kernel(root, minimax, mi
         options={"tensor_parallel_size": 2, "enable_expert_parallel": True},
     )
     routers = [run.entries("router", rank)["experts"] for rank in (0, 1)]
-    assert [entry["backend"] for entry in routers] == ["sgl_kernel"] * 2
+    assert [entry["backend"] for entry in routers] == ["engine"] * 2
     assert routers[0]["passed_over"]["triton"].startswith("on another rank, failed the self-check")
     assert routers[1]["passed_over"]["triton"].startswith("failed the self-check")
     experts = run.entries("experts", rank=1)["routed_experts"]
@@ -237,3 +239,11 @@ def test_vllm_serve_with_an_idle_data_parallel_rank(root, minimax, minimax_off):
         backends = {entry["operator"]: entry["backend"] for entry in run.report(rank)["entries"]}
         assert backends.pop("block") == backends.pop("norm_quant") == "engine"
         assert set(backends.values()) == {"triton"}
+
+
+def test_the_demo_prints_the_report_and_both_runs_tokens(capsys):
+    demo.main()
+    said = capsys.readouterr().out
+    off, on = (re.search(rf"plugin {name} +([\d ]+)\n", said)[1].split() for name in ("off", "on"))
+    assert len(off) == len(on) == demo.STEPS and off[0] == on[0]
+    assert "experts: triton" in said and "block: triton" in said
