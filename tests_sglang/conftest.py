@@ -16,7 +16,7 @@ os.environ.update(OFFLINE | ON_THE_CPU)
 from harness.checkpoints import COMPRESSED_TENSORS, FP8, TINY, write_checkpoint
 from harness.oracles import aligned
 from rocm_moe_plugin.settings import Settings
-from sglang_harness.runner import Engine, start_runner, switch_aiter_on
+from sglang_harness.runner import RELEASE, Engine, server_args, start_runner, switch_aiter_on
 from tests.conftest import _seeded, pretend, tables  # noqa: F401
 
 OPERATORS = ("ROUTER", "LINEAR", "EXPERTS", "BLOCK", "NORM_QUANT")
@@ -63,7 +63,11 @@ def engine(tmp_path_factory, checkpoint):
 
 @pytest.fixture
 def start(engine, pretend, tables, monkeypatch):  # noqa: F811
-    """`start("linear")` gives the engine with that operator on. With a `gpu`, aiter is on too."""
+    """`start("linear")` gives the engine with that operator on. With a `gpu`, aiter is on too.
+
+    `options` are the server's, as `server_args` takes them.
+    """
+    default_args = engine.runner.server_args
 
     def restart(*operators, gpu=None, double=None, options=None, **switches):
         off = {f"ROCM_MOE_{name}": "off" for name in OPERATORS if name.lower() not in operators}
@@ -73,14 +77,34 @@ def start(engine, pretend, tables, monkeypatch):  # noqa: F811
         if switches.get("SGLANG_USE_AITER"):
             switch_aiter_on(monkeypatch, gpu, engine.aiter)
         for name, value in switches.items():
-            if name.startswith("SGLANG_") and name != "SGLANG_USE_AITER":
+            if name.startswith(("SGLANG_", "ROCM_MOE_ENGINE")) and name != "SGLANG_USE_AITER":
                 monkeypatch.setenv(name, value)
-        if options:
-            _set_options(monkeypatch, options)
+        given = server_args(options) if options else default_args
+        monkeypatch.setattr(engine.runner, "server_args", given)
         engine.restart(off | switches)
         return engine
 
     return restart
+
+
+@pytest.fixture
+def acts_on(engine, monkeypatch):
+    """`acts_on("load_format")` has SGLang itself follow these options of the last `start`."""
+    if RELEASE < (1, 0):
+        pytest.skip("the harness publishes options on SGLang 1.0 only")
+    from sglang.srt.model_executor import model_runner
+    from sglang.srt.runtime_context import get_context
+
+    context, before = get_context(), {}
+
+    def publish(*names):
+        for name in names:
+            before.setdefault(name, context.config_leaf(name))
+            context.override("a test", **{name: getattr(engine.runner.server_args, name)})
+        monkeypatch.setattr(model_runner, "model_execution_config", lambda _: None)  # ask again
+
+    yield publish
+    context.override("a test", **before)
 
 
 @pytest.fixture
@@ -109,12 +133,3 @@ def sglangs_triton(engine, monkeypatch):
     for name in ("outplace_fused_experts", "inplace_fused_experts"):
         op = getattr(torch.ops.sglang, name).default
         monkeypatch.setattr(fused_moe, name, functools.partial(op.redispatch, as_if_on_a_gpu))
-
-
-def _set_options(monkeypatch, options):
-    """For the plugin's eyes only: SGLang itself could not run most of them on a CPU."""
-    from rocm_moe_plugin.engines.sglang import experts, loading, model_load, server_facts
-
-    real = server_facts.option
-    for module in (server_facts, experts, loading, model_load):
-        monkeypatch.setattr(module, "option", lambda r, name: options.get(name, real(r, name)))

@@ -91,3 +91,15 @@ def test_it_stands_aside_where_the_picks_are_recorded(load):
     engine, module = load("minimax", options={"enable_return_routed_experts": True})
     assert "--enable-return-routed-experts" in engine.why(BLOCKS["minimax"])
     assert "gate_logits" not in launched(module, random_input(1, 256))
+
+
+@pytest.mark.parametrize("family", ["deepseek", "minimax"])
+def test_a_block_that_differs_from_the_untouched_module_serves_no_batch(family, load, monkeypatch):
+    from rocm_moe_plugin.engines import block_policy
+
+    rescaled = block_policy.rescaled  # our reference is then as wrong as our kernels
+    monkeypatch.setattr(block_policy, "rescaled", lambda b, by, **how: rescaled(b, 2 * by, **how))
+    engine, module = load(family)
+    assert engine.entry(BLOCKS[family]).backend == "engine"
+    assert "differs from the unfused block" in engine.why(BLOCKS[family])
+    assert "gate_logits" not in launched(module, random_input(1, 256))

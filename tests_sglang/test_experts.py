@@ -199,15 +199,15 @@ def test_with_the_experts_off_the_double_scale_is_only_reported(start, checkpoin
 
 def test_under_expert_parallelism_launches_are_sized_for_all_the_experts(start, checkpoint):
     from rocm_moe_plugin.engines.sglang import experts
+    from rocm_moe_plugin.engines.sglang.model_load import ModelLoad
     from rocm_moe_plugin.experts import triton_backend
 
     folder = checkpoint("minimax")
     layer = start().load(folder).get_submodule(BLOCKS["minimax"]).experts
     layer.moe_runner_config.num_experts = 256
     engine = start("experts")
-    assert experts.plan_experts(engine.planner, engine.runner, layer, "").shape.startswith(
-        "32 of 256"
-    )
+    entry = experts.plan_experts(ModelLoad(engine.planner, engine.runner), layer, "")
+    assert entry.shape.startswith("32 of 256")
     x, picks = oracles.random_input(3, 256), random_picks()
     expected = routed_sum(folder, "minimax", x, *picks[:2])
     with mock.patch.object(

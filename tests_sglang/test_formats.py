@@ -252,8 +252,30 @@ def test_mxfp4_is_reloaded_in_place(start, checkpoint):
     assert [parameter.data_ptr() for parameter in layer.parameters()] == addresses
 
 
-def test_mxfp4_is_not_exported_in_our_layout(start, model, tmp_path):
-    engine = start("experts")
-    engine.load(model(FP4_EXPERTS))
-    with pytest.raises(RuntimeError, match="ROCM_MOE_EXPERTS=off"):
-        engine.exporter.save_sharded_model(str(tmp_path))
+def with_scales_moved(folder, exponent, to):
+    """Copy an MXFP4 checkpoint, with its down projections times a power of two."""
+    tensors = load_file(folder / "model.safetensors")
+    for name, scale in tensors.items():
+        if ".experts." in name and "down_proj.weight_scale" in name:
+            scale.view(torch.uint8).copy_(scale.view(torch.uint8).int() + exponent)
+    to.mkdir()
+    save_file(tensors, to / "model.safetensors")
+    (to / "config.json").write_text((folder / "config.json").read_text())
+    return to
+
+
+@pytest.mark.parametrize("exponent", [-80, 40])
+def test_mxfp4_scales_of_any_size_give_the_right_answer(exponent, start, model, tmp_path):
+    folder = with_scales_moved(model(QUARK_MXFP4), exponent, tmp_path / "moved")
+    engine = start("experts", gpu=MI250X, **NO_AITER)
+    layer = engine.load(folder).get_submodule(MOE)
+    assert engine.entry(".experts").backend == "triton"
+    assert error(layer, folder) < FOUR_BIT_ERROR
+
+
+def test_an_update_that_the_captured_decoder_would_misread_is_refused(start, model, tmp_path):
+    engine, folder = start("experts", gpu=MI250X, **NO_AITER), model(QUARK_MXFP4)
+    engine.load(folder)
+    moved = with_scales_moved(folder, 40, tmp_path / "moved")
+    with pytest.raises(ValueError, match="now has a scale outside"):
+        engine.updater.update_weights_from_disk(str(moved), "auto")

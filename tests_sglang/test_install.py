@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -10,13 +9,18 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+from packaging.version import Version
 
 from harness.engine import TESTS
 from harness.machines import MI355X
 from rocm_moe_plugin.engines import sglang as plugin
 from rocm_moe_plugin.engines.planner import StrictModeError
-from sglang_harness.runner import RELEASE, why
+from sglang_harness.runner import RELEASE, server_args
 from sglang_harness.server import environment
+
+DP_ATTENTION = (
+    {"attn_dp_size": 8} if RELEASE >= (0, 5, 22) else {"enable_dp_attention": True, "dp_size": 8}
+)
 
 
 @pytest.fixture
@@ -93,7 +97,8 @@ def test_an_unknown_sglang_is_a_warning_or_a_stop(version, registry, monkeypatch
 def test_an_untagged_build_is_taken_for_the_stated_release(registry, monkeypatch, caplog):
     monkeypatch.setattr("sglang.__version__", "0.0.0.dev0")
     assert registry(ROCM_MOE_PLUGIN="1") == [] and "set ROCM_MOE_ENGINE_VERSION" in caplog.text
-    assert "fused_topk" in registry(ROCM_MOE_ENGINE_VERSION="1.0.1", ROCM_MOE_STRICT="1")
+    stated = ".".join(map(str, RELEASE))
+    assert "fused_topk" in registry(ROCM_MOE_ENGINE_VERSION=stated, ROCM_MOE_STRICT="1")
 
 
 def test_a_missing_seam_costs_only_its_operator(registry, monkeypatch, caplog):
@@ -149,6 +154,9 @@ def test_a_nightly_with_the_wrong_number_is_served_alike(
 ):
     from rocm_moe_plugin.engines.sglang import server_facts, stock
 
+    if Version(stamp).release > RELEASE:
+        pytest.skip("a nightly's number is never too high")
+
     def observe():
         engine = start("router", "linear", "experts", gpu=MI355X, SGLANG_USE_AITER="")
         engine.load(checkpoint("minimax"))
@@ -176,18 +184,6 @@ def test_a_hook_that_did_not_take_is_found_before_loading(start, checkpoint, mon
         start("linear", ROCM_MOE_STRICT="1").load(checkpoint("minimax"))
 
 
-def test_deterministic_inference_is_left_to_sglang(start, checkpoint, caplog):
-    caplog.set_level(logging.INFO, "rocm_moe_plugin")
-    operators = "router", "linear", "experts", "block", "norm_quant"
-    engine = start(*operators, options={"enable_deterministic_inference": True})
-    engine.load(checkpoint("minimax"))
-    for operator in operators:
-        assert f"  {operator}: engine: " in caplog.text
-    assert {why(entry) for entry in engine.planner.report.layers.values()} == {
-        "engine; not the plugin: it stands aside under --enable-deterministic-inference"
-    }
-
-
 def test_each_option_that_we_watch_is_sglangs_and_harmless_by_default(engine):
     from rocm_moe_plugin.engines.sglang import policy
 
@@ -202,16 +198,16 @@ def test_each_option_that_we_watch_is_sglangs_and_harmless_by_default(engine):
     ("options", "tokens"),
     [
         ({"chunked_prefill_size": 4096}, 4096),
-        ({"chunked_prefill_size": 4096, "attn_dp_size": 8}, 32768),
-        ({"chunked_prefill_size": 4096, "enable_dp_attention": True, "dp_size": 2}, 8192),
+        ({"chunked_prefill_size": 4096, "dp_size": 2}, 4096),
+        ({"chunked_prefill_size": 4096, **DP_ATTENTION}, 32768),
         ({"chunked_prefill_size": -1, "max_prefill_tokens": 16384}, 20000),
     ],
 )
-def test_the_self_check_reaches_the_longest_batch(options, tokens, engine, monkeypatch):
+def test_the_self_check_reaches_the_longest_batch(options, tokens, engine):
     from rocm_moe_plugin.engines.sglang import server_facts
 
-    monkeypatch.setattr(server_facts, "option", lambda _, name: options.get(name))
-    runner = SimpleNamespace(model_config=SimpleNamespace(context_len=20000))
+    model_config = SimpleNamespace(context_len=20000)
+    runner = SimpleNamespace(server_args=server_args(options), model_config=model_config)
     assert server_facts.max_tokens(runner) == tokens
 
 

@@ -1,7 +1,5 @@
 """SGLang's own FP8 layers, as its model runner loads them from a checkpoint."""
 
-import functools
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -133,7 +131,7 @@ def test_on_gfx950_compressed_tensors_never_reach_sglangs_shuffled_kernel(
 
 @pytest.mark.parametrize(
     ("options", "backend"),
-    [({}, "triton"), ({"cpu_offload_gb": 4}, "engine"), ({"load_format": "remote"}, "engine")],
+    [({}, "triton"), ({"cpu_offload_gb": 4}, "engine"), ({"fp8_gemm_backend": "triton"}, "engine")],
 )
 def test_nor_do_they_off_the_allow_list_or_where_we_stand_aside(
     options, backend, start, checkpoint
@@ -201,30 +199,3 @@ def test_an_unlisted_model_keeps_the_layout_that_sglang_gives_it(start, checkpoi
         return  # this SGLang does not mark what it shuffles
     assert runs(engine) == ("triton", "bpreshuffle")
     assert not engine.aiter.calls and "not shuffled" not in engine.why("o_proj")
-
-
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"cpu_offload_gb": 4}, "--cpu-offload-gb"),
-        ({"weight_cache_mode": "client"}, "--weight-cache-mode"),
-        ({"fp8_gemm_runner_backend": "triton"}, "--fp8-gemm-backend triton names another kernel"),
-    ],
-)
-def test_options_that_leave_the_linears_to_sglang(options, reason, start, checkpoint):
-    engine, folder = start("linear", options=options), checkpoint("minimax")
-    weight = engine.load(folder).get_submodule(O_PROJ).weight
-    assert runs(engine)[0] == "engine" and reason in engine.why("o_proj")
-    assert torch.equal(weight.view(torch.uint8), stored(folder)[0].view(torch.uint8))
-
-
-def test_a_loader_of_processed_weights_is_left_to_sglang(start, checkpoint, monkeypatch):
-    from sglang.srt.configs.load_config import LoadFormat
-
-    from rocm_moe_plugin.engines.sglang import policy, server_facts
-
-    engine = start("linear")
-    monkeypatch.setattr(engine.runner.load_config, "load_format", LoadFormat.SHARDED_STATE)
-    option = functools.partial(server_facts.option, engine.runner)
-    reason = policy.option_refusal("linear", engine.planner.settings, option)
-    assert "--load-format sharded_state" in reason

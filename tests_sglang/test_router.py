@@ -1,6 +1,7 @@
 """SGLang's own `select_experts`, with our gates in it."""
 
 import dataclasses
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -46,9 +47,10 @@ def configure(topk, top_k=4, experts=32, shared=0, **fields):
 def plan(engine, config, experts=32):
     from rocm_moe_plugin.engines.sglang.router import plan_router
 
+    layer = SimpleNamespace(topk_config=config)
     # A router with no bias takes its size from the model that was loaded last.
     with mock.patch(f"{plan_router.__module__}._count_experts", return_value=experts):
-        return plan_router(engine.planner, engine.runner, config, alone, "topk")
+        return plan_router(engine.planner, engine.runner, layer, alone, "topk")
 
 
 def select(topk, config, logits, **options):
@@ -127,6 +129,31 @@ def test_with_aiter_on_sglang_appends_the_shared_expert_to_our_picks(start, topk
     assert launched == ["aiter"]
     assert (ids[:, 4:].tolist(), weights[:, 4:].tolist()) == ([[32]] * 5, [[1.0]] * 5)
     assert_routes((weights[:, :4].contiguous(), ids[:, :4].contiguous()), logits, config, 2.5)
+
+
+@pytest.mark.skipif(RELEASE < (0, 5, 22), reason="older ones have no split-K gate")
+@pytest.mark.parametrize("shared", [0, 1])
+def test_a_named_router_also_serves_the_split_k_gates_partial_sums(
+    shared, start, topk, launched, monkeypatch, caplog
+):
+    """SGLang passes them for DeepSeek-V4.1's decode batches, and leaves the logits unwritten."""
+
+    def add_up(partials, logits):  # a HIP kernel
+        torch.sum(partials, 0, out=logits)
+
+    monkeypatch.setattr(topk, "rocm_router_reduce_partials", add_up, raising=False)
+    config = configure(topk, shared=shared, scoring_func="sqrtsoftplus", sqrtsoftplus_log1p=True)
+    assert "sums the gate's split-K partials" in why(plan(start("router", gpu=MI355X), config))
+    assert plan(start("router", gpu=MI355X, ROCM_MOE_ROUTER="triton"), config).backend == "triton"
+
+    partials, logits = torch.randn(3, 5, 32), torch.full((5, 32), torch.nan)
+    weights, ids = select(topk, config, logits, router_logits_partials=partials)
+    assert launched == ["triton"] and "leaves a call" not in caplog.text
+    assert_routes((weights[:, :4].contiguous(), ids[:, :4].contiguous()), partials.sum(0), config)
+    assert (ids[:, 4:].tolist(), weights[:, 4:].tolist()) == (
+        [[32] * shared] * 5,
+        [[1] * shared] * 5,
+    )
 
 
 @pytest.mark.parametrize("asked", [False, True])

@@ -75,17 +75,24 @@ def test_strict_a_failed_self_check_stops_the_server(checkpoint, tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_share_mxfp4_experts_and_agree_on_the_router(checkpoint, tmp_path):
-    """Linears are cut by TP and experts dealt by EP. The router fails its check on one rank."""
+    """Linears are cut by TP and experts dealt by EP. The router fails its check on one rank.
+
+    Planning the first router raises on the other.
+    """
     model = checkpoint("minimax", size=SMALL, quantization=FP4_EXPERTS)
     switches = ON | {
         "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # or it wants a NUMA node for each rank
         "SGLANG_NCCL_SO_PATH": str(tmp_path / "absent.so"),  # so that it falls back on Gloo
     }
-    options, broken = ["--tp-size=2", "--ep-size=2"], {"router": [1]}
-    with serve(tmp_path / "server", model, switches, options, break_triton=broken) as server:
+    options = ["--tp-size=2", "--ep-size=2"]
+    broken = {"break_triton": {"router": [1]}, "break_planning": [0]}
+    with serve(tmp_path / "server", model, switches, options, **broken) as server:
         assert_matches(server, model)
         for rank in (0, 1):
             assert server.backends("router", rank) == {"topk": ("engine", None)}
+            report = (server.folder / f"report{'.rank1' * rank}.json").read_text()
+            assert f"{'on another rank, ' * rank}planning it raised KeyError('planted')" in report
+            assert "under expert parallelism, SGLang maps the router's picks" in report
             experts = server.entries("experts", rank)["experts"]
             assert experts["backend"] == "triton" and experts["shape"].startswith("16 of 32")
         assert "on another rank" in server.entries("router")["topk"]["passed_over"]["triton"]

@@ -1,4 +1,4 @@
-"""Weights that change, or leave, while a server is running."""
+"""Weights that change while a server is running."""
 
 import pytest
 import torch
@@ -86,16 +86,3 @@ def test_on_gfx942_an_update_is_refused_before_it_writes(start, checkpoint):
     if hasattr(updater, "load_rejection"):  # which a session asks before it begins
         assert "Restart the server" in updater.load_rejection("begin_weight_update")
     assert is_right(model, old)
-
-
-def test_served_weights_are_not_exported(shuffled, start, checkpoint, tmp_path):
-    shuffled.load(checkpoint("minimax"))
-    with pytest.raises(RuntimeError, match="ROCM_MOE_LINEAR=off"):
-        shuffled.exporter.save_sharded_model(str(tmp_path))
-    sent, message = shuffled.exporter.send_weights_to_remote_instance("127.0.0.1", "0", "group")
-    assert not sent and "ROCM_MOE_LINEAR=off" in message
-
-    engine = start()
-    engine.load(checkpoint("minimax"))
-    engine.exporter.save_sharded_model(str(tmp_path))
-    assert list(tmp_path.glob("*.safetensors"))

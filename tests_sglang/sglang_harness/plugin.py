@@ -17,12 +17,29 @@ def register():
         _run_mla_without_a_gpu()
         _run_qk_norm_without_a_gpu()
         _run_experts_without_a_gpu()
+    if ranks := scenario().get("break_planning"):
+        _break_planning(ranks)
     if scenario().get("show_calls"):
         _show_calls("router", "router")
         _show_calls("linear_op", "linear")
         _show_calls("experts_op", "experts")
         _show_calls("block", "moe")
         _show_fp8_inputs()
+
+
+def _break_planning(ranks):
+    """On these ranks, planning the first router raises before the ranks have heard each other."""
+    from rocm_moe_plugin.engines.sglang import router
+
+    right = router._routing
+
+    def raise_once(*args):
+        router._routing = right
+        if torch.distributed.get_rank() in ranks:
+            raise KeyError("planted")
+        return right(*args)
+
+    router._routing = raise_once
 
 
 def _show_calls(module, operator):
@@ -96,13 +113,14 @@ def _run_qk_norm_without_a_gpu():
 
 
 def _run_experts_without_a_gpu():
-    """SGLang's own, for a server in which the plugin is off."""
+    """SGLang's own experts and softmax router, which the plugin compares itself with."""
+    from sglang.srt.layers.moe import topk
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 
-    from harness import oracles
+    from . import stand_ins
 
-    def in_place(x, w13, w2, weights, ids, *options, **_):
-        w13_scale, w2_scale = options[10:12]
-        x.copy_(oracles.experts(x, (w13, w13_scale), (w2, w2_scale), weights, ids))
-
-    fused_moe.inplace_fused_experts = in_place
+    schemas = torch.ops.sglang
+    fused_moe.outplace_fused_experts = stand_ins.experts(schemas.outplace_fused_experts)
+    total = stand_ins.experts(schemas.inplace_fused_experts)
+    fused_moe.inplace_fused_experts = lambda x, *rest, **more: x.copy_(total(x, *rest, **more))
+    topk.topk_softmax = stand_ins.topk_softmax

@@ -57,6 +57,27 @@ def start_runner(model):
     return loaded.value.args[0]
 
 
+def server_args(options, model="dummy"):
+    """SGLang's own `ServerArgs`, from its command line with these flags added.
+
+    With its name for no model, SGLang does not go on to refuse what a CPU cannot run.
+    """
+    from sglang.srt.server_args import prepare_server_args
+
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in options.items()
+        if value is not False
+    ]
+    try:
+        with mock.patch.dict(os.environ), mock.patch("logging.basicConfig"):
+            return prepare_server_args([f"--model-path={model}", *CPU_OPTIONS, *flags])
+    except SystemExit:
+        if RELEASE < (1, 0):
+            pytest.skip(f"this SGLang does not take {flags}")
+        raise
+
+
 class Engine:
     """A runner, and the planner that its hooks hold."""
 
@@ -93,18 +114,23 @@ class Engine:
         """The start-up report for a config alone. No weight is prepared, and no kernel runs."""
         from sglang.srt.model_loader import loader
 
-        def skip(process, method, layer):
-            return process(method, layer) if _is_cheap(method) else None
-
-        for hook in self.hooks("experts"):
-            if hook.target.endswith(".process_weights_after_loading"):
-                spy = functools.partial(_with_original, hook.wrapper, skip)
-                monkeypatch.setattr(hook, "wrapper", spy)
+        self.skip_preparing_experts(monkeypatch, unless=_is_cheap)
         monkeypatch.setattr(loader.DefaultModelLoader, "_get_all_weights", lambda *_: iter(()))
         fuse_shared_experts(monkeypatch, gpu)
         monkeypatch.setattr(self.planner, "run_check", lambda *_: None)
         self.load(model)
         return self.planner.report.as_json()
+
+    def skip_preparing_experts(self, monkeypatch, unless=lambda method: False):
+        """Leave out the post-load step of SGLang's that our hook wraps, which may need a GPU."""
+
+        def skip(process, method, layer):
+            return process(method, layer) if unless(method) else None
+
+        for hook in self.hooks("experts"):
+            if hook.target.endswith(".process_weights_after_loading"):
+                spy = functools.partial(_with_original, hook.wrapper, skip)
+                monkeypatch.setattr(hook, "wrapper", spy)
 
     def hooks(self, module):
         from rocm_moe_plugin.engines.sglang import hooks, install
@@ -128,6 +154,10 @@ class Engine:
         """The report's entry for the last layer whose name ends so."""
         layers = self.planner.report.layers
         return [entry for name, entry in layers.items() if name.endswith(suffix)][-1]
+
+    def reasons(self, operator):
+        """What the report says of the operator's layers."""
+        return {why(e) for e in self.planner.report.layers.values() if e.operator == operator}
 
     def why(self, suffix):
         return why(self.entry(suffix))
@@ -156,6 +186,21 @@ def _with_original(wrapper, change, original, *args):
 def _is_cheap(method):
     """All but MXFP4, which the double cannot lay out as aiter does."""
     return type(method).__name__ == "Fp8MoEMethod" and not method.is_fp4_expert
+
+
+def is_untouched(model):
+    """Whether no call of the model's layers passes through the plugin."""
+    from rocm_moe_plugin.engines.sglang import router
+
+    layers = list(model.modules())
+    methods = [
+        getattr(layer, name, None) for layer in layers for name in ("quant_method", "scheme")
+    ]
+    held = (value for owner in (*layers, *filter(None, methods)) for value in vars(owner).values())
+    homes = (
+        type(getattr(value, "__self__", value)).__module__ for value in held if callable(value)
+    )
+    return not router.plans and not any(home.startswith("rocm_moe_plugin") for home in homes)
 
 
 def why(entry):

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from sglang.srt.distributed.parallel_state import GroupCoordinator
+from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton import layer as fused_moe_layer
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
@@ -19,16 +21,20 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from ...models.families import served_family
 from ...moe.dispatch import run_moe
 from ...moe.layer import MoeWeights
+from ...moe.operator import MOE
+from ...moe.self_check import block_margins
 from ...report import left_to_engine
 from ...selection import ENGINE
 from ...tensors import dtype_name
 from .. import block_policy
+from ..attempt import attempt
 from ..block_policy import Block, Part, Parts
-from ..planner import PLANS, Gather, Planner
-from . import expert_formats, policy
+from ..patches import Patch, applied, set_on, wrap
+from ..planner import PLANS, Decision, Gather, Planner
+from . import compat, expert_formats, policy
 from .experts_op import ServedExperts
 from .hooks import Wrappers
-from .server_facts import architecture, compute_device, release
+from .server_facts import architecture, compute_device
 
 # Nothing but the router reads their logits, and nothing but the experts their picks.
 _MODULES = ("DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "GraniteMoeMoE", "MiniMaxM2MoE")
@@ -43,28 +49,40 @@ def plan_blocks(
     planner: Planner, runner: Any, gather: Gather, off: str | None
 ) -> list[ServedBlock]:
     """Plan a model's blocks and enter them in the race. `off` is why none is to be fused."""
-    family, blocks = served_family(architecture(runner), runner.model_config.hf_text_config), []
-    if runner.is_draft_worker or not family.fused_gate:
-        return []
-    for name, module in runner.model.named_modules():
+    blocks = []
+    for name, module in () if runner.is_draft_worker else runner.model.named_modules():
         if type(module).__name__ not in _MODULES:
             continue
-        posed = off or _refusal(planner, module) or _pose(planner, module)
-        decision = planner.plan_block(posed, compute_device(runner), gather)
-        if isinstance(decision, str):
-            planner.report.layers[name] = left_to_engine("block", block_policy.SHAPE, decision)
-            continue
-        assert isinstance(posed, Block)
-        planner.report.layers[name] = decision.entry
-        blocks.append(block := ServedBlock(module, posed, decision.key))
-        planner.enter(decision, name, block.bind)
+        plan = functools.partial(_plan, planner, runner, module, off)
+        planned = attempt(planner, "the block", plan, gather)
+        if isinstance(planned, str):
+            planner.report.layers[name] = left_to_engine("block", block_policy.SHAPE, planned)
+        elif planned:
+            decision, block = planned
+            planner.report.layers[name] = decision.entry
+            blocks.append(block)
+            planner.enter(
+                decision, name, block.bind, compared=block.bind_module, margin=block.margins
+            )
     return blocks
 
 
-def _refusal(planner: Planner, module: Any) -> str | None:
-    if release(planner.settings) < (1, 0):
-        return "the plugin fuses it from SGLang 1.0 on"
-    if getattr(module.gate, "e_score_correction_bias_vl", None) is not None:
+def _plan(
+    planner: Planner, runner: Any, module: Any, off: str | None, gather: Gather
+) -> tuple[Decision, ServedBlock] | str | None:
+    """Return a block's plan, or why its layers run apart, or None if its family is never fused."""
+    if not served_family(architecture(runner), runner.model_config.hf_text_config).fused_gate:
+        return None
+    posed = off or compat.fusion_refusal() or _refusal(module) or _pose(planner, module)
+    if isinstance(posed, str):
+        return posed
+    decision = planner.plan(MOE, posed.problem, posed.kernel, compute_device(runner), gather)
+    return decision, ServedBlock(module, posed, decision.key)
+
+
+def _refusal(module: Any) -> str | None:
+    is_deepseeks = type(module).__name__ == "DeepseekV2MoE"
+    if is_deepseeks and compat.read(module.gate, "e_score_correction_bias_vl") is not None:
         return "image tokens have a bias of their own"
     return policy.block_refusal(module.experts.moe_ep_size)
 
@@ -94,13 +112,22 @@ class ServedBlock:
         self.module, self.problem, self.key = module, block.problem, key
         self.experts: ServedExperts = module.experts.quant_method.apply
         self.gate, self.topk = module.gate.forward, module.topk.forward
-        self.gate_is_a_linear = hasattr(module.gate, "skip_bias_add")  # which returns a pair
+        self.gate_is_a_linear = isinstance(module.gate, LinearBase)  # which returns a pair
 
-    def attach(self) -> None:
-        """Take over the three layers' calls, unless no batch size is ours."""
-        if PLANS[self.key].backends != {ENGINE}:
-            self.module.gate.forward, self.module.topk.forward = self._gate, self._topk
-            self.module.experts.quant_method.apply = self._experts
+    def attach(self) -> Any:
+        """Take the three layers' calls, unless no batch is ours. Returns the experts, if it did."""
+        if PLANS[self.key].backends == {ENGINE}:
+            return None
+        for patch in self._patches():
+            patch.apply()
+        return self.module.experts
+
+    def _patches(self) -> list[Patch]:
+        return [
+            set_on(self.module.gate, "forward", self._gate),
+            set_on(self.module.topk, "forward", self._topk),
+            set_on(self.module.experts.quant_method, "apply", self._experts),
+        ]
 
     def _gate(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         traced = torch.compiler.is_compiling() or fused_moe_layer.is_in_tc_piecewise_cuda_graph()
@@ -133,7 +160,7 @@ class ServedBlock:
     def _weights(self) -> MoeWeights:
         layer, p = self.module.experts, self.problem.experts
         bias = self.module.topk.topk_config.correction_bias
-        w13, w2 = (expert_formats.weight(layer, name, p.format) for name in expert_formats.GEMMS)
+        w13, w2 = self.experts.weights()
         return MoeWeights(
             self.module.gate.weight.data,
             None if bias is None else bias.data,
@@ -148,3 +175,20 @@ class ServedBlock:
     def bind(self, x: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Return a call for the race."""
         return functools.partial(self.run, x)
+
+    def bind_module(self, x: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Return a call of the model's own module, untouched if the plan is all SGLang's.
+
+        It leaves out the all-reduce, since other ranks are busy with other layers.
+        """
+
+        def call() -> torch.Tensor:
+            patches = [wrap(GroupCoordinator, "all_reduce", lambda _, group, summand: summand)]
+            patches += self._patches() if PLANS[self.key].backends != {ENGINE} else ()
+            with applied(patches):
+                return self.module(x.clone())  # SGLang's experts may write over their input
+
+        return call
+
+    def margins(self, x: torch.Tensor) -> torch.Tensor:
+        return block_margins(x, self._weights(), self.problem.routing)

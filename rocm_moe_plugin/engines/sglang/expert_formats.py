@@ -13,14 +13,21 @@ import torch
 from ...formats import spec
 from ...formats.block_fp8 import BlockScaleWeight
 from ...formats.channel_fp8 import ChannelScaleWeight
-from ...formats.fp4 import Fp4Weight, warn_of_large_scales
+from ...formats.fp4 import Fp4Weight
 from ...formats.int4 import Int4Weight
 from ...formats.spec import BLOCK, BPRESHUFFLE, PLAIN, Activation, WeightFormat
 from ...formats.weight import Weight, column_major
+from ..mxfp4_scales import SCALES
+from . import compat
 
 GEMMS = ("w13", "w2")
 _SCHEME_HOLDERS = ("CompressedTensorsFusedMoEMethod", "QuarkFusedMoEMethod")
 _UNSET_FOR_AN_MLP = ("apply_router_weight_on_input", "no_combine", "use_tp_all_gather_activation")
+# After "w13_" or "w2_": the parameters that we read, and INT4's that say nothing of the result.
+_KNOWN_PARAMETERS = (
+    *("weight", "weight_packed", "weight_scale", "weight_scale_inv", "weight_bias"),
+    *("weight_shape", "weight_g_idx", "g_idx_sort_indices"),
+)
 
 
 class NotServedError(Exception):
@@ -33,17 +40,16 @@ def method_of(layer: Any) -> Any:
     return layer.scheme if holds_scheme else layer.quant_method
 
 
-def _fp8(method: Any, layer: Any) -> WeightFormat:
-    if getattr(method, "is_fp4_expert", False):
+def _fp8_checkpoint(method: Any, layer: Any) -> WeightFormat:
+    if compat.read(method, "is_fp4_expert"):
         return spec.MXFP4
+    return _fp8(layer, compat.block_size(method))
+
+
+def _fp8(layer: Any, sizes: list[int] | None) -> WeightFormat:
     data, scale = parameters(layer, "w2")
-    if getattr(layer, "w13_input_scale", None) is not None:
+    if layer._parameters.get("w13_input_scale") is not None:
         raise NotServedError("their activations have static scales")
-    # Older releases keep it in the configuration alone. Newer ones may refine it for the layer.
-    owner = (
-        method if hasattr(method, "weight_block_size") else getattr(method, "quant_config", None)
-    )
-    sizes = getattr(owner, "weight_block_size", None)
     if not sizes and scale.shape[:2] == data.shape[:2]:
         return spec.CHANNEL_FP8
     if not sizes:
@@ -64,16 +70,16 @@ def _int4(method: Any, layer: Any) -> WeightFormat:
 
 
 def _quark_mxfp4(method: Any, layer: Any) -> WeightFormat:
-    if not getattr(method, "is_checkpoint_mxfp4_serialized", True):
+    if not compat.read(method, "is_checkpoint_mxfp4_serialized"):
         raise NotServedError("SGLang quantises them to MXFP4 as it loads them")
     return spec.MXFP4
 
 
 # By the exact class, since a subclass may store or compute something else.
 _FORMATS: dict[str, Callable[[Any, Any], WeightFormat]] = {
-    "Fp8MoEMethod": _fp8,
-    "CompressedTensorsW8A8Fp8MoE": _fp8,
-    "QuarkW8A8FP8MoE": _fp8,
+    "Fp8MoEMethod": _fp8_checkpoint,
+    "CompressedTensorsW8A8Fp8MoE": lambda method, layer: _fp8(layer, method.weight_block_size),
+    "QuarkW8A8FP8MoE": lambda method, layer: _fp8(layer, None),
     "CompressedTensorsWNA16TritonMoE": _int4,
     "Mxfp4MoEMethod": lambda method, layer: spec.MXFP4,
     "QuarkW4A4MXFp4MoE": _quark_mxfp4,
@@ -89,6 +95,14 @@ def format_of(layer: Any) -> WeightFormat:
     return _FORMATS[name](method, layer)
 
 
+def require_known_parameters(layer: Any) -> None:
+    """Refuse a layer that has a parameter which we would ignore, such as a renamed bias."""
+    known = {f"{gemm}_{name}" for gemm in GEMMS for name in _KNOWN_PARAMETERS}
+    for name, _ in layer.named_parameters(recurse=False):
+        if name not in known:
+            raise NotServedError(f"they have a {name}, which the plugin does not read")
+
+
 def asks_for_four_bit_inputs(layer: Any) -> bool:
     """Whether the checkpoint was calibrated for FP4 activations."""
     return type(method_of(layer)).__name__ == "QuarkW4A4MXFp4MoE"
@@ -101,16 +115,20 @@ def parameters(layer: Any, gemm: str) -> tuple[Any, Any]:
     return data, held.get(f"{gemm}_weight_scale_inv", held.get(f"{gemm}_weight_scale"))
 
 
-def weight(layer: Any, gemm: str, format: WeightFormat) -> Weight:
+def marked_layout(layer: Any, gemm: str) -> str:
+    """Return the layout by SGLang's mark. It is for planning alone, since a copy has no mark."""
+    return BPRESHUFFLE if getattr(parameters(layer, gemm)[0], "is_shuffled", False) else PLAIN
+
+
+def weight(layer: Any, gemm: str, format: WeightFormat, layout: str) -> Weight:
     """Return a view of a layer's "w13" or "w2". No tensor is copied."""
     values, scales = parameters(layer, gemm)
     data, scale = values.data, scales.data
     if format == spec.MXFP4:
         packed, exponents = data.view(torch.uint8), scale.view(torch.uint8)
-        return Fp4Weight(packed, exponents, None, format.name, small_scales=True)
+        return Fp4Weight(packed, exponents, None, format.name, small_scales=SCALES.small)
     if format.is_four_bit:
         return Int4Weight(data.view(torch.int32), scale)
-    layout = BPRESHUFFLE if getattr(values, "is_shuffled", False) else PLAIN
     if format == spec.CHANNEL_FP8:
         return ChannelScaleWeight(data, scale.flatten(1), layout)
     return BlockScaleWeight(data, scale, layout, format.group or BLOCK)
@@ -121,27 +139,43 @@ def lay_out_scales(layer: Any, format: WeightFormat) -> None:
 
     The parameters keep their shapes and loaders, so that updates and EPLB still write to them.
     """
-    for gemm in GEMMS if format.is_four_bit else ():
+    layer.rocm_moe_scale_dtype = parameters(layer, "w2")[1].dtype
+    for gemm in GEMMS:
         scale = parameters(layer, gemm)[1]
         if format != spec.MXFP4:
             scale.data = column_major(scale.data)
             continue
         exponents = scale.data if scale.element_size() == 1 else scale.to(torch.float8_e8m0fnu)
         scale.data = column_major(exponents.view(torch.uint8)).view(exponents.dtype)
-        warn_of_large_scales(scale.data.view(torch.uint8), f"{gemm} of layer {layer.layer_id}")
+
+
+def inspect_scales(layer: Any, *, may_change: bool = False) -> None:
+    """Have the exact MXFP4 decoder run if this layer's scales need it. See `Mxfp4Scales`."""
+    for gemm in GEMMS:
+        scale = parameters(layer, gemm)[1].data.view(torch.uint8)
+        SCALES.inspect(scale, f"{gemm} of layer {layer.layer_id}", may_change=may_change)
+
+
+def restore_scales(layer: Any) -> None:
+    """Undo `lay_out_scales`, if it was done."""
+    if dtype := vars(layer).pop("rocm_moe_scale_dtype", None):
+        for gemm in GEMMS:
+            scale = parameters(layer, gemm)[1]
+            scale.data = scale.data.to(dtype).contiguous()
 
 
 def biases(layer: Any) -> list[torch.Tensor]:
     """Return the biases of both GEMMs, or none. SGLang's loaders zero w2's on TP ranks after 0."""
-    found = (getattr(layer, f"{gemm}_weight_bias", None) for gemm in GEMMS)
-    has_bias = getattr(method_of(layer), "with_bias", True)  # MXFP4 may allocate unused ones
-    return [bias.data for bias in found if bias is not None and has_bias]
+    found = (layer._parameters.get(f"{gemm}_weight_bias") for gemm in GEMMS)
+    method = method_of(layer)
+    are_unused = type(method).__name__ == "Mxfp4MoEMethod" and not method.with_bias
+    return [] if are_unused else [bias.data for bias in found if bias is not None]
 
 
 def activation_of(config: Any) -> Activation:
     """Return what a `MoeRunnerConfig` computes between the GEMMs. Its name alone does not say."""
     for name in _UNSET_FOR_AN_MLP:
-        if getattr(config, name, False):
+        if compat.read(config, name):
             raise NotServedError(f"the model sets {name}")
     kind, alpha, limit = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
     if not config.is_gated or kind not in ("silu", "situ"):
@@ -150,11 +184,11 @@ def activation_of(config: Any) -> Activation:
         )
     if kind == "situ":
         return Activation("situ", beta=alpha or 4.0, linear_beta=limit)
-    if (offset := getattr(config, "gemm1_beta", None)) not in (None, 1):
+    if (offset := compat.read(config, "gemm1_beta")) not in (None, 1):
         raise NotServedError(f"the model sets gemm1_beta={offset}")
     if alpha is not None:
-        interleaved = getattr(config, "gate_up_interleaved", True)
+        interleaved = compat.read(config, "gate_up_interleaved")
         return Activation("swigluoai", limit, alpha, interleaved=interleaved)
     if limit is not None:
         raise NotServedError("the model clamps the gate after its SiLU")
-    return Activation(limit=getattr(config, "swiglu_limit", None) or None)
+    return Activation(limit=compat.read(config, "swiglu_limit") or None)

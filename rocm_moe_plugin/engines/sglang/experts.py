@@ -6,14 +6,17 @@ MXFP4 is planned before SGLang would expand or swizzle it, and stays as the chec
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from sglang.srt.layers import quantization
 from sglang.srt.layers.moe import utils
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe, fused_moe_triton_config
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
+from sglang.srt.layers.quantization import mxfp4
 
 from ... import device
 from ...experts.operator import EXPERTS
@@ -22,13 +25,15 @@ from ...formats.spec import BPRESHUFFLE, CHANNEL_FP8, MXFP4, PLAIN, WeightFormat
 from ...report import Entry, left_to_engine
 from ...selection import ENGINE
 from ...tensors import dtype_name
+from ..attempt import attempt
 from ..patches import Patch, set_item
-from ..planner import Planner
-from . import expert_formats, model_load, policy, weights
+from ..planner import PLANS, Planner
+from . import compat, expert_formats, model_load, policy, weights
 from .expert_formats import GEMMS, NotServedError
 from .experts_op import ServedExperts
-from .hooks import Wrappers, find
-from .server_facts import compute_device, max_tokens, option, release
+from .hooks import Wrappers
+from .model_load import ModelLoad
+from .server_facts import compute_device, max_tokens, option
 
 _QUANTIZATION = "sglang.srt.layers.quantization"
 _MXFP4_METHODS = (
@@ -36,9 +41,6 @@ _MXFP4_METHODS = (
     f"{_QUANTIZATION}.fp8.Fp8MoEMethod",
     f"{_QUANTIZATION}.quark.schemes.QuarkW4A4MXFp4MoE",
 )
-_REFINE_BLOCKS = f"{_QUANTIZATION}.fp8._tp_refined_moe_block_sizes"
-# Only where a layer states its runner do we know which ids and padding MXFP4 experts get.
-_KNOWS_MXFP4 = bool(find(f"{_QUANTIZATION}.base_config.FusedMoEMethodBase.get_moe_runner_backend"))
 # Except on NVIDIA or with aiter on, these multiply the experts' sum by the routed scale themselves.
 _SCALING_BLOCKS = {
     "DeepseekV2MoE",
@@ -49,122 +51,162 @@ _SCALING_BLOCKS = {
 
 
 def wrappers(planner: Planner) -> Wrappers:
-    found: dict[str, Callable[..., Any]] = {}
-    if find(_REFINE_BLOCKS):
-        found[_REFINE_BLOCKS] = _square_blocks
-    if _KNOWS_MXFP4:
-        found |= {f"{cls}.process_weights_after_loading": _keep_mxfp4 for cls in _MXFP4_METHODS}
-        found[f"{_MXFP4_METHODS[0]}.create_weights"] = _without_aiters_padding
-        found[f"{_QUANTIZATION}.mxfp4.Mxfp4Config.from_config"] = _accept_mxfp4
-        found |= weights.export_wrappers()
-    return found
+    if not compat.has_experts_seams():
+        return weights.wrappers()
+    return {
+        **{f"{cls}.process_weights_after_loading": _keep_mxfp4 for cls in _MXFP4_METHODS},
+        f"{_MXFP4_METHODS[0]}.create_weights": _without_aiters_padding,
+        f"{_QUANTIZATION}.mxfp4.Mxfp4Config.from_config": _accept_mxfp4,
+        f"{_QUANTIZATION}.fp8._tp_refined_moe_block_sizes": _square_blocks,
+        **weights.wrappers(),
+    }
 
 
 def patches() -> list[Patch]:
     """Return the patch that lists MXFP4 on GPUs where SGLang does not know the name."""
-    package, config = find(_QUANTIZATION), find(f"{_QUANTIZATION}.mxfp4.Mxfp4Config")
-    if not _KNOWS_MXFP4 or "mxfp4" in package.QUANTIZATION_METHODS:
+    listed = compat.read(quantization, "QUANTIZATION_METHODS")
+    if "mxfp4" in listed or not compat.has_experts_seams():
         return []
-    return [set_item(package, "QUANTIZATION_METHODS", "mxfp4", config)]
+    return [set_item(quantization, "QUANTIZATION_METHODS", "mxfp4", mxfp4.Mxfp4Config)]
 
 
 def _accept_mxfp4(from_config: Callable[..., Any], cls: Any, config: dict[str, Any]) -> Any:
     """Accept an MXFP4 checkpoint on any AMD GPU. SGLang does on gfx950 only."""
-    if find(f"{cls.__module__}._is_hip") and config.get("quant_method") == "mxfp4":
-        return cls(is_checkpoint_mxfp4_serialized=True)
-    return from_config(cls, config)
+    try:
+        return from_config(cls, config)
+    except ValueError:
+        load = model_load.current.get()
+        if config.get("quant_method") != "mxfp4" or (load and load.layout_refusal):
+            raise
+    if load:
+        load.built_otherwise = True
+    return cls(is_checkpoint_mxfp4_serialized=True)
 
 
 def _without_aiters_padding(
-    create: Callable[..., None], method: Any, *args: Any, **kwargs: Any
+    create: Callable[..., None], method: Any, layer: Any, *args: Any, **kwargs: Any
 ) -> None:
     """Put MXFP4 experts on the Triton runner where aiter has no kernel, or another is named."""
-    if (load := model_load.current.get()) and utils.get_moe_runner_backend().is_auto():
-        named = not load.off["experts"] and policy.names_our_experts(load.planner.settings)
-        gpu = device.describe(compute_device(load.runner))
-        if gpu.arch not in policy.MXFP4_ARCHS or named:
-            method.use_aiter_moe = False
-    create(method, *args, **kwargs)
+    if (load := model_load.current.get()) and not load.layout_refusal:
+        reason = attempt(load.planner, "the experts", lambda _: _leave_aiter(load, method))
+        if reason:
+            layer.rocm_moe_entry = left_to_engine("experts", type(layer).__name__, reason)
+    create(method, layer, *args, **kwargs)
+
+
+def _leave_aiter(load: ModelLoad, method: Any) -> None:
+    named = not load.off["experts"] and policy.names_our_experts(load.planner.settings)
+    has_kernel = device.describe(compute_device(load.runner)).arch in policy.MXFP4_ARCHS
+    may_leave = (named or not has_kernel) and utils.get_moe_runner_backend().is_auto()
+    if may_leave and compat.read(method, "use_aiter_moe"):
+        method.use_aiter_moe, load.built_otherwise = False, True
 
 
 def _square_blocks(refine: Callable[..., Any], **arguments: Any) -> Any:
     """Where TP cuts the scale blocks, have SGLang repeat the scales onto a square grid."""
-    sizes = refine(**arguments)
-    if not (sizes and arguments["runner_backend"].is_triton() and model_load.serving("experts")):
+    sizes, load = refine(**arguments), model_load.serving("experts")
+    if not (sizes and load) or load.layout_refusal:
         return sizes
-    side = math.gcd(*sizes[0], *sizes[1])
+    on_triton = attempt(
+        load.planner, "the experts", lambda _: arguments["runner_backend"].is_triton()
+    )
+    if on_triton is not True:
+        return sizes
+    load.built_otherwise, side = True, math.gcd(*sizes[0], *sizes[1])
     return [side, side], [side, side]
 
 
 def _keep_mxfp4(process: Callable[[Any, Any], None], method: Any, layer: Any) -> None:
     """Plan an MXFP4 layer at its first post-load call. If it is ours, skip SGLang's step."""
     load = model_load.serving("experts")
-    if load and not hasattr(layer, "rocm_moe_entry") and _stays_mxfp4(method, layer):
-        layer.rocm_moe_entry = _plan(load.planner, load.runner, layer)
-        if layer.rocm_moe_entry.backend != ENGINE:
-            expert_formats.lay_out_scales(layer, MXFP4)
-            layer.rocm_moe_keeps_mxfp4 = True
-    if not hasattr(layer, "rocm_moe_keeps_mxfp4"):
+    if load and not hasattr(layer, "rocm_moe_entry"):
+        entry = attempt(load.planner, "the experts", lambda _: _plan_mxfp4(load, method, layer))
+        if isinstance(entry, str):
+            give_back(layer)
+            layer.rocm_moe_entry = left_to_engine("experts", type(layer).__name__, entry)
+        elif entry:
+            layer.rocm_moe_entry = entry
+            if _served(layer):
+                layer.rocm_moe_skipped_step = functools.partial(process, method, layer)
+    if not hasattr(layer, "rocm_moe_skipped_step"):
         process(method, layer)
 
 
-def _stays_mxfp4(method: Any, layer: Any) -> bool:
-    """Whether the layer has MXFP4 weights, which SGLANG_DSV4_FP4_DEQUANT does not turn into FP8."""
+def _plan_mxfp4(load: ModelLoad, method: Any, layer: Any) -> Entry | None:
+    """Plan a layer if it has MXFP4 weights, which SGLANG_DSV4_FP4_DEQUANT does not make FP8."""
     try:
-        is_mxfp4 = expert_formats.format_of(layer) == MXFP4
+        if expert_formats.format_of(layer) != MXFP4:
+            return None
     except NotServedError:
-        return False
-    return is_mxfp4 and not getattr(method, "dequant_fp4_to_fp8", False)
+        return None
+    if type(method).__name__ == "Fp8MoEMethod" and compat.read(method, "dequant_fp4_to_fp8"):
+        return None
+    return _plan(load, layer)
 
 
-def plan_experts(planner: Planner, runner: Any, layer: Any, name: str) -> Entry:
-    """Plan a loaded `FusedMoE` layer, and send its calls to the kernels that were chosen."""
-    entry = getattr(layer, "rocm_moe_entry", None) or _plan(planner, runner, layer)
-    if planned := getattr(layer, "rocm_moe_decision", None):
-        decision, problem = planned
-        served = ServedExperts(layer, decision.key, problem, _runner_of(layer))
-        layer.quant_method.apply = served
-        if problem.format != MXFP4:
-            expert_formats.lay_out_scales(layer, problem.format)
-        planner.enter(decision, name, served.bind)
+def plan_experts(load: ModelLoad, layer: Any, name: str) -> Entry:
+    """Plan a loaded `FusedMoE` layer, unless that is done, and offer it to the race."""
+    entry = getattr(layer, "rocm_moe_entry", None) or _plan(load, layer)
+    if served := _served(layer):
+        load.planner.enter(layer.rocm_moe_decision, name, served.bind)
     return entry
 
 
-def _plan(planner: Planner, runner: Any, layer: Any) -> Entry:
-    where = compute_device(runner)
+def _served(layer: Any) -> ServedExperts | None:
+    apply = getattr(getattr(layer, "quant_method", None), "apply", None)
+    return apply if isinstance(apply, ServedExperts) else None
+
+
+def give_back(layer: Any) -> None:
+    """Have SGLang run every call of a layer, on weights as it would have had them without us."""
+    if _served(layer):
+        del layer.quant_method.apply
+    expert_formats.restore_scales(layer)
+    if step := vars(layer).pop("rocm_moe_skipped_step", None):
+        step()
+
+
+def give_back_losers(layers: Iterable[Any]) -> None:
+    """Give back each layer that the race has left with no batch."""
+    for layer in layers:
+        if (served := _served(layer)) and PLANS[served.key].backends == {ENGINE}:
+            give_back(layer)
+
+
+def _plan(load: ModelLoad, layer: Any) -> Entry:
+    """Plan a layer, and send its calls to the kernels that were chosen."""
+    planner, where = load.planner, compute_device(load.runner)
     try:
-        problem = _problem(planner, runner, layer)
+        problem = _problem(load, layer)
     except NotServedError as reason:
         return left_to_engine("experts", f"{layer.num_local_experts} experts", str(reason))
+    runner = _runner_of(layer)
     engine = policy.experts_kernel(
         problem,
-        _runner_of(layer),
+        runner,
         tuned=is_tuned(problem, where),
         four_bit_inputs=expert_formats.asks_for_four_bit_inputs(layer),
     )
     decision = planner.plan(EXPERTS, problem, engine, where)
     in_block = decision.plan.shared and planner.settings.preferred("block")
     if decision.plan.backends != {ENGINE} or decision.race or in_block:
-        layer.rocm_moe_decision = decision, problem
+        layer.rocm_moe_decision = decision
+        layer.quant_method.apply = ServedExperts(layer, decision.key, problem, runner, where)
+        if problem.format.is_four_bit:
+            expert_formats.lay_out_scales(layer, problem.format)
+        if problem.format == MXFP4:  # EPLB brings other ranks' scales, with no post-load step
+            expert_formats.inspect_scales(layer, may_change=option(load.runner, "enable_eplb"))
     return decision.entry
 
 
-def _problem(planner: Planner, runner: Any, layer: Any) -> ExpertsProblem:
+def _problem(load: ModelLoad, layer: Any) -> ExpertsProblem:
     """Return what a layer computes, or raise `NotServedError`."""
+    runner, format = load.runner, expert_formats.format_of(layer)
     config, dtype = layer.moe_runner_config, runner.model_config.dtype
-    format = expert_formats.format_of(layer)
-    gpu, named = device.describe(compute_device(runner)), policy.names_our_experts(planner.settings)
-    if reason := policy.runner_refusal(_runner_of(layer), format, gpu, named):
+    gpu = device.describe(compute_device(runner))
+    if reason := _refusal(load, layer, format, gpu):
         raise NotServedError(reason)
-    if type(layer.dispatcher) is not StandardDispatcher:
-        raise NotServedError("an all-to-all backend arranges their tokens")
-    if format == MXFP4 and not _KNOWS_MXFP4:
-        raise NotServedError("the plugin serves MXFP4 from SGLang 1.0 on")
-    if format == MXFP4 and (reason := policy.loader_refusal(option(runner, "load_format"))):
-        raise NotServedError(reason)
-    # No name tells this. A nightly's number is too low, which errs on the safe side.
-    if format.is_fp8 and fused_moe._use_aiter and release(planner.settings) < (1, 0):
-        raise NotServedError("with aiter on, SGLang before 1.0 may shuffle them for any runner")
+    expert_formats.require_known_parameters(layer)
     activation, biases = expert_formats.activation_of(config), expert_formats.biases(layer)
     if [bias.dtype for bias in biases] not in ([], [dtype, dtype]):
         raise NotServedError(f"their biases are not a pair in {dtype_name(dtype)}")
@@ -185,6 +227,22 @@ def _problem(planner: Planner, runner: Any, layer: Any) -> ExpertsProblem:
     )
 
 
+def _refusal(load: ModelLoad, layer: Any, format: WeightFormat, gpu: device.Device) -> str | None:
+    """Return what about this server leaves experts of this format to SGLang, or None."""
+    named = policy.names_our_experts(load.planner.settings)
+    if reason := policy.runner_refusal(_runner_of(layer), format, gpu, named):
+        return reason
+    if type(layer.dispatcher) is not StandardDispatcher:
+        return "an all-to-all backend arranges their tokens"
+    if format == MXFP4 and not compat.has_experts_seams():
+        return "the plugin serves MXFP4 from SGLang 1.0 on"
+    if reason := policy.offload_refusal(format, functools.partial(option, load.runner)):
+        return reason
+    if format.is_four_bit:  # we rearrange their scales
+        return load.layout_refusal
+    return compat.aiter_experts_refusal() if fused_moe._use_aiter else None
+
+
 def _shape(layer: Any, format: WeightFormat) -> tuple[int, ...]:
     """Return w2's logical shape, once both weights are found to be as their format prescribes."""
     if format == MXFP4:  # its scales get their type only once the layer is ours
@@ -195,10 +253,10 @@ def _shape(layer: Any, format: WeightFormat) -> tuple[int, ...]:
         shapes = []
         for gemm in GEMMS:
             try:
-                (weight := expert_formats.weight(layer, gemm, format)).check(gemm)
+                (weight := expert_formats.weight(layer, gemm, format, layout)).check(gemm)
             except (TypeError, ValueError) as error:
                 raise NotServedError(f"SGLang does not store them as {format}: {error}") from None
-            if weight.layout != layout:
+            if expert_formats.marked_layout(layer, gemm) != layout:
                 raise NotServedError(f"SGLang has not laid them out as {layout}")
             shapes.append(weight.shape)
     experts, hidden, width = shapes[1]
@@ -220,15 +278,17 @@ def is_tuned(problem: ExpertsProblem, where: torch.device) -> bool:
 def scales_twice(layer: Any, block: torch.nn.Module) -> bool:
     """Whether both SGLang's Triton experts and the `block` that holds them apply the scale."""
     block_scales = any(cls.__name__ in _SCALING_BLOCKS for cls in type(block).__mro__)
-    experts_scale = (
+    experts_scale = block_scales and (
         _runner_of(layer) == "triton"
         and type(layer.dispatcher) is StandardDispatcher
         and layer.moe_runner_config.routed_scaling_factor not in (None, 1)
     )
-    return block_scales and experts_scale and not (fused_moe._is_cuda or fused_moe._use_aiter)
+    return experts_scale and not (fused_moe._is_cuda or fused_moe._use_aiter)
 
 
 def _runner_of(layer: Any) -> str:
     """Return the name of a layer's MoE runner, as --moe-runner-backend spells it."""
-    runner = getattr(expert_formats.method_of(layer), "runner", None)
-    return runner.runner_backend.value if runner else policy.NO_RUNNER
+    if runner := compat.read(expert_formats.method_of(layer), "runner"):
+        return runner.runner_backend.value
+    named = utils.get_moe_runner_backend().value  # some are called directly, with no runner
+    return policy.NO_RUNNER if named in ("auto", "aiter", "triton") else named

@@ -17,9 +17,11 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 
 from ...experts.dispatch import run_experts
 from ...experts.problem import ExpertsProblem
+from ...formats.weight import Weight
 from ...selection import ENGINE
 from ..planner import PLANS
 from . import expert_formats
+from .expert_formats import GEMMS
 from .hooks import hand_back
 
 _numbers = itertools.count()
@@ -29,11 +31,13 @@ _served: weakref.WeakValueDictionary[int, ServedExperts] = weakref.WeakValueDict
 class ServedExperts:
     """Sends each call to the kernel that the plan has for its batch size."""
 
-    def __init__(self, layer: Any, key: str, problem: ExpertsProblem, runner: str) -> None:
+    def __init__(
+        self, layer: Any, key: str, problem: ExpertsProblem, runner: str, where: torch.device
+    ) -> None:
         self.layer, self.key, self.problem = layer, key, problem
         self.stock = layer.quant_method.apply
         self._scales = not fused_moe._use_aiter and (runner == "triton" or fused_moe._is_cuda)
-        self.expert_map = _expert_map(layer, problem, global_ids=runner == "aiter")
+        self.expert_map = _expert_map(layer, problem, where, global_ids=runner == "aiter")
         self.number = next(_numbers)  # how a compiled graph names this layer
         _served[self.number] = self
 
@@ -41,6 +45,11 @@ class ServedExperts:
     def scale(self) -> float:
         """The routed scale, where it is the experts' to apply, as in SGLang's Triton runner."""
         return (self._scales and self.layer.moe_runner_config.routed_scaling_factor) or 1.0
+
+    def weights(self) -> list[Weight]:
+        """Return views of w13 and w2 as the layer has them now, in the planned layout."""
+        format, layout = self.problem.format, PLANS[self.key].layout
+        return [expert_formats.weight(self.layer, gemm, format, layout) for gemm in GEMMS]
 
     def __call__(self, layer: Any, dispatch_output: Any) -> Any:
         x, picks = dispatch_output.hidden_states, dispatch_output.topk_output
@@ -83,7 +92,7 @@ class ServedExperts:
         layer, problem, step = self.layer, self.problem, PLANS[self.key].at(len(x))
         if self.scale != 1:
             weights = weights * self.scale
-        w13, w2 = (expert_formats.weight(layer, n, problem.format) for n in expert_formats.GEMMS)
+        w13, w2 = self.weights()
         options: dict[str, Any] = {"activation": problem.activation}
         if problem.has_bias:
             options["w13_bias"], options["w2_bias"] = expert_formats.biases(layer)
@@ -104,7 +113,9 @@ class ServedExperts:
         return self.stock(layer=self.layer, dispatch_output=dispatch_output)
 
 
-def _expert_map(layer: Any, problem: ExpertsProblem, *, global_ids: bool) -> torch.Tensor | None:
+def _expert_map(
+    layer: Any, problem: ExpertsProblem, where: torch.device, *, global_ids: bool
+) -> torch.Tensor | None:
     """Return this rank's index of each id that its dispatcher passes on, or -1.
 
     Ids are local already unless the runner is aiter. The map's length then only sizes the launches.
@@ -116,7 +127,6 @@ def _expert_map(layer: Any, problem: ExpertsProblem, *, global_ids: bool) -> tor
     if global_ids:
         first = layer.moe_ep_rank * routed
         held = [*range(first, first + routed), *range(total - shared, total)]
-    where = expert_formats.parameters(layer, "w2")[0].device
     local = torch.full((total,), -1, dtype=torch.int32, device=where)
     local[held] = torch.arange(problem.experts, dtype=torch.int32, device=where)
     return local

@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,13 +43,20 @@ class Hook:
         self.active = False
 
 
-def register(wrappers: Wrappers, patches: Sequence[Patch]) -> list[Hook | Patch]:
-    """Register the wrappers and apply the patches, or raise ImportError if a target is missing."""
+def register(
+    wrappers: Wrappers, patches: Sequence[Patch], earlier: Iterable[Hook | Patch]
+) -> list[Hook | Patch]:
+    """Register the wrappers and apply the patches, or raise ImportError if a target is missing.
+
+    Operators that need the same target share its `earlier` hook.
+    """
     if missing := [target for target in wrappers if find(target) is None]:
         raise ImportError(f"no {missing[0]}", name=missing[0])
-    hooks = [Hook(target, wrapper) for target, wrapper in wrappers.items()]
+    shared = {hook.target: hook for hook in earlier}
+    hooks = [shared.get(target) or Hook(target, wrapper) for target, wrapper in wrappers.items()]
     for hook in hooks:
-        HookRegistry.register(hook.target, hook, HookType.AROUND)
+        if hook.target not in shared:
+            HookRegistry.register(hook.target, hook, HookType.AROUND)
     for patch in patches:
         patch.apply()
     return [*hooks, *patches]

@@ -8,19 +8,18 @@ from __future__ import annotations
 import functools
 import os
 from importlib import import_module
+from itertools import chain
 
 import sglang
 
 from ...operators import OPERATORS
 from ...settings import Settings
-from ..patches import Patch
+from ..patches import MissingSeamError, Patch
 from ..planner import Planner, warn_or_raise
+from .compat import FIRST_UNKNOWN, OLDEST, release
 from .flags import is_on
 from .hooks import Hook, HookRegistry, register, stand_down, stand_down_if_unapplied
 from .policy import GRAPH_TOKENS
-from .server_facts import release
-
-OLDEST, FIRST_UNKNOWN = (0, 5, 11), (1, 1)
 
 # Everything that is hooked, by module. A module is absent if SGLang lacks one of its seams.
 hooks: dict[str, list[Hook | Patch]] = {}
@@ -28,7 +27,7 @@ hooks: dict[str, list[Hook | Patch]] = {}
 
 @functools.cache
 def install(settings: Settings) -> Planner | None:
-    if not OLDEST <= release(settings) < FIRST_UNKNOWN:
+    if not OLDEST <= release() < FIRST_UNKNOWN:
         warn_or_raise(
             settings,
             f"rocm-moe-plugin stands aside: it knows SGLang 0.5.11 to 1.0, not {sglang.__version__}"
@@ -67,9 +66,10 @@ def _attach(module: str, planner: Planner, *arguments: object, off: bool = False
     try:
         adapter = import_module(f".{module}", __package__)
         wrappers = adapter.wrappers(planner, *arguments)
-        hooks[module] = [] if off else register(wrappers, getattr(adapter, "patches", list)())
-    except ImportError as error:
-        if not (error.name or "").startswith("sglang."):
+        patches, earlier = getattr(adapter, "patches", list), chain(*hooks.values())
+        hooks[module] = [] if off else register(wrappers, patches(), earlier)
+    except (ImportError, MissingSeamError) as error:
+        if isinstance(error, ImportError) and not (error.name or "").startswith("sglang."):
             raise
         if not off:
             stand_down(planner, module, f"this SGLang lacks a seam that it needs ({error})")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,17 +13,19 @@ from sglang.srt.layers.quantization.compressed_tensors.schemes import Compressed
 
 from ...device import E4M3FN, E4M3FNUZ
 from ...gemm.operator import LINEAR
-from ...gemm.problem import BLOCK, BPRESHUFFLE, LinearProblem
+from ...gemm.problem import BLOCK, BPRESHUFFLE, PLAIN, LinearProblem
 from ...report import Entry, left_to_engine
 from ...selection import ENGINE
 from ...tensors import dtype_name
 from .. import allow_list
+from ..attempt import attempt
 from ..planner import Planner
-from . import linear_op, model_load, policy, stock, weights
+from . import compat, linear_op, model_load, policy, stock, weights
 from .hooks import Wrappers
 from .server_facts import architecture, max_tokens
 
 METHODS = (fp8.Fp8LinearMethod, CompressedTensorsW8A8Fp8)
+_OTHER_SCHEMES = ("use_mxfp8", "block_fp8_as_mxfp8", "use_marlin")
 
 
 def wrappers(planner: Planner) -> Wrappers:
@@ -46,34 +48,78 @@ def _process_weights(process: Callable[[Any, Any], None], method: Any, layer: An
     load = model_load.serving("linear")
     unplanned = weights.block_fp8_method(layer) is method and not hasattr(layer, "rocm_moe_entry")
     if load and unplanned:
-        layer.rocm_moe_entry = _plan(load.planner, load.runner, method, layer)
-    served = getattr(method, "w8a8_block_fp8_linear", None)
-    if isinstance(served, linear_op.ServedLinear) and served.stock:
+        entry = attempt(load.planner, "the linear", lambda _: _plan(load, method, layer))
+        failed = isinstance(entry, str) and left_to_engine("linear", type(layer).__name__, entry)
+        layer.rocm_moe_entry = failed or entry
+    served = _served(method)
+    if served and served.stock:
         method.w8a8_block_fp8_linear = served.stock  # SGLang prepares a weight for its own kernels
+        marks = {*vars(layer.weight), "is_shuffled"}
         process(method, layer)
-        _share(method, layer, served)
+        _share(method, layer, served, marks)
     else:
         process(method, layer)
-    if weights.is_served(layer):
+    if weights.is_served(layer) and hasattr(layer, "small_m_w8a16"):
         layer.small_m_w8a16 = False  # a path that bypasses the method's kernel
 
 
-def _share(method: Any, layer: Any, served: linear_op.ServedLinear) -> None:
-    """Take the calls of a layer that SGLang has prepared, if it did so as the plan expects."""
-    shuffled = getattr(layer, "aiter_bpreshuffled", getattr(layer.weight, "is_shuffled", False))
-    as_planned = shuffled == (served.plan.layout == BPRESHUFFLE)
-    if as_planned and not hasattr(layer.weight, "_mxscale_w_scale"):
+def _served(method: Any) -> linear_op.ServedLinear | None:
+    kernel = getattr(method, "w8a8_block_fp8_linear", None)
+    return kernel if isinstance(kernel, linear_op.ServedLinear) and kernel.key else None
+
+
+def _share(method: Any, layer: Any, served: linear_op.ServedLinear, marks: set[str]) -> None:
+    """Take the calls of a layer that SGLang has prepared, if it did so as the plan expects.
+
+    A new attribute on the weight, other than one of `marks`, is for a kernel that we do not know.
+    """
+    shuffled = getattr(layer, "aiter_bpreshuffled", False)
+    if shuffled == (served.plan.layout == BPRESHUFFLE) and marks >= vars(layer.weight).keys():
         method.w8a8_block_fp8_linear = served
         return
     reason = "SGLang has prepared the weight in a form that the plugin does not know"
     layer.rocm_moe_entry = left_to_engine("linear", layer.rocm_moe_entry.shape, reason)
+    _forget(layer)
+
+
+def _forget(layer: Any) -> None:
     vars(layer).pop("rocm_moe_decision", None)
+    weights.disown(layer)
 
 
-def enter_race(planner: Planner, layer: Any, name: str) -> None:
-    """Offer a loaded layer to the race, on each form of input that SGLang may give it."""
+def give_back(layer: Any) -> None:
+    """Have SGLang run every call of a layer, with no code of ours in between if it prepared it."""
+    method = weights.block_fp8_method(layer)
+    if not (served := _served(method)):
+        return
+    if served.stock:
+        method.w8a8_block_fp8_linear = served.stock
+        _forget(layer)
+    else:  # SGLang has skipped the steps that its own kernel needs
+        layer.rocm_moe_layout = PLAIN
+        weights.lay_out(layer)
+        method.w8a8_block_fp8_linear = linear_op.REPAIRED
+        del layer.rocm_moe_decision
+
+
+def give_back_losers(layers: Iterable[Any]) -> None:
+    """Give back each layer that the race has left with no batch."""
+    for layer in layers:
+        served = _served(weights.block_fp8_method(layer))
+        if served and served.plan.backends == {ENGINE}:
+            give_back(layer)
+
+
+def serve(planner: Planner, layer: Any, name: str) -> None:
+    """Lay a planned layer out, and offer it to the race on each form of input that it may get.
+
+    This follows the loader, so that whatever that derives from a weight comes from a plain one.
+    """
     if (decision := getattr(layer, "rocm_moe_decision", None)) is None:
         return
+    if type(layer.quant_method) is fp8.Fp8LinearMethod:
+        compat.read(layer, "small_m_w8a16")  # under another name, that path would still be on
+    weights.lay_out(layer)
     method, by_column = layer.quant_method, stock.producers_transpose_scales()
     bias = None if layer.skip_bias_add else layer.bias
 
@@ -98,19 +144,19 @@ def enter_race(planner: Planner, layer: Any, name: str) -> None:
 
 def is_misread(method: Any, layer: Any) -> bool:
     """Whether SGLang's kernel assumes a shuffle that its compressed-tensors scheme never does."""
-    kernel = method.w8a8_block_fp8_linear
     return type(method) is CompressedTensorsW8A8Fp8 and stock.reads_as_shuffled(
-        kernel, layer.weight
+        method.w8a8_block_fp8_linear, layer.weight
     )
 
 
-def repair(method: Any) -> None:
-    """Give a misread layer SGLang's own Triton GEMM. Its weight stays as SGLang loaded it."""
-    method.w8a8_block_fp8_linear = linear_op.REPAIRED
+def repair(layer: Any, method: Any) -> None:
+    """Give a misread layer SGLang's own Triton GEMM, unless its plan has seen to that."""
+    if not weights.is_served(layer):
+        method.w8a8_block_fp8_linear = linear_op.REPAIRED
 
 
-def _plan(planner: Planner, runner: Any, method: Any, layer: Any) -> Entry:
-    weight = layer.weight
+def _plan(load: model_load.ModelLoad, method: Any, layer: Any) -> Entry:
+    planner, runner, weight = load.planner, load.runner, layer.weight
     n, k = weight.shape
     layer.rocm_moe_misread = is_misread(method, layer)
     kernel = stock.plain_linear if layer.rocm_moe_misread else method.w8a8_block_fp8_linear
@@ -137,10 +183,10 @@ def _plan(planner: Planner, runner: Any, method: Any, layer: Any) -> Entry:
     if decision.plan.backends == {ENGINE} and not decision.race:
         return decision.entry
     layer.rocm_moe_decision = decision
-    if decision.plan.shared and engine.is_aiter:
-        method.w8a8_block_fp8_linear = linear_op.share(decision.key, kernel)
-    else:
-        method.w8a8_block_fp8_linear = linear_op.ServedLinear(decision.key)
+    shared, key = decision.plan.shared, decision.key
+    served = linear_op.share(key, kernel) if shared else linear_op.ServedLinear(key)
+    method.w8a8_block_fp8_linear = served
+    if not (shared and engine.is_aiter):
         layer.rocm_moe_layout = decision.plan.layout
     return decision.entry
 
@@ -148,12 +194,13 @@ def _plan(planner: Planner, runner: Any, method: Any, layer: Any) -> Entry:
 def _refusal(method: Any, layer: Any) -> str | None:
     if type(method) not in METHODS:
         return f"the model has a method of its own, {type(method).__name__}"
+    # Only models off the allow-list set this, and we never shuffle their weights.
     if getattr(layer, "keep_plain_weight_layout", False):
         return "the model reads it directly"
-    for scheme in ("use_mxfp8", "block_fp8_as_mxfp8", "use_marlin"):
-        if getattr(method, scheme, False):
+    for scheme in _OTHER_SCHEMES if type(method) is fp8.Fp8LinearMethod else ():
+        if compat.read(method, scheme):
             return f"SGLang runs it as {scheme.rpartition('_')[2]}"
-    block = getattr(method, "weight_block_size", None) or method.quant_config.weight_block_size
+    block = compat.block_size(method) or ()
     if list(block) != [BLOCK, BLOCK] or layer.weight.dtype != torch.float8_e4m3fn:
         return f"its weight is not e4m3fn in blocks of {BLOCK}x{BLOCK}"
     scale = layer.weight_scale_inv if hasattr(layer, "weight_scale_inv") else layer.weight_scale

@@ -12,7 +12,7 @@ from ...gemm.problem import BLOCK, BPRESHUFFLE, blocks
 from ...gemm.weight import BlockScaleWeight
 from ...selection import ENGINE, Plan
 from ..planner import PLANS
-from . import stock
+from . import policy, stock
 
 _FP8_FORM = "rocm_moe_fp8"
 _ON_SGLANGS_TRITON = Plan(ENGINE)
@@ -24,7 +24,7 @@ class ServedLinear:
     """A layer's kernel, which sends each call to the backend that its plan has for that M."""
 
     key: str | None  # of its plan in PLANS; None runs SGLang's Triton GEMM
-    stock: stock.Linear | None = None  # SGLang's aiter linear, if the weight is prepared for it
+    stock: stock.Linear | None = None  # the layer's own kernel, if the weight is prepared for it
 
     @property
     def plan(self) -> Plan:
@@ -44,11 +44,12 @@ class ServedLinear:
         if run is _linear and input_scale is None:
             input, input_scale = getattr(input, _FP8_FORM, (input, None))
         x = input.reshape(-1, input.shape[-1])
-        y = run(x, input_scale, weight.data, weight_scale.data, bias, self.key, bpreshuffled)
+        # The parameters themselves: SGLang picks its kernels by marks that `.data` would drop.
+        y = run(x, input_scale, weight, weight_scale, bias, self.key, bpreshuffled)
         return y.view(*input.shape[:-1], weight.shape[0])
 
 
-REPAIRED = ServedLinear(None)
+REPAIRED = ServedLinear(None)  # right for any plain weight
 
 
 def share(key: str, kernel: stock.Linear) -> ServedLinear:
@@ -79,21 +80,20 @@ def _linear(
     weight_scale: torch.Tensor,
     bias: torch.Tensor | None,
     key: str | None,
-    bpreshuffled: bool,  # SGLang's word to its own kernel on gfx942
+    bpreshuffled: bool,  # forwarded unchanged to SGLang's kernel
 ) -> torch.Tensor:
     plan, m = PLANS[key] if key else _ON_SGLANGS_TRITON, x.shape[0]
     _, backend, launch, _ = plan.at(m, quantized=x_scale is not None)
     operands = x, weight, [BLOCK, BLOCK], weight_scale
-    if m and backend == ENGINE and plan.shared and key in _shared_kernels:
+    kernel = _shared_kernels[key] if key and plan.shared else stock.plain_linear
+    if m and backend == ENGINE and stock.name_of(kernel) == policy.AITER_LINEAR:
         extra = {"bpreshuffled": True} if bpreshuffled else {}
-        return _shared_kernels[key](*operands, x_scale, bias, **extra)
+        return kernel(*operands, x_scale, bias, **extra)
     if x_scale is not None:
         x_scale = _logical_scale(x, x_scale, weight.dtype)
     if m and backend == ENGINE:
-        return stock.plain_linear(
-            *operands, None if x_scale is None else x_scale.contiguous(), bias
-        )
-    prepared = BlockScaleWeight(weight, weight_scale, plan.layout)
+        return kernel(*operands, None if x_scale is None else x_scale.contiguous(), bias)
+    prepared = BlockScaleWeight(weight.data, weight_scale.data, plan.layout)
     return run_linear(backend, x, x_scale, prepared, bias, _out_dtype(x, x_scale), launch)
 
 

@@ -6,28 +6,32 @@ between the two, and any other reader, needs to know nothing of it.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.layers import layernorm
 from sglang.srt.layers.layernorm import RMSNorm
 
 from ...norm.dispatch import operands_refusal, run_norm_quant
 from ...norm.operator import NORM_QUANT
 from ...norm.problem import NormQuantProblem
-from ...report import left_to_engine
+from ...report import Entry, left_to_engine
 from ...selection import ENGINE
 from ...tensors import dtype_name
+from ..attempt import attempt
 from ..norm_policy import Norm, Readers, feeding_norms
-from ..planner import PLANS, Planner
-from . import linear_op, policy
+from ..planner import PLANS, Gather, Planner
+from . import compat, linear_op, policy
 from .hooks import Wrappers
-from .server_facts import architecture, compute_device, max_tokens, release
+from .server_facts import architecture, compute_device, max_tokens
 from .weights import block_fp8_method
 
 _OTHER_ARITHMETIC = (
     *("cast_x_before_out_mul", "fp32_residual", "override_orig_dtype"),
-    *("variance_size_override", "x_pad_to_multiple"),
+    "variance_size_override",
+    *(("x_pad_to_multiple",) if compat.read(layernorm, "_use_aiter") else ()),
 )
 
 
@@ -38,40 +42,51 @@ def wrappers(planner: Planner) -> Wrappers:
 
 def plan_norms(planner: Planner, runner: Any, off: str | None) -> list[ServedNorm]:
     """Plan a model's norms and enter them in the race. `off` is why none is to be fused."""
-    where, norms = compute_device(runner), []
-    if not off and release(planner.settings) < (1, 0):
-        off = "the plugin fuses it from SGLang 1.0 on"
+    norms: list[ServedNorm] = []
     for name, module, readers in () if runner.is_draft_worker else feeding_norms(runner.model):
-        if not block_fp8_method(linear := runner.model.get_submodule(readers.linears[0])):
+        if not block_fp8_method(runner.model.get_submodule(readers.linears[0])):
             continue
-        problem = NormQuantProblem(
-            hidden=linear.weight.shape[1],
-            n=linear.weight.shape[0],
-            fp8=dtype_name(linear.weight.dtype),
-            dtype=dtype_name(runner.model_config.dtype),
-            has_residual=readers.has_residual,
-            max_tokens=max_tokens(runner),
-        )
-        engine = off or policy.norm_kernel(
-            _describe(module, problem, readers),
-            architecture(runner),
-            planner.host(where),
-            feeds_ours=hasattr(linear, "rocm_moe_decision"),
-        )
-        if isinstance(engine, str):
-            planner.report.layers[name] = left_to_engine(NORM_QUANT.name, str(problem), engine)
-            continue
-        decision = planner.plan(NORM_QUANT, problem, engine, where)
-        planner.report.layers[name] = decision.entry
-        if decision.race or decision.plan.backends != {ENGINE}:
-            linear.rocm_moe_norm = decision.key
-            norms.append(served := ServedNorm(module, linear, problem, decision.key))
-            planner.enter(decision, name, served.bind)
+        plan = functools.partial(_plan, planner, runner, name, readers, off)
+        planned = attempt(planner, "the norm_quant", plan)
+        if isinstance(planned, str):
+            planned = left_to_engine(NORM_QUANT.name, type(module).__name__, planned), None
+        planner.report.layers[name], served = planned
+        norms += [served] if served else []
     return norms
 
 
+def _plan(
+    planner: Planner, runner: Any, name: str, readers: Readers, off: str | None, _: Gather
+) -> tuple[Entry, ServedNorm | None]:
+    module, linear = map(runner.model.get_submodule, (name, readers.linears[0]))
+    where = compute_device(runner)
+    problem = NormQuantProblem(
+        hidden=linear.weight.shape[1],
+        n=linear.weight.shape[0],
+        fp8=dtype_name(linear.weight.dtype),
+        dtype=dtype_name(runner.model_config.dtype),
+        has_residual=readers.has_residual,
+        max_tokens=max_tokens(runner),
+    )
+    engine = (off or compat.fusion_refusal()) or policy.norm_kernel(
+        _describe(module, problem, readers),
+        architecture(runner),
+        planner.host(where),
+        feeds_ours=hasattr(linear, "rocm_moe_decision"),
+    )
+    if isinstance(engine, str):
+        return left_to_engine(NORM_QUANT.name, str(problem), engine), None
+    decision = planner.plan(NORM_QUANT, problem, engine, where)
+    if not decision.race and decision.plan.backends == {ENGINE}:
+        return decision.entry, None
+    served = ServedNorm(module, linear, problem, decision.key)
+    linear.rocm_moe_norm = decision.key
+    planner.enter(decision, name, served.bind)
+    return decision.entry, served
+
+
 def _describe(module: Any, problem: NormQuantProblem, readers: Readers) -> Norm:
-    if type(module) is not RMSNorm or any(getattr(module, n, None) for n in _OTHER_ARITHMETIC):
+    if type(module) is not RMSNorm or any(compat.read(module, n) for n in _OTHER_ARITHMETIC):
         return Norm(problem, readers, None, type(module).__name__, problem.dtype)
     return Norm(problem, readers, module.variance_epsilon, None, dtype_name(module.weight.dtype))
 
@@ -84,10 +99,12 @@ class ServedNorm:
         self.stock, self.fp8 = norm.forward, getattr(torch, problem.fp8)
         self.column_major = linear_op.reads_scales_by_column(linear.rocm_moe_decision.plan)
 
-    def attach(self) -> None:
-        """Take the norm's calls, unless the race has left every batch to SGLang."""
-        if PLANS[self.key].backends != {ENGINE}:
-            self.norm.forward = self.forward
+    def attach(self) -> Any:
+        """Take the norm's calls, unless no batch is ours. Returns its linear, if it did."""
+        if PLANS[self.key].backends == {ENGINE}:
+            return None
+        self.norm.forward = self.forward
+        return self.linear
 
     def forward(
         self, x: torch.Tensor, residual: torch.Tensor | None = None, *rest: Any, **options: Any

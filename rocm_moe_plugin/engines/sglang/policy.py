@@ -29,6 +29,7 @@ from ...models.shard import SharedExperts, SharedLayout
 from ...norm.backends import shape_refusal
 from ...selection import ENGINE, EngineKernel, Host, Plan
 from ...settings import Settings
+from ...topk.backends import aiter_groups_refusal
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
 from ..allow_list import SHUFFLEABLE
@@ -83,36 +84,49 @@ _CHECKPOINT_LOADERS = (
     "runai_streamer",
     "safetensors",
 )
+Option = Callable[[str], object]  # a server option's value, by its name
+Harmless = Mapping[str, tuple[object, ...]]  # by option, its harmless values besides None
+
 # Options under which SGLang runs an operator, or reads, slices or moves its weights, by other
 # means than the ones that we hook. Each has the values at which it does not.
 _EVERY_OPERATOR = {
     "enable_amd_monokernel": (False,),
     "enable_deterministic_inference": (False,),
     "enable_nvidia_megakernel": (False,),
+    # Layers then allocate from a pool that grows only by a collective, so a rank must not race
+    # alone, nor run a kernel that another rank has passed over.
+    "enable_symm_mem": (False,),
 }
-HARMLESS_OPTIONS: dict[str, Mapping[str, tuple[object, ...]]] = {
-    "router": _EVERY_OPERATOR,
+# A call then gets a copy of each weight, without its marks, and a race would read host memory.
+_OFFLOADING = {"cpu_offload_gb": (0,), "offload_group_size": (-1, 0)}
+# Under these, weights are copied as bytes, or after we have planned them.
+_COPYING = {
+    "modelexpress_config": (),
+    "remote_instance_weight_loader_start_seed_via_transfer_engine": (False,),
+    "startup_weight_load_mode": ("serial",),
+    "weight_cache_mode": ("off",),
+}
+HARMLESS_OPTIONS: dict[str, Harmless] = {
+    "router": {**_EVERY_OPERATOR, **_OFFLOADING},
     "linear": {
         **_EVERY_OPERATOR,
-        "cpu_offload_gb": (0,),
+        **_OFFLOADING,
+        **_COPYING,
         "dcp_replicate_q_proj": (False,),
         "dense_dwdp_size": (1,),
         "enable_cp_decode_attn_tp": (False,),
-        "modelexpress_config": (),
-        "offload_group_size": (-1, 0),
-        "remote_instance_weight_loader_start_seed_via_transfer_engine": (False,),
         "shared_experts_dwdp_size": (1,),
-        "startup_weight_load_mode": ("serial",),
-        "weight_cache_mode": ("off",),
     },
     "experts": {
         **_EVERY_OPERATOR,
         "dwdp_size": (1,),
         "enable_lora": (False,),
         "enable_paged_experts": (False,),
+        "moe_a2a_backend": ("none",),  # some keep the standard dispatcher, and bypass it
     },
     "block": {
         **_EVERY_OPERATOR,
+        **_OFFLOADING,
         "enable_eplb": (False,),
         "enable_lora": (False,),
         "enable_return_routed_experts": (False,),
@@ -122,23 +136,17 @@ HARMLESS_OPTIONS: dict[str, Mapping[str, tuple[object, ...]]] = {
         "expert_distribution_recorder_mode": (),
         "init_expert_location": ("trivial",),
     },
-    "norm_quant": {**_EVERY_OPERATOR, "enable_aiter_allreduce_fusion": (False,)},
+    "norm_quant": {**_EVERY_OPERATOR, **_OFFLOADING, "enable_aiter_allreduce_fusion": (False,)},
 }
 
 
-def option_refusal(
-    operator: str, settings: Settings, option: Callable[[str], object]
-) -> str | None:
-    """Return the server option that leaves every layer of an operator to SGLang, if any.
-
-    `option` gives an option's value, or None in a release that lacks it.
-    """
-    for name, harmless in HARMLESS_OPTIONS[operator].items():
-        if option(name) not in (None, *harmless):
-            return f"it stands aside under --{name.replace('_', '-')}"
+def option_refusal(operator: str, settings: Settings, option: Option) -> str | None:
+    """Return the server option that leaves every layer of an operator to SGLang, if any."""
+    if reason := _first_harmful(HARMLESS_OPTIONS[operator], option):
+        return reason
     if operator != "linear":
         return None
-    if reason := loader_refusal(option("load_format")):
+    if reason := _loader_refusal(option("load_format")):
         return reason
     if option("moe_a2a_backend") == "megamoe":  # it takes in the shared experts
         return "it stands aside under --moe-a2a-backend megamoe"
@@ -148,7 +156,25 @@ def option_refusal(
     return None
 
 
-def loader_refusal(loader: object) -> str | None:
+def offload_refusal(format: WeightFormat, option: Option) -> str | None:
+    """Return the option that offloads experts. MXFP4 ones stay ours: they are never raced."""
+    return None if format == MXFP4 else _first_harmful(_OFFLOADING, option)
+
+
+def layout_refusal(option: Option) -> str | None:
+    """Return the option under which experts must be stored exactly as SGLang stores them."""
+    copying = {**_COPYING, "enable_elastic_expert_backup": (False,)}
+    return _first_harmful(copying, option) or _loader_refusal(option("load_format"))
+
+
+def _first_harmful(options: Harmless, option: Option) -> str | None:
+    for name, harmless in options.items():
+        if option(name) not in (None, *harmless):
+            return f"it stands aside under --{name.replace('_', '-')}"
+    return None
+
+
+def _loader_refusal(loader: object) -> str | None:
     """Return why the loaded bytes may not be the checkpoint's own, or None."""
     if loader in (None, *_CHECKPOINT_LOADERS):
         return None
@@ -181,10 +207,15 @@ def router_kernel(
             "shared experts are fused into this kind of routing; "
             "--disable-shared-experts-fusion lets the plugin route"
         )
-    # SGLang also sends biased groups to aiter, but without the guards that keep it right.
+    kernel = EngineKernel("SGLang", accepts_plain_weight=True, layout=PLAIN)
     on_aiter = aiter and routing.scoring != "sigmoid" and routing.num_groups == 1
-    keep = _specialised_router(routing, architecture, host, environ)
-    return EngineKernel("SGLang", is_aiter=on_aiter, keep=keep, layout=None if keep else PLAIN)
+    if keep := _specialised_router(routing, architecture, host, environ):
+        return replace(kernel, is_aiter=on_aiter, keep=keep, layout=None)
+    if not (aiter and routing.scoring == "sigmoid" and routing.has_bias):
+        return replace(kernel, is_aiter=on_aiter)
+    if aiter_groups_refusal(routing):  # SGLang sends these to aiter too, without our guards
+        return replace(kernel, is_wrong=True, layout=None)
+    return replace(kernel, vendor="aiter")
 
 
 def _specialised_router(

@@ -7,13 +7,13 @@ masks padding. A gate is not told its layer, so plans are kept by shape.
 from __future__ import annotations
 
 import functools
-import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.layers.moe import topk
 from torch.compiler import is_compiling
 
@@ -25,9 +25,11 @@ from ...topk.operator import ROUTER
 from ...topk.outputs import empty_outputs
 from ...topk.problem import RouterProblem
 from ...topk.routing import Routing
+from ...topk.self_check import pick_margins
+from ..attempt import attempt
 from ..block_policy import Part
-from ..planner import PLANS, Gather, Planner
-from . import policy
+from ..planner import PLANS, Decision, Gather, Planner
+from . import compat, policy
 from .hooks import Wrappers, by_name, hand_back
 from .server_facts import architecture, compute_device, max_tokens
 
@@ -35,16 +37,18 @@ Routed = tuple[torch.Tensor, torch.Tensor]
 # experts, top_k, groups, groups kept, renormalize, scoring, shared experts, has a bias
 Shape = tuple[int, int, int, int, bool, str, int, bool]
 
-# Each gate, and its scoring when the call names none. Not every release has the last two.
+# Each gate, and its scoring when the call names none.
 _GATES = {
     "biased_grouped_topk": "sigmoid",
+    "biased_topk_impl": "sigmoid",
+    "biased_topk_jit_kernel_impl": "sigmoid",
     "fused_topk": "softmax",
     "fused_topk_native": "softmax",
     "grouped_topk": "softmax",
 }
-_LATER_GATES = {"biased_topk_impl": "sigmoid", "biased_topk_jit_kernel_impl": "sigmoid"}
 # Any other argument that is set asks for something that only SGLang's own gates do. The caller
-# masks the rows named by `dp_pad_rows` unless the gate marks them as done.
+# masks the rows named by `dp_pad_rows`, and appends `num_shared_append` columns, unless the gate
+# has done so.
 _UNDERSTOOD = {
     "apply_routed_scaling_factor_on_output",
     "correction_bias",
@@ -54,9 +58,11 @@ _UNDERSTOOD = {
     "hidden_states",
     "num_expert_group",
     "num_fused_shared_experts",
+    "num_shared_append",
     "num_token_non_padded",
     "renormalize",
     "routed_scaling_factor",
+    "router_logits_partials",
     "scoring_func",
     "sqrtsoftplus_log1p",
     "topk",
@@ -64,25 +70,56 @@ _UNDERSTOOD = {
 }
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 
+_gate_masks_padding = compat.read(topk, "_fused_gate_masks_padded_rows")
+
 plans: dict[Shape, str] = {}  # keys of PLANS
+_unplanned_calls: list[None] = []  # has an item while a router that is SGLang's runs
 
 
 def wrappers(planner: Planner) -> Wrappers:
-    gates = _GATES | {gate: score for gate, score in _LATER_GATES.items() if hasattr(topk, gate)}
-    return {f"{topk.__name__}.{gate}": functools.partial(_gate, gates[gate]) for gate in gates}
+    gates = (gate for gate in _GATES if compat.read(topk, gate))
+    return {f"{topk.__name__}.{gate}": functools.partial(_gate, _GATES[gate]) for gate in gates}
 
 
-def plan_router(planner: Planner, runner: Any, config: Any, gather: Gather, name: str) -> Entry:
-    """Choose a backend for the router that a `TopKConfig` describes."""
-    shared = getattr(config, "num_shared_topk_slots", None)
-    shared = config.num_fused_shared_experts if shared is None else shared
+def plan_router(
+    planner: Planner, runner: Any, layer: Any, gather: Gather, name: str, off: str | None = None
+) -> Entry:
+    """Choose a backend for a `TopK` layer. `off` is why no router is to be ours."""
+    choose = functools.partial(_choose, planner, runner, layer, off)
+    chosen = attempt(planner, "the router", choose, gather)
+    if isinstance(chosen, str):
+        return left_to_engine("router", type(layer).__name__, chosen)
+    if isinstance(chosen, Entry):
+        return chosen
+    (problem, decision), config = chosen, layer.topk_config
+    config.rocm_moe_part = Part(problem, decision.plan)
+    if decision.plan.backends != {ENGINE} or decision.race:
+        if plans.setdefault(_shape(problem.routing), decision.key) == decision.key:
+            bias, routing = config.correction_bias, problem.routing
+            margin = functools.partial(pick_margins, bias=bias, routing=routing)
+            planner.enter(decision, name, functools.partial(_bind, config), margin=margin)
+        compat.keep_bias_in_fp32(config, problem.bias_dtype == "float32")
+    if problem.bias_dtype in (None, "float32"):
+        return decision.entry
+    note = f"SGLang stores the correction bias as {problem.bias_dtype}, which rounds it"
+    return replace(decision.entry, notes=(*decision.entry.notes, note))
+
+
+def _choose(
+    planner: Planner, runner: Any, layer: Any, off: str | None, gather: Gather
+) -> tuple[RouterProblem, Decision] | Entry:
+    """Return a router's problem and plan, or its entry if it is refused. No layer is changed."""
+    config = layer.topk_config
+    if off:
+        return left_to_engine("router", f"top-{config.top_k}", off)
+    shared = compat.shared_slots(config)
     try:
         routing = _routing(runner, config, shared)
     except (TypeError, ValueError) as reason:
         return left_to_engine("router", f"top-{config.top_k}", str(reason))
     where, bias = compute_device(runner), config.correction_bias
     # SGLang renames DeepSeek-V4.1's architecture to V4's.
-    is_v41 = getattr(config, "sqrtsoftplus_log1p", False)
+    is_v41 = compat.read(config, "sqrtsoftplus_log1p")
     model = "DeepseekV41ForCausalLM" if is_v41 else architecture(runner)
     problem = RouterProblem(
         routing=routing,
@@ -91,20 +128,34 @@ def plan_router(planner: Planner, runner: Any, config: Any, gather: Gather, name
         bias_dtype=None if bias is None else dtype_name(bias.dtype),
         grouped=config.use_grouped_topk,
     )
+    for variable in policy.JIT_ROUTER, policy.RADIX_ROUTER:
+        compat.read(envs, variable)  # the policy would take a renamed one to be unset
     engine = policy.router_kernel(problem, bool(shared), model, planner.host(where), os.environ)
     if isinstance(engine, str):
         return left_to_engine("router", str(routing), engine)
-    decision = planner.plan(ROUTER, problem, engine, where, gather)
-    config.rocm_moe_part = Part(problem, decision.plan)
-    if decision.plan.backends != {ENGINE} or decision.race:
-        if plans.setdefault(_shape(routing), decision.key) == decision.key:
-            planner.enter(decision, name, functools.partial(_bind, config))
-        if problem.bias_dtype == "float32":  # before 1.0, this rounds it on the way to the gate
-            config.correction_bias_for_dtype = lambda _: config.correction_bias
-    if problem.bias_dtype in (None, "float32"):
-        return decision.entry
-    note = f"SGLang stores the correction bias as {problem.bias_dtype}, which rounds it"
-    return replace(decision.entry, notes=(*decision.entry.notes, note))
+    return problem, planner.plan(ROUTER, problem, engine, where, gather)
+
+
+def give_back_losers(layers: Sequence[Any]) -> None:
+    """Keep from our gates the routers that are SGLang's, and idle the gates if all of them are."""
+    ours = {shape for shape, key in plans.items() if PLANS[key].backends != {ENGINE}}
+    if not ours:
+        plans.clear()
+    for layer in layers:
+        config = getattr(layer, "topk_config", None)
+        if part := getattr(config, "rocm_moe_part", None):
+            if _shape(part.problem.routing) not in ours:
+                compat.keep_bias_in_fp32(config, False)
+        elif ours:  # a gate would take it for a planned router of its shape
+            layer.forward = functools.partial(_unplanned, layer.forward)
+
+
+def _unplanned(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _unplanned_calls.append(None)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        _unplanned_calls.pop()
 
 
 def _bind(config: Any, logits: torch.Tensor) -> Callable[[], Any]:
@@ -116,20 +167,20 @@ def _routing(runner: Any, config: Any, shared: int) -> Routing:
     """Return what the gate computes, or raise ValueError if only SGLang can compute it."""
     if config.custom_routing_function is not None:
         raise ValueError("the model has a routing function of its own")
-    if getattr(config.output_format, "name", "STANDARD") != "STANDARD":
+    if config.output_format not in (None, topk.TopKOutputFormat.STANDARD):
         raise ValueError("the experts' kernel does its own routing")
     bias, grouped, scoring = config.correction_bias, config.use_grouped_topk, config.scoring_func
     if grouped and bias is not None:
         scoring = "sigmoid"
-    elif grouped and "scoring_func" not in inspect.signature(topk.grouped_topk).parameters:
+    elif grouped and compat.groups_are_always_softmax(topk):
         scoring = "softmax"
     asked, factor = config.apply_routed_scaling_factor_on_output, config.routed_scaling_factor
     scale = _scale(grouped and bias is not None, scoring, asked, factor)
-    says_who_scales = hasattr(topk, "is_routed_scaling_factor_fused_in_topk")
+    says_who_scales = compat.read(topk, "is_routed_scaling_factor_fused_in_topk")
     if scoring == "sqrtsoftplus" and scale != 1 and not (asked or says_who_scales):
         raise ValueError("this SGLang does not say whether its gate applies the routed scale")
-    per_rank = getattr(topk, "has_per_rank_fused_shared_slots", None)
-    in_gate = 0 if topk._use_aiter or (per_rank and per_rank(shared)) else shared
+    per_rank = compat.read(topk, "has_per_rank_fused_shared_slots")
+    in_gate = 0 if topk._use_aiter or per_rank(shared) else shared
     return Routing(
         experts=_count_experts(runner) if bias is None else len(bias),
         top_k=config.top_k - shared,
@@ -170,7 +221,7 @@ def _shared_weight(shared: int, asked: bool | None, factor: float | None) -> flo
 def _gate(
     default_scoring: str, stock: Callable[..., Routed], /, *args: Any, **kwargs: Any
 ) -> Routed:
-    if not plans:
+    if not plans or _unplanned_calls:
         return stock(*args, **kwargs)
     call = by_name(stock, args, kwargs)
     scoring = call.get("scoring_func", default_scoring)
@@ -181,8 +232,11 @@ def _gate(
     biased_groups = "num_expert_group" in call and bias is not None
     factor, planned = call.get("routed_scaling_factor"), _call_shape(call, scoring)
     plan, compiling = PLANS[plans[planned]], is_compiling()
-    if (plan if compiling else plan.at(len(call["gating_output"]))).backend == ENGINE:
+    # A compiled graph cannot go back to SGLang's gate, so it is ours only if every batch is.
+    if ENGINE in (plan.backends if compiling else [plan.at(len(call["gating_output"])).backend]):
         return stock(*args, **kwargs)
+    if (partials := call.get("router_logits_partials")) is not None:  # of split-K, not yet summed
+        topk.rocm_router_reduce_partials(partials, call["gating_output"])
     options, shared = planned[1:6], planned[6]
     scales = _scale(biased_groups, scoring, asked, factor), _shared_weight(shared, asked, factor)
     run = _route_op if compiling else _route
@@ -203,8 +257,7 @@ def _call_refusal(call: dict[str, Any], scoring: str) -> str | None:
     for name, value in call.items():
         if name not in _UNDERSTOOD and value is not None:
             return f"it passes {name}"
-    gate_masks = getattr(topk, "_fused_gate_masks_padded_rows", None)
-    if call.get("num_token_non_padded") is not None and gate_masks and gate_masks(scoring):
+    if call.get("num_token_non_padded") is not None and _gate_masks_padding(scoring):
         return "it counts on the gate to mask padding rows"
     bias = call.get("correction_bias")
     if bias is not None and bias.shape != call["gating_output"].shape[1:]:
@@ -236,9 +289,7 @@ def _route(
         shared_experts=shared,
         shared_weight=shared_weight,
     )
-    plan = PLANS[plans[_shape(routing)]]
-    if (backend := plan.at(len(logits)).backend) == ENGINE:  # a compiled graph cannot go back
-        backend = plan.backend
+    backend = PLANS[plans[_shape(routing)]].at(len(logits)).backend
     return run_router(backend, logits, None if bias is None else bias.data, routing)
 
 

@@ -8,22 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.layers.quantization import fp8, fp8_utils
 
 from ... import device
 from ...gemm.problem import BLOCK
 from ...selection import EngineKernel
-from . import policy
-from .hooks import find
+from . import compat, policy
 
 Linear = Callable[..., torch.Tensor]
 
 plain_linear: Linear = fp8_utils.triton_w8a8_block_fp8_linear  # right for any plain weight
 
-# Either name shows that the fused quantisers write scales by column, as they do from 0.5.13 on.
-_PRODUCERS_TRANSPOSE = hasattr(fp8_utils, "materialize_bpreshuffle_fp8_scale") or (
-    find("sglang.srt.layers.communicator._use_aiter_bpreshuffle_gfx95") is not None
-)
+_PRODUCERS_TRANSPOSE = compat.producers_transpose_scales(fp8_utils)
 
 
 def name_of(kernel: Any) -> str:
@@ -50,14 +47,14 @@ def runs_aiter_triton(kernel: Linear, weight: torch.Tensor) -> bool:
         return False
     if device.describe(weight.device).arch == "gfx950":
         return fp8_utils.use_aiter_triton_gemm_w8a8_tuned_gfx950(*weight.shape)
-    use_ck = find(f"sglang.srt.environ.envs.{policy.GFX942_CK}")
+    use_ck = compat.read(envs, policy.GFX942_CK)
     return use_ck is None or not use_ck.get()
 
 
 def shuffles(kernel: Linear, weight: torch.Tensor) -> bool:
     """Whether `Fp8LinearMethod` is going to shuffle this weight for `kernel`."""
     on_ck = name_of(kernel) == policy.AITER_LINEAR and not runs_aiter_triton(kernel, weight)
-    on_gfx942 = getattr(fp8, "_use_aiter_gfx942", False) and len(weight) % 64 == 0
+    on_gfx942 = compat.read(fp8, "_use_aiter_gfx942") and len(weight) % 64 == 0
     return on_ck and (on_gfx942 or fp8_utils._use_aiter_bpreshuffle_gfx95)
 
 

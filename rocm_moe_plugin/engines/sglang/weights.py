@@ -7,14 +7,21 @@ update may bring all of them or half of one, and post-process them any number of
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.layers.linear import LinearBase
 
 from ...formats.layout import shuffle, unshuffle
 from ...gemm.problem import BPRESHUFFLE, PLAIN
-from .hooks import Wrappers, find
+from ..planner import Gather
+from . import compat, expert_formats
+from .hooks import Wrappers
+
+logger = logging.getLogger(__name__)
 
 _REMEDY = "Start the server with ROCM_MOE_LINEAR=off and ROCM_MOE_EXPERTS=off to allow it."
 NO_UPDATE = (
@@ -26,39 +33,44 @@ NO_EXPORT = (
     f"the layout of SGLang's own kernels. {_REMEDY}"
 )
 
-
-def _component(name: str) -> str:
-    """Return the dotted name of a part of the model runner. Older runners do it all themselves."""
-    runner = "sglang.srt.model_executor.model_runner"
-    return part if find(part := f"{runner}_components.{name}") else f"{runner}.ModelRunner"
+_OUR_LAYOUT_MARKS = {"rocm_moe_layout", "rocm_moe_scale_dtype"}  # on linears, and on experts
+# By `is_draft_worker`, whether some rank holds that model in a way that SGLang alone would not.
+_has_our_layout: dict[bool, bool] = {}
 
 
 def wrappers() -> Wrappers:
-    updater = _component("weight_updater.WeightUpdater")
-    distributed = f"{updater}.load_weights_from_distributed"
+    updater = compat.runner_component("weight_updater", "WeightUpdater")
     return {
         f"{updater}.update_weights_from_disk": _update,
         f"{updater}.update_weights_from_ipc": _update,
         f"{updater}.update_weights_from_tensor": _update,
-        distributed if find(distributed) else distributed.replace("load_", "update_"): _update,
-        **export_wrappers(),
+        f"{updater}.{compat.distributed_update(updater)}": _update,
+        **_export_wrappers(),
     }
 
 
-def export_wrappers() -> Wrappers:
-    exporter = _component("weight_exporter.WeightExporter")
-    return {
-        f"{exporter}.save_remote_model": _save,
-        f"{exporter}.save_sharded_model": _save,
-        f"{exporter}.send_weights_to_remote_instance": _send,
+def _export_wrappers() -> Wrappers:
+    """Return hooks that refuse as each method reports its own failures."""
+    exporter = compat.runner_component("weight_exporter", "WeightExporter")
+    failures = {
+        "get_weights_by_name": _log,
+        "init_weights_send_group_for_remote_instance": _fail,
+        "save_remote_model": _raise,
+        "save_sharded_model": _raise,
+        "send_weights_to_remote_instance": _fail,
     }
+    return {f"{exporter}.{name}": functools.partial(_export, how) for name, how in failures.items()}
 
 
 def block_fp8_method(layer: Any) -> Any:
-    """The scheme or quantisation method that holds a layer's block-FP8 kernel, if it has one."""
+    """Return the scheme or quantisation method of a linear whose scales are in blocks.
+
+    Either of two attributes shows that, so a layer is still reported if SGLang renames one.
+    """
     method = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
     has_kernel = getattr(method, "w8a8_block_fp8_linear", None) is not None
-    return method if has_kernel and getattr(method, "block_quant", True) else None
+    has_blocks = isinstance(layer, LinearBase) and getattr(method, "weight_block_size", None)
+    return method if has_blocks or (has_kernel and getattr(method, "block_quant", True)) else None
 
 
 def is_served(layer: Any) -> bool:
@@ -76,16 +88,19 @@ def lay_out(model: torch.nn.Module, *, plain: bool = False) -> None:
             layer._derived_weight_cache_error = NO_UPDATE
 
 
+def disown(layer: Any) -> None:
+    """Leave a weight that is in SGLang's own layout to SGLang's updates and exports."""
+    vars(layer).pop("rocm_moe_layout", None)
+    if vars(layer).get("_derived_weight_cache_error") is NO_UPDATE:
+        layer._derived_weight_cache_error = None
+
+
 def _served(model: torch.nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if is_served(layer)]
 
 
-def _model_of(owner: Any) -> torch.nn.Module:
-    return owner.get_model() if hasattr(owner, "get_model") else owner.model
-
-
 def _update(update: Callable[..., Any], updater: Any, *args: Any, **kwargs: Any) -> Any:
-    model = _model_of(updater)
+    model = compat.model_of(updater)
     if any(layer.weight.dtype == torch.float8_e4m3fnuz for layer in _served(model)):
         return False, NO_UPDATE
     lay_out(model, plain=True)
@@ -93,19 +108,34 @@ def _update(update: Callable[..., Any], updater: Any, *args: Any, **kwargs: Any)
         return update(updater, *args, **kwargs)
     finally:
         lay_out(model)
+        for layer in model.modules():
+            if hasattr(layer, "rocm_moe_skipped_step"):  # MXFP4 experts that we serve
+                expert_formats.inspect_scales(layer)
 
 
-def _is_laid_out(exporter: Any) -> bool:
-    """Whether any weight is in a layout of ours: a served linear, or MXFP4 experts."""
-    layers = _model_of(exporter).modules()
-    return any(is_served(layer) or hasattr(layer, "rocm_moe_keeps_mxfp4") for layer in layers)
+def settle_exports(runner: Any, gather: Gather, *, built_otherwise: bool) -> None:
+    """Decide whether weights may be exported. Every rank that `gather` reaches must call this.
+
+    An export is made rank by rank, and of the draft model after the main one. So that no part of
+    one is written, all refuse if any would.
+    """
+    own = any(vars(layer).keys() & _OUR_LAYOUT_MARKS for layer in runner.model.modules())
+    _has_our_layout[runner.is_draft_worker] = any(gather(own or built_otherwise))
 
 
-def _save(save: Callable[..., Any], exporter: Any, *args: Any, **kwargs: Any) -> Any:
-    if _is_laid_out(exporter):
-        raise RuntimeError(NO_EXPORT)
-    return save(exporter, *args, **kwargs)
+def _export(
+    refuse: Callable[[], Any], export: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return refuse() if any(_has_our_layout.values()) else export(*args, **kwargs)
 
 
-def _send(send: Callable[..., Any], exporter: Any, *args: Any, **kwargs: Any) -> Any:
-    return (False, NO_EXPORT) if _is_laid_out(exporter) else send(exporter, *args, **kwargs)
+def _raise() -> None:
+    raise RuntimeError(NO_EXPORT)
+
+
+def _fail() -> tuple[bool, str]:
+    return False, NO_EXPORT
+
+
+def _log() -> None:
+    logger.error("%s", NO_EXPORT)

@@ -20,7 +20,7 @@ from ...formats.spec import BLOCK, BLOCK_FP8, CHANNEL_FP8, PLAIN, SILU
 from ...gemm.problem import LinearProblem
 from ...selection import EngineKernel
 from ...topk.problem import RouterProblem
-from ..sglang import policy, stock
+from ..sglang import compat, policy, stock
 from ..sglang.experts import is_tuned
 from .kernel import Standalone, as_in_a_checkpoint
 
@@ -28,17 +28,13 @@ from .kernel import Standalone, as_in_a_checkpoint
 @functools.cache
 def _take_default_options() -> None:
     options = server_args.ServerArgs(model_path="dummy")  # SGLang's name for no model
-    if hasattr(options, "resolve_once"):
-        options.resolve_once()
+    compat.read(options, "resolve_once")()
     server_args.set_global_server_args_for_scheduler(options)
 
 
 def router(problem: RouterProblem, bias: torch.Tensor | None) -> Standalone:
     _take_default_options()
     routing, grouped = problem.routing, problem.grouped
-    shared: dict[str, Any] = {"num_fused_shared_experts": routing.shared_experts}
-    if hasattr(topk, "SharedExpertsConfig"):
-        shared = {"shared_experts": topk.SharedExpertsConfig(**shared)}
     config = topk.TopKConfig(
         top_k=routing.columns,
         use_grouped_topk=grouped,
@@ -49,7 +45,7 @@ def router(problem: RouterProblem, bias: torch.Tensor | None) -> Standalone:
         correction_bias=bias,
         routed_scaling_factor=routing.scale,
         apply_routed_scaling_factor_on_output=routing.scale != 1,
-        **shared,
+        **compat.with_shared_slots(topk, routing.shared_experts),
     )
 
     def run(logits: torch.Tensor) -> Any:
