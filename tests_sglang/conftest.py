@@ -15,6 +15,7 @@ os.environ.update(OFFLINE | ON_THE_CPU)
 
 from harness.checkpoints import COMPRESSED_TENSORS, FP8, TINY, write_checkpoint
 from harness.oracles import aligned
+from rocm_moe_plugin.race.referee import Referee
 from rocm_moe_plugin.settings import Settings
 from sglang_harness.runner import RELEASE, Engine, server_args, start_runner, switch_aiter_on
 from tests.conftest import _seeded, pretend, tables  # noqa: F401
@@ -65,11 +66,12 @@ def engine(tmp_path_factory, checkpoint):
 def start(engine, pretend, tables, monkeypatch):  # noqa: F811
     """`start("linear")` gives the engine with that operator on. With a `gpu`, aiter is on too.
 
-    `options` are the server's, as `server_args` takes them.
+    `options` are the server's, as `server_args` takes them. Comparing an unraced layer with
+    SGLang's takes seconds when interpreted, so only the servers do it, and tests that `compare`.
     """
-    default_args = engine.runner.server_args
+    default_args, verify = engine.runner.server_args, Referee.verify
 
-    def restart(*operators, gpu=None, double=None, options=None, **switches):
+    def restart(*operators, gpu=None, double=None, options=None, compare=False, **switches):
         off = {f"ROCM_MOE_{name}": "off" for name in OPERATORS if name.lower() not in operators}
         if gpu:
             switches.setdefault("SGLANG_USE_AITER", "1")
@@ -81,6 +83,7 @@ def start(engine, pretend, tables, monkeypatch):  # noqa: F811
                 monkeypatch.setenv(name, value)
         given = server_args(options) if options else default_args
         monkeypatch.setattr(engine.runner, "server_args", given)
+        monkeypatch.setattr(Referee, "verify", verify if compare else lambda *_: None)
         engine.restart(off | switches)
         return engine
 

@@ -40,7 +40,7 @@ def launched(module, x):
 def test_it_gives_the_unfused_modules_result(family, load):
     x = random_input(3, 256)
     unfused = load(family, ROCM_MOE_BLOCK="off")[1](x.clone())
-    engine, module = load(family)
+    engine, module = load(family, compare=True)
     assert engine.entry(BLOCKS[family]).backend == "triton"
     assert worst_row(module(x.clone()), unfused) < REQUANTIZED_ERROR
     assert "gate_logits" in launched(module, x)
@@ -99,7 +99,7 @@ def test_a_block_that_differs_from_the_untouched_module_serves_no_batch(family, 
 
     rescaled = block_policy.rescaled  # our reference is then as wrong as our kernels
     monkeypatch.setattr(block_policy, "rescaled", lambda b, by, **how: rescaled(b, 2 * by, **how))
-    engine, module = load(family)
+    engine, module = load(family, compare=True)
     assert engine.entry(BLOCKS[family]).backend == "engine"
     assert "differs from the unfused block" in engine.why(BLOCKS[family])
     assert "gate_logits" not in launched(module, random_input(1, 256))

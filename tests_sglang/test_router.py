@@ -228,11 +228,12 @@ def test_their_scale_is_applied_once(gpu, asked, name, start, topk, launched):
 
 
 @pytest.mark.parametrize("name", ["qwen", "deepseek-v4"])
-def test_with_aiter_on_they_go_to_topk_gating(name, start, topk):
+def test_they_go_to_topk_gating_if_aiter_is_named(name, start, topk):
     if name == "deepseek-v4" and RELEASE < (0, 5, 12):
         pytest.skip("this SGLang has no sqrtsoftplus")
-    engine, logits = start("router", gpu=MI355X), torch.randn(9, 32)
-    config = configure(topk, **OTHER_SCORINGS[name])
+    config, logits = configure(topk, **OTHER_SCORINGS[name]), torch.randn(9, 32)
+    assert plan(start("router", gpu=MI355X), config).backend == "engine"
+    engine = start("router", gpu=MI355X, ROCM_MOE_ROUTER="aiter")
     assert plan(engine, config).backend == "aiter"
     engine.aiter.calls.clear()
     assert_routes(select(topk, config, logits), logits, config)

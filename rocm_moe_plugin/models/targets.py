@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 
+from ..files import InputError
 from ..formats.spec import MXFP4, NVFP4
 from . import schemes
 from .config import Config
@@ -98,9 +99,18 @@ def quark(declared: Config, config: Config) -> Lookup:
         if module.parts:
             return agreed(named(part) or default for part in module.parts)
         by_child = module.is_experts and config.engine == "sglang"
+        if by_child and not named(module.name):
+            _require_projections(declared, layers, module.name)
         return named(module.name) or (by_child and _first_child(layers, module.name)) or default
 
     return scheme
+
+
+def _require_projections(declared: Config, keys: Iterable[str], experts: Name) -> None:
+    """Raise as SGLang does for an entry that names a whole expert."""
+    for key in keys:
+        if key.rpartition(".")[0] in experts:
+            raise InputError(f"{declared.name}: SGLang needs {key!r:.80} to name a projection")
 
 
 def modelopt(declared: Config, config: Config) -> Lookup:

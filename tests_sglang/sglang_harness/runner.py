@@ -86,12 +86,13 @@ class Engine:
 
     def restart(self, switches):
         """Forget every decision, as a new process with these switches would have."""
-        from rocm_moe_plugin.engines.sglang import router
+        from rocm_moe_plugin.engines.sglang import router, weights
 
         aiter_off = None if switches.get("SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
         settings, graph_tokens = Settings.read(os.environ | switches), self.planner.graph_tokens
         self.planner.__init__(settings, "SGLang", aiter_off, graph_tokens=graph_tokens)
         router.plans.clear()
+        weights._has_our_layout.clear()
         # Checking our own kernels takes seconds when they are interpreted; the servers do it.
         check = type(self.planner).run_check
         self.planner.run_check = lambda backend, *rest: (
