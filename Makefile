@@ -13,8 +13,8 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 SGLANG_INSTALL := $(SGLANG_BIN)/uv pip install --quiet --python $(SGLANG_BIN)/python
 SOURCES := pyproject.toml $(shell find rocm_moe_plugin -type d -not -name __pycache__ -o -name '*.py')
 PYTEST := pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations 5
-KERNEL_TESTS := $(addprefix tests/,topk gemm experts moe norm emulated test_amd_compile.py \
-    test_api_edges.py test_triton_jit.py)
+KERNEL_TESTS := $(addprefix tests/,kernels formats topk gemm experts block norm_quant amd \
+    test_api_edges.py)
 
 # Without cached bytecode, each engine process takes a minute longer to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -39,7 +39,7 @@ test-slow: .venv/.plugin
 
 # ARGS='-m "not slow"' starts fewer servers.
 test-sglang: .venv-sglang/.plugin
-	$(SGLANG_BIN)/$(PYTEST) tests_sglang $(ARGS)
+	$(SGLANG_BIN)/$(PYTEST) tests/engines/sglang $(ARGS)
 
 # The kernels again, interpreted, compiled and emulated, on other releases of torch and Triton.
 test-stacks: $(STACK_ENVIRONMENTS)
@@ -51,7 +51,7 @@ test-stacks: $(STACK_ENVIRONMENTS)
 test-older-vllm: .venv/.plugin
 	for version in $(OLDER_VLLM); do \
 	    $(INSTALL) --no-deps --target .venv/vllm-$$version vllm==$$version && \
-	    PYTHONPATH=.venv/vllm-$$version $(BIN)/$(PYTEST) tests/vllm_plugin $(ARGS) || exit; \
+	    PYTHONPATH=.venv/vllm-$$version $(BIN)/$(PYTEST) tests/engines/vllm -m "not engine" $(ARGS) || exit; \
 	done
 
 # The layer tests again, on each older release's code and the transformers that it pins.
@@ -61,13 +61,13 @@ test-older-sglang: .venv-sglang/.plugin
 	    $(SGLANG_INSTALL) --no-deps --target $$older sglang==$$version && \
 	    $(SGLANG_INSTALL) --target $$older orjson \
 	        $$(grep -o 'transformers==[0-9.]*' $$older/sglang-*/METADATA | head -n 1) && \
-	    PYTHONPATH=$$older $(SGLANG_BIN)/$(PYTEST) -p no:huggingface_hub tests_sglang \
-	        --ignore tests_sglang/test_server.py $(ARGS) || exit; \
+	    PYTHONPATH=$$older $(SGLANG_BIN)/$(PYTEST) -p no:huggingface_hub tests/engines/sglang \
+	        --ignore tests/engines/sglang/test_server.py $(ARGS) || exit; \
 	done
 
 # Downloads a model from Hugging Face, so no other target calls it.
 test-trained: .venv/.plugin
-	$(BIN)/pytest -s tests_trained $(ARGS)
+	$(BIN)/pytest -s tests/trained $(ARGS)
 
 environments: .venv/.requirements .venv-sglang/.requirements $(STACK_ENVIRONMENTS)
 

@@ -30,26 +30,24 @@ from rocm_moe_plugin import (
     Activation,
     BlockScaleWeight,
     ChannelScaleWeight,
-    device,
     prepare_fp4_weight,
     prepare_int4_weight,
     prepare_weight,
 )
-from rocm_moe_plugin.barrier_lint import unwaited_barriers
-from rocm_moe_plugin.device import KNOWN_DEVICES, Device
+from rocm_moe_plugin.block.dispatch import MoeWeights, run_moe
 from rocm_moe_plugin.experts import triton_backend as experts
 from rocm_moe_plugin.experts.dispatch import run_experts
-from rocm_moe_plugin.formats.unquantized import UnquantizedWeight
-from rocm_moe_plugin.formats.weight import Weight
-from rocm_moe_plugin.gemm import triton_backend as gemm
+from rocm_moe_plugin.formats.weight import UnquantizedWeight, Weight
 from rocm_moe_plugin.gemm.grouped import triton_backend as grouped
-from rocm_moe_plugin.gemm.triton_launch import gemv_launch
-from rocm_moe_plugin.moe.dispatch import run_moe
-from rocm_moe_plugin.moe.layer import MoeWeights
-from rocm_moe_plugin.norm.dispatch import run_norm_quant
+from rocm_moe_plugin.gemm.linear import triton_backend as gemm
+from rocm_moe_plugin.gemm.linear.launch import gemv_launch
+from rocm_moe_plugin.kernels.barrier_lint import unwaited_barriers
+from rocm_moe_plugin.kernels.jit import amd_builds
+from rocm_moe_plugin.norm_quant.dispatch import run_norm_quant
+from rocm_moe_plugin.runtime import device
+from rocm_moe_plugin.runtime.device import KNOWN_DEVICES, Device
 from rocm_moe_plugin.topk import triton_backend as topk
-from rocm_moe_plugin.topk.routing import Routing
-from rocm_moe_plugin.triton_jit import amd_builds
+from rocm_moe_plugin.topk.problem import Routing
 
 from . import markdown
 
@@ -258,7 +256,8 @@ def _compile_here(gpu: Device) -> list[dict[str, Any]]:
     def compile_only(function: Any, *args: Any, warmup: bool, **settings: Any) -> None:
         kernel = run(function, *args, warmup=True, **settings)
         settings["programs"] = math.prod(settings.pop("grid"))
-        settings.pop("DTYPE", None)
+        settings = {k: v for k, v in settings.items() if k not in ("DTYPE", "ACT", "SHARED")}
+        settings |= settings.pop("T")._asdict() if "T" in settings else {}
         if "SHUFFLED" in settings:
             settings["QUANTIZES"] = args[1] is None
         compiled.setdefault((kernel.hash, *case.values()), case | _facts(kernel, settings))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rocm_moe_plugin import BlockScaleWeight, blockscale_linear, prepare_weight
-from rocm_moe_plugin.self_check import worst_row_error
+from rocm_moe_plugin.planning.self_check import worst_row_error
 
 from .cells import OURS, Calls, Cell
 from .timing import copies_past_the_cache

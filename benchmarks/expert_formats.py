@@ -18,7 +18,7 @@ from rocm_moe_plugin import (
     prepare_int4_weight,
 )
 from rocm_moe_plugin.formats.spec import FORMATS, SILU
-from rocm_moe_plugin.self_check import worst_row_error
+from rocm_moe_plugin.planning.self_check import worst_row_error
 
 from . import vllm_experts
 from .cells import OURS, Calls, Cell
@@ -66,13 +66,13 @@ def random_weight(name: str, count: int, n: int, k: int) -> Any:
     spec, new = FORMATS[name], partial(torch.randint, device="cuda", dtype=torch.uint8)
     grid = count, *spec.scale_shape(n, k)
     sizes = (torch.rand(grid, device="cuda") + 0.5) * k**-0.5
-    if spec.is_fp8:
+    if spec.quantizes_inputs:
         data = new(256, (count, n, k)).bitwise_and_(0xBF).view(torch.float8_e4m3fn)  # under 2
         if spec.group is None:
             return prepare_channel_weight(data, sizes)
         return BlockScaleWeight(data, sizes, "plain", block=spec.group).to("cuda")
     packed = new(256, (count, n, k // 2))
-    if spec.element == "int4":
+    if spec.loop == "int4":
         return prepare_int4_weight(packed.view(torch.int32), (sizes / 5).bfloat16())
     if name == "mxfp4":
         return prepare_fp4_weight(packed, ((sizes / 3).log2() + 127).to(torch.uint8), format=name)
@@ -144,7 +144,7 @@ def cell(shard: str, tokens: int) -> Cell:
     makers = {OURS: _ours, **_peers(shard, s, tokens)}
     contenders = {name: partial(calls, make) for name, make in makers.items()}
     # vLLM's FP8 kernels quantise activations in other groups than ours, and so round differently.
-    tolerance = 0.1 if layer.w13.spec.is_fp8 else 0.02
+    tolerance = 0.1 if layer.w13.spec.quantizes_inputs else 0.02
     return Cell(
         contenders, lambda y: worst_row_error(y[rows], expected), tolerance, touched * expert_bytes
     )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rocm_moe_plugin import BlockScaleWeight, fused_experts, prepare_weight
-from rocm_moe_plugin.self_check import worst_row_error
+from rocm_moe_plugin.planning.self_check import worst_row_error
 
 from .cells import OURS, Calls, Cell, random_fp8
 from .timing import copies_past_the_cache

@@ -16,7 +16,7 @@ from rocm_moe_plugin import (
     prepare_weight,
     select_experts,
 )
-from rocm_moe_plugin.self_check import worst_row_error
+from rocm_moe_plugin.planning.self_check import worst_row_error
 
 from .cells import OURS, Calls, Cell, random_fp8
 

@@ -10,7 +10,7 @@ import torch
 
 from rocm_moe_plugin import grouped_gemm, prepare_weight
 from rocm_moe_plugin.formats.spec import FORMATS
-from rocm_moe_plugin.self_check import worst_row_error
+from rocm_moe_plugin.planning.self_check import worst_row_error
 
 from .cells import OURS, Calls, Cell, random_fp8
 from .expert_formats import random_weight

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from rocm_moe_plugin import device
 from rocm_moe_plugin.formats.spec import BLOCK
-from rocm_moe_plugin.gemm.torch_backend import dequantize
-from rocm_moe_plugin.norm.dispatch import run_norm_quant
-from rocm_moe_plugin.self_check import worst_row_error
+from rocm_moe_plugin.gemm.linear.torch_backend import dequantize
+from rocm_moe_plugin.norm_quant.dispatch import run_norm_quant
+from rocm_moe_plugin.planning.self_check import worst_row_error
+from rocm_moe_plugin.runtime import device
 
 from .cells import OURS, Calls, Cell
 

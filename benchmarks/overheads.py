@@ -11,7 +11,7 @@ import torch
 import triton
 
 from rocm_moe_plugin import blockscale_linear, fused_experts, prepare_weight, select_experts
-from rocm_moe_plugin.race.timer import host_us
+from rocm_moe_plugin.measure.timer import host_us
 
 from .blockscale_linear import OTHER_SHAPES, SHAPES
 from .cells import random_fp8

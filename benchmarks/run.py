@@ -18,10 +18,9 @@ from typing import Any
 
 import torch
 
-from rocm_moe_plugin import device
-from rocm_moe_plugin.triton_cache import prime_triton_hashes
-from tests_trained.layer import export
-from tests_trained.model import DownloadError
+from rocm_moe_plugin.runtime import device
+from testing.trained.layer import export
+from testing.trained.model import DownloadError
 
 from . import (
     blockscale_linear,
@@ -109,9 +108,8 @@ def main() -> None:
         print(f"compiling for {len(work)} problems", flush=True)
         spawn = multiprocessing.get_context("spawn")
         jobs = max(1, min(arguments.jobs, torch.cuda.mem_get_info()[0] // BYTES_PER_JOB))
-        with ProcessPoolExecutor(jobs, spawn, prime_triton_hashes) as pool:
+        with ProcessPoolExecutor(jobs, spawn) as pool:
             list(pool.map(_compile, *zip(*work, strict=True)))
-        prime_triton_hashes()
 
     def record(part: str, entry: dict[str, Any]) -> None:
         results.record(part, entry)

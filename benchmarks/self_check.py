@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tests.harness.checkpoints import write_config
-from tests.harness.engine import ON, run_engine
+from testing.checkpoints import write_config
+from testing.engine import ON, run_engine
 
 from .serving import SHARDS
 

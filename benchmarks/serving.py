@@ -25,9 +25,9 @@ import torch
 
 from rocm_moe_plugin.cli.bench import dummy_weights
 from rocm_moe_plugin.engines.planner import Planner
-from tests.harness.checkpoints import Size, model_config, write_config
-from tests.harness.engine import GPU_ENGINE, OFFLINE_ON_LOOPBACK, ON
-from tests.harness.expert_formats import INT4
+from testing.checkpoints import Size, model_config, write_config
+from testing.engine import GPU_ENGINE, OFFLINE_ON_LOOPBACK, ON
+from testing.expert_formats import INT4
 
 from .spans import idle_share, profile_kernels, span_us, step_replays
 from .timing import extra_bytes

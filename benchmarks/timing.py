@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import torch
 
-from rocm_moe_plugin.timed_case import cache_bytes
+from rocm_moe_plugin.planning.timed_case import cache_bytes
 
 REPLAYS = 9
 

@@ -19,8 +19,8 @@ from rocm_moe_plugin import (
     prepare_weight,
     select_experts,
 )
-from rocm_moe_plugin.self_check import worst_row_error
-from tests_trained.layer import TOP_K, TrainedLayer
+from rocm_moe_plugin.planning.self_check import worst_row_error
+from testing.trained.layer import TOP_K, TrainedLayer
 
 from .cells import OURS, Calls, Cell
 from .timing import copies_past_the_cache

@@ -38,7 +38,7 @@ def triton_experts(layer: Layer, tile: tuple[int, ...] | None = None) -> Run:
 
     spec, data = layer.w13.spec, [layer.w13.data, layer.w2.data]
     scales = [weight.scale.contiguous() for weight in (layer.w13, layer.w2)]
-    if spec.is_four_bit:
+    if spec.is_packed:
         data = [packed.view(torch.uint8) for packed in data]
         quant = config.int4_w4a16_moe_quant_config(*scales, None, None, block_shape=[0, spec.group])
     elif spec.group:

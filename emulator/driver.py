@@ -14,9 +14,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rocm_moe_plugin import device
-from rocm_moe_plugin.device import KNOWN_DEVICES, Device
-from rocm_moe_plugin.libraries import triton_interprets
+from rocm_moe_plugin.runtime import device
+from rocm_moe_plugin.runtime.device import KNOWN_DEVICES, Device
+from rocm_moe_plugin.runtime.libraries import triton_interprets
 
 from .kernel import Buffer, Kernel
 

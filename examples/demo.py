@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from tests.harness.checkpoints import write_checkpoint
-from tests.harness.engine import ON, gap, run_engine
+from testing.checkpoints import write_checkpoint
+from testing.engine import ON, gap, run_engine
 
 STEPS = 8
 

@@ -7,19 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .experts.fused_experts import fused_experts
+    from .block.api import fused_moe
+    from .experts.api import fused_experts
     from .formats.block_fp8 import BlockScaleWeight
     from .formats.channel_fp8 import ChannelScaleWeight, prepare_channel_weight
     from .formats.fp4 import Fp4Weight, prepare_fp4_weight
     from .formats.int4 import Int4Weight, prepare_int4_weight
     from .formats.spec import Activation
-    from .gemm.grouped.grouped_gemm import grouped_gemm
-    from .gemm.linear import blockscale_linear
-    from .gemm.quantize import quantize
-    from .gemm.weight import prepare_weight
-    from .moe.fused_moe import fused_moe
-    from .selection import BackendUnavailableError
-    from .topk.select_experts import select_experts
+    from .gemm.grouped.api import grouped_gemm
+    from .gemm.linear.api import blockscale_linear, prepare_weight
+    from .gemm.linear.quantize import quantize
+    from .planning.selection import BackendUnavailableError
+    from .topk.api import select_experts
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,21 +42,21 @@ __all__ = [
 
 _HOMES = {
     "Activation": ".formats.spec",
-    "BackendUnavailableError": ".selection",
+    "BackendUnavailableError": ".planning.selection",
     "BlockScaleWeight": ".formats.block_fp8",
     "ChannelScaleWeight": ".formats.channel_fp8",
     "Fp4Weight": ".formats.fp4",
     "Int4Weight": ".formats.int4",
-    "blockscale_linear": ".gemm.linear",
-    "fused_experts": ".experts.fused_experts",
-    "fused_moe": ".moe.fused_moe",
-    "grouped_gemm": ".gemm.grouped.grouped_gemm",
+    "blockscale_linear": ".gemm.linear.api",
+    "fused_experts": ".experts.api",
+    "fused_moe": ".block.api",
+    "grouped_gemm": ".gemm.grouped.api",
     "prepare_channel_weight": ".formats.channel_fp8",
     "prepare_fp4_weight": ".formats.fp4",
     "prepare_int4_weight": ".formats.int4",
-    "prepare_weight": ".gemm.weight",
-    "quantize": ".gemm.quantize",
-    "select_experts": ".topk.select_experts",
+    "prepare_weight": ".gemm.linear.api",
+    "quantize": ".gemm.linear.quantize",
+    "select_experts": ".topk.api",
 }
 
 

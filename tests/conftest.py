@@ -3,18 +3,23 @@
 import json
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
-from harness.interpreter import quicken
+from testing.interpreter import quicken
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 quicken()
 
-DOUBLES = Path(__file__).parent / "doubles"
+DOUBLES = Path(__file__).parents[1] / "testing/doubles"
+
+
+# Each engine has an environment of its own, and the trained model must be asked for.
+collect_ignore = ["trained", *(f"engines/{e}" for e in ("vllm", "sglang") if not find_spec(e))]
 
 
 def pytest_collection_modifyitems(items):
@@ -46,7 +51,7 @@ def pretend(monkeypatch):
         pytest.skip("needs Triton's interpreter: hide the GPU with CUDA_VISIBLE_DEVICES=")
 
     def apply(gpu, **aiter_settings):
-        from rocm_moe_plugin import device
+        from rocm_moe_plugin.runtime import device
 
         monkeypatch.syspath_prepend(DOUBLES)
         settings = {"gfx": gpu.arch, "cus": gpu.compute_units, **aiter_settings}
@@ -66,8 +71,8 @@ def pretend(monkeypatch):
 @pytest.fixture
 def tables(tmp_path, monkeypatch):
     """Paths at which aiter, and so the plugin, looks for its tables, by layout."""
-    from harness.machines import TABLE_HEADER
-    from rocm_moe_plugin.tuning.aiter_tables import FAMILIES
+    from rocm_moe_plugin.aiter_tables.installed import FAMILIES
+    from testing.machines import TABLE_HEADER
 
     paths = {layout: tmp_path / f"{layout}.csv" for layout in FAMILIES}
     for layout, path in paths.items():

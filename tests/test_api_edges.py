@@ -4,9 +4,6 @@ import pytest
 import torch
 from torch.nn import Parameter
 
-from harness import oracles
-from harness.machines import MI250X, MI300X, MI355X, RX7900, write_table
-from harness.oracles import DEVICE, FN, FNUZ, random_input, random_weight, worst_row
 from rocm_moe_plugin import (
     BackendUnavailableError,
     BlockScaleWeight,
@@ -15,6 +12,9 @@ from rocm_moe_plugin import (
     quantize,
     select_experts,
 )
+from testing import oracles
+from testing.machines import MI250X, MI300X, MI355X, RX7900, write_table
+from testing.oracles import DEVICE, FN, FNUZ, random_input, random_weight, worst_row
 
 both = pytest.mark.parametrize("backend", ["triton", "torch"])
 layouts = pytest.mark.parametrize("layout", ["plain", "bpreshuffle"])

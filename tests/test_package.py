@@ -32,8 +32,8 @@ def test_off_the_entry_point_imports_no_library(switches):
 
 def test_choosing_needs_no_torch():
     assert "torch" not in modules_after(
-        "import rocm_moe_plugin.operators, rocm_moe_plugin.gemm.grouped.backends, "
-        "rocm_moe_plugin.engines.policies"
+        "import rocm_moe_plugin.operators, rocm_moe_plugin.gemm.grouped.problem, "
+        "rocm_moe_plugin.cli.engines"
     )
 
 
@@ -45,7 +45,7 @@ def test_a_plain_install_requires_only_what_engines_do_and_is_pure_python():
         "psutil",
     ]
     assert not [line for line in wheel.requires if "aiter" in line or "vllm" in line]
-    assert not [file for file in wheel.files if "harness" in str(file) or file.suffix == ".so"]
+    assert not [file for file in wheel.files if "testing" in str(file) or file.suffix == ".so"]
     groups = sorted(entry.group for entry in wheel.entry_points)
     assert groups == ["console_scripts", "sglang.srt.plugins", "vllm.general_plugins"]
 

@@ -79,8 +79,8 @@ import rocm_moe_plugin as moe
 from rocm_moe_plugin.cli import main
 from rocm_moe_plugin.engines.planner import Planner
 from rocm_moe_plugin.operators import OPERATORS
-from rocm_moe_plugin.gemm.problem import LinearProblem
-from rocm_moe_plugin.selection import EngineKernel
+from rocm_moe_plugin.gemm.linear.problem import LinearProblem
+from rocm_moe_plugin.planning.selection import EngineKernel
 from rocm_moe_plugin.settings import Settings
 
 weight = torch.ones(384, 256).to(torch.float8_e4m3fn), torch.ones(3, 2)

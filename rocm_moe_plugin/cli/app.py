@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..files import InputError
-from ..libraries import cu_num
+from ..runtime.files import InputError
+from ..runtime.libraries import cu_num
 from ..settings import Settings, plugin_switch
 from . import explain, merge_tuning, tables
 from .bench import command as bench

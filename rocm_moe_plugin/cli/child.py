@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from ..files import InputError
+from ..runtime.files import InputError
 from .output import progress
 
 if TYPE_CHECKING:

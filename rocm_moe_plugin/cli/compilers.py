@@ -10,10 +10,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
-from ..device import Device
-from ..triton_cache import prime_triton_hashes
+from ..forecast.deployment import Work
+from ..runtime.device import Device
 from .child import Child, ChildFailedError, announce
-from .deployment import Work
 from .machine import local_device, raise_if_the_gpu_faulted
 
 Jobs = Mapping[Hashable, Callable[[], object]]  # by kernel variant, a call that compiles it
@@ -41,7 +40,6 @@ def rule_jobs(work: Work, layouts: Iterable[str], gpu: Device) -> Jobs:
 def _launch(work: Work, layout: str, launch: object, tokens: int) -> None:
     import torch
 
-    prime_triton_hashes()
     try:
         work.operator.timed_case().compile(work.problem, layout, launch, tokens, local_device())
     finally:

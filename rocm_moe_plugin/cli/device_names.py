@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from ..device import KNOWN_DEVICES, MODELS, ROCM, Device
-from ..files import InputError
+from ..runtime.device import KNOWN_DEVICES, MODELS, ROCM, Device
+from ..runtime.files import InputError
 
 EXAMPLES = "mi210, mi300x, mi355x, w7900, rx9070xt, strix-halo, gfx942"
 

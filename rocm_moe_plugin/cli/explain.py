@@ -12,24 +12,24 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from .. import libraries
-from ..device import KNOWN_DEVICES, ROCM, Device
-from ..engines.policies import ENGINES
-from ..files import InputError, check_output
+from ..aiter_tables.families import ALL_FAMILIES, FAMILIES
+from ..aiter_tables.installed import AiterTables, installed_tables
+from ..forecast.deployment import Deployment, Work
+from ..forecast.fusions import fusions_of
+from ..forecast.loading import LoadError, as_loaded
 from ..models.shard import Shard
 from ..operators import OPERATORS
-from ..report import Entry, batch_sizes, joined
-from ..selection import Host
-from ..tuning.aiter_tables import AiterTables, installed_tables
-from ..tuning.tables.families import ALL_FAMILIES, FAMILIES
+from ..planning.report import Entry, batch_sizes, counted, joined
+from ..planning.selection import Host
+from ..runtime import libraries
+from ..runtime.device import KNOWN_DEVICES, ROCM, Device
+from ..runtime.files import InputError, check_output
 from . import machine, workload
 from .arguments import add_command
 from .child import Child, ChildFailedError
-from .deployment import Deployment, Work
 from .device_names import EXAMPLES, device_named
-from .fusions import fusions_of
-from .loading import LoadError, as_loaded
-from .output import FINDING, OK, Outcome, counted
+from .engines import ENGINES
+from .output import FINDING, OK, Outcome
 from .untuned import table_rows, write_untuned
 from .verdict import changes_kernel, verdict
 

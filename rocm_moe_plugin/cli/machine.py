@@ -6,12 +6,12 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING
 
-from .. import device
-from ..device import Device
-from ..engines.policies import ENGINES
-from ..files import InputError
-from ..selection import Host
+from ..planning.selection import Host
+from ..runtime import device
+from ..runtime.device import Device
+from ..runtime.files import InputError
 from .child import announce
+from .engines import ENGINES
 
 if TYPE_CHECKING:
     import torch

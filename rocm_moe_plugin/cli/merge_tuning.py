@@ -6,10 +6,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..device import KNOWN_DEVICES, Device
-from ..files import InputError, check_output, real_path, shell_command
-from ..tuning.measured import same_model
-from ..tuning.tuning_file import Stored, add_entries, read_stored
+from ..measure.tuning_file import Stored, add_entries, read_stored
+from ..planning.tuning import same_model
+from ..runtime.device import KNOWN_DEVICES, Device
+from ..runtime.files import InputError, check_output, real_path, shell_command
 from .arguments import add_command
 from .output import OK, Outcome
 

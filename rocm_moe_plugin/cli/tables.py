@@ -11,7 +11,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from ..files import (
+from ..aiter_tables.diff import Difference, diff
+from ..aiter_tables.families import ALL_FAMILIES, ANY_BLOCKSCALE, BLOCKSCALE_FAMILIES, Family
+from ..aiter_tables.gather import Tables, families_named, folder_files, gather, unread_files
+from ..aiter_tables.lint import lint
+from ..aiter_tables.merge import merge
+from ..aiter_tables.reader import MAX_BYTES
+from ..aiter_tables.table import ERROR_LIMIT, Finding, Row, key_text, rank, why_it_lost
+from ..planning.report import counted
+from ..runtime.files import (
     MIB,
     InputError,
     check_output,
@@ -20,15 +28,8 @@ from ..files import (
     shell_command,
     write_atomically,
 )
-from ..tuning.tables.diff import Difference, diff
-from ..tuning.tables.families import ALL_FAMILIES, ANY_BLOCKSCALE, BLOCKSCALE_FAMILIES, Family
-from ..tuning.tables.gather import Tables, families_named, folder_files, gather, unread_files
-from ..tuning.tables.lint import lint
-from ..tuning.tables.merge import merge
-from ..tuning.tables.reader import MAX_BYTES
-from ..tuning.tables.table import ERROR_LIMIT, Finding, Row, key_text, rank, why_it_lost
 from .arguments import add_command
-from .output import FINDING, OK, Outcome, counted, progress
+from .output import FINDING, OK, Outcome, progress
 
 _PATH = f"a CSV of up to {MAX_BYTES // MIB} MiB, or a folder laid out like aiter/configs"
 _SLOW_BYTES = 8 * MIB

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..device import Device
-from ..files import real_path, shell_command, write_atomically
-from ..operator_base import TableRows
-from ..tuning.aiter_tables import AiterTables
-from ..tuning.tables.families import Family
-from .deployment import Work
-from .output import counted
+from ..aiter_tables.families import Family
+from ..aiter_tables.installed import AiterTables
+from ..forecast.deployment import Work
+from ..planning.operator import TableRows
+from ..planning.report import counted
+from ..runtime.device import Device
+from ..runtime.files import real_path, shell_command, write_atomically
 
 _GEMM_TUNER = ("csrc/ck_gemm_a8w8_blockscale/gemm_a8w8_blockscale_tune.py", "--libtype", "all")
 AITER_TUNERS = {

@@ -7,15 +7,15 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from ..files import shell_command
+from ..forecast.deployment import Deployment, Work
 from ..formats.spec import PLAIN
 from ..models import hub
 from ..models.shard import Shard
-from ..selection import ENGINE, Host, Plan
+from ..planning.report import counted
+from ..planning.selection import ENGINE, Host, Plan
+from ..runtime.files import shell_command
 from ..settings import plugin_switch
 from .bench.launch import SERVABLE_MODELS
-from .deployment import Deployment, Work
-from .output import counted
 
 _NOUNS = {"linear": "linear", "norm_quant": "norm"}  # of which a model has several shapes
 
@@ -24,7 +24,7 @@ def changes_kernel(plan: Plan | None, deployment: Deployment, host: Host) -> boo
     """Whether a plan runs anything but the engine's kernel, or the aiter call that it makes."""
     if plan is None:
         return False
-    same = (plan.shared or plan.layout == PLAIN) and deployment.situation(host).runs_aiter
+    same = (plan.shared or plan.layout == PLAIN) and deployment.server(host).runs_aiter
     return not plan.backends <= ({ENGINE, "aiter"} if same else {ENGINE})
 
 
@@ -76,7 +76,7 @@ def _bench_command(arguments: argparse.Namespace, deployment: Deployment, host: 
         words += ["--", "--enable-expert-parallel" if vllm else f"--ep-size={deployment.ep}"]
     if deployment.ep > deployment.tp:
         words.append(f"--data-parallel-size={deployment.ep // deployment.tp}")
-    aiter = f"{policy.aiter_flag}=1 " if deployment.situation(host).runs_aiter else ""
+    aiter = f"{policy.aiter_flag}=1 " if deployment.server(host).runs_aiter else ""
     return aiter + shell_command(*words)
 
 

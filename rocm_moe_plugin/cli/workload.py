@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from ..device import Device
-from ..engines.allow_list import keep_plain_reason
-from ..engines.policies import ENGINES, VLLM
-from ..engines.policy import Policy
-from ..experts.problem import ExpertsProblem
-from ..files import InputError
-from ..gemm.problem import LinearProblem
+from ..aiter_tables.families import ALL_FAMILIES
+from ..aiter_tables.installed import installed_tables
+from ..forecast.deployment import Deployment, Work, problems
+from ..forecast.loading import as_loaded
+from ..forecast.policy import Policy
+from ..measure.tuning_file import load_tuning
 from ..models.builtin import BUILTIN_MODELS
 from ..models.config import load_config
 from ..models.shard import Shard, shard_of
-from ..selection import Host
+from ..planning.report import counted
+from ..planning.selection import Host
 from ..settings import Settings
-from ..topk.problem import RouterProblem
-from ..tuning.aiter_tables import installed_tables
-from ..tuning.tables.families import ALL_FAMILIES
-from ..tuning.tuning_file import load_tuning
 from .arguments import whole_number
-from .deployment import Deployment, Problems, Work
-from .loading import as_loaded
-from .output import counted
+from .engines import forecast_engine
 
 MAX_TOKENS = 8192
 INTERPRETED_TOKENS = 32
@@ -119,25 +112,6 @@ def read_deployment(
     )
 
 
-def installed_engines() -> list[Policy]:
-    return [engine for engine in ENGINES.values() if engine.folder]
-
-
-def forecast_engine(arguments: argparse.Namespace) -> Policy:
-    """Return the engine that --engine names, or else an installed one, or else vLLM."""
-    return ENGINES.get(arguments.engine) or next(iter(installed_engines()), VLLM)
-
-
-def chosen_engines(arguments: argparse.Namespace) -> list[Policy]:
-    """Return the installed engines that --engine selects."""
-    if arguments.engine is None:
-        return installed_engines()
-    engine = ENGINES.get(arguments.engine)
-    if engine and not engine.folder:
-        raise InputError(f"--engine {arguments.engine}: {engine.name} is not installed here")
-    return [engine] if engine else []
-
-
 def read_works(
     arguments: argparse.Namespace, shard: Shard, deployment: Deployment, host: Host
 ) -> list[Work]:
@@ -152,43 +126,6 @@ def works_of(
     tokens = arguments.max_tokens or (MAX_TOKENS if host.device.is_gpu else INTERPRETED_TOKENS)
     copies = max(deployment.ep // deployment.tp, 1)
     return deployment.works(problems(loaded, host.device, tokens, copies), host)
-
-
-def problems(shard: Shard, device: Device, tokens: int, copies: int = 1) -> Problems:
-    """Return the shard's problems, linears first: a server loads and compiles in that order.
-
-    The experts take the tokens of all the data-parallel `copies` of the other layers.
-    """
-    found: Problems = defaultdict(list)
-    for (n, k), layers in shard.linears.items():
-        for layer in layers:
-            linear = LinearProblem(
-                n=n,
-                k=k,
-                fp8=device.fp8,
-                out_dtype=shard.dtype,
-                max_tokens=tokens,
-                keep_plain=keep_plain_reason(shard.architecture, layer, shard.num_layers),
-                has_bias=layer in shard.biased,
-            )
-            found["linear", linear].append(layer)
-    if (routing := shard.routing) is None:
-        return found
-    every_expert = routing.experts + shard.fused_experts
-    for shape, layers in shard.experts.items():
-        experts = ExpertsProblem(
-            **vars(shape),
-            top_k=routing.top_k + shard.fused_experts,
-            fp8=device.fp8,
-            dtype=shard.dtype,
-            max_tokens=tokens * copies,
-            global_experts=every_expert if shape.experts < every_expert else None,
-        )
-        found["experts", experts] = layers
-    for layers in shard.routers.values():
-        grouped = shard.config.family.grouped_router or routing.num_groups > 1
-        found["router", RouterProblem(routing=routing, max_tokens=tokens, grouped=grouped)] = layers
-    return found
 
 
 def remarks(shard: Shard) -> list[str]:

@@ -6,9 +6,9 @@ kernels as every other.
 
 from __future__ import annotations
 
-import torch
-
 from ..formats.fp4 import are_small_scales
+from ..formats.spec import MXFP4
+from ..formats.weight import Weight
 
 
 class Mxfp4Scales:
@@ -19,9 +19,11 @@ class Mxfp4Scales:
         self.small = True  # as `Fp4Weight.small_scales`
         self.in_use = False  # start-up has ended, so graphs may hold the decoder
 
-    def inspect(self, scale: torch.Tensor, name: str, *, may_change: bool) -> None:
-        """Look at a layer's loaded scale bytes. `may_change` says that others may replace them."""
-        if self.small and (may_change or not are_small_scales(scale)):
+    def inspect(self, weight: Weight, name: str, *, may_change: bool) -> None:
+        """Look at a loaded weight's scales. `may_change` says that others may replace them."""
+        if weight.spec != MXFP4 or not self.small:
+            return
+        if may_change or not are_small_scales(weight.parts()["scale"]):
             self.small = False
             if self.in_use:
                 raise ValueError(

@@ -15,28 +15,27 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import device
-from ..operator_base import Context, Operator, P, Trial
+from ..aiter_tables.installed import installed_tables
+from ..measure import timer
+from ..measure.race import fingerprint
+from ..measure.race.cache import RaceCache
+from ..measure.race.crashes import Crashes
+from ..measure.race.entrant import Bind, Entrant, LoadedLayer
+from ..measure.race.heats import GRAPH_TOKENS, Heats
+from ..measure.race.race import Race
+from ..measure.race.ranks import Gather, settle
+from ..measure.race.referee import Referee
+from ..measure.tuning_file import load_tuning
 from ..operators import OPERATORS
-from ..race import fingerprint, timer
-from ..race.cache import RaceCache
-from ..race.crashes import Crashes
-from ..race.entrant import Bind, Entrant, LoadedLayer
-from ..race.heats import GRAPH_TOKENS, Heats
-from ..race.race import Race
-from ..race.ranks import Gather, settle
-from ..race.referee import Referee
-from ..report import Entry, RaceCost, Report
-from ..selection import ENGINE, REFERENCE, EngineKernel, Host, Plan
-from ..self_check import SelfCheck
+from ..planning.operator import Context, Operator, P, Trial
+from ..planning.report import Entry, RaceCost, Report
+from ..planning.selection import ENGINE, REFERENCE, EngineKernel, Host, Plan
+from ..planning.self_check import SelfCheck
+from ..planning.timed_case import Margin
+from ..planning.tuning import TUNING, Tuning
+from ..runtime import device
+from ..runtime.libraries import installed_versions
 from ..settings import Settings
-from ..timed_case import Margin
-from ..triton_cache import prime_triton_hashes
-from ..tuning.aiter_tables import installed_tables
-from ..tuning.following import TUNING
-from ..tuning.measured import Tuning
-from ..tuning.tuning_file import load_tuning
-from ..versions import installed_versions
 from .mxfp4_scales import SCALES
 
 logger = logging.getLogger(__name__)
@@ -312,8 +311,6 @@ class Planner:
         logger.log(level, "self-check: calling %s for %s", backend, what)
         start = time.perf_counter()
         try:
-            if backend == "triton":
-                prime_triton_hashes()
             fault = find_fault()
         except Exception as error:
             logger.debug("self-check: %s raised", backend, exc_info=True)

@@ -13,9 +13,9 @@ from aiter.fused_moe import fused_moe
 from torch.nn.functional import pad
 
 from ..formats.block_fp8 import BlockScaleWeight
-from ..gemm.torch_backend import dequantize
-from ..tensors import dense
-from .backends import AITER_MIN_TOKENS
+from ..gemm.linear.torch_backend import dequantize
+from ..runtime.tensors import dense
+from .problem import AITER_MIN_TOKENS
 from .torch_backend import local_ids
 
 

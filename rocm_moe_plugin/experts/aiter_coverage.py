@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 
-from ..device import Device
+from ..aiter_tables.families import FMOE
+from ..aiter_tables.installed import AiterTables, fmoe_tokens
 from ..formats.spec import BLOCK
-from ..libraries import aiter_compute_units
-from ..operator_base import TableRows
-from ..tuning.aiter_tables import AiterTables, fmoe_tokens
-from ..tuning.tables.families import FMOE
+from ..planning.operator import TableRows
+from ..runtime.device import Device
+from ..runtime.libraries import aiter_compute_units
 from .problem import ExpertsProblem
 
 Shape = tuple[object, ...]

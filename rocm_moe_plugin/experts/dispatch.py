@@ -6,9 +6,9 @@ import torch
 
 from ..formats.spec import SILU, Activation
 from ..formats.weight import Weight
-from ..selection import backend_module
-from ..tensors import launching_on
-from .triton_launch import ExpertsLaunch
+from ..planning.selection import backend_module
+from ..runtime.tensors import launching_on
+from .launch import ExpertsLaunch
 
 
 def run_experts(

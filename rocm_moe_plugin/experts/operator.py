@@ -10,22 +10,20 @@ import math
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..device import Device
+from ..aiter_tables.installed import AiterTables
 from ..formats.spec import BLOCK_FP8, PLAIN, SILU
-from ..operator_base import Context, Operator, TableRows, Trial, doubling_spans
-from ..selection import Host, Plan
-from ..tuning.aiter_tables import AiterTables
+from ..planning.operator import Context, Operator, TableRows, Trial, doubling_spans
+from ..planning.selection import Host, Plan
+from ..runtime.device import Device
 from . import tuned
 from .aiter_coverage import fmoe_rows
-from .backends import AITER_MIN_TOKENS, BACKENDS, format_refusal
-from .problem import ExpertsProblem
-from .triton_launch import ExpertsLaunch
+from .launch import ExpertsLaunch
+from .problem import AITER_MIN_TOKENS, BACKENDS, ExpertsProblem, format_refusal
 
 if TYPE_CHECKING:
     import torch
 
-    from .self_check import ExpertsCheck
-    from .timed_case import TimedExperts
+    from .case import ExpertsCheck, TimedExperts
 
 FEW_TOKENS = 13  # for a backend that has one kernel for every batch
 
@@ -62,14 +60,14 @@ class ExpertsOperator(Operator[ExpertsProblem]):
         return [Trial(plan.at(t), t, str(launch)) for launch, t in largest.items()]
 
     def self_check(self, problem: ExpertsProblem, layout: str, where: torch.device) -> ExpertsCheck:
-        from .self_check import ExpertsCheck
+        from .case import ExpertsCheck
 
         return ExpertsCheck(problem, where, layout)
 
     def compact_check(
         self, problem: ExpertsProblem, layout: str, where: torch.device
     ) -> ExpertsCheck:
-        from .self_check import ExpertsCheck
+        from .case import ExpertsCheck
 
         return ExpertsCheck(problem, where, layout, compact=True)
 
@@ -77,11 +75,13 @@ class ExpertsOperator(Operator[ExpertsProblem]):
         p, spec = problem, problem.format
         shapes = (2 * p.width, p.hidden), (p.hidden, p.width)
         values = sum(map(math.prod, shapes))  # of one expert
-        # Scales do not overlap, since their strides are compiled in. Drawing them takes copies.
+        # Scales do not overlap, since their strides are compiled in. Each is drawn as a byte.
         scales = sum(math.prod(spec.scale_shape(n, k)) for n, k in shapes)
-        scales *= {"e4m3": 12, "int4": 3, "e2m1": 1}[spec.element]
+        scales *= spec.scale_bytes + (spec.scale_bytes > 1)
         biases = 12 * (2 * p.width + p.hidden) * p.has_bias
-        reference = (10 if spec.is_fp8 else 16) * 2 * p.width * p.hidden  # widens a w13 at a time
+        reference = (
+            (10 if spec.quantizes_inputs else 16) * 2 * p.width * p.hidden
+        )  # widens a w13 at a time
         batch = tokens * (_workspace_bytes(p) + 24 * p.hidden)
         return values + p.experts * (scales + biases) + reference + batch
 
@@ -89,7 +89,7 @@ class ExpertsOperator(Operator[ExpertsProblem]):
         # Other ranks' experts are left out: vLLM maps them away in the call, and SGLang before.
         names = "experts", "hidden", "width", "top_k", "fp8", "dtype"
         key = {name: getattr(problem, name) for name in names}
-        if not problem.format.is_fp8:
+        if not problem.format.quantizes_inputs:
             del key["fp8"]
         if problem.format != BLOCK_FP8:
             key["format"] = problem.format.name
@@ -107,7 +107,7 @@ class ExpertsOperator(Operator[ExpertsProblem]):
         return 3 * _workspace_bytes(problem) + 8 * problem.hidden
 
     def timed_case(self) -> type[TimedExperts]:
-        from .timed_case import TimedExperts
+        from .case import TimedExperts
 
         return TimedExperts
 

@@ -22,8 +22,8 @@ def is_one_more_expert(routed: Pair, shared: Pair) -> bool:
 def _matches(stack: Weight, one: Weight) -> bool:
     if stack.spec != one.spec or stack.shape[1:] != one.shape:
         return False
-    (data, *scales), (own_data, *own_scales) = stack.flatten()[0], one.flatten()[0]
-    if stack.spec.is_fp8:
+    (data, *scales), (own_data, *own_scales) = stack.parts().values(), one.parts().values()
+    if stack.spec.quantizes_inputs:
         same_rows = data.dtype == own_data.dtype and own_data.stride(1) == 1
     else:
         same_rows = _laid_out_alike(data, own_data)
@@ -31,7 +31,7 @@ def _matches(stack: Weight, one: Weight) -> bool:
         same_rows
         and len(scales) == len(own_scales)
         and all(map(_laid_out_alike, scales, own_scales))
-        and (stack.spec.is_four_bit or scales[0].is_contiguous())
+        and (stack.spec.is_packed or scales[0].is_contiguous())
         and not any(each.data_ptr() % 16 for each in (data, own_data, scales[0], own_scales[0]))
     )
 

@@ -9,7 +9,7 @@ import torch
 
 from ..formats.spec import SILU, Activation
 from ..formats.weight import Weight
-from ..gemm.torch_backend import blockscale_linear, quantize
+from ..gemm.linear.torch_backend import blockscale_linear, quantize
 
 
 def local_ids(ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int) -> torch.Tensor:
@@ -52,7 +52,7 @@ def fused_experts(
     w13_bias: torch.Tensor | None = None,
     w2_bias: torch.Tensor | None = None,
 ) -> None:
-    if x_scale is None and w13.spec.is_fp8:
+    if x_scale is None and w13.spec.quantizes_inputs:
         x, x_scale = quantize(x, w13.data.dtype)
     x = x.float()  # not every device can index FP8
     ids = local_ids(topk_ids, expert_map, len(w13.data))
@@ -63,7 +63,7 @@ def fused_experts(
         first, second = (None if bias is None else bias[expert] for bias in (w13_bias, w2_bias))
         gate_up = blockscale_linear(x[tokens], scale, w13.expert(expert), first, out.dtype)
         h = activate(gate_up, activation)
-        h = h if w2.spec.is_fp8 else h.to(out.dtype)
+        h = h if w2.spec.quantizes_inputs else h.to(out.dtype)
         y = blockscale_linear(h, None, w2.expert(expert), second, torch.float32)
         results[tokens, slots] = (y * topk_weights[tokens, slots, None].float()).to(out.dtype)
     out.copy_(results.sum(1, dtype=torch.float32))

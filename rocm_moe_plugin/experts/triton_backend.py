@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import asdict, replace
+from dataclasses import astuple, replace
 from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
-from .. import device
-from ..formats.spec import BLOCK, BPRESHUFFLE, SILU, Activation
+from ..formats.spec import BLOCK, BPRESHUFFLE, SILU, Activation, blocks
 from ..formats.weight import Weight
-from ..gemm import arrivals
-from ..gemm.problem import blocks
-from ..gemm.triton_backend import as_operand, conversion, quantize
-from ..gemm.triton_product import Constants, WeightKind, product_constants, weight_arguments
-from ..tensors import dense, dtype_name
+from ..gemm.counters import split_k_counters
+from ..gemm.operands import Constants, as_operand, conversion, kind_of, quantize, weight_arguments
+from ..kernels.launch import compiler_options
+from ..kernels.operands import Tile
+from ..kernels.product import WeightKind, tile_constants
+from ..runtime import device
+from ..runtime.tensors import dense, dtype_name
+from .kernels.activation import ActivationConstants
+from .kernels.gemv import down_gemv_kernel, gate_up_gemv_kernel
+from .kernels.operands import Ids, Stack
+from .kernels.sort import Sort
+from .kernels.tiled import down_kernel, gate_up_kernel, prepare_kernel, sum_picks_kernel
+from .launch import ExpertsLaunch, bucket, chunk_tokens, gemv_columns, launch_settings
 from .shared import Pair
-from .triton_gemv_kernel import down_gemv_kernel, gate_up_gemv_kernel
-from .triton_gemv_launch import gemv_columns
-from .triton_kernel import down_kernel, gate_up_kernel, prepare_kernel, sum_picks_kernel
-from .triton_launch import ExpertsLaunch, bucket, chunk_tokens, launch_settings
-from .triton_operands_kernel import Ids, Stack
-from .triton_tiling_kernel import Sort
 
 SUM_COLUMNS = 1024
 PREPARE_WARPS = 8
@@ -80,8 +81,8 @@ def fused_experts(
 
     routed = experts if expert_map is None else expert_map.shape[0]
     sizes = bucket(tokens), experts + bool(shared), routed + bool(shared), hidden, width, top_k
-    kinds = WeightKind.of(w13), WeightKind.of(w2)
-    shared_kinds = (WeightKind.of(shared[0]), WeightKind.of(shared[1])) if shared else kinds
+    kinds = kind_of(w13), kind_of(w2)
+    shared_kinds = (kind_of(shared[0]), kind_of(shared[1])) if shared else kinds
     settings = _settings(x.device, sizes, kinds, shared_kinds, out.dtype, activation, launch)
     operands = _Operands(
         _stack(w13, w13_bias, shared[0] if shared else None, settings.gate_up),
@@ -91,14 +92,18 @@ def fused_experts(
         out,
     )
     x, launch = dense(x), settings.launch
-    fp8 = w13.data.dtype if w13.spec.is_fp8 and x_scale is None else None
+    fp8 = w13.data.dtype if w13.spec.quantizes_inputs and x_scale is None else None
     fp8 = None if launch.gate_up.quantizes else fp8  # what x has yet to be quantised to
     if fp8 and (launch.search or launch.gemv):  # there is no sort whose launch could do that
         (x, x_scale), fp8 = quantize(x, fp8), None
     if launch.gemv:
-        _run_gemv(x, x_scale, operands, settings, torch.float32 if w2.spec.is_fp8 else out.dtype)
+        _run_gemv(
+            x, x_scale, operands, settings, torch.float32 if w2.spec.quantizes_inputs else out.dtype
+        )
     else:
-        _run_tiles(x, x_scale, operands, settings, fp8, w2.data.dtype if w2.spec.is_fp8 else None)
+        _run_tiles(
+            x, x_scale, operands, settings, fp8, w2.data.dtype if w2.spec.quantizes_inputs else None
+        )
 
 
 def _run_gemv(
@@ -112,7 +117,7 @@ def _run_gemv(
     (tokens, hidden), picks, width = out.shape, topk_weights.numel(), down["WIDTH"]
     h = x.new_empty((picks, width), dtype=h_dtype)
     gate_up_gemv_kernel[(picks, math.ceil(width / gate_up["COLUMNS"]))](
-        as_operand(x, gate_up), x_scale, w13, ids, h, *_strides(x_scale), **gate_up
+        as_operand(x, gate_up["T"].NATIVE), x_scale, w13, ids, h, *_strides(x_scale), **gate_up
     )
     down_gemv_kernel[(tokens, math.ceil(hidden / down["COLUMNS"]))](
         h, w2, ids, topk_weights, out, **down
@@ -127,7 +132,7 @@ def _run_tiles(
     x_fp8: torch.dtype | None,
     h_fp8: torch.dtype | None,
 ) -> None:
-    """Run the kernels of `triton_kernel`, quantising x and h to these types, if any."""
+    """Run the kernels of `kernels.tiled`, quantising x and h to these types, if any."""
     (w13, w2, ids, topk_weights, out), (launch, prepare, gate_up, down) = operands, settings
     (tokens, top_k), hidden, width = topk_weights.shape, down["HIDDEN"], down["WIDTH"]
     picks, experts = tokens * top_k, ids.num_experts + (ids.shared_id is not None)
@@ -137,15 +142,17 @@ def _run_tiles(
         x, x_scale = _prepare(x, x_scale, x_fp8, ids, table, picks, prepare)
 
     programs, splits = tiles * launch.column_blocks(width), launch.gate_up.splits
-    h = as_operand(x.new_empty((tiles * block_m, width), dtype=h_fp8 or out.dtype), down)
+    h = as_operand(
+        x.new_empty((tiles * block_m, width), dtype=h_fp8 or out.dtype), down["T"].NATIVE
+    )
     h_scale = x.new_empty(programs * block_m, dtype=torch.float32) if h_fp8 else None
     partials = counters = None
     if splits:
         size = programs * 2 * splits * block_m * launch.gate_up.block_n
         partials = x.new_empty(size, dtype=torch.float32)
-        counters = None if launch.gate_up.sums_apart else arrivals.counters(programs, partials)
+        counters = None if launch.gate_up.sums_apart else split_k_counters(programs, partials)
     arguments = (
-        as_operand(x, gate_up), x_scale, w13, h, h_scale, ids, *table, partials, counters, picks,
+        as_operand(x, gate_up["T"].NATIVE), x_scale, w13, h, h_scale, ids, *table, partials, counters, picks,
         hidden, *_strides(x_scale),
     )  # fmt: skip
     gate_up_kernel[(programs, 2 * splits or 1)](*arguments, SUMS=False, **gate_up)
@@ -182,7 +189,9 @@ def _prepare(
         source, x = x, x.new_empty(x.shape, dtype=fp8)
         x_scale = x.new_empty((tokens, blocks(hidden)), dtype=torch.float32)
         programs += math.ceil(tokens / QUANTIZE_ROWS) * blocks(hidden)
-    prepare_kernel[(programs,)](source, as_operand(x, constants), x_scale, *operands, **constants)
+    prepare_kernel[(programs,)](
+        source, as_operand(x, constants["NATIVE"]), x_scale, *operands, **constants
+    )
     return x, x_scale
 
 
@@ -197,17 +206,17 @@ def _strides(scale: torch.Tensor | None) -> tuple[int, ...]:
 def _stack(
     weight: Weight, bias: torch.Tensor | None, shared: Weight | None, constants: Constants
 ) -> Stack:
-    routed = weight_arguments(weight, constants)
+    routed = weight_arguments(weight, constants["T"])
     fields = *routed[:5], *map(_constexpr, routed[5:]), _dense(bias)
     stack = Stack(*fields)
     if shared is None:
         return stack
-    data, scale, *global_scale = shared.flatten()[0]
+    data, parts = shared.data, shared.parts()
     return stack._replace(
         shared_ptr=data.view(stack.ptr.dtype),
-        shared_scale_ptr=scale,
-        shared_global_scale_ptr=global_scale[0] if global_scale else None,
-        shared_stride=data.stride(0) if shared.spec.is_fp8 else None,
+        shared_scale_ptr=parts["scale"],
+        shared_global_scale_ptr=parts.get("global_scale"),
+        shared_stride=None if shared.spec.is_packed else data.stride(0),
     )
 
 
@@ -230,27 +239,29 @@ def _settings(
     tokens, experts, _, hidden, width, top_k = sizes
     gpu, (w13, w2) = device.describe(where), kinds
     launch = launch or launch_settings(gpu, *sizes, w13.spec, w2.spec)
-    gate_up = product_constants(gpu, launch.gate_up, w13, aligned=width % BLOCK == 0)
-    down = product_constants(gpu, launch.down, w2)
-    for constants, shared in zip((gate_up, down), shared_kinds, strict=True):
-        constants.update(HIDDEN=hidden, WIDTH=width, SHARED_SHUFFLED=shared.layout == BPRESHUFFLE)
-        constants["SMALL_SCALES"] &= shared.small_scales
+    first = tile_constants(gpu, launch.gate_up, w13, aligned=width % BLOCK == 0)
+    second = tile_constants(gpu, launch.down, w2)
+    if not w13.spec.quantizes_inputs:  # only the quantising of h reads these
+        first = first._replace(FP8=second.FP8, NATIVE=second.NATIVE)
+    gate_up, down = (
+        {"HIDDEN": hidden, "WIDTH": width} | _tiles(tile, shared) | compiler_options(gpu, own)
+        for tile, shared, own in zip(
+            (first, second), shared_kinds, (launch.gate_up, launch.down), strict=True
+        )
+    )
     gate_up |= {"TOP_K": top_k, "DTYPE": getattr(tl, dtype_name(dtype))}
-    gate_up |= {name.upper(): value for name, value in asdict(activation).items()}
+    gate_up["ACT"] = ActivationConstants(*astuple(activation))
     if launch.gemv:
         chunks = launch.gate_up.splits
         gate_up |= _columns(gemv_columns(launch.gate_up, 2 * chunks, w13.spec))
         down |= _columns(gemv_columns(launch.down, top_k, w2.spec))
-        del gate_up["WEIGHT_LEFT"], down["WEIGHT_LEFT"]  # it always is
         return _Settings(launch, {}, gate_up | {"CHUNKS": chunks}, down | {"TOP_K": top_k})
 
     gate_up |= {"SEARCH": launch.search, "SPLITS": launch.gate_up.splits}
-    if not w13.spec.is_fp8:  # only the quantising of h reads these
-        gate_up |= {"FP8": down["FP8"], "NATIVE": down["NATIVE"]}
-    if down["FORMAT"] == "block":  # its loop masks no rows, so no tile may lie past the edge
+    if second.FORMAT == "block":  # its loop masks no rows, so no tile may lie past the edge
         launch = replace(launch, run=math.gcd(launch.run, math.ceil(hidden / launch.down.block_n)))
     chunk = 512 if tokens * top_k <= 1 << 14 else 2048  # each program reads every chunk's counts
-    prepare = conversion(gpu, w13.dtype) | {
+    prepare = conversion(gpu, getattr(torch, w13.dtype)) | {
         "HIDDEN": hidden,
         "QUANTIZE_ROWS": QUANTIZE_ROWS,
         "RANKS": tokens * top_k <= chunk,
@@ -262,6 +273,12 @@ def _settings(
         "num_warps": PREPARE_WARPS,
     }
     return _Settings(launch, prepare, gate_up, down | {"RUN": launch.run})
+
+
+def _tiles(tile: Tile, shared: WeightKind) -> Constants:
+    """Return a GEMM's constants for the routed experts and for the shared one."""
+    tile = tile._replace(SMALL_SCALES=tile.SMALL_SCALES and shared.small_scales)
+    return {"T": tile, "SHARED": tile._replace(SHUFFLED=shared.layout == BPRESHUFFLE)}
 
 
 def _columns(count: int) -> Constants:

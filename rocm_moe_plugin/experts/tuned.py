@@ -5,17 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import zip_longest
 
-from ..device import Device
-from ..formats.spec import WeightFormat
-from ..gemm.problem import BLOCK
-from ..gemm.triton_launch import MAX_COUNTERS, MAX_SPLITS, Launch
-from ..gemm.tuned import FP8_STEPS, is_a_gemv_tile, is_a_tile, nearby_splits, nearby_tiles
-from .problem import ExpertsProblem
-from .triton_gemv_launch import chunk_counts
-from .triton_launch import (
+from ..formats.spec import BLOCK, WeightFormat
+from ..gemm.linear.tuned import FP8_STEPS, is_a_gemv_tile, is_a_tile, nearby_splits, nearby_tiles
+from ..kernels.launch import MAX_COUNTERS, MAX_SPLITS, Launch
+from ..runtime.device import Device
+from .launch import (
     ExpertsLaunch,
     bucket,
     can_quantize_in_loop,
+    chunk_counts,
     chunk_tokens,
     gemv_settings,
     launch_settings,
@@ -23,6 +21,7 @@ from .triton_launch import (
     takes_long_steps,
     tile_settings,
 )
+from .problem import ExpertsProblem
 
 MAX_SEARCH = 1024
 MAX_GEMV_TOKENS = 64
@@ -51,7 +50,7 @@ def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
     programs = launch.tiles(picks, p.experts) * launch.column_blocks(p.width)
     return (
         gate_up.block_m == down.block_m
-        and (gate_up.block_n == BLOCK or p.format.is_four_bit)  # it quantises a whole block
+        and (gate_up.block_n == BLOCK or p.format.is_packed)  # it quantises a whole block
         and gate_up.block_k in _steps(gate_up, p.format, p.width, p.hidden)
         and down.block_k in _steps(down, p.format, BLOCK, p.width)
         and (not gate_up.quantizes or can_quantize_in_loop(p.format))
@@ -64,13 +63,13 @@ def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
 
 def _steps(tile: Launch, spec: WeightFormat, n: int, k: int) -> tuple[int, ...]:
     """Return the steps that a tile's K loop takes."""
-    if spec.is_four_bit:
+    if spec.is_packed:
         return FOUR_BIT_STEPS
     return FP8_STEPS if tile.block_m <= 32 and takes_long_steps(spec, n, k) else (BLOCK,)
 
 
 def _gemv_fits(gate_up: Launch, down: Launch, p: ExpertsProblem) -> bool:
-    steps = FOUR_BIT_STEPS if p.format.is_four_bit else (BLOCK,)
+    steps = FOUR_BIT_STEPS if p.format.is_packed else (BLOCK,)
     return (
         gate_up.splits in chunk_counts(p.hidden, p.format, gate_up.block_m)
         and is_a_gemv_tile(gate_up, gate_up.splits, 2)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import torch
 
-from .fp8 import FP8_LIMITS, to_native_fp8
+from .draw import Draw
+from .fp8 import FP8_LIMITS, sample_fp8, to_native_fp8
 from .layout import unshuffle
-from .spec import BLOCK, BLOCK_FP8_BY_SIZE, BPRESHUFFLE, LAYOUTS, WeightFormat
-from .weight import Weight, check_layout
+from .spec import BLOCK, BLOCK_FP8_BY_SIZE, BPRESHUFFLE, WeightFormat
+from .weight import Parts, Weight, check_layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +26,7 @@ class BlockScaleWeight(Weight):
     scale: torch.Tensor
     layout: str = field()
     block: int = BLOCK
-    DATA_DTYPES = tuple(FP8_LIMITS)
+    DTYPES: ClassVar = {"data": tuple(FP8_LIMITS), "scale": (torch.float32,)}
 
     def __post_init__(self) -> None:
         check_layout(self.layout)
@@ -41,14 +43,15 @@ class BlockScaleWeight(Weight):
         scale = self.scale.repeat_interleave(self.block, -1)[..., :k]
         return plain.float().mul_(scale.repeat_interleave(self.block, -2)[..., :n, :])
 
-    def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
-        return [self.data, self.scale], [LAYOUTS.index(self.layout), self.block]
+    @classmethod
+    def from_parts(
+        cls, spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
+    ) -> BlockScaleWeight:
+        return cls(parts["data"], parts["scale"], layout, spec.scale_rows)
 
     @classmethod
-    def unflatten(
-        cls, spec: WeightFormat, tensors: list[torch.Tensor], options: list[int]
-    ) -> BlockScaleWeight:
-        return cls(tensors[0], tensors[1], LAYOUTS[options[0]], options[1])
+    def sample(cls, spec: WeightFormat, draw: Draw) -> BlockScaleWeight:
+        return cls(*sample_fp8(spec, draw), draw.layout, spec.scale_rows)
 
     def to(self, device: torch.device | str | int) -> BlockScaleWeight:
         data, scale = to_native_fp8(self.data.to(device), self.scale.to(device))

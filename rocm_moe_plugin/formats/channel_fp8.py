@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
-from ..tensors import check_tensor, dense
-from .fp8 import FP8_LIMITS, SCALE_DTYPES, to_native_fp8
+from ..runtime.tensors import check_tensor, dense
+from .draw import Draw
+from .fp8 import FP8_LIMITS, SCALE_DTYPES, sample_fp8, to_native_fp8
 from .layout import unshuffle
-from .spec import BPRESHUFFLE, CHANNEL_FP8, LAYOUTS, PLAIN, WeightFormat
-from .weight import Weight, check_layout, check_matrices
+from .spec import BPRESHUFFLE, CHANNEL_FP8, PLAIN, WeightFormat
+from .weight import Parts, Weight, check_layout, check_matrices
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +26,7 @@ class ChannelScaleWeight(Weight):
     scale: torch.Tensor
     layout: str = PLAIN
     spec = CHANNEL_FP8
-    DATA_DTYPES = tuple(FP8_LIMITS)
+    DTYPES: ClassVar = {"data": tuple(FP8_LIMITS), "scale": (torch.float32,)}
 
     def __post_init__(self) -> None:
         check_layout(self.layout)
@@ -33,14 +35,16 @@ class ChannelScaleWeight(Weight):
         plain = unshuffle(self.data) if self.layout == BPRESHUFFLE else self.data
         return plain.float().mul_(self.scale[..., None])
 
-    def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
-        return [self.data, self.scale], [LAYOUTS.index(self.layout)]
+    @classmethod
+    def from_parts(
+        cls, spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
+    ) -> ChannelScaleWeight:
+        return cls(parts["data"], parts["scale"].view(parts["data"].shape[:-1]), layout)
 
     @classmethod
-    def unflatten(
-        cls, spec: WeightFormat, tensors: list[torch.Tensor], options: list[int]
-    ) -> ChannelScaleWeight:
-        return cls(tensors[0], tensors[1], LAYOUTS[options[0]])
+    def sample(cls, spec: WeightFormat, draw: Draw) -> ChannelScaleWeight:
+        data, scale = sample_fp8(spec, draw)
+        return cls(data, scale[..., 0], draw.layout)
 
     def to(self, device: torch.device | str | int) -> ChannelScaleWeight:
         moved = to_native_fp8(self.data.to(device), self.scale.to(device))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import ClassVar
 
 import torch
 
-from ..tensors import FLOATS, check_tensor, dense
+from ..runtime.tensors import FLOATS, check_tensor, dense
+from .draw import Draw
 from .spec import FORMATS, WeightFormat
-from .weight import Weight, check_unshuffled, column_major, nibbles
+from .weight import Parts, Weight, check_unshuffled, column_major, nibbles, viewed
 
 SCALE_TYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 _BYTES = (torch.uint8, torch.int8)
@@ -31,7 +33,7 @@ class Fp4Weight(Weight):
     global_scale: torch.Tensor | None  # fp32 [G]; None is 1
     format: str
     small_scales: bool = False
-    DATA_DTYPES = SCALE_DTYPES = (torch.uint8,)
+    DTYPES: ClassVar = {"data": (torch.uint8,), "scale": (torch.uint8,), "global_scale": FLOATS}
 
     def __post_init__(self) -> None:
         _check_format(self.format)
@@ -40,16 +42,21 @@ class Fp4Weight(Weight):
     def spec(self) -> WeightFormat:
         return FORMATS[self.format]
 
-    def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
-        optional = [] if self.global_scale is None else [self.global_scale]
-        return [self.data, self.scale, *optional], [int(self.small_scales)]
+    @classmethod
+    def from_parts(
+        cls, spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
+    ) -> Fp4Weight:
+        data, scale = (viewed(parts[name], torch.uint8) for name in spec.parts[:2])
+        return cls(data, scale, parts.get("global_scale"), spec.name, small_scales)
 
     @classmethod
-    def unflatten(
-        cls, spec: WeightFormat, tensors: list[torch.Tensor], options: list[int]
-    ) -> Fp4Weight:
-        data, scale, *optional = tensors
-        return cls(data, scale, optional[0] if optional else None, spec.name, bool(options[0]))
+    def sample(cls, spec: WeightFormat, draw: Draw) -> Fp4Weight:
+        data = draw.values(draw.k // 2)
+        if spec.name == "mxfp4":
+            scale = draw.scale_bytes(spec, keep=1).add_(125 + draw.exponent)
+            return cls(data, scale, None, spec.name, small_scales=True)
+        each = data.new_full((draw.experts,), 2.0 ** (draw.exponent - 2), dtype=torch.float32)
+        return cls(data, draw.scale_bytes(spec, keep=0x0F, force=0x30), each, spec.name)  # near 1
 
     def dequantize(self) -> torch.Tensor:
         values = self.data.new_tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from .. import device
+from ..runtime import device
+from .draw import Draw
+from .spec import WeightFormat
 
 # fnuz reaches 240, but both engines stop at 224, which is e4m3fn's 448 in the same bits.
 FP8_LIMITS = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
@@ -65,3 +67,11 @@ def to_native_fp8(weight: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tens
         check_no_nan("weight", weight)
     fp8 = getattr(torch, gpu.fp8) if gpu.is_gpu else weight.dtype
     return convert_fp8(weight.detach(), scale_to_fp32(scale.detach()), fp8)
+
+
+def sample_fp8(spec: WeightFormat, draw: Draw) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return random FP8 values with no NaN, and fp32 scales that are powers of two."""
+    keep, force, offset = (0x8C, 0x30, 0) if draw.few_bits else (0xF7, 0x01, -6)
+    data = draw.values(draw.k, keep, force).view(getattr(torch, draw.fp8))
+    scale = draw.bytes((draw.experts, *spec.scale_shape(draw.n, draw.k)), keep=1).float()
+    return data, scale.add_(1).mul_(2.0 ** (draw.exponent + offset))

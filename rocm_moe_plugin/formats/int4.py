@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
-from ..tensors import FLOATS, check_tensor, dense
+from ..runtime.tensors import FLOATS, check_tensor, dense
+from .draw import Draw
 from .spec import INT4_BY_GROUP, WeightFormat
-from .weight import Weight, check_matrices, column_major, nibbles
+from .weight import Parts, Weight, check_matrices, column_major, nibbles, viewed
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +19,7 @@ class Int4Weight(Weight):
 
     data: torch.Tensor  # int32 [..., N, K / 8]: each value plus 8, the earliest in the low bits
     scale: torch.Tensor  # float [..., N, K / group]
-    DATA_DTYPES, SCALE_DTYPES = (torch.int32,), FLOATS
+    DTYPES: ClassVar = {"data": (torch.int32,), "scale": FLOATS}
 
     def __post_init__(self) -> None:
         k, groups = self.data.shape[-1] * 8, self.scale.shape[-1] if self.scale.dim() else 0
@@ -36,8 +38,17 @@ class Int4Weight(Weight):
         groups = (nibbles(self.data).float() - 8).unflatten(-1, (-1, self.spec.group))
         return (groups * self.scale.float()[..., None]).flatten(-2)
 
-    def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
-        return [self.data, self.scale], []
+    @classmethod
+    def from_parts(
+        cls, spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
+    ) -> Int4Weight:
+        return cls(viewed(parts["data"], torch.int32), parts["scale"])
+
+    @classmethod
+    def sample(cls, spec: WeightFormat, draw: Draw) -> Int4Weight:
+        data = draw.values(draw.k // 2).view(torch.int32)
+        near_one = draw.scale_bytes(spec, keep=0x8F, force=0x30).view(torch.float8_e4m3fn)
+        return cls(data, near_one.to(getattr(torch, draw.dtype)).mul_(2.0 ** (draw.exponent - 2)))
 
 
 def prepare_int4_weight(packed: torch.Tensor, scale: torch.Tensor) -> Int4Weight:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Final, Literal, get_args
 
-Element = Literal["16-bit", "e4m3", "e2m1", "int4"]
+Part = Literal["data", "scale", "zero", "global_scale"]
 ActivationKind = Literal["silu", "swigluoai", "situ"]
 
 BLOCK: Final = 128  # FP8 activations have one scale for this many values
@@ -18,24 +18,29 @@ LAYOUTS: Final = (PLAIN, BPRESHUFFLE)
 
 @dataclass(frozen=True, kw_only=True)
 class WeightFormat:
-    """How the values and scales of an [N, K] weight are stored."""
+    """All that the rest of the package knows of how an [N, K] weight is stored and multiplied."""
 
     name: str  # in JSON, tuning files and custom ops
     title: str  # in messages
-    element: Element
+    holder: str  # the `Weight` class in this package that holds, decodes and samples its tensors
+    parts: tuple[Part, ...] = ("data", "scale")  # its tensors. The last may be optional
+    bits: int
+    inputs: Literal["16-bit", "fp8"]  # what activations are multiplied in
+    loop: str  # the K loop in `kernels.product`
     group: int | None = None  # values to a scale along K; None: a scale spans the row, if any
     scale_rows: int = 1  # rows that share a scale
+    scale_bytes: int = 4
     layouts: tuple[str, ...] = (PLAIN,)
 
     @property
-    def is_fp8(self) -> bool:
-        """Whether it is multiplied in FP8, for which activations are quantised."""
-        return self.element == "e4m3"
+    def quantizes_inputs(self) -> bool:
+        """Whether activations are quantised to the weight's FP8 type, with a scale for each 128."""
+        return self.inputs == "fp8"
 
     @property
-    def is_four_bit(self) -> bool:
-        """Whether it is decoded in the kernel and multiplied with 16-bit activations."""
-        return self.element in ("e2m1", "int4")
+    def is_packed(self) -> bool:
+        """Whether several values share a byte, so that the kernel decodes them."""
+        return self.bits < 8
 
     @property
     def shuffle_step(self) -> int:
@@ -50,14 +55,25 @@ class WeightFormat:
         return self.title
 
 
-UNQUANTIZED = WeightFormat(name="16-bit", title="16-bit", element="16-bit")
+UNQUANTIZED = WeightFormat(
+    name="16-bit",
+    title="16-bit",
+    holder="weight.UnquantizedWeight",
+    parts=("data",),
+    bits=16,
+    inputs="16-bit",
+    loop="dense",
+)
 # By the side of a scale block. Checkpoints have 128. Where tensor parallelism cuts those blocks,
 # an engine repeats their scales onto a finer grid.
 BLOCK_FP8_BY_SIZE = {
     size: WeightFormat(
         name="fp8_block" if size == BLOCK else f"fp8_block{size}",
         title="block FP8" if size == BLOCK else f"block FP8 ({size}x{size})",
-        element="e4m3",
+        holder="block_fp8.BlockScaleWeight",
+        bits=8,
+        inputs="fp8",
+        loop="block" if size == BLOCK else "row",
         group=size,
         scale_rows=size,
         layouts=LAYOUTS,
@@ -66,13 +82,38 @@ BLOCK_FP8_BY_SIZE = {
 }
 BLOCK_FP8 = BLOCK_FP8_BY_SIZE[BLOCK]
 CHANNEL_FP8 = WeightFormat(
-    name="fp8_channel", title="per-channel FP8", element="e4m3", layouts=LAYOUTS
+    name="fp8_channel",
+    title="per-channel FP8",
+    holder="channel_fp8.ChannelScaleWeight",
+    bits=8,
+    inputs="fp8",
+    loop="row",
+    layouts=LAYOUTS,
 )
-MXFP4 = WeightFormat(name="mxfp4", title="MXFP4", element="e2m1", group=32)
-NVFP4 = WeightFormat(name="nvfp4", title="NVFP4", element="e2m1", group=16)
+MXFP4, NVFP4 = (
+    WeightFormat(
+        name=name,
+        title=name.upper(),
+        holder="fp4.Fp4Weight",
+        parts=("data", "scale", "global_scale"),
+        bits=4,
+        inputs="16-bit",
+        loop=name,
+        group=group,
+        scale_bytes=1,
+    )
+    for name, group in (("mxfp4", 32), ("nvfp4", 16))
+)
 INT4_BY_GROUP = {
     group: WeightFormat(
-        name=f"int4_g{group}", title=f"INT4 (groups of {group})", element="int4", group=group
+        name=f"int4_g{group}",
+        title=f"INT4 (groups of {group})",
+        holder="int4.Int4Weight",
+        bits=4,
+        inputs="16-bit",
+        loop="int4",
+        group=group,
+        scale_bytes=2,
     )
     for group in (32, 64, 128)
 }
@@ -143,3 +184,8 @@ class Activation:
 
 
 SILU = Activation()
+
+
+def blocks(size: int) -> int:
+    """Return how many scale blocks cover `size` values."""
+    return (size + BLOCK - 1) // BLOCK

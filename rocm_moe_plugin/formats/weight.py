@@ -2,49 +2,71 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..tensors import FLOATS, check_tensor, dense
-from .spec import LAYOUTS, PLAIN, WeightFormat
+from ..runtime.tensors import HALVES, check_tensor, dense
+from .draw import Draw
+from .spec import FORMATS, LAYOUTS, PLAIN, UNQUANTIZED, Part, WeightFormat
 
 W = TypeVar("W", bound="Weight")
+Parts = Mapping[Part, torch.Tensor]
 
 
 class Weight(ABC):
     """A matrix [N, K], or a stack of them [E, N, K], as the kernels read it.
 
-    Each format is a frozen dataclass whose tensors all have the stack's dimension first.
+    Each format is a frozen dataclass with a field for each of `spec.parts`. Every part has the
+    stack's dimension first.
     """
 
-    DATA_DTYPES: ClassVar[tuple[torch.dtype, ...]]
-    SCALE_DTYPES: ClassVar[tuple[torch.dtype, ...]] = (torch.float32,)
+    DTYPES: ClassVar[Mapping[Part, tuple[torch.dtype, ...]]]
 
     data: torch.Tensor
     layout: str = PLAIN
+    small_scales: bool = False
 
     @property
     @abstractmethod
     def spec(self) -> WeightFormat:
         """The weight's format."""
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The logical shape, in which K counts values and not the words that pack them."""
-        if not self.spec.is_four_bit:
-            return tuple(self.data.shape)
-        return (*self.data.shape[:-1], self.data.shape[-1] * 2 * self.data.element_size())
+    @classmethod
+    @abstractmethod
+    def from_parts(
+        cls: type[W], spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
+    ) -> W:
+        """Return a view of tensors that may have the types and shapes that an engine gives them."""
+
+    @classmethod
+    @abstractmethod
+    def sample(cls: type[W], spec: WeightFormat, draw: Draw) -> W:
+        """Return a stack of random weights, for self-checks and timing."""
 
     @abstractmethod
     def dequantize(self) -> torch.Tensor:
         """Return the values in fp32, in the logical shape and order."""
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The logical shape, in which K counts values and not the words that pack them."""
+        *rows, words = self.data.shape
+        return (*rows, words * (8 * self.data.element_size() // self.spec.bits or 1))
+
+    def parts(self) -> dict[Part, torch.Tensor]:
+        """Return the tensors by name, without an optional one that is absent."""
+        found = {name: getattr(self, name) for name in self.spec.parts}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
     def check(self, name: str) -> None:
         """Raise unless the fields fit one another, as those of a hand-built weight may not."""
-        tensors, _ = self.flatten()
-        check_tensor(f"{name}.data", self.data, self.DATA_DTYPES)
+        check_tensor(f"{name}.data", self.data, self.DTYPES["data"])
         _check_rank(f"{name}.data", self.data, "K")
         spec, (*stack, n, k) = self.spec, self.shape
         if self.layout == PLAIN:
@@ -54,38 +76,81 @@ class Weight(ABC):
                 f"{name} is in layout {self.layout!r}, for which 16 must divide N and "
                 f"{spec.shuffle_step} must divide K; got shape {self.shape}"
             )
-        if spec.is_four_bit and k % (spec.group or 1):
+        if spec.is_packed and k % (spec.group or 1):
             raise ValueError(f"{name}'s K must be a multiple of {spec.group}; got {k}")
         grid = (*stack, *spec.scale_shape(n, k)[: 2 if spec.group else 1])
-        fields = ("scale", self.SCALE_DTYPES, grid), ("global_scale", FLOATS, tuple(stack))
-        for index, tensor in enumerate(tensors[1:]):  # torch 2.9 cannot trace an uneven `zip`
-            field, dtypes, shape = fields[index]
-            check_tensor(f"{name}.{field}", tensor, dtypes, shape=shape, device=self.data.device)
+        for part in spec.parts[1:]:
+            tensor, shape = getattr(self, part), tuple(stack) if part == "global_scale" else grid
+            if tensor is not None or part == "scale":
+                dtypes, where = self.DTYPES[part], self.data.device
+                check_tensor(f"{name}.{part}", tensor, dtypes, shape=shape, device=where)
 
     def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
-        """Return the tensors, `data` first, and any other fields as integers, for a custom op."""
-        return [self.data], []
-
-    @classmethod
-    def unflatten(
-        cls: type[W], spec: WeightFormat, tensors: list[torch.Tensor], options: list[int]
-    ) -> W:
-        """Rebuild a weight from what `flatten` returned."""
-        return cls(*tensors)
+        """Return the parts, and the other fields as integers, for a custom op."""
+        return [*self.parts().values()], [LAYOUTS.index(self.layout), int(self.small_scales)]
 
     def expert(self: W, index: int) -> W:
         """Return one matrix of a stack, as a view."""
-        tensors, options = self.flatten()
-        return self.unflatten(self.spec, [tensor[index] for tensor in tensors], options)
+        return self._with(lambda tensor: tensor[index])
 
     def to(self: W, device: torch.device | str | int) -> W:
         """Return the weight on another device, in the FP8 type of that device if it is FP8."""
-        tensors, options = self.flatten()
-        return self.unflatten(self.spec, [tensor.to(device) for tensor in tensors], options)
+        return self._with(lambda tensor: tensor.to(device))
+
+    def _with(self: W, change: Callable[[torch.Tensor], torch.Tensor]) -> W:
+        parts = {name: change(tensor) for name, tensor in self.parts().items()}
+        return self.from_parts(self.spec, parts, self.layout, self.small_scales)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the fields by name, for `torch.save`. The class takes them back as keywords."""
         return dict(vars(self))
+
+
+@dataclass(frozen=True, eq=False)
+class UnquantizedWeight(Weight):
+    """A bf16 or fp16 weight."""
+
+    data: torch.Tensor
+    spec = UNQUANTIZED
+    DTYPES: ClassVar = {"data": HALVES}
+
+    @classmethod
+    def from_parts(
+        cls, spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
+    ) -> UnquantizedWeight:
+        return cls(parts["data"])
+
+    @classmethod
+    def sample(cls, spec: WeightFormat, draw: Draw) -> UnquantizedWeight:
+        raise NotImplementedError(f"no operator is checked on {spec} weights")
+
+    def dequantize(self) -> torch.Tensor:
+        return self.data.float()
+
+
+@functools.cache
+def holder(spec: WeightFormat) -> type[Weight]:
+    """Return the class that holds a format's tensors."""
+    module, name = spec.holder.split(".")
+    return getattr(import_module(f".{module}", __package__), name)
+
+
+def view_weight(
+    spec: WeightFormat, parts: Parts, layout: str = PLAIN, *, small_scales: bool = False
+) -> Weight:
+    """Return tensors as a weight of this format. None is copied."""
+    return holder(spec).from_parts(spec, parts, layout, small_scales)
+
+
+def unflatten(name: str, tensors: list[torch.Tensor], options: list[int]) -> Weight:
+    """Rebuild a weight inside a custom op, from its format's name and `Weight.flatten()`."""
+    parts = dict(zip(FORMATS[name].parts, tensors, strict=False))
+    return view_weight(FORMATS[name], parts, LAYOUTS[options[0]], small_scales=bool(options[1]))
+
+
+def viewed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return a tensor's bytes as another type, or the tensor itself if it has that type."""
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
 def check_layout(layout: object) -> None:

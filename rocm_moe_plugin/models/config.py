@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..files import MIB, InputError, read_json
+from ..runtime.files import MIB, InputError, read_json
 from . import hub
 from .builtin import BUILTIN_MODELS
 from .families import UNKNOWN, Family

@@ -1,7 +1,7 @@
 """One record for each model family: the facts about it that `config.json` does not state.
 
 They are read from the engines' model code. To add a family, add its record to FAMILIES and a
-config to tests/harness/families.py, whose layers are compared with those that each engine builds.
+config to testing/families.py, whose layers are compared with those that each engine builds.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..files import InputError
+from ..runtime.files import InputError
 from .config import Config
 from .families import FAMILIES
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..files import InputError
+from ..runtime.files import InputError
 from .config import Config
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..files import InputError
 from ..formats.spec import Activation
-from ..topk.routing import Routing
+from ..runtime.files import InputError
+from ..topk.problem import Routing
 from .config import Config
 
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from ..files import InputError
 from ..formats.spec import MXFP4
+from ..runtime.files import InputError
 from . import targets
 from .config import Config
 from .matching import IGNORES, Entries, MixedPartsError, Module, Name

@@ -18,6 +18,11 @@ class Scheme:
     format: WeightFormat | None = None  # None: no kernel of ours reads them
     four_bit_inputs: bool = False  # the checkpoint asks for FP4 activations
 
+    @property
+    def padding(self) -> int | None:
+        """What the engines round each rank's width up to, so that it holds whole groups."""
+        return MXFP4.group if self.format == MXFP4 else None
+
     @classmethod
     def of(cls, format: WeightFormat, *, four_bit_inputs: bool = False) -> Scheme:
         return cls(format.title, format, four_bit_inputs)

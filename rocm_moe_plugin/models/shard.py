@@ -7,9 +7,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ..files import InputError
-from ..formats.spec import BLOCK_FP8, MXFP4, SILU, Activation, WeightFormat
-from ..topk.routing import Routing
+from ..formats.spec import BLOCK_FP8, SILU, Activation, WeightFormat
+from ..runtime.files import InputError
+from ..topk.problem import Routing
 from . import layers, moe
 from .config import Config
 from .identify import identify
@@ -145,8 +145,7 @@ def _add_experts(shard: Shard, quantization: Quantization, layer: int, tp: int, 
         width, cuts = moe.expert_width(config), max(tp // ep, 1)
         if cuts > 1:
             width = max(width, cuts * family.least_expert_width)
-        if scheme.format == MXFP4:  # the engines deal out whole groups, and pad the last rank's
-            width += -width % (cuts * (MXFP4.group or 1))
+        width += -width % (cuts * scheme.padding) if scheme.padding else 0
         for experts in dict.fromkeys((math.ceil(routing.experts / ep), routing.experts // ep)):
             shape = ExpertsShape(
                 experts=experts + shard.fused_experts,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from ..files import InputError
 from ..formats.spec import MXFP4, NVFP4
+from ..runtime.files import InputError
 from . import schemes
 from .config import Config
 from .matching import Entries, Module, Name, agreed

@@ -8,11 +8,11 @@ from __future__ import annotations
 import aiter
 import torch
 
-from .. import device
-from ..libraries import aiter_compute_units
-from ..tensors import dense
-from .outputs import empty_outputs
-from .routing import Routing
+from ..runtime import device
+from ..runtime.libraries import aiter_compute_units
+from ..runtime.tensors import dense
+from .dispatch import empty_outputs
+from .problem import Routing
 
 # Above this many tokens a CU, `biased_grouped_topk` runs a kernel that drops the scale, asserts
 # that it renormalises and, in older releases, rejects most expert counts.

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from ..selection import backend_module
-from ..tensors import launching_on
-from .outputs import empty_outputs, with_shared_columns
-from .routing import Routing
+from ..planning.selection import backend_module
+from ..runtime.tensors import launching_on
+from .problem import Routing
 
 
 def run_router(
@@ -31,3 +30,20 @@ def run_router(
         weights.masked_fill_(padding[:, None], 0.0)
         ids.masked_fill_(padding[:, None], -1)
     return weights, ids
+
+
+def empty_outputs(logits: torch.Tensor, columns: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Allocate contiguous fp32 weights and int32 ids, the only types that vendor kernels write."""
+    shape = (logits.shape[0], columns)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+def with_shared_columns(
+    weights: torch.Tensor, ids: torch.Tensor, routing: Routing
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the routed picks followed by the shared experts', for a backend that writes none."""
+    shared = torch.arange(routing.shared_experts, dtype=ids.dtype, device=ids.device)
+    return (
+        torch.nn.functional.pad(weights, (0, len(shared)), value=routing.shared_weight),
+        torch.cat([ids, (routing.experts + shared).expand(len(ids), -1)], 1),
+    )

@@ -5,19 +5,17 @@ from __future__ import annotations
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from ..device import Device
 from ..formats.spec import PLAIN
-from ..operator_base import Context, Operator, Trial, spans_up_to
-from ..selection import Host, Plan
-from ..tuning.measured import Measurement, Tuning
-from .backends import BACKENDS, contract_refusal
-from .problem import RouterProblem
+from ..planning.operator import Context, Operator, Trial, spans_up_to
+from ..planning.selection import Host, Plan
+from ..planning.tuning import Measurement, Tuning
+from ..runtime.device import Device
+from .problem import BACKENDS, RouterProblem, contract_refusal
 
 if TYPE_CHECKING:
     import torch
 
-    from .self_check import RouterCheck
-    from .timed_case import TimedRouter
+    from .case import RouterCheck, TimedRouter
 
 
 class RouterOperator(Operator[RouterProblem]):
@@ -52,7 +50,7 @@ class RouterOperator(Operator[RouterProblem]):
         return [Trial(step, sizes[-1]) for sizes, step in plan.spans(problem.max_tokens)]
 
     def self_check(self, problem: RouterProblem, layout: str, where: torch.device) -> RouterCheck:
-        from .self_check import RouterCheck
+        from .case import RouterCheck
 
         return RouterCheck(problem, where)
 
@@ -74,7 +72,7 @@ class RouterOperator(Operator[RouterProblem]):
         return spans_up_to(1, min(64, limit), min(1024, limit), limit)
 
     def timed_case(self) -> type[TimedRouter]:
-        from .timed_case import TimedRouter
+        from .case import TimedRouter
 
         return TimedRouter
 

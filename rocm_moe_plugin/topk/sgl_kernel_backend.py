@@ -5,9 +5,9 @@ from __future__ import annotations
 import sgl_kernel
 import torch
 
-from ..tensors import dense
-from .outputs import empty_outputs
-from .routing import Routing
+from ..runtime.tensors import dense
+from .dispatch import empty_outputs
+from .problem import Routing
 
 
 def select_experts(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from .routing import Routing
+from .problem import Routing
 
 
 @torch.no_grad()

@@ -6,11 +6,11 @@ import functools
 
 import torch
 
-from .. import device
-from ..tensors import dense_rows
-from .outputs import empty_outputs
-from .routing import Routing
-from .triton_kernel import select_experts_kernel
+from ..runtime import device
+from ..runtime.tensors import dense_rows
+from .dispatch import empty_outputs
+from .kernels import select_experts_kernel
+from .problem import Routing
 
 PROGRAMS_PER_CU = 64  # past this, starting a program costs more than looping in one
 

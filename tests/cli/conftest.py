@@ -63,7 +63,7 @@ def kernels(monkeypatch):
 
     `kernels.ran` has the latest launches, and one that `kernels.wrong` picks gives half its answer.
     """
-    from rocm_moe_plugin.selection import backend_module
+    from rocm_moe_plugin.planning.selection import backend_module
     from rocm_moe_plugin.topk.dispatch import run_router
 
     state = SimpleNamespace(ran=[], wrong=lambda launch: False)
@@ -83,8 +83,8 @@ def kernels(monkeypatch):
 
         monkeypatch.setattr(backend_module(f"rocm_moe_plugin.{package}", "triton"), name, run)
 
-    stand_in("moe", "fused_moe", 5)  # first, or its imports would keep the others' stand-ins
-    stand_in("gemm", "blockscale_linear", 5)
+    stand_in("block", "fused_moe", 5)  # first, or its imports would keep the others' stand-ins
+    stand_in("gemm.linear", "blockscale_linear", 5)
     stand_in("experts", "fused_experts", 8)
     router = backend_module("rocm_moe_plugin.topk", "triton")
     monkeypatch.setattr(router, "select_experts", partial(run_router, "torch"))

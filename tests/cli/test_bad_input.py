@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from harness.machines import MI355X, write_table
-from rocm_moe_plugin import files
 from rocm_moe_plugin.cli import machine
 from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
+from rocm_moe_plugin.runtime import files
+from testing.machines import MI355X, write_table
 
 TABLE = "configs/a8w8_blockscale_bpreshuffle_tuned_gemm.csv"
 EXPLAIN = "explain --device mi355x --max-tokens 4"

@@ -5,13 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from harness.machines import MI250X, MI355X, write_table
 from rocm_moe_plugin.cli.check import hooks
-from rocm_moe_plugin.engines.policies import SGLANG, VLLM
-from rocm_moe_plugin.gemm.problem import LinearProblem
-from rocm_moe_plugin.gemm.triton_launch import Launch
-
-from ..tuning.examples import measured, write
+from rocm_moe_plugin.cli.engines import SGLANG, VLLM
+from rocm_moe_plugin.gemm.linear.problem import LinearProblem
+from rocm_moe_plugin.kernels.launch import Launch
+from testing.machines import MI250X, MI355X, write_table
+from tests.measure.examples import measured, write
 
 MOE = {"n_routed_experts": 8, "num_experts_per_tok": 2}
 
@@ -50,7 +49,7 @@ def test_every_usable_backend_is_checked_at_decode_and_prefill_sizes(check, pret
 
 
 def test_a_norm_that_serving_would_fuse_is_checked(check, pretend, monkeypatch):
-    from rocm_moe_plugin.norm import triton_backend
+    from rocm_moe_plugin.norm_quant import triton_backend
 
     def unscaled(x, residual, weight, epsilon, out):
         right(x, residual, weight * 2, epsilon, out)
@@ -138,7 +137,7 @@ import os, resource, sys
 if "--multiprocessing-fork" in sys.orig_argv:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     import aiter
-    from harness.machines import MI355X
+    from testing.machines import MI355X
     from rocm_moe_plugin import device
     device.describe = lambda where: MI355X
     aiter.gemm_a8w8_blockscale_bpreshuffle = lambda *_, **__: os.abort()
@@ -151,8 +150,8 @@ def test_an_abort_is_named_and_the_other_kernels_are_still_checked(
     """In real child processes, and with our real Triton kernel."""
     write_table(tables["bpreshuffle"], MI355X, [(384, 256)])
     (tmp_path / "sitecustomize.py").write_text(ABORTING)
-    tests = Path(__file__).parents[1]
-    path = os.pathsep.join(map(str, (tmp_path, tests / "doubles", tests, tests.parent)))
+    root = Path(__file__).parents[2]
+    path = os.pathsep.join(map(str, (tmp_path, root / "testing/doubles", root)))
     for name, value in {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("TRITON_INTERPRET", "1")

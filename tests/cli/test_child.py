@@ -10,7 +10,7 @@ import pytest
 
 from rocm_moe_plugin.cli import child as child_module
 from rocm_moe_plugin.cli.child import Child, ChildFailedError
-from rocm_moe_plugin.files import InputError
+from rocm_moe_plugin.runtime.files import InputError
 
 ANNOUNCE = "from rocm_moe_plugin.cli.child import announce; announce('the asm kernel', 7)\n"
 
@@ -98,7 +98,9 @@ def test_what_it_prints_stays_out_of_our_output_and_bad_input_stays_bad_input(ca
         child.call(os.write, 1, b"[aiter] noise")
         assert child.call(os.getenv, "SET_FOR_IT") == "yes"
         with pytest.raises(InputError, match="no good"):
-            child.call(exec, "from rocm_moe_plugin.files import *; raise InputError('no good')")
+            child.call(
+                exec, "from rocm_moe_plugin.runtime.files import *; raise InputError('no good')"
+            )
     assert capfd.readouterr().out == "" and "SET_FOR_IT" not in os.environ
 
 

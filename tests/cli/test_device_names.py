@@ -2,12 +2,12 @@
 
 import pytest
 
-from harness.machines import MI355X, write_table
-from rocm_moe_plugin import libraries
+from rocm_moe_plugin.aiter_tables.families import BPRESHUFFLE
 from rocm_moe_plugin.cli import explain
 from rocm_moe_plugin.cli.device_names import device_named
-from rocm_moe_plugin.device import KNOWN_DEVICES, MODELS
-from rocm_moe_plugin.tuning.tables.families import BPRESHUFFLE
+from rocm_moe_plugin.runtime import libraries
+from rocm_moe_plugin.runtime.device import KNOWN_DEVICES, MODELS
+from testing.machines import MI355X, write_table
 
 
 @pytest.mark.parametrize(

@@ -10,17 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from harness.machines import MI250X, MI300X, MI355X, write_table
-from rocm_moe_plugin.device import KNOWN_DEVICES
-from rocm_moe_plugin.engines.policies import VLLM
+from rocm_moe_plugin.aiter_tables.families import BPRESHUFFLE, FMOE, GEMM
+from rocm_moe_plugin.cli.engines import VLLM
 from rocm_moe_plugin.formats.spec import Activation
-from rocm_moe_plugin.gemm.problem import LinearProblem
+from rocm_moe_plugin.gemm.linear.problem import LinearProblem
+from rocm_moe_plugin.measure.race.cache import RaceCache
 from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
-from rocm_moe_plugin.race.cache import RaceCache
-from rocm_moe_plugin.selection import Host
-from rocm_moe_plugin.tuning.tables.families import BPRESHUFFLE, FMOE, GEMM
-
-from ..tuning.examples import measured, write
+from rocm_moe_plugin.planning.selection import Host
+from rocm_moe_plugin.runtime.device import KNOWN_DEVICES
+from testing.machines import MI250X, MI300X, MI355X, write_table
+from tests.measure.examples import measured, write
 
 
 @pytest.fixture

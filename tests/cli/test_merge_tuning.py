@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from rocm_moe_plugin.device import KNOWN_DEVICES
-from rocm_moe_plugin.tuning import tuning_file
-from rocm_moe_plugin.tuning.measured import Measurement, TimedStep
-from rocm_moe_plugin.tuning.tuning_file import read_tuning, record
+from rocm_moe_plugin.measure import tuning_file
+from rocm_moe_plugin.measure.tuning_file import read_tuning, record
+from rocm_moe_plugin.planning.tuning import Measurement, TimedStep
+from rocm_moe_plugin.runtime.device import KNOWN_DEVICES
 
 
 def write(name, gpu, us_by_n):

@@ -8,7 +8,7 @@ from rocm_moe_plugin.formats.spec import MXFP4, Activation
 from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
 from rocm_moe_plugin.models.config import Config, load_config
 from rocm_moe_plugin.models.shard import ExpertsShape, shard_of
-from rocm_moe_plugin.topk.routing import Routing
+from rocm_moe_plugin.topk.problem import Routing
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 QUARK = {"quant_method": "quark"}

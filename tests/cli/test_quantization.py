@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from rocm_moe_plugin.files import InputError
 from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
 from rocm_moe_plugin.models.config import Config, load_config
 from rocm_moe_plugin.models.shard import shard_of
+from rocm_moe_plugin.runtime.files import InputError
 
 # Layer 0 is dense, and layers 1 and 2 have experts.
 MODEL = BUILTIN_MODELS["deepseek-v3"] | {"num_hidden_layers": 3, "first_k_dense_replace": 1}

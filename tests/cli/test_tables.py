@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from harness.aiter_loader import SAMPLES
-from harness.machines import TABLE_HEADER
-from rocm_moe_plugin.tuning.tables.families import ALL_FAMILIES, BPRESHUFFLE, FMOE, FMOE_SHAPE, GEMM
-from rocm_moe_plugin.tuning.tables.reader import MAX_BYTES
+from rocm_moe_plugin.aiter_tables.families import ALL_FAMILIES, BPRESHUFFLE, FMOE, FMOE_SHAPE, GEMM
+from rocm_moe_plugin.aiter_tables.reader import MAX_BYTES
+from testing.aiter_loader import SAMPLES
+from testing.machines import TABLE_HEADER
 
 FMOE_HEADER = (
     f"cu_num,{','.join(FMOE_SHAPE)},block_m,ksplit,kernelName1,kernelName2,err1,us,run_1stage,bw"

@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from harness.aiter_loader import SAMPLES
-from rocm_moe_plugin.files import InputError
-from rocm_moe_plugin.tuning.tables.families import ALL_FAMILIES
-from rocm_moe_plugin.tuning.tables.lint import lint
-from rocm_moe_plugin.tuning.tables.merge import merge
-from rocm_moe_plugin.tuning.tables.reader import read_table
+from rocm_moe_plugin.aiter_tables.families import ALL_FAMILIES
+from rocm_moe_plugin.aiter_tables.lint import lint
+from rocm_moe_plugin.aiter_tables.merge import merge
+from rocm_moe_plugin.aiter_tables.reader import read_table
+from rocm_moe_plugin.runtime.files import InputError
+from testing.aiter_loader import SAMPLES
 
 pytest.importorskip("pandas")
 

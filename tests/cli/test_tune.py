@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness.machines import MI250X, MI300X
 from rocm_moe_plugin.cli.tune import worker
 from rocm_moe_plugin.engines.planner import Planner
-from rocm_moe_plugin.engines.standalone.kernel import Standalone
-from rocm_moe_plugin.gemm import torch_backend
-from rocm_moe_plugin.gemm.operator import LINEAR
-from rocm_moe_plugin.gemm.problem import LinearProblem
-from rocm_moe_plugin.selection import EngineKernel, Step
+from rocm_moe_plugin.engines.standalone import Standalone
+from rocm_moe_plugin.gemm.linear import torch_backend
+from rocm_moe_plugin.gemm.linear.operator import LINEAR
+from rocm_moe_plugin.gemm.linear.problem import LinearProblem
+from rocm_moe_plugin.measure.tuning_file import read_tuning
+from rocm_moe_plugin.planning.selection import EngineKernel, Step
 from rocm_moe_plugin.settings import Settings
-from rocm_moe_plugin.tuning.tuning_file import read_tuning
+from testing.machines import MI250X, MI300X
 
 FILE = Path("tuning.json")
 ONLY_EXPERTS = {
@@ -44,7 +44,7 @@ def tune(rocm_moe, model, kernels, pretend, tables, monkeypatch):
         return Standalone(state.kernel, run)
 
     monkeypatch.setitem(
-        sys.modules, "rocm_moe_plugin.engines.standalone.vllm", SimpleNamespace(linear=linear)
+        sys.modules, "rocm_moe_plugin.engines.vllm.standalone", SimpleNamespace(linear=linear)
     )
 
     def run(us, *flags, gpu=MI300X, engine=None, fields=None, **double):

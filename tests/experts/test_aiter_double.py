@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from harness import oracles
-from harness.machines import MI250X, MI300X, MI355X
-from harness.oracles import worst_row
 from rocm_moe_plugin import BackendUnavailableError, fused_experts
+from testing import oracles
+from testing.machines import MI250X, MI300X, MI355X
+from testing.oracles import worst_row
 
 from .test_fused_experts import ROW_ERROR, Layer
 

@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 import torch
 
-from harness.formats import Layer, make_weight
-from harness.launches import launches
-from harness.machines import MI300X
-from harness.oracles import DEVICE, FN
 from rocm_moe_plugin import grouped_gemm, prepare_channel_weight, prepare_int4_weight
+from testing.formats import Layer, make_weight
+from testing.launches import launches
+from testing.machines import MI300X
+from testing.oracles import DEVICE, FN
 
 kinds = pytest.mark.parametrize("kind", ["int4_g32", "mxfp4", "fp8_channel_shuffled"])
 

@@ -5,15 +5,15 @@ import dataclasses
 import pytest
 import torch
 
-from harness.formats import FOUR_BIT, FP8, GPT_OSS, Layer, make_weight
-from harness.machines import AMD, MI300X
-from harness.oracles import DEVICE
 from rocm_moe_plugin import Activation, BackendUnavailableError, fused_experts
+from rocm_moe_plugin.experts.case import ExpertsCheck
 from rocm_moe_plugin.experts.operator import EXPERTS
 from rocm_moe_plugin.experts.problem import ExpertsProblem
-from rocm_moe_plugin.experts.self_check import ExpertsCheck
 from rocm_moe_plugin.formats.spec import FORMATS, UNQUANTIZED
-from rocm_moe_plugin.selection import Host
+from rocm_moe_plugin.planning.selection import Host
+from testing.formats import FOUR_BIT, FP8, GPT_OSS, Layer, make_weight
+from testing.machines import AMD, MI300X
+from testing.oracles import DEVICE
 
 SITU = Activation("situ", beta=1.5, linear_beta=2)
 QUANTIZED = [spec for spec in FORMATS.values() if spec != UNQUANTIZED]

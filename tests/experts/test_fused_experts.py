@@ -7,15 +7,15 @@ import random
 import pytest
 import torch
 
-from harness import oracles
-from harness.launches import triton_launches
-from harness.machines import AMD, MI250X, MI355X
-from harness.oracles import DEVICE, random_picks, random_weights, worst_row
 from rocm_moe_plugin import BackendUnavailableError, fused_experts, prepare_weight
-from rocm_moe_plugin.experts import triton_launch
+from rocm_moe_plugin.experts import launch
 from rocm_moe_plugin.experts.dispatch import run_experts
-from rocm_moe_plugin.experts.triton_launch import ExpertsLaunch
-from rocm_moe_plugin.gemm.triton_launch import Launch
+from rocm_moe_plugin.experts.launch import ExpertsLaunch
+from rocm_moe_plugin.kernels.launch import Launch
+from testing import oracles
+from testing.launches import triton_launches
+from testing.machines import AMD, MI250X, MI355X
+from testing.oracles import DEVICE, random_picks, random_weights, worst_row
 
 backends = pytest.mark.parametrize("backend", ["triton", "torch"])
 ROW_ERROR = 0.006  # two roundings to bf16: of each pick's result, and of their sum
@@ -141,7 +141,7 @@ def test_a_long_batch_is_chunked(monkeypatch):
 
     layer, batches = Layer(experts=2), []
     inputs = layer.inputs(50)
-    monkeypatch.setattr(triton_launch, "CHUNK_ELEMENTS", 20 * 2 * 256)
+    monkeypatch.setattr(launch, "CHUNK_ELEMENTS", 20 * 2 * 256)
     monkeypatch.setattr(triton_backend, "bucket", lambda tokens: batches.append(tokens) or 32)
     layer.assert_right(layer(*inputs), *inputs)
     assert batches == [20, 20, 10]

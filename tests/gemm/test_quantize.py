@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from harness import oracles
-from harness.machines import MI300X
-from harness.oracles import DEVICE, FN, FNUZ, random_input
 from rocm_moe_plugin import quantize
-from rocm_moe_plugin.gemm import torch_backend, triton_backend
+from rocm_moe_plugin.gemm.linear import torch_backend, triton_backend
+from testing import oracles
+from testing.machines import MI300X
+from testing.oracles import DEVICE, FN, FNUZ, random_input
 
 both = pytest.mark.parametrize("backend", [triton_backend, torch_backend], ids=["triton", "torch"])
 fp8_types = pytest.mark.parametrize("fp8", [FN, FNUZ], ids=["fn", "fnuz"])

@@ -3,14 +3,13 @@
 import pytest
 import torch
 
-from harness import oracles
-from harness.formats import make_weight
-from harness.grouped import assert_gradients, assert_right
-from harness.oracles import random_input, worst_row
 from rocm_moe_plugin import fused_experts, grouped_gemm, prepare_weight
-
-from ..experts.test_fused_experts import Layer
-from ..gemm.grouped.test_grouped_gemm import kinds
+from testing import oracles
+from testing.formats import make_weight
+from testing.grouped import assert_gradients, assert_right
+from testing.oracles import random_input, worst_row
+from tests.experts.test_fused_experts import Layer
+from tests.gemm.grouped.test_grouped_gemm import kinds
 
 pytestmark = pytest.mark.gpu
 

@@ -3,14 +3,9 @@
 import pytest
 import torch
 
-from harness import oracles
-from harness.oracles import assert_routes, random_input, random_weight, worst_row
-from rocm_moe_plugin import (
-    blockscale_linear,
-    prepare_weight,
-    quantize,
-    select_experts,
-)
+from rocm_moe_plugin import blockscale_linear, prepare_weight, quantize, select_experts
+from testing import oracles
+from testing.oracles import assert_routes, random_input, random_weight, worst_row
 
 pytestmark = pytest.mark.gpu
 layouts = pytest.mark.parametrize("layout", ["plain", "bpreshuffle"])

@@ -3,13 +3,12 @@
 import pytest
 import torch
 
-from harness.norms import assert_norm_quant, random_norm
-from rocm_moe_plugin import device
-from rocm_moe_plugin.norm.dispatch import run_norm_quant
-from rocm_moe_plugin.norm.operator import NORM_QUANT
-from rocm_moe_plugin.norm.outputs import Outputs
-from rocm_moe_plugin.norm.problem import NormQuantProblem
-from rocm_moe_plugin.selection import Plan
+from rocm_moe_plugin.norm_quant.dispatch import Outputs, run_norm_quant
+from rocm_moe_plugin.norm_quant.operator import NORM_QUANT
+from rocm_moe_plugin.norm_quant.problem import NormQuantProblem
+from rocm_moe_plugin.planning.selection import Plan
+from rocm_moe_plugin.runtime import device
+from testing.norms import assert_norm_quant, random_norm
 
 pytestmark = pytest.mark.gpu
 

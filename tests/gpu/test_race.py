@@ -7,20 +7,21 @@ import sys
 import pytest
 import torch
 
-from rocm_moe_plugin import device, prepare_weight
+from rocm_moe_plugin import prepare_weight
 from rocm_moe_plugin.engines.planner import PLANS, Planner
+from rocm_moe_plugin.experts.case import sample_weights
 from rocm_moe_plugin.experts.dispatch import run_experts
 from rocm_moe_plugin.experts.operator import EXPERTS
 from rocm_moe_plugin.experts.problem import ExpertsProblem
-from rocm_moe_plugin.experts.sample_weights import sample_weights
-from rocm_moe_plugin.gemm.dispatch import run_linear
-from rocm_moe_plugin.gemm.operator import LINEAR
-from rocm_moe_plugin.gemm.problem import LinearProblem
-from rocm_moe_plugin.race.timer import cold_timer
-from rocm_moe_plugin.race.verdict import BUSY_SLOWDOWN
-from rocm_moe_plugin.selection import ENGINE, EngineKernel
+from rocm_moe_plugin.gemm.linear.dispatch import run_linear
+from rocm_moe_plugin.gemm.linear.operator import LINEAR
+from rocm_moe_plugin.gemm.linear.problem import LinearProblem
+from rocm_moe_plugin.measure.timer import cold_timer
+from rocm_moe_plugin.measure.tuning_file import read_tuning
+from rocm_moe_plugin.measure.verdict import BUSY_SLOWDOWN
+from rocm_moe_plugin.planning.selection import ENGINE, EngineKernel
+from rocm_moe_plugin.runtime import device
 from rocm_moe_plugin.settings import Settings
-from rocm_moe_plugin.tuning.tuning_file import read_tuning
 
 pytestmark = pytest.mark.gpu
 N, K = 1024, 2048

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.checkpoints import Size, write_checkpoint
-from harness.engine import ON, gap
-from harness.expert_formats import GPT_OSS_MXFP4, INT4
-from sglang_harness.reference import FP8_NOISE, GARBAGE, in_a_wrong_layout
-from sglang_harness.server import serve
+from testing.checkpoints import Size, write_checkpoint
+from testing.engine import ON, gap
+from testing.expert_formats import GPT_OSS_MXFP4, INT4
+from testing.sglang.reference import FP8_NOISE, GARBAGE, in_a_wrong_layout
+from testing.sglang.server import serve
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine, pytest.mark.xdist_group("gpu_engines")]
 FAMILIES = ("deepseek", "minimax")

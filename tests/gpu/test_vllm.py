@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.checkpoints import SHARD, Size, write_checkpoint
-from harness.engine import ON, gap, run_engine
-from harness.expert_formats import GPT_OSS_MXFP4, INT4
-from harness.server import serve_one_request
+from testing.checkpoints import SHARD, Size, write_checkpoint
+from testing.engine import ON, gap, run_engine
+from testing.expert_formats import GPT_OSS_MXFP4, INT4
+from testing.server import serve_one_request
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine, pytest.mark.xdist_group("gpu_engines")]
 STEPS = 40
@@ -37,7 +37,7 @@ def runs(tmp_path_factory):
         "deepseek": write_checkpoint(root / "deepseek", "deepseek", SHARD),
         "minimax": write_checkpoint(root / "minimax", "minimax", minimax),
     }
-    noting = {"worker_cls": "harness.gpu_worker.MemoryNotingWorker"}
+    noting = {"worker_cls": "testing.gpu_worker.MemoryNotingWorker"}
     variants = {
         "off": {},
         "off, other backend": {"options": noting | {"linear_backend": "triton"}},

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
-from harness.machines import MI300X, MI355X
-from harness.oracles import DEVICE
 from rocm_moe_plugin import BackendUnavailableError, select_experts
+from testing.machines import MI300X, MI355X
+from testing.oracles import DEVICE
 
 ours = pytest.mark.parametrize("backend", ["triton", "torch"], indirect=True)
 

@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from harness.oracles import DEVICE, assert_routes
 from rocm_moe_plugin import BackendUnavailableError, select_experts
+from testing.oracles import DEVICE, assert_routes
 
 both = pytest.mark.parametrize("backend", ["triton", "torch"])
 NAN, INF = float("nan"), float("inf")
@@ -123,7 +123,7 @@ def test_any_strides(view, backend):
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_padding_rows_get_no_expert(backend):
     from rocm_moe_plugin.topk.dispatch import run_router
-    from rocm_moe_plugin.topk.routing import Routing
+    from rocm_moe_plugin.topk.problem import Routing
 
     logits, bias = torch.randn(70, 16, device=DEVICE), torch.randn(16, device=DEVICE)
     padding = (

@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from harness.machines import MI355X
-from harness.oracles import DEVICE
 from rocm_moe_plugin.topk import torch_backend
-from rocm_moe_plugin.topk.problem import RouterProblem
-from rocm_moe_plugin.topk.routing import Routing
-from rocm_moe_plugin.topk.self_check import RouterCheck
+from rocm_moe_plugin.topk.case import RouterCheck
+from rocm_moe_plugin.topk.problem import RouterProblem, Routing
+from testing.machines import MI355X
+from testing.oracles import DEVICE
 
 
 @pytest.mark.parametrize("bias_dtype", [None, "float32"])

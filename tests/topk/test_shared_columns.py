@@ -5,16 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harness.machines import MI355X
-from harness.oracles import DEVICE, assert_routes
-from rocm_moe_plugin.operator_base import Context
-from rocm_moe_plugin.selection import EngineKernel, Host
+from rocm_moe_plugin.aiter_tables.installed import AiterTables
+from rocm_moe_plugin.planning.operator import Context
+from rocm_moe_plugin.planning.selection import EngineKernel, Host
+from rocm_moe_plugin.topk.case import RouterCheck
 from rocm_moe_plugin.topk.dispatch import run_router
 from rocm_moe_plugin.topk.operator import ROUTER
-from rocm_moe_plugin.topk.problem import RouterProblem
-from rocm_moe_plugin.topk.routing import Routing
-from rocm_moe_plugin.topk.self_check import RouterCheck
-from rocm_moe_plugin.tuning.aiter_tables import AiterTables
+from rocm_moe_plugin.topk.problem import RouterProblem, Routing
+from testing.machines import MI355X
+from testing.oracles import DEVICE, assert_routes
 
 ROUTED = Routing(64, 4, 8, 4, scale=2.5)
 SHARED = replace(ROUTED, shared_experts=2, shared_weight=0.25)

@@ -5,10 +5,10 @@ from contextlib import nullcontext, suppress
 import pytest
 import torch
 
-from harness.launches import launches
-from harness.machines import MI250X, MI355X
-from harness.oracles import assert_routes
 from rocm_moe_plugin import BackendUnavailableError, select_experts
+from testing.launches import launches
+from testing.machines import MI250X, MI355X
+from testing.oracles import assert_routes
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 DEEPSEEK = {"num_groups": 8, "topk_groups": 4, "scale": 2.5}

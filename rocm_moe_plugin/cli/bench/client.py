@@ -19,7 +19,7 @@ from multiprocessing.pool import ThreadPool
 from statistics import median
 from typing import NamedTuple, TypeVar
 
-from ...files import MIB
+from ...runtime.files import MIB
 from .dialects import Dialect, Json, Prompt, Step
 from .server import Server, ServerError
 

@@ -14,12 +14,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ...device import Device
-from ...engines.policies import ENGINES
-from ...engines.policy import Policy
-from ...files import MIB, InputError, read_json, shell_command
-from ...versions import installed_versions
+from ...forecast.policy import Policy
+from ...runtime.device import Device
+from ...runtime.files import MIB, InputError, read_json, shell_command
+from ...runtime.libraries import installed_versions
 from ..arguments import add_command, seconds, whole_number
+from ..engines import ENGINES
 from ..output import FINDING, OK, Outcome, progress
 from . import dummy_weights, summary
 from .client import Answer, Client, Workload

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field
 from statistics import median, stdev
 from typing import Any, Literal
 
-from ...selection import ENGINE
-from ..output import counted
+from ...planning.report import counted
+from ...planning.selection import ENGINE
 from .agreement import Agreement
 from .client import Answer, Round
 from .noise import log_ratio, margins

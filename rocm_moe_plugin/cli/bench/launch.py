@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...engines.policy import Policy
-from ...files import MIB, InputError, read_json
+from ...forecast.policy import Policy
 from ...models import hub
 from ...models.builtin import BUILTIN_MODELS
+from ...runtime.files import MIB, InputError, read_json
 from ..machine import OFFLINE
 from ..output import progress
 from . import dummy_weights

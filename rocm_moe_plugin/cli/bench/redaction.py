@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ...files import MIB, read_text
+from ...runtime.files import MIB, read_text
 
 HIDDEN = "HIDDEN"
 _SHORT = 4  # a shorter secret is hidden only as a whole word, since any text has it by chance

@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ...report import batch_sizes
-from ...selection import ENGINE
-from ..output import columns, counted, printable
+from ...planning.report import batch_sizes, counted
+from ...planning.selection import ENGINE
+from ..output import columns, printable
 from .client import Workload
 from .comparison import MEASURES, Cell, Comparison, Figure
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..deployment import Work
+from ...forecast.deployment import Work
 
 
 @dataclass(frozen=True)

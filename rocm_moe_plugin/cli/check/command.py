@@ -10,26 +10,27 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from ...device import Device
-from ...engines.policies import ENGINES
-from ...engines.policy import Policy
+from ...aiter_tables.families import FAMILIES
+from ...aiter_tables.gather import gather
+from ...aiter_tables.installed import installed_tables
+from ...aiter_tables.lint import lint
+from ...forecast.deployment import Deployment, Work
+from ...forecast.fusions import fusions_of
+from ...forecast.loading import as_loaded
+from ...forecast.policy import Policy
 from ...models.builtin import BUILTIN_MODELS, SMALL_MODEL
 from ...models.config import Config
 from ...models.shard import Shard, shard_of
-from ...selection import Host
+from ...planning.report import counted
+from ...planning.selection import Host
+from ...runtime.device import Device
+from ...runtime.libraries import installed_versions
 from ...settings import plugin_switch
-from ...tuning.aiter_tables import installed_tables
-from ...tuning.tables.families import FAMILIES
-from ...tuning.tables.gather import gather
-from ...tuning.tables.lint import lint
-from ...versions import installed_versions
 from .. import machine, workload
 from ..arguments import add_command, add_process_options
 from ..child import Child, ChildFailedError
-from ..deployment import Deployment, Work
-from ..fusions import fusions_of
-from ..loading import as_loaded
-from ..output import FINDING, INTERRUPTED, OK, Outcome, columns, counted, progress
+from ..engines import ENGINES, chosen_engines
+from ..output import FINDING, INTERRUPTED, OK, Outcome, columns, progress
 from . import hooks
 from .case import Case, Verdict
 
@@ -78,7 +79,7 @@ def _check(arguments: argparse.Namespace) -> Outcome:
         shard = shard_of(Config("small shapes", SMALL_MODEL))
         checkup.notes.append(f"name a MODEL, like {next(iter(BUILTIN_MODELS))}, for real shapes")
     checkup.notes += workload.remarks(shard)
-    engines, timeout = workload.chosen_engines(arguments), arguments.timeout
+    engines, timeout = chosen_engines(arguments), arguments.timeout
     deployment = workload.read_deployment(arguments, shard, next(iter(engines), None))
     machine.require_torch("check")
     try:

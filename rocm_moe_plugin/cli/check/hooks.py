@@ -6,10 +6,10 @@ import os
 from dataclasses import replace
 from importlib import import_module, metadata
 
-from ...engines.policies import ENGINES
-from ...engines.policy import Policy
+from ...forecast.policy import Policy
 from ...settings import Settings
 from ..child import announce
+from ..engines import ENGINES
 
 
 def faults(package: str, settings: Settings) -> list[str]:

@@ -7,15 +7,14 @@ from collections.abc import Iterator
 
 import torch
 
-from ... import libraries
+from ...aiter_tables.installed import installed_tables
+from ...forecast.deployment import Deployment, Work
 from ...formats.spec import PLAIN
-from ...operator_base import Context, Trial
-from ...selection import ENGINE, Plan
-from ...triton_cache import prime_triton_hashes
-from ...tuning.aiter_tables import installed_tables
+from ...planning.operator import Context, Trial
+from ...planning.selection import ENGINE, Plan
+from ...runtime import libraries
 from ..child import announce
 from ..compilers import Compilers, rule_jobs
-from ..deployment import Deployment, Work
 from ..machine import local_device, local_host, raise_if_the_gpu_faulted
 from .case import Case, Verdict
 
@@ -70,7 +69,6 @@ def compile_in_parallel(usable: list[Case], jobs: int) -> None:
 @torch.no_grad()
 def run(case: Case, deployment: Deployment) -> Verdict:
     """Check one case, up to its first fault."""
-    prime_triton_hashes()
     announce(f"preparing {case.work}")
     (layout, trials), verdict = _trials(case, deployment), Verdict()
     check = case.work.operator.self_check(case.work.problem, layout, local_device())
@@ -92,7 +90,7 @@ def library_faults() -> list[str]:
     """Return the libraries that failed to import, and the faults in our kernels' AMD assembly."""
     faults = list(libraries.import_failures.values())
     if not libraries.missing("triton"):
-        from ...triton_jit import lint_amd_builds
+        from ...kernels.jit import lint_amd_builds
 
         faults += lint_amd_builds()
     return faults

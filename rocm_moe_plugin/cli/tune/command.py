@@ -11,21 +11,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...device import Device
-from ...engines.policies import ENGINES
-from ...files import InputError, check_output, real_path, shell_command
-from ...libraries import triton_interprets
+from ...forecast.deployment import Deployment, Work
+from ...measure.tune.contest import ENGINE_ALONE, Candidate, Tuned
+from ...measure.tuning_file import as_json, read_tuning, record
 from ...operators import OPERATORS
-from ...selection import ENGINE, Host
-from ...tuning.measured import Measurement, Tuning
-from ...tuning.tuning_file import as_json, read_tuning, record
-from ...versions import installed_versions
+from ...planning.report import counted
+from ...planning.selection import ENGINE, Host
+from ...planning.tuning import Measurement, Tuning
+from ...runtime.device import Device
+from ...runtime.files import InputError, check_output, real_path, shell_command
+from ...runtime.libraries import installed_versions, triton_interprets
 from .. import machine, workload
 from ..arguments import add_command, add_process_options, seconds
 from ..child import Child, ChildFailedError
-from ..deployment import Deployment, Work
-from ..output import FINDING, INTERRUPTED, OK, Outcome, columns, counted, progress
-from .contest import ENGINE_ALONE, Candidate, Tuned
+from ..engines import ENGINES, chosen_engines
+from ..output import FINDING, INTERRUPTED, OK, Outcome, columns, progress
 
 _WORKER = f"{__package__}.worker"  # imported in the child alone, since it needs torch
 BUDGET = 240.0
@@ -131,7 +131,7 @@ def _tune(arguments: argparse.Namespace) -> Outcome:
     known = read_tuning(path) if path.exists() else Tuning()
     _check_writable(path)
     machine.require_torch("tune")
-    engine = next(iter(workload.chosen_engines(arguments)), None)
+    engine = next(iter(chosen_engines(arguments)), None)
     deployment = workload.read_deployment(arguments, shard, engine, follow_tuning=False)
     with Child(arguments.timeout, machine.environment(deployment.aiter_off)) as child:
         session = _Session(child, deployment, arguments.jobs, notes=workload.remarks(shard))

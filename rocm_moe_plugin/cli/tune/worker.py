@@ -10,23 +10,21 @@ from dataclasses import asdict
 
 import torch
 
-from ...race.timer import GraphTimer, wall_timer
-from ...race.verdict import rounded
-from ...selection import ENGINE
-from ...triton_cache import prime_triton_hashes
-from ...tuning.measured import Measurement, TimedStep, primary_backend
-from ...versions import installed_versions
+from ...forecast.deployment import Deployment, Work
+from ...measure.timer import GraphTimer, wall_timer
+from ...measure.tune.bench import BenchEnv, KernelBench
+from ...measure.tune.contest import ENGINE_ALONE, Candidate, Contest, NoBaselineError, Tuned
+from ...measure.verdict import rounded
+from ...planning.selection import ENGINE
+from ...planning.tuning import Measurement, TimedStep, primary_backend
+from ...runtime.libraries import installed_versions
 from ..child import announce
 from ..compilers import Compilers, rule_jobs
-from ..deployment import Deployment, Work
 from ..machine import local_device, local_host
-from .bench import BenchEnv, KernelBench
-from .contest import ENGINE_ALONE, Candidate, Contest, NoBaselineError, Tuned
 
 
 @functools.cache
 def _env(deployment: Deployment, jobs: int) -> BenchEnv:
-    prime_triton_hashes()
     where, host = local_device(), local_host(deployment.aiter_off)
     timer = GraphTimer() if where.type == "cuda" else wall_timer
     return BenchEnv(deployment, where, host, timer, Compilers(jobs if host.device.is_gpu else 1))

@@ -18,17 +18,16 @@ from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.fused_moe_triton import layer as fused_moe_layer
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 
+from ...block.case import block_margins
+from ...block.dispatch import MoeWeights, run_moe
+from ...block.operator import MOE
+from ...forecast import fusion_rules
+from ...forecast.fusion_rules import Block, Part, Parts
 from ...models.families import served_family
-from ...moe.dispatch import run_moe
-from ...moe.layer import MoeWeights
-from ...moe.operator import MOE
-from ...moe.self_check import block_margins
-from ...report import left_to_engine
-from ...selection import ENGINE
-from ...tensors import dtype_name
-from .. import block_policy
+from ...planning.report import left_to_engine
+from ...planning.selection import ENGINE
+from ...runtime.tensors import dtype_name
 from ..attempt import attempt
-from ..block_policy import Block, Part, Parts
 from ..patches import Patch, applied, set_on, wrap
 from ..planner import PLANS, Decision, Gather, Planner
 from . import compat, expert_formats, policy
@@ -56,7 +55,7 @@ def plan_blocks(
         plan = functools.partial(_plan, planner, runner, module, off)
         planned = attempt(planner, "the block", plan, gather)
         if isinstance(planned, str):
-            planner.report.layers[name] = left_to_engine("block", block_policy.SHAPE, planned)
+            planner.report.layers[name] = left_to_engine("block", fusion_rules.SHAPE, planned)
         elif planned:
             decision, block = planned
             planner.report.layers[name] = decision.entry
@@ -94,9 +93,9 @@ def _pose(planner: Planner, module: Any) -> Block | str:
         Part(experts.problem, PLANS[experts.key]) if isinstance(experts, ServedExperts) else None,
         gate_dtype=dtype_name(module.gate.weight.dtype),
     )
-    if isinstance(block := block_policy.pose_block(parts, planner.settings), str):
+    if isinstance(block := fusion_rules.block_problem(parts, planner.settings), str):
         return block
-    return block_policy.rescaled(block, experts.scale, shared_too=True)
+    return fusion_rules.rescaled(block, experts.scale, shared_too=True)
 
 
 class Deferred(NamedTuple):

@@ -1,24 +1,19 @@
-"""How each of SGLang's quantisation methods stores its experts, and what they compute.
+"""Reading a `FusedMoE` layer's weights, and what it computes.
 
 Each function raises `NotServedError`, with the reason, for a layer that is left to SGLang.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ...formats import spec
-from ...formats.block_fp8 import BlockScaleWeight
-from ...formats.channel_fp8 import ChannelScaleWeight
-from ...formats.fp4 import Fp4Weight
-from ...formats.int4 import Int4Weight
-from ...formats.spec import BLOCK, BPRESHUFFLE, PLAIN, Activation, WeightFormat
-from ...formats.weight import Weight, column_major
+from ...formats.spec import BPRESHUFFLE, PLAIN, Activation, WeightFormat
+from ...formats.weight import Parts, Weight, column_major, view_weight
 from ..mxfp4_scales import SCALES
-from . import compat
+from . import compat, formats
+from .formats import NotServedError
 
 GEMMS = ("w13", "w2")
 _SCHEME_HOLDERS = ("CompressedTensorsFusedMoEMethod", "QuarkFusedMoEMethod")
@@ -30,69 +25,14 @@ _KNOWN_PARAMETERS = (
 )
 
 
-class NotServedError(Exception):
-    """The plugin leaves a layer to SGLang. The message says why."""
-
-
 def method_of(layer: Any) -> Any:
     """Return the method or scheme that made a `FusedMoE` layer's weights."""
     holds_scheme = type(layer.quant_method).__name__ in _SCHEME_HOLDERS
     return layer.scheme if holds_scheme else layer.quant_method
 
 
-def _fp8_checkpoint(method: Any, layer: Any) -> WeightFormat:
-    if compat.read(method, "is_fp4_expert"):
-        return spec.MXFP4
-    return _fp8(layer, compat.block_size(method))
-
-
-def _fp8(layer: Any, sizes: list[int] | None) -> WeightFormat:
-    data, scale = parameters(layer, "w2")
-    if layer._parameters.get("w13_input_scale") is not None:
-        raise NotServedError("their activations have static scales")
-    if not sizes and scale.shape[:2] == data.shape[:2]:
-        return spec.CHANNEL_FP8
-    if not sizes:
-        raise NotServedError("their weights have one scale for each tensor")
-    if sizes[0] != sizes[1] or sizes[0] not in spec.BLOCK_FP8_BY_SIZE:
-        raise NotServedError(f"their scale blocks are {sizes[0]}x{sizes[1]}")
-    return spec.BLOCK_FP8_BY_SIZE[sizes[0]]
-
-
-def _int4(method: Any, layer: Any) -> WeightFormat:
-    if method.num_bits != 4 or not method.sym:
-        raise NotServedError("their weights are not symmetric INT4")
-    if method.actorder not in (None, "static", "weight"):
-        raise NotServedError("their weights are in activation order")
-    if method.group_size not in spec.INT4_BY_GROUP:
-        raise NotServedError(f"their INT4 groups are {method.group_size}, not 32, 64 or 128")
-    return spec.INT4_BY_GROUP[method.group_size]
-
-
-def _quark_mxfp4(method: Any, layer: Any) -> WeightFormat:
-    if not compat.read(method, "is_checkpoint_mxfp4_serialized"):
-        raise NotServedError("SGLang quantises them to MXFP4 as it loads them")
-    return spec.MXFP4
-
-
-# By the exact class, since a subclass may store or compute something else.
-_FORMATS: dict[str, Callable[[Any, Any], WeightFormat]] = {
-    "Fp8MoEMethod": _fp8_checkpoint,
-    "CompressedTensorsW8A8Fp8MoE": lambda method, layer: _fp8(layer, method.weight_block_size),
-    "QuarkW8A8FP8MoE": lambda method, layer: _fp8(layer, None),
-    "CompressedTensorsWNA16TritonMoE": _int4,
-    "Mxfp4MoEMethod": lambda method, layer: spec.MXFP4,
-    "QuarkW4A4MXFp4MoE": _quark_mxfp4,
-}
-
-
 def format_of(layer: Any) -> WeightFormat:
-    method = method_of(layer)
-    if (name := type(method).__name__) == "UnquantizedFusedMoEMethod":
-        raise NotServedError("their weights are not quantised")
-    if name not in _FORMATS:
-        raise NotServedError(f"SGLang holds them in {name}, which the plugin does not read")
-    return _FORMATS[name](method, layer)
+    return formats.from_method(method_of(layer), layer)
 
 
 def require_known_parameters(layer: Any) -> None:
@@ -123,15 +63,8 @@ def marked_layout(layer: Any, gemm: str) -> str:
 def weight(layer: Any, gemm: str, format: WeightFormat, layout: str) -> Weight:
     """Return a view of a layer's "w13" or "w2". No tensor is copied."""
     values, scales = parameters(layer, gemm)
-    data, scale = values.data, scales.data
-    if format == spec.MXFP4:
-        packed, exponents = data.view(torch.uint8), scale.view(torch.uint8)
-        return Fp4Weight(packed, exponents, None, format.name, small_scales=SCALES.small)
-    if format.is_four_bit:
-        return Int4Weight(data.view(torch.int32), scale)
-    if format == spec.CHANNEL_FP8:
-        return ChannelScaleWeight(data, scale.flatten(1), layout)
-    return BlockScaleWeight(data, scale, layout, format.group or BLOCK)
+    parts: Parts = {"data": values.data, "scale": scales.data}
+    return view_weight(format, parts, layout, small_scales=SCALES.small)
 
 
 def lay_out_scales(layer: Any, format: WeightFormat) -> None:
@@ -142,7 +75,7 @@ def lay_out_scales(layer: Any, format: WeightFormat) -> None:
     layer.rocm_moe_scale_dtype = parameters(layer, "w2")[1].dtype
     for gemm in GEMMS:
         scale = parameters(layer, gemm)[1]
-        if format != spec.MXFP4:
+        if format.scale_bytes > 1:
             scale.data = column_major(scale.data)
             continue
         exponents = scale.data if scale.element_size() == 1 else scale.to(torch.float8_e8m0fnu)
@@ -152,8 +85,8 @@ def lay_out_scales(layer: Any, format: WeightFormat) -> None:
 def inspect_scales(layer: Any, *, may_change: bool = False) -> None:
     """Have the exact MXFP4 decoder run if this layer's scales need it. See `Mxfp4Scales`."""
     for gemm in GEMMS:
-        scale = parameters(layer, gemm)[1].data.view(torch.uint8)
-        SCALES.inspect(scale, f"{gemm} of layer {layer.layer_id}", may_change=may_change)
+        held = weight(layer, gemm, format_of(layer), PLAIN)
+        SCALES.inspect(held, f"{gemm} of layer {layer.layer_id}", may_change=may_change)
 
 
 def restore_scales(layer: Any) -> None:

@@ -18,19 +18,20 @@ from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe, fused_moe_t
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
 from sglang.srt.layers.quantization import mxfp4
 
-from ... import device
 from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
-from ...formats.spec import BPRESHUFFLE, CHANNEL_FP8, MXFP4, PLAIN, WeightFormat
-from ...report import Entry, left_to_engine
-from ...selection import ENGINE
-from ...tensors import dtype_name
+from ...formats.spec import BPRESHUFFLE, PLAIN, WeightFormat
+from ...planning.report import Entry, left_to_engine
+from ...planning.selection import ENGINE
+from ...runtime import device
+from ...runtime.tensors import dtype_name
 from ..attempt import attempt
 from ..patches import Patch, set_item
 from ..planner import PLANS, Planner
 from . import compat, expert_formats, model_load, policy, weights
-from .expert_formats import GEMMS, NotServedError
+from .expert_formats import GEMMS
 from .experts_op import ServedExperts
+from .formats import MXFP4_ARCHS, ROWS, NotServedError, tuning_key
 from .hooks import Wrappers
 from .model_load import ModelLoad
 from .server_facts import compute_device, max_tokens, option
@@ -96,7 +97,7 @@ def _without_aiters_padding(
 
 def _leave_aiter(load: ModelLoad, method: Any) -> None:
     named = not load.off["experts"] and policy.names_our_experts(load.planner.settings)
-    has_kernel = device.describe(compute_device(load.runner)).arch in policy.MXFP4_ARCHS
+    has_kernel = device.describe(compute_device(load.runner)).arch in MXFP4_ARCHS
     may_leave = (named or not has_kernel) and utils.get_moe_runner_backend().is_auto()
     if may_leave and compat.read(method, "use_aiter_moe"):
         method.use_aiter_moe, load.built_otherwise = False, True
@@ -135,7 +136,7 @@ def _keep_mxfp4(process: Callable[[Any, Any], None], method: Any, layer: Any) ->
 def _plan_mxfp4(load: ModelLoad, method: Any, layer: Any) -> Entry | None:
     """Plan a layer if it has MXFP4 weights, which SGLANG_DSV4_FP4_DEQUANT does not make FP8."""
     try:
-        if expert_formats.format_of(layer) != MXFP4:
+        if not ROWS[expert_formats.format_of(layer)].repacks:
             return None
     except NotServedError:
         return None
@@ -192,9 +193,9 @@ def _plan(load: ModelLoad, layer: Any) -> Entry:
     if decision.plan.backends != {ENGINE} or decision.race or in_block:
         layer.rocm_moe_decision = decision
         layer.quant_method.apply = ServedExperts(layer, decision.key, problem, runner, where)
-        if problem.format.is_four_bit:
+        if problem.format.is_packed:
             expert_formats.lay_out_scales(layer, problem.format)
-        if problem.format == MXFP4:  # EPLB brings other ranks' scales, with no post-load step
+        if ROWS[problem.format].repacks:  # EPLB brings other ranks' scales, with no post-load step
             expert_formats.inspect_scales(layer, may_change=option(load.runner, "enable_eplb"))
     return decision.entry
 
@@ -217,7 +218,7 @@ def _problem(load: ModelLoad, layer: Any) -> ExpertsProblem:
         hidden=hidden,
         width=width,
         top_k=config.top_k,
-        fp8=dtype_name(fp8) if format.is_fp8 else gpu.fp8,
+        fp8=dtype_name(fp8) if format.quantizes_inputs else gpu.fp8,
         dtype=dtype_name(dtype),
         max_tokens=max_tokens(runner),
         global_experts=config.num_experts if config.num_experts > experts else None,
@@ -234,18 +235,18 @@ def _refusal(load: ModelLoad, layer: Any, format: WeightFormat, gpu: device.Devi
         return reason
     if type(layer.dispatcher) is not StandardDispatcher:
         return "an all-to-all backend arranges their tokens"
-    if format == MXFP4 and not compat.has_experts_seams():
+    if ROWS[format].repacks and not compat.has_experts_seams():
         return "the plugin serves MXFP4 from SGLang 1.0 on"
     if reason := policy.offload_refusal(format, functools.partial(option, load.runner)):
         return reason
-    if format.is_four_bit:  # we rearrange their scales
+    if format.is_packed:  # we rearrange their scales
         return load.layout_refusal
     return compat.aiter_experts_refusal() if fused_moe._use_aiter else None
 
 
 def _shape(layer: Any, format: WeightFormat) -> tuple[int, ...]:
     """Return w2's logical shape, once both weights are found to be as their format prescribes."""
-    if format == MXFP4:  # its scales get their type only once the layer is ours
+    if ROWS[format].repacks:  # its scales get their type only once the layer is ours
         w13, w2 = (expert_formats.parameters(layer, gemm)[0] for gemm in GEMMS)
         shapes = [(*data.shape[:2], 2 * data.shape[2]) for data in (w13, w2)]
     else:
@@ -267,10 +268,10 @@ def _shape(layer: Any, format: WeightFormat) -> tuple[int, ...]:
 
 def is_tuned(problem: ExpertsProblem, where: torch.device) -> bool:
     """Whether SGLang has tuned its Triton experts for this AMD GPU, shape and format."""
-    if problem.format == MXFP4 or not device.describe(where).is_amd:
+    if ROWS[problem.format].repacks or not device.describe(where).is_amd:
         return False
-    width, dtype, block = policy.triton_config_key(problem)
-    per_channel = {"per_channel_quant": True} if problem.format == CHANNEL_FP8 else {}
+    width, dtype, block, by_channel = tuning_key(problem)
+    per_channel = {"per_channel_quant": True} if by_channel else {}
     lookup = fused_moe_triton_config.get_moe_configs
     return bool(lookup(problem.experts, width, dtype, block, block, **per_channel))
 

@@ -18,10 +18,11 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from ...experts.dispatch import run_experts
 from ...experts.problem import ExpertsProblem
 from ...formats.weight import Weight
-from ...selection import ENGINE
+from ...planning.selection import ENGINE
 from ..planner import PLANS
 from . import expert_formats
 from .expert_formats import GEMMS
+from .formats import ROWS
 from .hooks import hand_back
 
 _numbers = itertools.count()
@@ -103,7 +104,7 @@ class ServedExperts:
         )
 
     def _on_quantized_input(self, dispatch_output: Any) -> Any:
-        if self.problem.format.element == "e2m1":  # SGLang has not prepared the weights
+        if ROWS[self.problem.format].repacks:  # SGLang has not prepared the weights
             raise ValueError(
                 "the plugin's MXFP4 experts take 16-bit input; "
                 f"got {dispatch_output.hidden_states.dtype}. "

@@ -11,13 +11,14 @@ import torch
 from sglang.srt.layers.quantization import fp8
 from sglang.srt.layers.quantization.compressed_tensors.schemes import CompressedTensorsW8A8Fp8
 
-from ...device import E4M3FN, E4M3FNUZ
-from ...gemm.operator import LINEAR
-from ...gemm.problem import BLOCK, BPRESHUFFLE, PLAIN, LinearProblem
-from ...report import Entry, left_to_engine
-from ...selection import ENGINE
-from ...tensors import dtype_name
-from .. import allow_list
+from ...formats.spec import BLOCK, BPRESHUFFLE, PLAIN
+from ...gemm.linear.operator import LINEAR
+from ...gemm.linear.problem import LinearProblem
+from ...models import allow_list
+from ...planning.report import Entry, left_to_engine
+from ...planning.selection import ENGINE
+from ...runtime.device import E4M3FN, E4M3FNUZ
+from ...runtime.tensors import dtype_name
 from ..attempt import attempt
 from ..planner import Planner
 from . import compat, linear_op, model_load, policy, stock, weights

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ...gemm.dispatch import run_linear
-from ...gemm.problem import BLOCK, BPRESHUFFLE, blocks
-from ...gemm.weight import BlockScaleWeight
-from ...selection import ENGINE, Plan
+from ...formats.block_fp8 import BlockScaleWeight
+from ...formats.spec import BLOCK, BPRESHUFFLE, blocks
+from ...gemm.linear.dispatch import run_linear
+from ...planning.selection import ENGINE, Plan
 from ..planner import PLANS
 from . import policy, stock
 

@@ -13,7 +13,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK
 from torch import distributed
 
-from ...report import Entry, left_to_engine
+from ...planning.report import Entry, left_to_engine
 from ..attempt import attempt
 from ..patches import Patch
 from ..planner import Planner, warn_or_raise

@@ -14,14 +14,14 @@ import torch
 from sglang.srt.layers import layernorm
 from sglang.srt.layers.layernorm import RMSNorm
 
-from ...norm.dispatch import operands_refusal, run_norm_quant
-from ...norm.operator import NORM_QUANT
-from ...norm.problem import NormQuantProblem
-from ...report import Entry, left_to_engine
-from ...selection import ENGINE
-from ...tensors import dtype_name
+from ...forecast.fusion_rules import Norm, Readers, feeding_norms
+from ...norm_quant.dispatch import operands_refusal, run_norm_quant
+from ...norm_quant.operator import NORM_QUANT
+from ...norm_quant.problem import NormQuantProblem
+from ...planning.report import Entry, left_to_engine
+from ...planning.selection import ENGINE
+from ...runtime.tensors import dtype_name
 from ..attempt import attempt
-from ..norm_policy import Norm, Readers, feeding_norms
 from ..planner import PLANS, Gather, Planner
 from . import compat, linear_op, policy
 from .hooks import Wrappers

@@ -5,43 +5,30 @@ The hooks call these with facts from the running server, and the commands with p
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...device import Device
 from ...experts.problem import ExpertsProblem
-from ...formats.spec import (
-    BLOCK,
-    BLOCK_FP8,
-    BLOCK_FP8_BY_SIZE,
-    BPRESHUFFLE,
-    CHANNEL_FP8,
-    MXFP4,
-    NVFP4,
-    PLAIN,
-    WeightFormat,
-)
-from ...gemm.problem import LinearProblem
+from ...forecast.fusion_rules import LINEAR_NOT_SERVED, Block, Norm, Parts, block_problem
+from ...forecast.policy import SIXTEEN_BIT_INPUTS, Policy, ServerFacts
+from ...formats.spec import BLOCK, BPRESHUFFLE, PLAIN, WeightFormat
+from ...gemm.linear.problem import LinearProblem
+from ...models.allow_list import SHUFFLEABLE
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
-from ...norm.backends import shape_refusal
-from ...selection import ENGINE, EngineKernel, Host, Plan
+from ...norm_quant.problem import shape_refusal
+from ...planning.selection import ENGINE, EngineKernel, Host, Plan
+from ...runtime.device import Device
 from ...settings import Settings
-from ...topk.backends import aiter_groups_refusal
-from ...topk.problem import RouterProblem
-from ...topk.routing import Routing
-from ..allow_list import SHUFFLEABLE
-from ..block_policy import Block, Parts, pose_block
-from ..norm_policy import LINEAR_NOT_SERVED, Norm
-from ..policy import SIXTEEN_BIT_INPUTS, Policy, Situation
+from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
+from . import formats
 from .flags import TRUE_VALUES, is_on
+from .formats import MXFP4_ARCHS, ROWS
 
 AITER_LINEAR, TRITON_LINEAR = "aiter_w8a8_block_fp8_linear", "triton_w8a8_block_fp8_linear"
 AITER_EXPERTS, TRITON_EXPERTS = "aiter's experts", "SGLang's Triton experts"
 MXFP4_EXPERTS = "SGLang's MXFP4 experts"
-MXFP4_ARCHS = ("gfx950", "gfx1250")  # on which aiter has MXFP4 experts
 NO_RUNNER = "a kernel of their method's own"
 AITER_TRITON = (
     "SGLang runs this shape on aiter's Triton GEMM, and nothing shows another kernel to be faster "
@@ -70,7 +57,6 @@ AITER_TRITON_SHAPES = frozenset(
 # On ROCm SGLang captures no graph for a prefill, and most batches longer than this are prefills.
 GRAPH_TOKENS = 128
 
-_METHODS_READ = ("fp8", "compressed-tensors", "mxfp4", "quark")
 # Loaders that hand over a checkpoint's own bytes. Others bring weights in SGLang's layout.
 _CHECKPOINT_LOADERS = (
     "auto",
@@ -158,7 +144,7 @@ def option_refusal(operator: str, settings: Settings, option: Option) -> str | N
 
 def offload_refusal(format: WeightFormat, option: Option) -> str | None:
     """Return the option that offloads experts. MXFP4 ones stay ours: they are never raced."""
-    return None if format == MXFP4 else _first_harmful(_OFFLOADING, option)
+    return None if ROWS[format].repacks else _first_harmful(_OFFLOADING, option)
 
 
 def layout_refusal(option: Option) -> str | None:
@@ -273,9 +259,9 @@ def runner_refusal(runner: str, format: WeightFormat, device: Device, named: boo
 
     `named` says that the user asks for a backend other than aiter.
     """
-    if format == MXFP4 and runner == "aiter" and device.arch in MXFP4_ARCHS and not named:
+    if ROWS[format].repacks and runner == "aiter" and device.arch in MXFP4_ARCHS and not named:
         return "SGLang runs aiter's own MXFP4 experts; ROCM_MOE_EXPERTS=triton replaces them"
-    if runner in ("aiter", "triton") or (runner == NO_RUNNER and format == MXFP4):
+    if runner in ("aiter", "triton") or (runner == NO_RUNNER and ROWS[format].repacks):
         return None
     return f"SGLang runs them on {runner}; ours take the place of its triton and aiter runners"
 
@@ -288,7 +274,7 @@ def experts_kernel(
     problem: ExpertsProblem, runner: str, *, tuned: bool, four_bit_inputs: bool = False
 ) -> EngineKernel:
     """Return SGLang's experts. Only for FP8 and INT4 can ours read the weights that it prepares."""
-    if problem.format == MXFP4:
+    if ROWS[problem.format].repacks:
         return EngineKernel(MXFP4_EXPERTS, caveat=SIXTEEN_BIT_INPUTS if four_bit_inputs else None)
     if runner == "aiter":
         return EngineKernel(AITER_EXPERTS, is_aiter=True, layout=BPRESHUFFLE, prepares=True)
@@ -321,13 +307,6 @@ def norm_kernel(
     return shape_refusal(problem.hidden, problem.dtype) or kernel
 
 
-def triton_config_key(problem: ExpertsProblem) -> tuple[int, str, int]:
-    """Return the N, dtype and block size under which SGLang files its experts' tuning."""
-    if problem.format.is_four_bit:
-        return problem.width // 2, "int4_w4a16", 0
-    return problem.width, "fp8_w8a8", problem.format.group or 0
-
-
 class SglangPolicy(Policy):
     """Predicts the facts of a server that has its default options, and applies the rules above."""
 
@@ -338,123 +317,108 @@ class SglangPolicy(Policy):
     aiter_flag = "SGLANG_USE_AITER"
     true_values = TRUE_VALUES
 
-    def shared_layout(self, shared: SharedExperts, situation: Situation) -> SharedLayout:
-        family, device = family_of(shared.architecture), situation.host.device
+    def shared_layout(self, shared: SharedExperts, server: ServerFacts) -> SharedLayout:
+        family, device = family_of(shared.architecture), server.host.device
         capable = device.is_gpu and device.arch != "gfx90a"
-        like_deepseek = (256, 384) if situation.quant_method == "quark" else (256,)
+        like_deepseek = (256, 384) if server.quant_method == "quark" else (256,)
         fuses = {
             "always": capable,
             "with 256 experts": capable and shared.routed in like_deepseek and shared.fusable == 1,
-            "with aiter": runs_aiter(situation.host),
+            "with aiter": runs_aiter(server.host),
             "on gfx950": device.arch == "gfx950",
         }.get(family.sglang_fusion)
-        if fuses and shared.fusable and (situation.ep == 1 or device.is_amd):
+        if fuses and shared.fusable and (server.ep == 1 or device.is_amd):
             return "fused"
-        whole = self.flag(situation.environ, "SGLANG_SHARED_EXPERT_TP1")
+        whole = self.flag(server.environ, "SGLANG_SHARED_EXPERT_TP1")
         return "whole" if whole and family.sglang_scaling_block == "DeepseekV2MoE" else "cut"
 
-    def finest_scale_block(self, situation: Situation) -> int:
-        if situation.quant_method != "fp8":
+    def finest_scale_block(self, server: ServerFacts) -> int:
+        if server.quant_method != "fp8":
             return BLOCK
-        return 1 if runs_aiter(situation.host) else 32  # it pads the width, or refines the blocks
+        return 1 if runs_aiter(server.host) else 32  # it pads the width, or refines the blocks
 
-    def problem(self, operator: str, problem: Any, layer: str, situation: Situation) -> Any:
+    def problem(self, operator: str, problem: Any, layer: str, server: ServerFacts) -> Any:
         if operator == "experts":
-            return _as_stored(problem, situation)
-        if operator == "router" and not runs_aiter(situation.host):
-            routing = replace(problem.routing, shared_experts=situation.shared_experts)
+            return formats.as_loaded(problem, server.quant_method, aiter=runs_aiter(server.host))
+        if operator == "router" and not runs_aiter(server.host):
+            routing = replace(problem.routing, shared_experts=server.shared_experts)
             return replace(problem, routing=routing)
         return problem
 
-    def router(self, problem: RouterProblem, situation: Situation) -> EngineKernel | str:
-        model, host = situation.architecture, situation.host
-        return router_kernel(
-            problem, bool(situation.shared_experts), model, host, situation.environ
-        )
+    def router(self, problem: RouterProblem, server: ServerFacts) -> EngineKernel | str:
+        model, host = server.architecture, server.host
+        return router_kernel(problem, bool(server.shared_experts), model, host, server.environ)
 
-    def linear(self, problem: LinearProblem, situation: Situation) -> EngineKernel | str:
-        config, device = f"**/configs/N={problem.n},K={problem.k}", situation.host.device
-        kernel = self._by_device(AITER_LINEAR, TRITON_LINEAR, config, situation)
-        if not (device.is_gpu or situation.timed):
+    def linear(self, problem: LinearProblem, server: ServerFacts) -> EngineKernel | str:
+        config, device = f"**/configs/N={problem.n},K={problem.k}", server.host.device
+        kernel = self._by_device(AITER_LINEAR, TRITON_LINEAR, config, server)
+        if not (device.is_gpu or server.timed):
             kernel = EngineKernel(TRITON_LINEAR)
         if kernel.is_aiter:
             on_triton = (
                 (problem.n, problem.k) in AITER_TRITON_SHAPES
                 if device.arch == "gfx950"
-                else not self.flag(situation.environ, GFX942_CK, default=True)
+                else not self.flag(server.environ, GFX942_CK, default=True)
             )
             kernel = replace(kernel, is_aiter_triton=on_triton)
         shuffles = shuffles_linear(kernel, problem.n, device)
-        if situation.quant_method == "fp8":
+        if server.quant_method == "fp8":
             kernel = replace(kernel, same_as="aiter" if kernel.is_aiter else None)
-        elif situation.quant_method != "compressed-tensors":
-            return f"the plugin does not read SGLang's {situation.quant_method} linears"
+        elif server.quant_method != "compressed-tensors":
+            return f"the plugin does not read SGLang's {server.quant_method} linears"
         elif shuffles and device.arch == "gfx950":  # misread: that scheme never shuffles
             kernel, shuffles = EngineKernel(TRITON_LINEAR), False
         else:
             shuffles = False
-        return linear_kernel(kernel, situation.architecture, shuffles=shuffles)
+        return linear_kernel(kernel, server.architecture, shuffles=shuffles)
 
-    def experts(self, problem: ExpertsProblem, situation: Situation) -> EngineKernel | str:
-        if problem.format == NVFP4 or situation.quant_method not in _METHODS_READ:
-            return f"the plugin does not read SGLang's {situation.quant_method} {problem.format}"
-        runner = _runner(problem.format, situation)
-        named = names_our_experts(situation.settings)
-        return runner_refusal(
-            runner, problem.format, situation.host.device, named
-        ) or experts_kernel(
+    def experts(self, problem: ExpertsProblem, server: ServerFacts) -> EngineKernel | str:
+        row = ROWS.get(problem.format)
+        if not row or server.quant_method not in row.quant_methods:
+            return f"the plugin does not read SGLang's {server.quant_method} {problem.format}"
+        runner = _runner(problem.format, server)
+        named = names_our_experts(server.settings)
+        return runner_refusal(runner, problem.format, server.host.device, named) or experts_kernel(
             problem,
             runner,
-            tuned=self._has_tuned(problem, situation.host),
-            four_bit_inputs=situation.four_bit_inputs,
+            tuned=self._has_tuned(problem, server.host),
+            four_bit_inputs=server.four_bit_inputs,
         )
 
-    def block(self, parts: Parts, dtype: str, situation: Situation) -> Block | str:
+    def block(self, parts: Parts, dtype: str, server: ServerFacts) -> Block | str:
         routed = parts._replace(shared=())  # a shared expert that is not stacked stays the model's
-        return block_refusal(situation.ep) or pose_block(routed, situation.settings)
+        return block_refusal(server.ep) or block_problem(routed, server.settings)
 
-    def norm(self, norm: Norm, linears: Sequence[Plan], situation: Situation) -> EngineKernel | str:
-        model, host = situation.architecture, situation.host
+    def norm(self, norm: Norm, linears: Sequence[Plan], server: ServerFacts) -> EngineKernel | str:
+        model, host = server.architecture, server.host
         fused = host.device.is_amd and model == "GlmMoeDsaForCausalLM"
         defaults = {"enable_aiter_allreduce_fusion": fused}
         ours = any(plan.backends != {ENGINE} or plan.contenders for plan in linears)
-        return option_refusal("norm_quant", situation.settings, defaults.get) or norm_kernel(
+        return option_refusal("norm_quant", server.settings, defaults.get) or norm_kernel(
             norm, model, host, feeds_ours=ours
         )
 
     def _has_tuned(self, problem: ExpertsProblem, host: Host) -> bool:
-        width, dtype, block = triton_config_key(problem)
+        width, dtype, block, per_channel = formats.tuning_key(problem)
         name = f"E={problem.experts},N={width},device_name={host.device.name.replace(' ', '_')}"
         name += f",dtype={dtype}" + (f",block_shape=?{block}, {block}?" if block else "")
-        name += ",per_channel_quant=True" if problem.format == CHANNEL_FP8 else ""
+        name += ",per_channel_quant=True" if per_channel else ""
         folder = self.folder if host.device.is_amd else None
         return bool(folder and any(folder.glob(f"srt/layers/moe/**/configs/*/{name}.json")))
 
 
-def _runner(format: WeightFormat, situation: Situation) -> str:
+def _runner(format: WeightFormat, server: ServerFacts) -> str:
     """Return the MoE runner that SGLang, with our hooks, gives experts by default."""
-    device, method = situation.host.device, situation.quant_method
-    if format.is_four_bit and device.is_nvidia:
+    device, method = server.host.device, server.quant_method
+    if format.is_packed and device.is_nvidia:
         return "marlin"
-    if format == MXFP4:
-        has_kernel = device.arch in MXFP4_ARCHS and not names_our_experts(situation.settings)
-        on_aiter = has_kernel and (runs_aiter(situation.host) or method == "quark")
+    if ROWS[format].repacks:
+        has_kernel = device.arch in MXFP4_ARCHS and not names_our_experts(server.settings)
+        on_aiter = has_kernel and (runs_aiter(server.host) or method == "quark")
     else:
-        by_method = format == CHANNEL_FP8 or (format.is_fp8 and method == "fp8")
-        on_aiter = by_method and runs_aiter(situation.host) and device.arch != "gfx1250"
+        by_method = method in ROWS[format].aiter_methods
+        on_aiter = by_method and runs_aiter(server.host) and device.arch != "gfx1250"
     return "aiter" if on_aiter else "triton"
-
-
-def _as_stored(problem: ExpertsProblem, situation: Situation) -> ExpertsProblem:
-    """Return the experts with the padding, or the finer scale blocks, that SGLang gives them."""
-    format, method, step = problem.format, situation.quant_method, 1
-    if format.is_fp8 and runs_aiter(situation.host) and method != "quark":
-        step = BLOCK
-    elif format == BLOCK_FP8:
-        format = BLOCK_FP8_BY_SIZE.get(math.gcd(problem.width, BLOCK), format)
-    elif format == MXFP4 and method in ("mxfp4", "compressed-tensors"):
-        step = 64
-    return replace(problem, format=format, width=math.ceil(problem.width / step) * step)
 
 
 POLICY = SglangPolicy()

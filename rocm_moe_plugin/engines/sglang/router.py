@@ -17,17 +17,15 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.moe import topk
 from torch.compiler import is_compiling
 
-from ...report import Entry, left_to_engine
-from ...selection import ENGINE
-from ...tensors import dtype_name
-from ...topk.dispatch import run_router
+from ...forecast.fusion_rules import Part
+from ...planning.report import Entry, left_to_engine
+from ...planning.selection import ENGINE
+from ...runtime.tensors import dtype_name
+from ...topk.case import pick_margins
+from ...topk.dispatch import empty_outputs, run_router
 from ...topk.operator import ROUTER
-from ...topk.outputs import empty_outputs
-from ...topk.problem import RouterProblem
-from ...topk.routing import Routing
-from ...topk.self_check import pick_margins
+from ...topk.problem import RouterProblem, Routing
 from ..attempt import attempt
-from ..block_policy import Part
 from ..planner import PLANS, Decision, Gather, Planner
 from . import compat, policy
 from .hooks import Wrappers, by_name, hand_back

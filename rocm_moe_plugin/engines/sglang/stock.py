@@ -11,9 +11,9 @@ import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.quantization import fp8, fp8_utils
 
-from ... import device
-from ...gemm.problem import BLOCK
-from ...selection import EngineKernel
+from ...formats.spec import BLOCK
+from ...planning.selection import EngineKernel
+from ...runtime import device
 from . import compat, policy
 
 Linear = Callable[..., torch.Tensor]

@@ -16,7 +16,7 @@ import torch
 from sglang.srt.layers.linear import LinearBase
 
 from ...formats.layout import shuffle, unshuffle
-from ...gemm.problem import BPRESHUFFLE, PLAIN
+from ...formats.spec import BPRESHUFFLE, PLAIN
 from ..planner import Gather
 from . import compat, expert_formats
 from .hooks import Wrappers

@@ -17,19 +17,18 @@ from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from ...block.case import block_margins
+from ...block.dispatch import MoeWeights, run_moe
+from ...block.operator import MOE
+from ...forecast import fusion_rules
+from ...forecast.fusion_rules import Block, Part, Parts
 from ...formats.spec import BLOCK_FP8
 from ...formats.weight import Weight
 from ...models.families import served_family
-from ...moe.dispatch import run_moe
-from ...moe.layer import MoeWeights
-from ...moe.operator import MOE
-from ...moe.self_check import block_margins
-from ...report import left_to_engine
-from ...selection import ENGINE
-from ...tensors import dtype_name
-from .. import block_policy
+from ...planning.report import left_to_engine
+from ...planning.selection import ENGINE
+from ...runtime.tensors import dtype_name
 from ..attempt import attempt
-from ..block_policy import Block, Part, Parts
 from ..patches import Patch, applied, require, set_on
 from ..planner import PLANS, Gather, Planner
 from . import cache_key, compat, policy, weights
@@ -68,7 +67,7 @@ def plan_blocks(
             continue
         plan = functools.partial(_plan, planner, name, module, vllm_config, off)
         if isinstance(block := attempt(planner, "the block", plan, gather), str):
-            planner.report.layers[name] = left_to_engine("block", block_policy.SHAPE, block)
+            planner.report.layers[name] = left_to_engine("block", fusion_rules.SHAPE, block)
         else:
             blocks.append(block)
     return blocks
@@ -124,12 +123,12 @@ def _pose(planner: Planner, module: Any) -> Block | str:
         [_linear_part(linear_kernel(layer)) for layer in _shared(module)],
         dtype_name(module.gate.weight.dtype),
     )
-    if isinstance(block := block_policy.pose_block(parts, planner.settings), str):
+    if isinstance(block := fusion_rules.block_problem(parts, planner.settings), str):
         return block
     stacked = block.problem.routing.shared_experts  # then the runner scales their part too
     if stacked != routing_of(runner.router, block.problem.routing.experts).shared_experts:
         return "its router does not pick the fused shared experts"
-    return block_policy.rescaled(block, runner.routed_scaling_factor, shared_too=bool(stacked))
+    return fusion_rules.rescaled(block, runner.routed_scaling_factor, shared_too=bool(stacked))
 
 
 def _linear_part(kernel: Any) -> Part | None:

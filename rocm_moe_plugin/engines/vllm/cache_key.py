@@ -15,8 +15,8 @@ from typing import Any
 from vllm import envs
 
 from ... import __version__
+from ...aiter_tables.installed import FAMILIES, installed_tables
 from ...settings import SWITCHES
-from ...tuning.aiter_tables import FAMILIES, installed_tables
 from ..patches import Patch, set_item
 from ..planner import Planner
 

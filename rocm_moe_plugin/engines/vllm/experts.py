@@ -12,12 +12,10 @@ from importlib import import_module
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
-from vllm.model_executor.layers.quantization.utils import quant_utils
 
-from ...formats.spec import BLOCK, BLOCK_FP8_BY_SIZE, CHANNEL_FP8, WeightFormat
 from ..patches import Patch, wrap
 from ..planner import Planner
-from . import four_bit, policy
+from . import formats, four_bit
 from .experts_choice import choose, decline, guarded
 
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
@@ -45,23 +43,12 @@ def _select(
     def decide() -> type | None:
         if backend == Fp8MoeBackend.NONE:
             decline(config, "vLLM runs no FP8 kernel on these weights")
-        elif spec := _format(weight_key, activation_key):
+        elif spec := formats.from_keys(weight_key, activation_key):
             return choose(planner, config, spec, cls)
         else:
-            decline(config, policy.OTHER_FORMAT)
+            decline(config, formats.OTHER_FORMAT)
         return None
 
     if ours := guarded(planner, config, decide):
         return backend if issubclass(ours, cls) else Fp8MoeBackend.TRITON, ours
     return backend, cls
-
-
-def _format(weight_key: Any, activation_key: Any) -> WeightFormat | None:
-    if not (weight_key and activation_key) or activation_key.scale.static:
-        return None
-    if weight_key == quant_utils.kFp8StaticChannelSym:
-        return CHANNEL_FP8
-    rows, columns = weight_key.scale.group_shape
-    if rows == columns and tuple(activation_key.scale.group_shape) == (1, BLOCK):
-        return BLOCK_FP8_BY_SIZE.get(rows)
-    return None

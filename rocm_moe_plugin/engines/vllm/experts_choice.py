@@ -18,16 +18,16 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
 from vllm.platforms import current_platform
 
-from ...device import Device
 from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
-from ...formats.spec import BLOCK_FP8, MXFP4, WeightFormat
-from ...libraries import missing
-from ...report import Entry, left_to_engine
-from ...selection import EngineKernel
+from ...formats.spec import BLOCK_FP8, WeightFormat
+from ...planning.report import Entry, left_to_engine
+from ...planning.selection import EngineKernel
+from ...runtime.device import Device
+from ...runtime.libraries import missing
 from ..attempt import attempt
 from ..planner import Planner
-from . import policy, weights
+from . import formats, policy, weights
 from .experts_kernel import ServedExperts, experts_class
 from .layer_facts import (
     activation_of,
@@ -60,7 +60,7 @@ def choose(
     if layer_of(config).apply_router_weight_on_input:  # each kernel wants that done its own way
         engine = replace(engine, layout=None)
     if reason := relayout_refusal(get_current_vllm_config()):
-        if engine.layout is None or spec.is_four_bit:
+        if engine.layout is None or spec.is_packed:
             decline(config, reason, spec)
             return None
         engine = replace(engine, prepares=True)
@@ -68,8 +68,8 @@ def choose(
     config.rocm_moe_entry, config.rocm_moe_decision = decision.entry, decision
     if not decision.race:
         return None
-    if spec.is_four_bit or not decision.plan.shared:
-        weights.mark_relaid(layer_of(config), as_loaded=spec != MXFP4)
+    if spec.is_packed or not decision.plan.shared:
+        weights.mark_relaid(layer_of(config), as_loaded=not formats.ROWS[spec].repacks)
     return experts_class(stock if decision.plan.shared else TritonExperts, problem, decision.key)
 
 
@@ -116,7 +116,7 @@ def config_refusal(config: Any, spec: WeightFormat, stock: Any, named: str | Non
     if parallel.use_ep and fused_shared_experts(config):
         return policy.SHARED_UNDER_EP
     elastic = vllm_config.parallel_config.enable_elastic_ep
-    if elastic and spec.is_four_bit:
+    if elastic and spec.is_packed:
         return "elastic expert parallelism rebuilds four-bit experts on vLLM's own tensors"
     if elastic and config.rocm_aiter_fmoe_enabled:
         return "elastic expert parallelism is set up for aiter"
@@ -132,7 +132,7 @@ def engine_kernel(
 ) -> EngineKernel:
     """Describe vLLM's class of experts. It has none for MXFP4 on some GPUs."""
     name = stock.__name__ if stock else policy.NO_KERNEL
-    dtype, block = policy.triton_config_key(problem.format)
+    dtype, block = formats.tuning_key(problem.format)
     tuned = (
         current_platform.is_rocm()
         and name in ("TritonExperts", "TritonWNA16Experts")

@@ -10,13 +10,9 @@ import torch
 
 from ...experts.dispatch import run_experts
 from ...experts.problem import ExpertsProblem
-from ...formats.block_fp8 import BlockScaleWeight
-from ...formats.channel_fp8 import ChannelScaleWeight
-from ...formats.fp4 import Fp4Weight
-from ...formats.int4 import Int4Weight
-from ...formats.spec import CHANNEL_FP8, MXFP4, WeightFormat
-from ...formats.weight import Weight
-from ...selection import ENGINE, Step
+from ...formats.spec import WeightFormat
+from ...formats.weight import Weight, view_weight
+from ...planning.selection import ENGINE, Step
 from ..mxfp4_scales import SCALES
 from ..planner import PLANS
 from . import compat
@@ -27,13 +23,7 @@ _OUTPUTS = "vllm.model_executor.layers.fused_moe.moe_output"
 
 def as_weight(spec: WeightFormat, data: torch.Tensor, scale: torch.Tensor, layout: str) -> Weight:
     """Return a view of a layer's parameters as one of our weights."""
-    if spec == MXFP4:
-        return Fp4Weight(data, scale, None, spec.name, small_scales=SCALES.small)
-    if spec.is_four_bit:
-        return Int4Weight(data.view(torch.int32), scale)
-    if spec == CHANNEL_FP8:
-        return ChannelScaleWeight(data, scale.view(data.shape[:2]), layout)
-    return BlockScaleWeight(data, scale, layout, spec.scale_rows)
+    return view_weight(spec, {"data": data, "scale": scale}, layout, small_scales=SCALES.small)
 
 
 @functools.cache
@@ -55,9 +45,11 @@ class ServedExperts:
 
     def refusal(self) -> str | None:
         """Return why vLLM's kernel must run after all. Models ask for these things late."""
-        if self._wants_each_result() and (PLANS[self.plan].shared or self.problem.format.is_fp8):
+        if self._wants_each_result() and (
+            PLANS[self.plan].shared or self.problem.format.quantizes_inputs
+        ):
             return "the model wants each expert's own result"
-        return self._fp8_refusal if self.problem.format.is_fp8 else None
+        return self._fp8_refusal if self.problem.format.quantizes_inputs else None
 
     def _wants_each_result(self) -> bool:
         return compat.read(self, "post_gemm2_hook") is not None

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import os
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
@@ -25,11 +25,11 @@ from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.utils import replace_parameter
 
-from ...formats.spec import INT4_BY_GROUP, MXFP4, PLAIN, WeightFormat
+from ...formats.spec import PLAIN
 from ..mxfp4_scales import SCALES
 from ..patches import Patch, applied, wrap
 from ..planner import Planner
-from . import compat, policy, weights
+from . import compat, formats, policy, weights
 from .experts_choice import choose, decline, guarded
 from .experts_kernel import as_weight
 from .layer_facts import remember_layer, values_name, values_of
@@ -40,43 +40,6 @@ _MXFP4_SELECTORS = (  # by the module that has imported each
     ("mxfp4", "select_deepseek_v4_mxfp4_moe_backend"),
     ("quark.quark_moe", "select_mxfp4_moe_backend"),
 )
-
-
-class Stored(NamedTuple):
-    """What one of vLLM's quantisation methods loads."""
-
-    format: WeightFormat
-    input_bits: int = 16  # of the activations that the checkpoint asks for
-
-
-def _stored(method: Any, quant_config: Any) -> Stored | str | None:
-    """Return what a method loads, or why we cannot read that, or None if it is not four-bit.
-
-    The class must be the very one: a model's own subclass may do anything with the weights.
-    """
-    match type(method).__name__:
-        case "GptOssMxfp4MoEMethod":
-            return Stored(MXFP4)
-        case "Mxfp4MoEMethod" | "PackedMxfp4MoEMethod" | "CompressedTensorsW4A8Mxfp4MoEMethod":
-            return Stored(MXFP4, 8 if compat.read(method, "activation_key") else 16)
-        case "QuarkOCP_MX_MoEMethod" if method.weight_dtype == "mxfp4":
-            return Stored(MXFP4, {None: 16, "mxfp4": 4}.get(method.input_dtype, 8))
-        case "CompressedTensorsW4A4Mxfp4MoEMethod":
-            inputs = [s["input_activations"] for s in quant_config.target_scheme_map.values()]
-            return Stored(MXFP4, min((args.num_bits for args in inputs if args), default=16))
-        case "CompressedTensorsWNA16MoEMethod" if method.num_bits == 4:
-            return _int4(method.weight_quant)
-    return None
-
-
-def _int4(scheme: Any) -> Stored | str:
-    if not scheme.symmetric:
-        return "these INT4 weights have zero points"
-    if scheme.actorder in ("group", "dynamic"):
-        return "these INT4 weights are grouped in activation order"
-    if scheme.group_size not in INT4_BY_GROUP:
-        return f"it reads INT4 in groups of 32, 64 or 128, not {scheme.group_size or 'a row'}"
-    return Stored(INT4_BY_GROUP[scheme.group_size])
 
 
 def patch(planner: Planner) -> Patch:
@@ -96,7 +59,7 @@ def _get_quant_method(
         method, refused = _build_with_no_kernel(build), error
 
     def decide() -> type | None:
-        stored = _stored(method, quant_config)
+        stored = formats.from_method(method, quant_config)
         if isinstance(stored, str):
             decline(moe_config, stored)
         elif stored and (reason := _refusal(layer, stored)):
@@ -115,7 +78,7 @@ def _get_quant_method(
         method.scales_may_change = updates or config.parallel_config.enable_eplb
     elif refused:
         entry = getattr(moe_config, "rocm_moe_entry", None)
-        reasons = "; ".join(entry.remarks()) if entry else policy.OTHER_FORMAT
+        reasons = "; ".join(entry.remarks()) if entry else formats.OTHER_FORMAT
         raise NotImplementedError(f"{refused} Nor does rocm-moe-plugin serve it: {reasons}")
     return method
 
@@ -133,7 +96,7 @@ def _select_no_kernel(*_: Any, **__: Any) -> tuple[Mxfp4MoeBackend, None]:
     return Mxfp4MoeBackend.EMULATION, None
 
 
-def _refusal(layer: Any, stored: Stored) -> str | None:
+def _refusal(layer: Any, stored: formats.Stored) -> str | None:
     seams = "_get_quant_method", "forward_modular"
     if any(getattr(type(layer), name) is not getattr(RoutedExperts, name) for name in seams):
         return f"the model runs them through its own {type(layer).__name__}"
@@ -166,10 +129,9 @@ class ServedMethod(FusedMoEMethodBase):
                 replace_parameter(layer, scale, getattr(layer, scale).data.mT)
             weights.prepare_scale(layer, scale)
             parts = getattr(layer, values).data, getattr(layer, scale).data
-            as_weight(self.experts_cls.problem.format, *parts, PLAIN).check(name)
-            if self.experts_cls.problem.format == MXFP4:
-                may_change = self.scales_may_change
-                SCALES.inspect(parts[1], f"{layer.layer_name}.{scale}", may_change=may_change)
+            weight = as_weight(self.experts_cls.problem.format, *parts, PLAIN)
+            weight.check(name)
+            SCALES.inspect(weight, f"{layer.layer_name}.{scale}", may_change=self.scales_may_change)
         config = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         tables = layer._expert_routing_tables()
         prepare = maybe_make_prepare_finalize(self.moe, config, tables, allow_new_interface=True)
@@ -177,12 +139,13 @@ class ServedMethod(FusedMoEMethodBase):
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         spec = self.experts_cls.problem.format
-        if spec != MXFP4 and not self.moe.has_bias:  # as vLLM's own kernel needs it, to take calls
+        dtype = formats.ROWS[spec].dtype
+        if dtype == "int4_w4a16" and not self.moe.has_bias:  # for vLLM's own kernel to take calls
             scales = layer.w13_weight_scale, layer.w2_weight_scale
             return int4_w4a16_moe_quant_config(*scales, None, None, block_shape=[0, spec.group])
         # vLLM's loaders have zeroed w2's bias on every tensor-parallel rank but the first.
         return FusedMoEQuantConfig.make(
-            weight_dtype="mxfp4" if spec == MXFP4 else "int4",
+            weight_dtype=dtype.partition("_")[0],
             w1_scale=layer.w13_weight_scale,
             w2_scale=layer.w2_weight_scale,
             w1_bias=layer.w13_bias if self.moe.has_bias else None,

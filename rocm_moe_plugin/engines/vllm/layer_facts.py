@@ -13,13 +13,13 @@ from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
 from ...experts.problem import ExpertsProblem
-from ...formats.spec import BLOCK, BLOCK_FP8, MXFP4, SILU, Activation, WeightFormat
-from ...gemm.problem import LinearProblem
-from ...gemm.triton_launch import LARGEST_BUCKET
-from ...tensors import dtype_name
-from ...topk.routing import Routing
-from .. import allow_list
-from . import compat, policy
+from ...formats.spec import BLOCK, BLOCK_FP8, SILU, Activation, WeightFormat
+from ...gemm.linear.launch import LARGEST_BUCKET
+from ...gemm.linear.problem import LinearProblem
+from ...models import allow_list
+from ...runtime.tensors import dtype_name
+from ...topk.problem import Routing
+from . import compat, formats, policy
 from .release import shuffle_refusal
 
 # Loaders that hand over a checkpoint's own bytes. Others (sharded_state, tensorizer) store
@@ -147,8 +147,7 @@ def fused_shared_experts(config: Any) -> int:
 def experts_problem(config: Any, spec: WeightFormat = BLOCK_FP8) -> ExpertsProblem:
     activation = activation_of(config) or SILU
     width = config.intermediate_size_per_partition
-    if spec == MXFP4 and activation.interleaved:  # gpt-oss deals out whole groups to its ranks
-        width += -width % (MXFP4.group or 1)
+    width = formats.padded_width(spec, width, interleaved=activation.interleaved)
     # Between ranks vLLM sends FP8, which our kernels take if it has a scale for each 128 values.
     sends_tokens = config.dp_size > 1 or config.moe_parallel_config.use_all2all_kernels
     shared = fused_shared_experts(config)

@@ -13,11 +13,12 @@ import vllm.model_executor.kernels.linear as kernels
 from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 
-from ...gemm.operator import LINEAR
-from ...gemm.problem import BPRESHUFFLE, LinearProblem
-from ...libraries import missing
-from ...report import left_to_engine
-from ...selection import ENGINE
+from ...formats.spec import BPRESHUFFLE
+from ...gemm.linear.operator import LINEAR
+from ...gemm.linear.problem import LinearProblem
+from ...planning.report import left_to_engine
+from ...planning.selection import ENGINE
+from ...runtime.libraries import missing
 from ..attempt import attempt
 from ..patches import Patch, require, set_item
 from ..planner import Decision, Planner

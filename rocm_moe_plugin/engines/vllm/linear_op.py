@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ...gemm.dispatch import run_linear
-from ...gemm.weight import BlockScaleWeight
-from ...selection import ENGINE
+from ...formats.block_fp8 import BlockScaleWeight
+from ...gemm.linear.dispatch import run_linear
+from ...planning.selection import ENGINE
 from ..planner import PLANS
 from .custom_ops import define_op
 

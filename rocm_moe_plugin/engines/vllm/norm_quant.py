@@ -10,13 +10,13 @@ import torch
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.platforms import current_platform
 
-from ...norm.operator import NORM_QUANT
-from ...norm.problem import NormQuantProblem
-from ...report import Entry, left_to_engine
-from ...selection import ENGINE
-from ...tensors import dtype_name
+from ...forecast.fusion_rules import Norm, Readers, feeding_norms
+from ...norm_quant.operator import NORM_QUANT
+from ...norm_quant.problem import NormQuantProblem
+from ...planning.report import Entry, left_to_engine
+from ...planning.selection import ENGINE
+from ...runtime.tensors import dtype_name
 from ..attempt import attempt
-from ..norm_policy import Norm, Readers, feeding_norms
 from ..patches import Patch, require, wrap
 from ..planner import Decision, Gather, Planner
 from . import cache_key, policy

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from ...norm.dispatch import run_norm_quant
-from ...norm.outputs import Outputs, empty_outputs
-from ...selection import ENGINE, REFERENCE
+from ...norm_quant.dispatch import Outputs, empty_outputs, run_norm_quant
+from ...planning.selection import ENGINE, REFERENCE
 from ..planner import PLANS
 from .custom_ops import define_op
 

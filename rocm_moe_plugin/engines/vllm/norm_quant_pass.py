@@ -19,10 +19,9 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from vllm.compilation.passes.inductor_pass import InductorPass
 
 from ...formats.spec import BLOCK
-from ...norm.dispatch import operands_refusal
-from ...norm.outputs import Outputs
-from ...norm.problem import NormQuantProblem
-from ...tensors import dtype_name
+from ...norm_quant.dispatch import Outputs, operands_refusal
+from ...norm_quant.problem import NormQuantProblem
+from ...runtime.tensors import dtype_name
 from . import norm_quant_op
 
 _NORM, _ADD_NORM = "vllm_ir.rms_norm.default", "vllm_ir.fused_add_rms_norm.default"

@@ -14,37 +14,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...device import Device
-from ...experts.backends import format_refusal
-from ...experts.problem import ExpertsProblem
-from ...formats.spec import (
-    BLOCK,
-    BLOCK_FP8,
-    BLOCK_FP8_BY_SIZE,
-    BPRESHUFFLE,
-    CHANNEL_FP8,
-    INT4_BY_GROUP,
-    MXFP4,
-    NVFP4,
-    PLAIN,
-    SILU,
-    WeightFormat,
-)
-from ...gemm.problem import LinearProblem
+from ...experts.problem import ExpertsProblem, format_refusal
+from ...forecast.fusion_rules import LINEAR_NOT_SERVED, Block, Norm, Parts, block_problem
+from ...forecast.policy import SIXTEEN_BIT_INPUTS, Policy, ServerFacts, width_refusal
+from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, PLAIN, SILU
+from ...gemm.linear.problem import LinearProblem
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
-from ...norm.backends import shape_refusal
-from ...selection import AITER_ARCHS, ENGINE, EngineKernel, Plan
+from ...norm_quant.problem import shape_refusal
+from ...planning.selection import ENGINE, EngineKernel, Plan
+from ...runtime.device import AITER_ARCHS, Device
 from ...settings import Settings
-from ...topk.backends import aiter_groups_refusal
-from ...topk.problem import RouterProblem
-from ...topk.routing import Routing
-from ..block_policy import Block, Parts, pose_block
-from ..norm_policy import LINEAR_NOT_SERVED, Norm
-from ..policy import SIXTEEN_BIT_INPUTS, Policy, Situation, width_refusal
-from . import compat
+from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
+from . import compat, formats
 
-OTHER_FORMAT = "they are not INT4, MXFP4, or FP8 with block or per-channel scales"
 SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts for aiter"
 AITER_SHARED_ROUTER = "vLLM has a router of its own for softmax with fused shared experts"
 MONOLITHIC = "the experts' kernel does its own routing"
@@ -52,11 +35,6 @@ NO_KERNEL = "nothing: vLLM has no kernel for them"
 NOT_COMPILED = "vLLM does not compile this model"
 INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
 _FUSED_EPSILONS = (1e-5, 1e-6)  # vLLM has patterns for these alone
-_EXPERTS_METHODS = {  # the checkpoints' `quant_method`s that the hooks take, by element
-    "e4m3": ("fp8", "compressed-tensors", "quark", "modelopt_mixed"),
-    "e2m1": ("fp8", "compressed-tensors", "quark", "mxfp4"),
-    "int4": ("compressed-tensors",),
-}
 _AITER_SWITCHES = {"linear": "LINEAR", "norm_quant": "LINEAR"}
 _AFTER_ALL_REDUCE = ("self_attn.fused_qkv_a_proj", "self_attn.qkv_proj", "mlp.gate_up_proj")
 
@@ -120,7 +98,7 @@ def experts_kernel(
     is_plain_mlp = problem.activation == SILU and not problem.has_bias
     reads_ours = name == "TritonExperts" or (name == "TritonWNA16Experts" and is_plain_mlp)
     layout = PLAIN if reads_ours else None
-    if is_aiter and problem.format.is_fp8 and device.facts.has_aiter:
+    if is_aiter and BPRESHUFFLE in problem.format.layouts and device.facts.has_aiter:
         layout = BPRESHUFFLE
     caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
     kernel = EngineKernel(name, is_aiter, is_tuned, keep=keep, layout=layout, caveat=caveat)
@@ -151,11 +129,6 @@ def norm_kernel(
     return EngineKernel("vLLM's norm", is_aiter=aiter) if feeds_ours else LINEAR_NOT_SERVED
 
 
-def triton_config_key(spec: WeightFormat) -> tuple[str, int]:
-    """Return the type and block size (0 for none) under which vLLM files its Triton tuning."""
-    return ("fp8_w8a8", spec.group or 0) if spec.is_fp8 else ("int4_w4a16", 0)
-
-
 class VllmPolicy(Policy):
     package = "vllm"
     name = "vLLM"
@@ -181,45 +154,45 @@ class VllmPolicy(Policy):
     def _aiter_switch(self, operator: str) -> str:
         return f"{self.aiter_flag}_{_AITER_SWITCHES.get(operator, 'MOE')}"
 
-    def _for(self, operator: str, situation: Situation) -> Situation:
-        """Return the situation with aiter off, if vLLM's switch for this operator says so."""
-        if self.flag(situation.environ, switch := self._aiter_switch(operator), True):
-            return situation
-        return replace(situation, host=replace(situation.host, aiter_off=f"{switch}=0"))
+    def _for(self, operator: str, server: ServerFacts) -> ServerFacts:
+        """Return the server with aiter off, if vLLM's switch for this operator says so."""
+        if self.flag(server.environ, switch := self._aiter_switch(operator), True):
+            return server
+        return replace(server, host=replace(server.host, aiter_off=f"{switch}=0"))
 
-    def problem(self, operator: str, problem: Any, layer: str, situation: Situation) -> Any:
-        if operator == "experts" and problem.format == BLOCK_FP8:
-            refined = math.gcd(BLOCK, problem.width) if situation.quant_method == "fp8" else BLOCK
-            return replace(problem, format=BLOCK_FP8_BY_SIZE.get(refined, BLOCK_FP8))
+    def problem(self, operator: str, problem: Any, layer: str, server: ServerFacts) -> Any:
+        if operator == "experts":
+            spec = formats.as_loaded(problem.format, problem.width, server.quant_method)
+            return replace(problem, format=spec)
         if operator == "router":
-            routing = replace(problem.routing, shared_experts=situation.shared_experts)
+            routing = replace(problem.routing, shared_experts=server.shared_experts)
             return replace(problem, routing=routing)
         if operator != "linear":
             return problem
         problem = replace(problem, has_bias=False)  # the hook adds it after the GEMM
-        if not family_of(situation.architecture).vllm_compiles:
+        if not family_of(server.architecture).vllm_compiles:
             return problem
-        fused = _fuses_all_reduce(situation)
+        fused = _fuses_all_reduce(server)
         return replace(problem, copies_scales=copies_scales(layer, fused_all_reduce=fused))
 
-    def shared_layout(self, shared: SharedExperts, situation: Situation) -> SharedLayout:
-        environ, fusion = situation.environ, family_of(shared.architecture).vllm_fusion
+    def shared_layout(self, shared: SharedExperts, server: ServerFacts) -> SharedLayout:
+        environ, fusion = server.environ, family_of(shared.architecture).vllm_fusion
         fuses = (
             self.flag(environ, "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS")
-            and self._for("experts", situation).runs_aiter
-            and situation.quant_method in ("", "fp8", "quark")
-            and (fusion == "always" or (fusion == "without EP" and situation.ep == 1))
+            and self._for("experts", server).runs_aiter
+            and server.quant_method in ("", "fp8", "quark")
+            and (fusion == "always" or (fusion == "without EP" and server.ep == 1))
         )
         return "fused" if fuses and shared.fusable else "cut"
 
-    def router(self, problem: RouterProblem, situation: Situation) -> EngineKernel | str:
-        routing, device = problem.routing, situation.host.device
+    def router(self, problem: RouterProblem, server: ServerFacts) -> EngineKernel | str:
+        routing, device = problem.routing, server.host.device
         # vLLM drops a grouping of one, unless only the grouped router could apply the scale.
         grouped = problem.grouped and (routing.num_groups > 1 or routing.scale != 1)
         unbiased_softmax = routing.scoring == "softmax" and not routing.has_bias
         if routing.shared_experts and unbiased_softmax and not grouped:
             return AITER_SHARED_ROUTER
-        if routing.shared_experts and situation.ep > 1:
+        if routing.shared_experts and server.ep > 1:
             return SHARED_UNDER_EP
         dsv4 = (
             (device.arch == "gfx950" or device.is_nvidia)
@@ -227,72 +200,67 @@ class VllmPolicy(Policy):
             and routing.has_bias
             and routing.renormalize
         )
-        own = self._for("router", situation)
-        if _runs_aiter_w4a16(own) and situation.settings.preferred("experts") in (None, "aiter"):
+        own = self._for("router", server)
+        if formats.routes_in_experts(own) and server.settings.preferred("experts") in (
+            None,
+            "aiter",
+        ):
             return MONOLITHIC
         aiter = own.runs_aiter or (device.arch == "gfx1250" and not own.host.aiter_off)
         return router_kernel(routing, device.arch, grouped=grouped, aiter=aiter, dsv4=dsv4)
 
-    def linear(self, problem: LinearProblem, situation: Situation) -> EngineKernel | str:
-        if reason := linear_refusal(situation.architecture):
+    def linear(self, problem: LinearProblem, server: ServerFacts) -> EngineKernel | str:
+        if reason := linear_refusal(server.architecture):
             return reason
-        situation, aiter = self._for("linear", situation), "AiterFp8BlockLinearKernel"
+        server, aiter = self._for("linear", server), "AiterFp8BlockLinearKernel"
         config = f"model_executor/layers/quantization/utils/configs/N={problem.n},K={problem.k}"
-        kernel = self._by_device(aiter, "TritonFp8BlockLinearKernel", config, situation)
-        if _runs_aiter_triton(problem, situation):
+        kernel = self._by_device(aiter, "TritonFp8BlockLinearKernel", config, server)
+        if _runs_aiter_triton(problem, server):
             kernel = EngineKernel(aiter, is_aiter=True, is_aiter_triton=True)
         other_names = compat.other_names(kernel.name)
         return replace(kernel, accepts_plain_weight=True, layout=PLAIN, other_names=other_names)
 
-    def experts(self, problem: ExpertsProblem, situation: Situation) -> EngineKernel | str:
-        spec, device, own = problem.format, situation.host.device, self._for("experts", situation)
-        if spec == NVFP4 or situation.quant_method not in _EXPERTS_METHODS[spec.element]:
-            return OTHER_FORMAT
-        strict = self.inputs_refusal(situation.environ) if situation.four_bit_inputs else None
+    def experts(self, problem: ExpertsProblem, server: ServerFacts) -> EngineKernel | str:
+        spec, device, own = problem.format, server.host.device, self._for("experts", server)
+        row = formats.ROWS.get(spec)
+        if not row or server.quant_method not in row.quant_methods:
+            return formats.OTHER_FORMAT
+        strict = self.inputs_refusal(server.environ) if server.four_bit_inputs else None
         if reason := strict or experts_refusal(problem):
             return reason
         if not device.is_amd:
-            return EngineKernel(situation.timed or "vLLM's own kernel")
-        if situation.shared_experts and situation.ep > 1:
+            return EngineKernel(server.timed or "vLLM's own kernel")
+        if server.shared_experts and server.ep > 1:
             return SHARED_UNDER_EP
         kernel = functools.partial(
             experts_kernel,
             problem=problem,
             device=device,
-            four_bit_inputs=situation.four_bit_inputs,
+            four_bit_inputs=server.four_bit_inputs,
         )
-        if own.runs_aiter and (aiter := _aiter_experts(problem, situation)):
-            return kernel(aiter, is_aiter=True)
-        if spec == MXFP4:
-            return kernel("vLLM's Triton or emulation kernel")
-        if spec.is_four_bit and device.arch == "gfx1100":
-            return kernel("Rdna3WNA16Experts")
-        is_plain_mlp = problem.activation.kind == "silu" and not problem.has_bias
-        has_hybrid = device.arch.startswith("gfx115") and is_plain_mlp and situation.ep == 1
-        if spec == INT4_BY_GROUP[128] and has_hybrid:
-            return kernel("RDNAHybridW4A16Experts")
-        dtype, block = triton_config_key(spec)
+        if vendor := row.vendor(problem, own):
+            return kernel(vendor, is_aiter=vendor.startswith("Aiter"))
+        dtype, block = formats.tuning_key(spec)
         blocks = f",block_shape=[{block},{block}]" if block else ""
         name = f"device_name={device.name.replace(' ', '_')},dtype={dtype}{blocks}.json"
         path = f"model_executor/layers/fused_moe/configs/E={problem.experts},N={problem.width},"
         tuned = bool(self.folder and (self.folder / f"{path}{name}").exists())
-        triton = "TritonExperts" if spec.is_fp8 else "TritonWNA16Experts"
-        return kernel(triton, is_tuned=tuned)
+        return kernel(row.triton, is_tuned=tuned)
 
-    def block(self, parts: Parts, dtype: str, situation: Situation) -> Block | str:
-        return block_refusal(dtype, bool(parts.shared)) or pose_block(parts, situation.settings)
+    def block(self, parts: Parts, dtype: str, server: ServerFacts) -> Block | str:
+        return block_refusal(dtype, bool(parts.shared)) or block_problem(parts, server.settings)
 
-    def norm(self, norm: Norm, linears: Sequence[Plan], situation: Situation) -> EngineKernel | str:
-        if not family_of(situation.architecture).vllm_compiles:
+    def norm(self, norm: Norm, linears: Sequence[Plan], server: ServerFacts) -> EngineKernel | str:
+        if not family_of(server.architecture).vllm_compiles:
             return NOT_COMPILED
-        if situation.quant_method == "quark" and situation.host.aiter_off:
+        if server.quant_method == "quark" and server.host.aiter_off:
             return INDUCTOR_QUANTIZES  # vLLM does not see that Quark's scales are by block
         return norm_kernel(
             norm,
             feeds_ours=any(plan.backend != ENGINE or plan.shared for plan in linears),
-            aiter=not situation.host.aiter_off,
+            aiter=not server.host.aiter_off,
             fuse_norm_quant=True,
-            fuse_allreduce_rms=_fuses_all_reduce(situation),
+            fuse_allreduce_rms=_fuses_all_reduce(server),
         )
 
     def inputs_refusal(self, environ: Mapping[str, str]) -> str | None:
@@ -301,41 +269,14 @@ class VllmPolicy(Policy):
         return "VLLM_STRICT_QUANT_SCHEME=1 forbids 16-bit activations" if strict else None
 
 
-def _fuses_all_reduce(situation: Situation) -> bool:
-    return situation.tp > 1 and situation.runs_aiter
+def _fuses_all_reduce(server: ServerFacts) -> bool:
+    return server.tp > 1 and server.runs_aiter
 
 
-def _aiter_experts(problem: ExpertsProblem, situation: Situation) -> str | None:
-    """Return vLLM's class for aiter's kernel, if aiter has one for the format on this GPU."""
-    if problem.format != MXFP4:
-        fp8 = {BLOCK_FP8: "AiterFp8BlockExperts", CHANNEL_FP8: "AiterFp8ChannelExperts"}
-        return fp8.get(problem.format)
-    if situation.host.device.arch != "gfx950":
-        return "AiterW4A16ExpertsMonolithic" if _runs_aiter_w4a16(situation) else None
-    is_packed = situation.quant_method == "compressed-tensors" and not situation.four_bit_inputs
-    is_kimi_k3 = problem.activation.kind == "situ"  # vLLM reads it as if its method were "mxfp4"
-    return "AiterMxfp4Mxfp8Experts" if is_packed and not is_kimi_k3 else "AiterMxfp4Experts"
-
-
-def _runs_aiter_w4a16(situation: Situation) -> bool:
-    """Return whether vLLM takes aiter's Triton MXFP4 experts, which also route, on gfx942."""
-    experts, method = situation.experts, situation.quant_method
-    if not (experts and experts.format == MXFP4 and experts.activation.kind != "situ"):
-        return False
-    takes_them = (
-        method == "compressed-tensors"
-        or (method == "quark" and situation.four_bit_inputs)
-        or situation.architecture == "GptOssForCausalLM"
-    )
-    return takes_them and situation.runs_aiter and situation.host.device.arch == "gfx942"
-
-
-def _runs_aiter_triton(problem: LinearProblem, situation: Situation) -> bool:
+def _runs_aiter_triton(problem: LinearProblem, server: ServerFacts) -> bool:
     """Return whether vLLM takes aiter's Triton GEMM: on gfx950 and Radeon, for tuned shapes."""
-    arch, spec = situation.host.device.arch, importlib.util.find_spec("aiter")
-    if situation.host.aiter_off or not (
-        spec and spec.origin and arch.startswith(("gfx95", "gfx1"))
-    ):
+    arch, spec = server.host.device.arch, importlib.util.find_spec("aiter")
+    if server.host.aiter_off or not (spec and spec.origin and arch.startswith(("gfx95", "gfx1"))):
         return False
     name = f"GEMM-A8W8_BLOCKSCALE-N={problem.n}-K={problem.k}.json"
     configs = Path(spec.origin).parent / "ops/triton/configs"

@@ -20,16 +20,14 @@ from vllm.model_executor.layers.fused_moe.router import fused_topk_bias_router a
 from vllm.model_executor.layers.fused_moe.router import fused_topk_router as unbiased
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
-from ...report import Entry, left_to_engine
-from ...selection import ENGINE, EngineKernel, backend_module
-from ...tensors import dtype_name
-from ...topk.dispatch import run_router
+from ...forecast.fusion_rules import Part
+from ...planning.report import Entry, left_to_engine
+from ...planning.selection import ENGINE, EngineKernel, backend_module
+from ...runtime.tensors import dtype_name
+from ...topk.case import pick_margins
+from ...topk.dispatch import empty_outputs, run_router
 from ...topk.operator import ROUTER
-from ...topk.outputs import empty_outputs
-from ...topk.problem import RouterProblem
-from ...topk.routing import Routing
-from ...topk.self_check import pick_margins
-from ..block_policy import Part
+from ...topk.problem import RouterProblem, Routing
 from ..patches import MissingSeamError, Patch, require, wrap
 from ..planner import PLANS, Gather, Planner, alone
 from . import compat, policy, shared_columns

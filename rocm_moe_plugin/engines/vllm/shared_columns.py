@@ -13,8 +13,8 @@ from vllm._aiter_ops import rocm_aiter_ops
 from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
-from ...topk.outputs import with_shared_columns
-from ...topk.routing import Routing
+from ...topk.dispatch import with_shared_columns
+from ...topk.problem import Routing
 from . import policy
 
 

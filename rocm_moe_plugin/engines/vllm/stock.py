@@ -9,8 +9,8 @@ from vllm.model_executor.layers.quantization.utils.fp8_utils import get_w8a8_blo
 from vllm.platforms import current_platform
 
 from ...formats.spec import PLAIN
-from ...libraries import missing
-from ...selection import EngineKernel
+from ...planning.selection import EngineKernel
+from ...runtime.libraries import missing
 from . import compat
 
 # These multiply the checkpoint's own bytes by fp32 scales, so they can stand in at run time.

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from ...report import Entry, left_to_engine
+from ...planning.report import Entry, left_to_engine
 from ..attempt import attempt
 from ..planner import Gather, Planner
+from .formats import OTHER_FORMAT
 from .layer_facts import (
     compute_device,
     engine_refusal,
@@ -19,7 +20,7 @@ from .layer_facts import (
     linear_refusal,
     router_shape,
 )
-from .policy import MONOLITHIC, OTHER_FORMAT, POLICY
+from .policy import MONOLITHIC, POLICY
 
 
 def survey(planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: Gather) -> list[Any]:

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from ...gemm.problem import BLOCK
-from ...gemm.torch_backend import dequantize
-from ...selection import backend_module
-from ...self_check import worst_row_error
+from ...formats.spec import BLOCK
+from ...gemm.linear.torch_backend import dequantize
+from ...planning.selection import backend_module
+from ...planning.self_check import worst_row_error
 from ..planner import Planner
 from .custom_ops import define_op
 from .layer_facts import is_compiled
@@ -29,7 +29,7 @@ _NORM_READERS = ("qkv_a_proj", "qkv_proj", "gate_up_proj", "q_b_proj", "wq_b")
 
 
 def _gemm_backend(name: str) -> Any:
-    return backend_module("rocm_moe_plugin.gemm", name)
+    return backend_module("rocm_moe_plugin.gemm.linear", name)
 
 
 def _norm(x: Any, weight: Any, epsilon: float, group_size: int) -> Outputs:

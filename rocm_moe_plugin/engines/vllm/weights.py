@@ -17,7 +17,7 @@ from vllm.model_executor.utils import replace_parameter
 
 from ...formats.fp8 import scale_to_fp32
 from ...formats.layout import shuffle, unshuffle
-from ...gemm.problem import BPRESHUFFLE
+from ...formats.spec import BPRESHUFFLE
 from ..patches import Patch, wrap
 from . import compat
 

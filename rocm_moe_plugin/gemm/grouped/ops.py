@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 
-from ... import device
-from ...formats.registry import unflatten
-from ...formats.unquantized import UnquantizedWeight
-from ...formats.weight import Weight
-from ...selection import backend_module
-from ...tensors import dtype_name, launching_on
-from .backends import BACKENDS, GroupedProblem
+from ...formats.weight import UnquantizedWeight, Weight, unflatten
+from ...planning.selection import backend_module
+from ...runtime import device
+from ...runtime.tensors import dtype_name, launching_on
+from .problem import BACKENDS, GroupedProblem
 
 
 def chosen(x: torch.Tensor, weight: Weight, num_cu: int | None, backend: str | None) -> str:
@@ -23,7 +21,7 @@ def chosen(x: torch.Tensor, weight: Weight, num_cu: int | None, backend: str | N
         n=n,
         k=k,
         format=weight.spec,
-        fp8=dtype_name(weight.data.dtype) if weight.spec.is_fp8 else None,
+        fp8=dtype_name(weight.data.dtype) if weight.spec.quantizes_inputs else None,
         dtype=dtype_name(x.dtype),
         capped=bool(num_cu),
     )

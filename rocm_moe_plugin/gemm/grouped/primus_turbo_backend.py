@@ -7,9 +7,9 @@ from importlib import import_module
 import torch
 
 from ...formats.weight import Weight
-from ...tensors import dense
-from ..triton_backend import quantize
-from .backends import PRIMUS_TURBO_BLOCKSCALE
+from ...runtime.tensors import dense
+from ..operands import quantize
+from .problem import PRIMUS_TURBO_BLOCKSCALE
 from .torch_backend import group_offsets
 
 
@@ -21,7 +21,7 @@ def grouped_gemm(
 ) -> torch.Tensor:
     """Run Primus-Turbo's kernel. On a 16-bit weight the result has its own gradients."""
     offsets = group_offsets(group_sizes, len(x))
-    if weight.spec.is_fp8:
+    if weight.spec.quantizes_inputs:
         return _blockscale(x, weight, offsets)
     ops = import_module("primus_turbo.pytorch.ops")
     trans_b = not weight.data.mT.is_contiguous()  # its default differs from function to function
@@ -33,7 +33,7 @@ def grouped_gemm(
 
 def _blockscale(x: torch.Tensor, weight: Weight, offsets: torch.Tensor) -> torch.Tensor:
     kernels = import_module(PRIMUS_TURBO_BLOCKSCALE)
-    (data, data_scale), _ = weight.flatten()
+    data, data_scale = weight.parts().values()
     q, scale = quantize(x, data.dtype, column_major=True)
     y = kernels.grouped_gemm_fp8_blockwise_triton_kernel(
         q, data, dense(scale.T), data_scale, offsets, trans_b=True, out_dtype=x.dtype

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 
 from ...formats.weight import Weight
-from ..torch_backend import blockscale_linear
+from ..linear.torch_backend import blockscale_linear
 
 
 def group_offsets(group_sizes: torch.Tensor, rows: int) -> torch.Tensor:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import torch
 from triton import cdiv
 
-from ... import device
 from ...formats.spec import UNQUANTIZED
 from ...formats.weight import Weight
-from ...tensors import dense, dense_rows
-from ..triton_backend import as_operand, quantize
-from ..triton_launch import Launch, compiler_options
-from ..triton_product import WeightKind, product_constants, weight_arguments
-from .triton_dense_kernel import grouped_gemm_kernel, weight_grad_kernel
-from .triton_launch import quantized_launch, unquantized_launch, weight_grad_launch
-from .triton_quantized_kernel import grouped_gemm_quantized_kernel
+from ...kernels.launch import Launch, compiler_options
+from ...kernels.product import tile_constants
+from ...runtime import device
+from ...runtime.tensors import dense, dense_rows
+from ..operands import as_operand, kind_of, quantize, weight_arguments
+from .kernels import grouped_gemm_kernel, grouped_gemm_quantized_kernel, weight_grad_kernel
+from .launch import quantized_launch, unquantized_launch, weight_grad_launch
 
 
 class _Groups:
@@ -78,13 +77,14 @@ def _quantized(
     groups: _Groups, launch: Launch, x: torch.Tensor, w: Weight, y: torch.Tensor
 ) -> None:
     (_, n, k), x_scale = w.shape, None
-    if w.spec.is_fp8:
+    if w.spec.quantizes_inputs:
         x, x_scale = quantize(x, w.data.dtype, column_major=True)
     grid, each = groups.grid_for(groups.tiles(launch, n))
-    constants = product_constants(groups.gpu, launch, WeightKind.of(w))
+    tile = tile_constants(groups.gpu, launch, kind_of(w))
     grouped_gemm_quantized_kernel[grid](
-        as_operand(x, constants), x_scale, *weight_arguments(w, constants), y,
-        *groups.arguments, n, each, x.stride(0), K=k, BLOCK_G=groups.block_g, **constants,
+        as_operand(x, tile.NATIVE), x_scale, *weight_arguments(w, tile), y,
+        *groups.arguments, n, each, x.stride(0), K=k, BLOCK_G=groups.block_g, T=tile,
+        **compiler_options(groups.gpu, launch),
     )  # fmt: skip
 
 

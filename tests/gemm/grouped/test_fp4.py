@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from harness.formats import fp4_values
-from harness.grouped import backends
-from harness.oracles import DEVICE
 from rocm_moe_plugin import Fp4Weight, grouped_gemm, prepare_fp4_weight
+from testing.formats import fp4_values
+from testing.grouped import backends
+from testing.oracles import DEVICE
 
 BYTES = torch.arange(256, dtype=torch.uint8)
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from harness import oracles
-from harness.formats import make_weight
-from harness.grouped import assert_gradients, backends
-from harness.oracles import DEVICE, random_input
 from rocm_moe_plugin import grouped_gemm
+from testing import oracles
+from testing.formats import make_weight
+from testing.grouped import assert_gradients, backends
+from testing.oracles import DEVICE, random_input
 
 
 @backends

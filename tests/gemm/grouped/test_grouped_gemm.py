@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 
-from harness import oracles
-from harness.formats import FOUR_BIT, make_weight
-from harness.grouped import assert_right, backends
-from harness.machines import AMD
-from harness.oracles import DEVICE, random_input
 from rocm_moe_plugin import grouped_gemm, prepare_fp4_weight, prepare_weight
+from testing import oracles
+from testing.formats import FOUR_BIT, make_weight
+from testing.grouped import assert_right, backends
+from testing.machines import AMD
+from testing.oracles import DEVICE, random_input
 
 KINDS = ("16-bit", "plain", "bpreshuffle", "nvfp4", "mxfp4", "int4_g32", "fp8_channel")
 kinds = pytest.mark.parametrize("kind", KINDS)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness.grouped import assert_gradients, assert_right
-from harness.machines import MI250X, MI300X, MI355X
 from rocm_moe_plugin import BackendUnavailableError
+from testing.grouped import assert_gradients, assert_right
+from testing.machines import MI250X, MI300X, MI355X
 
 
 @pytest.fixture

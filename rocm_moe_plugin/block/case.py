@@ -1,0 +1,186 @@
+"""Operands on which an MoE block is checked and timed."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from ..experts.case import (
+    DISTINCT_TOKENS,
+    MAX_CALLS,
+    OWN_ROUNDING,
+    PICKS_PER_REPLAY,
+    TOLERANCE,
+    sample_weights,
+)
+from ..formats.spec import BLOCK, PLAIN, blocks
+from ..planning.selection import Step
+from ..planning.self_check import SelfCheck, cycled
+from ..planning.timed_case import (
+    CANDIDATE_ROWS,
+    Calls,
+    Margin,
+    Run,
+    TimedCase,
+    clearest,
+    exact_in_fp8,
+    normal,
+)
+from ..topk.case import has_clear_winners, pick_margins
+from ..topk.problem import Routing
+from .dispatch import MoeWeights, run_moe
+from .launch import MoeLaunch
+from .problem import MoeProblem
+from .torch_backend import gate_logits
+
+
+class MoeCheck(SelfCheck):
+    """Random weights and tokens of one shape, and the reference's output.
+
+    The weights have a layer's size, but only a few experts are filled, and the gate favours them.
+    `like_a_model` fills them all and favours none, as timing needs. With `compact`, the experts
+    overlap in memory.
+    """
+
+    def __init__(
+        self,
+        problem: MoeProblem,
+        where: torch.device,
+        layout: str = PLAIN,
+        *,
+        like_a_model: bool = False,
+        compact: bool = False,
+    ) -> None:
+        super().__init__(where)
+        p, routing = problem.experts, problem.routing
+        self._routing, dtype = routing, getattr(torch, p.dtype)
+        routed = p.experts - routing.shared_experts
+        count = routed if like_a_model else min(routed, 2 * p.top_k)
+        filled = [(routed - 1) * i // max(count - 1, 1) for i in range(count)]
+        first = routing.experts - routed  # this rank has the last ones
+
+        # As in the experts' check, x has few bits, so that it is quantised exactly.
+        x = self._signs(4 * DISTINCT_TOKENS, p.hidden) * 1.75
+        halved = self._uniform(len(x), blocks(p.hidden)) < 0.5
+        x = torch.where(halved.repeat_interleave(BLOCK, 1)[:, : p.hidden], x / 2, x)
+        gate = self._normal(routing.experts, p.hidden) * p.hidden**-0.5
+        x[:, 0] = 1.75
+        if not like_a_model:
+            gate[:, 0] = -4
+            gate[[0, *(first + expert for expert in filled)], 0] = 0
+        gate = gate.to(getattr(torch, problem.gate_dtype))
+        bias = (4 + self._normal(len(gate)) / 32).to(
+            getattr(torch, problem.bias_dtype or "float32")
+        )
+
+        every = torch.arange(first + p.experts, dtype=torch.int32, device=where)
+        filled += range(routed, p.experts)
+        w13, w2 = sample_weights(p, layout, None if compact else filled, self._rng)
+        shared = [
+            sample_weights(replace(p, experts=1), own, [0], self._rng)[index].expert(0)
+            for index, own in enumerate(problem.shared_layouts or ())
+        ]
+        biases = [(self._signs(*w.shape[:2]) / 2).to(dtype) for w in (w13, w2) if p.has_bias]
+        self.weights = MoeWeights(
+            gate,
+            bias if routing.has_bias else None,
+            w13,
+            w2,
+            (shared[0], shared[1]) if shared else None,
+            (every - first).clamp_min(-1) if p.global_experts else None,
+            p.activation,
+            *biases,
+        )
+        clear = has_clear_winners(gate_logits(x, gate), self.weights.bias, routing)
+        self._x = x[clear][:DISTINCT_TOKENS].to(dtype)
+        self._expected = self.run("torch", None, self._x)
+
+    def _signs(self, *shape: int) -> torch.Tensor:
+        return (self._uniform(*shape) < 0.5) * 2.0 - 1
+
+    def run(self, backend: str, launch: MoeLaunch | None, x: torch.Tensor) -> torch.Tensor:
+        """Run a backend on these weights."""
+        return run_moe(backend, x, self.weights, self._routing, None, launch)
+
+    def fault(self, backend: str, tokens: int, launch: MoeLaunch | None = None) -> str | None:
+        """Describe what the backend gets wrong at this batch size, or return None."""
+        run = functools.partial(self.run, backend, launch)
+        return self.judge(run, tokens, repeatable=self._can_vary(backend))
+
+    def judge(
+        self,
+        run: Callable[[torch.Tensor], torch.Tensor],
+        tokens: int,
+        tolerance: float = TOLERANCE,
+        *,
+        repeatable: bool = False,
+    ) -> str | None:
+        """Describe what `run(x)` gets wrong, or return None."""
+        return self._compare(
+            lambda: run(cycled(self._x, tokens)),
+            self._expected,
+            tokens,
+            size=f"{tokens} tokens",
+            tolerance=tolerance,
+            repeatable=repeatable,
+        )
+
+
+def block_margins(x: torch.Tensor, weights: MoeWeights, routing: Routing) -> torch.Tensor:
+    """Return by how much each token of x wins its picks."""
+    return pick_margins(gate_logits(x, weights.gate), weights.bias, routing)
+
+
+class TimedMoe(TimedCase):
+    near_ties = 0.25  # an engine may round its logits, its scores and its bias to bf16
+
+    def __init__(self, problem: MoeProblem, layouts: Sequence[str], where: torch.device) -> None:
+        super().__init__(problem, layouts, where)
+        self._problem = problem
+        # Each layout holds the same values, as the checks are seeded alike.
+        self._checks = {
+            layout: MoeCheck(problem, where, layout, like_a_model=True) for layout in layouts
+        }
+        self._check = self._checks[layouts[0]]
+        self._batches = functools.lru_cache(1)(self._new_batches)  # the same for each contender
+        self.engine_operands = (self._check.weights,)
+
+    def runs(self, step: Step, layout: str) -> list[Run]:
+        return [functools.partial(self._checks[layout].run, step.backend, step.launch)]
+
+    def fault(self, run: Run, tokens: int, forms: int, *, ours: bool) -> str | None:
+        return self._check.judge(run, tokens, TOLERANCE if ours else OWN_ROUNDING)
+
+    def _new_batches(self, tokens: int) -> list[tuple[torch.Tensor]]:
+        count = min(max(PICKS_PER_REPLAY // (tokens * self._problem.routing.top_k), 2), MAX_CALLS)
+        return list(itertools.islice(self.inputs(self._problem, tokens, 0, self._rng), count))
+
+    def calls(self, runs: Sequence[Run], tokens: int, form: int) -> Calls:
+        return [functools.partial(runs[0], *batch) for batch in self._batches(tokens)]
+
+    @staticmethod
+    def inputs(
+        problem: MoeProblem, tokens: int, form: int, rng: torch.Generator
+    ) -> Iterator[tuple[torch.Tensor]]:
+        """Yield one x after another. They repeat once every expert has had several picks."""
+        p, count = problem.experts, max(PICKS_PER_REPLAY // (tokens * problem.routing.top_k), 2)
+        return itertools.cycle(
+            (normal(rng, tokens, p.hidden, dtype=p.dtype),) for _ in range(count)
+        )
+
+    @classmethod
+    def probe(
+        cls, problem: MoeProblem, form: int, rng: torch.Generator, margin: Margin | None
+    ) -> tuple[torch.Tensor]:
+        p = problem.experts
+        return (clearest(exact_in_fp8(rng, CANDIDATE_ROWS, p.hidden, p.dtype), margin),)
+
+    @staticmethod
+    def compile(
+        problem: MoeProblem, layout: str, launch: MoeLaunch, tokens: int, where: torch.device
+    ) -> None:
+        MoeCheck(problem, where, layout).fault("triton", tokens, launch)

@@ -1,0 +1,57 @@
+"""An MoE block but for its tensors, and which backends can run it. Needs no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ..experts.problem import BACKENDS as EXPERTS
+from ..experts.problem import ExpertsProblem
+from ..formats.spec import LAYOUTS, PLAIN
+from ..planning.selection import Backend, Backends, Host
+from ..topk.problem import BACKENDS as ROUTERS
+from ..topk.problem import Routing
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeProblem:
+    routing: Routing  # with any shared experts that are stored after the routed ones
+    experts: ExpertsProblem
+    # Of a shared expert in tensors of its own, with the routed experts' format and width.
+    shared_layouts: tuple[str, str] | None = None
+    gate_dtype: str = "bfloat16"
+    bias_dtype: str | None = "float32"
+    max_tokens: int = 8192
+
+    def __post_init__(self) -> None:
+        routing, p = self.routing, self.experts
+        known = routing.experts + routing.shared_experts
+        if (known, routing.columns) != (p.global_experts or p.experts, p.top_k):
+            raise ValueError(f"a router for {routing} does not fit {p}")
+
+    @property
+    def all_experts(self) -> ExpertsProblem:
+        """The experts as the kernels see them, with the shared one as one more pick."""
+        p, more = self.experts, int(self.shared_layouts is not None)
+        known = p.global_experts and p.global_experts + more
+        return replace(
+            p,
+            experts=p.experts + more,
+            top_k=p.top_k + more,
+            global_experts=known,
+            max_tokens=self.max_tokens,
+        )
+
+    def __str__(self) -> str:
+        return f"gate, {self.experts}{', shared expert' if self.shared_layouts else ''}"
+
+
+def _triton_refusal(problem: MoeProblem, layout: str, host: Host) -> str | None:
+    if problem.routing.shared_experts and problem.shared_layouts:
+        return "takes shared experts stacked with the routed ones or apart, but not both"
+    refusal = ROUTERS.refusal("triton", problem.routing, PLAIN, host)
+    return refusal or EXPERTS.refusal("triton", problem.all_experts, layout, host)
+
+
+BACKENDS: Backends[MoeProblem] = Backends(
+    __package__, "fused_moe", [Backend("triton", _triton_refusal, LAYOUTS)]
+)

@@ -1,0 +1,1 @@
+"""The experts' Triton kernels."""

@@ -1,0 +1,243 @@
+"""The expert MLP for a few tokens, in two launches with no sort, no split K and no atomics.
+
+These are GEMV kernels, as `kernels.gemv` describes them.
+
+    gate_up_gemv   a program for each pick and few columns; the terms are chunks of K
+    down_gemv      a program for each token and few columns; the terms are the token's picks
+
+Picks of one expert each read its weights. They run side by side, so the caches serve all but one.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...kernels.fp8 import narrow
+from ...kernels.gemv import fp8_segments, segment_pointers, sum_terms
+from ...kernels.jit import jit_kernel
+from ...kernels.loops.four_bit import four_bit_tile
+from ...kernels.operands import Matrix, Rows
+from ...kernels.tiles import load_indices
+from .activation import activate
+from .operands import Ids, Stack, either, expert_start, global_scale, local_experts
+
+
+class Segments(NamedTuple):
+    """For rows of a weight tile, the part of a weight's row that each one reads."""
+
+    expert: tl.tensor
+    is_shared: tl.tensor
+    n: tl.tensor
+    k: tl.tensor  # where it starts
+
+
+@triton.jit
+def _tile_rows(
+    T: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the tile's rows in the order and shape of its loads: of values, and of scales."""
+    if T.FORMAT == "block" or T.FORMAT == "row":
+        return load_indices(T.BLOCK_N, 256, 128, T.SHUFFLED or T.CDNA)[0], tl.arange(0, T.BLOCK_N)
+    else:
+        row = load_indices(T.BLOCK_N, T.BLOCK_K, T.BLOCK_K, T.CDNA and T.DECODE != "scaled")[0]
+        return row, row
+
+
+@triton.jit
+def _fp8_segments(
+    x: Rows,  # with the offset of a scale for each row of the weight tile
+    w: Stack,
+    values: Segments,
+    scales: Segments,
+    LENGTH: tl.constexpr,
+    SHARED_SHUFFLED: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Return the product of x's rows and FP8 segments, as fp32 [BLOCK_M, BLOCK_N]."""
+    BLOCK_N: tl.constexpr = scales.n.shape[0]
+    SIDE: tl.constexpr = 128 if T.GROUP is None else T.GROUP
+    stride = w.stride
+    if w.shared_stride is not None:
+        stride = either(values.is_shared, w.shared_stride, stride)
+    SHARED_PANEL: tl.constexpr = 16 if SHARED_SHUFFLED else 1
+    panel = 16 if T.SHUFFLED else 1
+    if SHARED_SHUFFLED != T.SHUFFLED:
+        panel = tl.where(values.is_shared, SHARED_PANEL, panel)
+    start = expert_start(values.expert, values.is_shared, w.ptr, w.stride_expert, w.shared_ptr)
+    w_ptrs = segment_pointers(
+        start, values.n, values.k, stride, panel, BLOCK_N, T.SHUFFLED or T.CDNA
+    )
+
+    scale_ptrs = expert_start(
+        scales.expert, scales.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
+    )
+    scale_step = 0 if T.GROUP is None else w.scale_stride_k
+    scale_ptrs += (scales.n if T.GROUP is None else scales.n // T.GROUP) * w.scale_stride_n
+    scale_ptrs += scales.k // SIDE * scale_step
+    return fp8_segments(x, w_ptrs, panel, scale_ptrs, scale_step, LENGTH, SIDE, T)
+
+
+@triton.jit
+def _four_bit_segments(
+    x: Rows,
+    w: Stack,
+    rows: Segments,
+    K: tl.constexpr,
+    LENGTH: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Return the product of x's rows and four-bit segments, without their global scales."""
+    PACKED: tl.constexpr = 2 if T.DECODE == "scaled" else 8
+    stride = K // PACKED if w.stride is None else w.stride
+    ptrs = expert_start(rows.expert, rows.is_shared, w.ptr, w.stride_expert, w.shared_ptr)
+    scale_ptrs = expert_start(
+        rows.expert, rows.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
+    )
+    tile = Matrix(  # a pointer for each row, and so no stride from one to the next
+        ptrs + (rows.n.to(tl.int64) * stride + rows.k // PACKED), 0,
+        scale_ptrs + (rows.n * w.scale_stride_n + rows.k // T.GROUP * w.scale_stride_k),
+        0, w.scale_stride_k, None,
+    )  # fmt: skip
+    STEPS: tl.constexpr = (LENGTH + T.BLOCK_K - 1) // T.BLOCK_K
+    return four_bit_tile(x, tile, tl.zeros((), tl.int32), T.BLOCK_N, 0, STEPS, LENGTH, T)
+
+
+@triton.jit
+def _w13_row(
+    column: tl.tensor, half: tl.tensor, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tensor:
+    """Return the gate's row (half 0) or the up projection's. Past the edge, columns wrap round."""
+    return 2 * (column % WIDTH) + half if INTERLEAVED else half * WIDTH + column % WIDTH
+
+
+@triton.jit
+def _chunk_segments(
+    row: tl.tensor,
+    expert: tl.tensor,
+    is_shared: tl.tensor,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> Segments:
+    """Return gate_up's rows, ordered by chunk, half and column. Spare rows repeat the first."""
+    column, half = tl.program_id(1) * COLUMNS + row % COLUMNS, row // COLUMNS % 2
+    k = row // (2 * COLUMNS) % CHUNKS * (HIDDEN // CHUNKS)
+    return Segments(expert, is_shared, _w13_row(column, half, WIDTH, INTERLEAVED), k)
+
+
+@jit_kernel(do_not_specialize=["x_scale_stride_m", "x_scale_stride_k"])
+def gate_up_gemv_kernel(
+    x_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor,  # None: x is not quantised; for FP8 weights each program does that
+    w: Stack,
+    ids: Ids,
+    h_ptr: tl.tensor,  # [picks, width]: fp32 if `down_gemv` is to quantise it
+    x_scale_stride_m: tl.tensor,
+    x_scale_stride_k: tl.tensor,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    DTYPE: tl.constexpr,  # what products are rounded to
+    CHUNKS: tl.constexpr,
+    COLUMNS: tl.constexpr,  # of h, for each program
+    BLOCK_COLUMNS: tl.constexpr,
+    SHARED: tl.constexpr,  # `T` for the shared expert
+    ACT: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    LENGTH: tl.constexpr = HIDDEN // CHUNKS
+    pick = tl.program_id(0)
+    expert = local_experts(ids, pick, tl.num_programs(0))
+    if expert < 0:
+        return
+
+    is_shared, token, chunk = expert == ids.num_experts, pick // TOP_K, tl.arange(0, T.BLOCK_M)
+    value_row, scale_row = _tile_rows(T)
+    values = _chunk_segments(
+        value_row, expert, is_shared, HIDDEN, WIDTH, CHUNKS, COLUMNS, ACT.INTERLEAVED
+    )
+    scales = _chunk_segments(
+        scale_row, expert, is_shared, HIDDEN, WIDTH, CHUNKS, COLUMNS, ACT.INTERLEAVED
+    )
+    x = Rows(
+        x_ptr + token * HIDDEN, chunk * LENGTH, chunk < CHUNKS,
+        x_scale_ptr, token * x_scale_stride_m + scales.k // 128 * x_scale_stride_k,
+        x_scale_stride_k,
+    )  # fmt: skip
+    if T.FORMAT == "block" or T.FORMAT == "row":
+        product = _fp8_segments(x, w, values, scales, LENGTH, SHARED.SHUFFLED, T)
+    else:
+        product = _four_bit_segments(x, w, values, HIDDEN, LENGTH, T)
+
+    row, output = tl.arange(0, T.BLOCK_N), tl.arange(0, 2 * BLOCK_COLUMNS)  # gate and up alternate
+    term = tl.where(row < 2 * COLUMNS * CHUNKS, row // (2 * COLUMNS), -1)
+    both = sum_terms(product, term, row % COLUMNS * 2 + row // COLUMNS % 2, 2 * BLOCK_COLUMNS)
+    first = tl.program_id(1) * COLUMNS
+    if w.global_scale_ptr is not None:
+        both *= global_scale(w, expert, is_shared)
+    if w.bias_ptr is not None:
+        n = _w13_row(first + output // 2, output % 2, WIDTH, ACT.INTERLEAVED)
+        bias_ptr = w.bias_ptr + expert.to(tl.int64) * 2 * WIDTH
+        both += tl.load(bias_ptr + n, n < tl.where(is_shared, 0, 2 * WIDTH), 0.0).to(tl.float32)
+    gate, up = narrow(both, DTYPE).reshape(BLOCK_COLUMNS, 2).split()
+    h = narrow(activate(gate, up, ACT), h_ptr.dtype.element_ty)
+    column = first + tl.arange(0, BLOCK_COLUMNS)
+    tl.store(h_ptr + pick * WIDTH + column, h, column < tl.minimum(first + COLUMNS, WIDTH))
+
+
+@triton.jit
+def _pick_segments(
+    row: tl.tensor, ids: Ids, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr
+) -> Segments:
+    """Return down's rows, ordered by pick and column. Those of no expert read one row, cached."""
+    pick = tl.program_id(0) * TOP_K + row // COLUMNS % TOP_K
+    expert = local_experts(ids, pick, tl.num_programs(0) * TOP_K)
+    n = tl.where(expert < 0, 0, tl.program_id(1) * COLUMNS) + row % COLUMNS
+    return Segments(tl.maximum(expert, 0), expert == ids.num_experts, n % HIDDEN, 0)
+
+
+@jit_kernel()
+def down_gemv_kernel(
+    h_ptr: tl.tensor,
+    w: Stack,
+    ids: Ids,
+    weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    COLUMNS: tl.constexpr,  # of the output, for each program
+    BLOCK_COLUMNS: tl.constexpr,
+    SHARED: tl.constexpr,  # `T` for the shared expert
+    T: tl.constexpr,
+) -> None:
+    token, slot = tl.program_id(0), tl.arange(0, T.BLOCK_M)
+    picks = token * TOP_K + slot
+    expert = local_experts(ids, picks, (token + 1) * TOP_K)
+    live, is_shared = expert >= 0, expert == ids.num_experts
+    weights = tl.load(weights_ptr + picks, slot < TOP_K, 0.0).to(tl.float32)
+
+    value_row, scale_row = _tile_rows(T)
+    values = _pick_segments(value_row, ids, HIDDEN, TOP_K, COLUMNS)
+    h = Rows(h_ptr, picks * WIDTH, slot < TOP_K, None, 0, 0)
+    if T.FORMAT == "block" or T.FORMAT == "row":
+        scales = _pick_segments(scale_row, ids, HIDDEN, TOP_K, COLUMNS)
+        product = _fp8_segments(h, w, values, scales, WIDTH, SHARED.SHUFFLED, T)
+    else:
+        product = _four_bit_segments(h, w, values, WIDTH, WIDTH, T)
+
+    if w.global_scale_ptr is not None:
+        product *= global_scale(w, tl.maximum(expert, 0), is_shared)[:, None]
+    product = tl.where(live[:, None], product * weights[:, None], 0.0)  # h of no expert is not set
+    row, first = tl.arange(0, T.BLOCK_N), tl.program_id(1) * COLUMNS
+    total = sum_terms(product, row // COLUMNS, row % COLUMNS, BLOCK_COLUMNS)
+    column = first + tl.arange(0, BLOCK_COLUMNS)
+    inside = column < tl.minimum(first + COLUMNS, HIDDEN)
+    if w.bias_ptr is not None:
+        biased = (live & ~is_shared)[:, None] & inside[None, :]
+        bias = tl.load(w.bias_ptr + expert[:, None].to(tl.int64) * HIDDEN + column[None, :], biased)
+        total += tl.sum(tl.where(biased, bias.to(tl.float32) * weights[:, None], 0.0), 0)
+    tl.store(out_ptr + token * HIDDEN + column, narrow(total, out_ptr.dtype.element_ty), inside)

@@ -1,0 +1,285 @@
+"""Launch settings for the Triton experts: a small rule on the device and sizes. Needs no torch.
+
+NVIDIA's rule is fitted to sweeps on Hopper. AMD's is reasoned from wave size, CU count and the
+compiled kernels' registers and LDS (docs/amd.md), and has not been timed.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from ..formats.spec import BLOCK, BLOCK_FP8, WeightFormat, blocks
+from ..kernels.launch import (
+    MAX_COUNTERS,
+    MAX_SPLITS,
+    Launch,
+    four_bit_launch,
+    gains_from_long_steps,
+)
+from ..runtime.device import Device
+
+CHUNK_ELEMENTS = 1 << 29  # of the largest intermediate, which is 1 GiB of bf16
+LARGEST_BUCKET = 8192
+DECODE_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class ExpertsLaunch:
+    """The two GEMMs share `block_m`. `gate_up.splits` is along K for each half; 0 is for none."""
+
+    gate_up: Launch
+    down: Launch
+    search: int = 0  # up to this many picks, each program finds its own tile, with no sort
+    run: int = 1  # column tiles that a program of `down` makes
+    gemv: bool = False  # run `triton_gemv_kernel` instead, with tiles from `triton_gemv_launch`
+
+    def tiles(self, picks: int, experts: int) -> int:
+        return picks if self.search else picks // self.down.block_m + experts
+
+    def column_blocks(self, width: int) -> int:
+        """Return the `gate_up` programs that a tile takes, split-K apart."""
+        return math.ceil(width / self.gate_up.block_n)
+
+
+def bucket(tokens: int) -> int:
+    """Round up to a power of two. Settings depend only on that, so few kernels are compiled."""
+    return min(1 << (tokens - 1).bit_length(), LARGEST_BUCKET)
+
+
+def chunk_tokens(hidden: int, width: int, top_k: int) -> int:
+    """Return how many tokens are done at a time, which bounds the workspace."""
+    return max(1, CHUNK_ELEMENTS // (top_k * max(hidden, width)))
+
+
+def launch_settings(
+    device: Device,
+    tokens: int,
+    experts: int,
+    all_experts: int,
+    hidden: int,
+    width: int,
+    top_k: int,
+    spec: WeightFormat = BLOCK_FP8,
+    w2_spec: WeightFormat | None = None,
+) -> ExpertsLaunch:
+    """Return the launch for a bucket of `tokens`, on a rank with `experts` of `all_experts`."""
+    specs = spec, w2_spec or spec
+    # One token's few tiles of a narrow expert would split K many ways, and sum as many parts.
+    narrow = tokens == 1 and experts == all_experts and width <= 512 and hidden % 1024 == 0
+    if narrow and (device.is_nvidia or (device.is_cdna and spec.is_packed)):
+        return gemv_settings(device, tokens, hidden, width, top_k, *specs)
+    return tile_settings(device, tokens, experts, all_experts, hidden, width, top_k, *specs)
+
+
+def tile_settings(
+    device: Device,
+    tokens: int,
+    experts: int,
+    all_experts: int,
+    hidden: int,
+    width: int,
+    top_k: int,
+    spec: WeightFormat,
+    w2_spec: WeightFormat,
+) -> ExpertsLaunch:
+    """Return the launch that groups each expert's picks into tiles."""
+    picks = tokens * top_k
+    rows = picks / all_experts  # to an expert, on average
+    busy = math.ceil(experts * (1 - (1 - 1 / all_experts) ** picks))
+    if spec.is_packed and w2_spec.is_packed:
+        search = search_length(picks) if tokens <= DECODE_TOKENS and picks <= 512 else 0
+        return _four_bit(device, picks, experts, busy, rows, hidden, width, search)
+
+    search = search_length(picks) if picks <= 256 and rows <= 4 else 0
+    columns = blocks(width)
+    if device.is_nvidia:
+        gate_up, down = _nvidia(device, rows, bool(search), busy * columns)
+        if gate_up.block_m <= 16 and not can_quantize_in_loop(spec):
+            gate_up = replace(gate_up, stages=4)  # small scale blocks make several loads a step
+        elif gate_up.block_m == 16 and (spec != BLOCK_FP8 or width % BLOCK):
+            gate_up = replace(gate_up, stages=3)  # `rowscale_tile` gains more from occupancy
+    elif device.is_amd:
+        gate_up = down = _amd(device, rows)
+        if device.is_cdna and down.block_m == 16:
+            gate_up, down = _cdna_decode(device, down, bool(search), hidden, width, spec, w2_spec)
+    else:  # the interpreter's time goes by steps, not by their size
+        down = Launch(16 if search else 64, BLOCK)
+        gate_up = replace(down, quantizes=bool(search))
+
+    if not can_quantize_in_loop(spec):
+        gate_up = replace(gate_up, quantizes=False)
+
+    # Only NVIDIA's compiler flattens a run's loops. It pays on tall tiles of few steps, if many.
+    spare = busy * math.ceil(rows / down.block_m) * (hidden // BLOCK) // (8 * device.compute_units)
+    run = max(1, min(down.block_m // 8, 32 // columns, spare)) if device.is_nvidia else 1
+    launch = ExpertsLaunch(replace(gate_up, splits=0), down, search, _round_down(run))
+    if gate_up.block_m > 16 or launch.tiles(picks, experts) * columns > MAX_COUNTERS:
+        return launch
+
+    # A few busy tiles leave most of the GPU idle, unless K is split.
+    most = hidden // max(3 * BLOCK, gate_up.block_k)
+    most = min(most, MAX_SPLITS // 2)  # the last to arrive holds both halves' parts
+    splits = min(2 * device.compute_units // (busy * columns), most)
+    return replace(launch, gate_up=replace(launch.gate_up, splits=splits))
+
+
+def gemv_settings(
+    device: Device,
+    tokens: int,
+    hidden: int,
+    width: int,
+    top_k: int,
+    w13: WeightFormat,
+    w2: WeightFormat,
+) -> ExpertsLaunch:
+    """Return the launch that gives each pick programs of its own, which suits a few tokens."""
+    tiles = gate_up_tile(device, hidden, w13), down_tile(device, tokens, hidden, width, top_k, w2)
+    return ExpertsLaunch(*tiles, gemv=True)
+
+
+def search_length(picks: int) -> int:
+    """Return the shortest `search` that covers so many picks."""
+    return max(16, 1 << (picks - 1).bit_length())
+
+
+def can_quantize_in_loop(spec: WeightFormat) -> bool:
+    """Return whether a step of the format's K loop holds the 128 values of x that share a scale."""
+    return spec.quantizes_inputs and spec.group in (None, BLOCK)
+
+
+def takes_long_steps(spec: WeightFormat, n: int, k: int) -> bool:
+    """Return whether `decode_tile` can read a weight in this format, whose halves have n rows."""
+    whole_blocks = spec == BLOCK_FP8 and n % BLOCK == 0
+    return k % BLOCK == 0 and (whole_blocks or (spec.quantizes_inputs and spec.group is None))
+
+
+def _round_down(count: int) -> int:
+    return 1 << (count.bit_length() - 1)
+
+
+def _four_bit(
+    device: Device,
+    picks: int,
+    experts: int,
+    busy: int,
+    rows: float,
+    hidden: int,
+    width: int,
+    search: int,
+) -> ExpertsLaunch:
+    block_m = 16 if rows <= 10 or search else 32 if rows <= 32 else 64
+    gate_up, down = (four_bit_launch(device, block_m, k) for k in (hidden, width))
+    waves = 16 * device.compute_units  # that keep the GPU busy
+    if device.is_nvidia and rows <= 4:  # 8 tokens select mma.sync, which overlaps with decoding
+        few = busy * width * 16 < waves * 128
+        gate_up = Launch(8, 32, warps=1, stages=3, weight_left=True, block_k=256)
+        down = Launch(8, 64, warps=2, stages=3, weight_left=True)
+        if not few and (width % 128 == 0 or busy * width * 4 >= waves * 128):
+            gate_up = replace(gate_up, block_n=128, warps=4)
+        if not few and width <= 512:
+            down = replace(down, block_n=128)
+    steps = math.ceil(width / down.block_k)
+    tiles = busy * math.ceil(rows / down.block_m) * math.ceil(hidden / down.block_n)
+    run = min(
+        max(down.block_m // 4, 2), 8 // steps * down.block_m // 8, tiles * down.warps // (2 * waves)
+    )
+    run = _round_down(max(run, 1)) if device.is_nvidia else 1
+    launch = ExpertsLaunch(replace(gate_up, splits=0), down, search, run)
+
+    columns = launch.column_blocks(width)
+    if gate_up.block_m > 16 or launch.tiles(picks, experts) * columns > MAX_COUNTERS:
+        return launch
+    most = min(hidden // gate_up.block_k // 2, MAX_SPLITS // 2)
+    splits = min(round(waves / (busy * columns * gate_up.warps)), most)
+    even = (
+        n for n in range(splits, 0, -1) if gate_up.steps(hidden) % n == 0 and 3 * n >= 2 * splits
+    )
+    splits = next(even, splits)
+    return replace(launch, gate_up=replace(gate_up, splits=splits))
+
+
+def _nvidia(device: Device, rows: float, search: bool, programs: int) -> tuple[Launch, Launch]:
+    if search and programs <= 3 * device.compute_units:  # all at once
+        tile = Launch(8 if rows <= 2 else 16, BLOCK, stages=3, weight_left=True)
+        return replace(tile, quantizes=True), tile
+    block_m = 16 if rows <= 8 else 32 if rows <= 16 else 64
+    tile = Launch(block_m, BLOCK, stages=3, weight_left=block_m < 64)
+    if not device.facts.has_large_shared_memory:
+        return tile, tile
+    # Two deep pipelines to an SM: a last wave of few programs then still fills the memory bus.
+    deep = replace(tile, stages=6 if block_m == 16 else 4)
+    return deep, deep if block_m == 64 else tile
+
+
+def _cdna_decode(
+    device: Device,
+    tile: Launch,
+    search: bool,
+    hidden: int,
+    width: int,
+    w13: WeightFormat,
+    w2: WeightFormat,
+) -> tuple[Launch, Launch]:
+    """Return the tiles of `gate_up` and `down`, with long steps where the format takes them."""
+    gate_up = down = tile
+    if takes_long_steps(w13, width, hidden) and gains_from_long_steps(device, quantizes=search):
+        # With no sort, `gate_up` quantises, which folding makes cheap.
+        block_m = 8 if search else 16
+        gate_up = replace(tile, block_m=block_m, stages=1, quantizes=search, block_k=256)
+        down = replace(tile, block_m=block_m)
+    if takes_long_steps(w2, BLOCK, width) and gains_from_long_steps(device, quantizes=False):
+        down = replace(down, stages=1, block_k=256)
+    return gate_up, down
+
+
+def _amd(device: Device, rows: float) -> Launch:
+    block_m = 16 if rows <= 8 else 32 if rows <= 24 else 64
+    native = device.has_fp8_matmul(device.fp8)
+    if device.is_cdna and native:
+        return Launch(block_m, BLOCK, warps=8 if block_m == 64 else 4)
+    if device.is_cdna or native:  # each wave on its own 16 rows of the weight
+        return Launch(block_m, BLOCK, warps=8)
+    # RDNA 3 holds each fp16 operand twice, so a wave has registers for only 16 x 16.
+    if block_m == 16:  # with the weight on the right, per-channel FP8 spills
+        return Launch(16, BLOCK, warps=8, weight_left=True)
+    return Launch(32, BLOCK, warps=16)
+
+
+def chunk_counts(k: int, spec: WeightFormat, most: int) -> list[int]:
+    """Return the numbers of equal chunks, up to `most`, that cut no scale group or load of K."""
+    unit = BLOCK if spec.quantizes_inputs else max(spec.group or 0, 32)
+    return [count for count in range(1, most + 1) if count == 1 or k % (count * unit) == 0]
+
+
+def gemv_columns(tile: Launch, rows_each: int, spec: WeightFormat) -> int:
+    """Return how many outputs a tile makes. Four-bit scales are best loaded four rows at a time."""
+    columns = tile.block_n // rows_each
+    return columns - columns % 4 if spec.is_packed and columns > 4 else columns
+
+
+def gate_up_tile(device: Device, hidden: int, spec: WeightFormat) -> Launch:
+    """Return the tile of `gate_up_gemv`. Its `splits` are the chunks of K."""
+    chunks = chunk_counts(hidden, spec, 16 if device.is_amd else 8)[-1]
+    return _tile(device, chunks, hidden // chunks, spec, splits=chunks)
+
+
+def down_tile(
+    device: Device, tokens: int, hidden: int, width: int, top_k: int, spec: WeightFormat
+) -> Launch:
+    """Return the tile of `down_gemv`."""
+    tile = _tile(device, top_k, width, spec)
+    if device.is_gpu and tokens * top_k * hidden < 2 * device.compute_units * tile.block_n:
+        tile = replace(tile, block_n=64)
+    # A stage that a short K never fills only takes LDS. With many programs, they overlap instead.
+    return replace(tile, stages=max(min(tile.stages, tile.steps(width) - (tokens > 4)), 1))
+
+
+def _tile(device: Device, terms: int, k: int, spec: WeightFormat, splits: int = 1) -> Launch:
+    block_m = max(8 if device.is_nvidia else 16, 1 << (terms - 1).bit_length())
+    block_k = 256 if spec.is_packed and k % 256 == 0 else BLOCK
+    if not device.is_gpu:  # the interpreter's time depends on the number of programs
+        return Launch(block_m, 1024, splits, weight_left=True, quantizes=True, block_k=block_k)
+    block_n = 128 if device.is_nvidia or (device.is_cdna and spec.quantizes_inputs) else 64
+    stages = 3 if device.is_nvidia else 2
+    return Launch(block_m, block_n, splits, 4, stages, True, quantizes=True, block_k=block_k)

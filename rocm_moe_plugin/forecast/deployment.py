@@ -1,0 +1,203 @@
+"""A model on a machine under an engine, planned as serving would, with no server and no check."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..aiter_tables.installed import AiterTables
+from ..cli.engines import ENGINES
+from ..experts.problem import ExpertsProblem
+from ..formats.spec import BLOCK_FP8, WeightFormat
+from ..gemm.linear.problem import LinearProblem
+from ..measure.race.cache import RaceCache
+from ..measure.race.race import Race
+from ..models.allow_list import keep_plain_reason
+from ..models.shard import ExpertsShape, Shard, SharedExperts, SharedLayout
+from ..operators import OPERATORS
+from ..planning.operator import Context, Operator
+from ..planning.report import Entry, counted, left_to_engine
+from ..planning.selection import EngineKernel, Host, Plan
+from ..planning.tuning import Tuning
+from ..runtime.device import Device
+from ..runtime.libraries import installed_versions
+from ..settings import Settings
+from ..topk.problem import RouterProblem
+from .policy import Policy, ServerFacts
+
+Problems = dict[tuple[str, Any], list[str]]  # by an operator's name and a problem, its layers
+
+
+@dataclass(frozen=True)
+class Work:
+    """One problem, and the layers that share it. It can be sent to a child process."""
+
+    operator_name: str
+    problem: Any
+    layers: tuple[str, ...]
+    engine: EngineKernel | None = (
+        None  # of a fused block or norm, which follows from its neighbours
+    )
+
+    @property
+    def operator(self) -> Operator[Any]:
+        return OPERATORS[self.operator_name]
+
+    @property
+    def format(self) -> WeightFormat | None:
+        """The format of its weights. A router has none."""
+        return getattr(self.problem, "format", None)
+
+    @property
+    def layer_names(self) -> str:
+        """The layers in a few words, like "shared_experts.down_proj x58"."""
+        if self.operator_name not in ("linear", "norm_quant"):
+            return counted(len(self.layers), "layer")
+        names = dict.fromkeys(layer.split(".", 4)[-1] for layer in self.layers)
+        return f"{'/'.join(names)} x{len(self.layers)}"
+
+    def __str__(self) -> str:
+        return self.operator.title(self.problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """What a command knows of a server, except its GPU. It can be sent to a child process."""
+
+    engine: str | None  # its package
+    aiter_off: str | None
+    settings: Settings
+    tuning: Tuning
+    architecture: str
+    tp: int
+    ep: int
+    quant_method: str = "fp8"
+    four_bit_inputs: bool = False
+    experts: ExpertsShape | None = None
+    shared: SharedExperts = field(default_factory=SharedExperts)
+
+    @property
+    def policy(self) -> Policy:
+        """The engine's policy, or vLLM's if no engine takes part."""
+        return ENGINES[self.engine or "vllm"]
+
+    def server(self, host: Host) -> ServerFacts:
+        fused = self.shared.fusable if self.shared_layout(host) == "fused" else 0
+        return replace(self._unfused(host), shared_experts=fused)
+
+    def shared_layout(self, host: Host) -> SharedLayout:
+        return self.policy.shared_layout(self.shared, self._unfused(host))
+
+    def _unfused(self, host: Host) -> ServerFacts:
+        return ServerFacts(
+            host=host,
+            settings=self.settings,
+            environ={**os.environ, self.policy.aiter_flag: "0" if self.aiter_off else "1"},
+            architecture=self.architecture,
+            tp=self.tp,
+            ep=self.ep,
+            quant_method=self.quant_method,
+            four_bit_inputs=self.four_bit_inputs,
+            experts=self.experts,
+        )
+
+    def works(self, problems: Problems, host: Host) -> list[Work]:
+        """Return a model's problems as this engine would pose them."""
+        posed, server = defaultdict(list), self.server(host)
+        for (operator, problem), layers in problems.items():
+            for layer in layers:
+                adapted = self.policy.problem(operator, problem, layer, server)
+                posed[operator, adapted].append(layer)
+        return [self._as_sent(Work(*key, tuple(layers)), host) for key, layers in posed.items()]
+
+    def _as_sent(self, work: Work, host: Host) -> Work:
+        """Return experts with FP8 input, if vLLM's data-parallel ranks send each other that."""
+        if self.ep <= self.tp or work.operator_name != "experts" or work.format != BLOCK_FP8:
+            return work
+        engine = self.engine_kernel(work, host)
+        if isinstance(engine, str) or engine.is_aiter:
+            return work
+        return replace(work, problem=replace(work.problem, quantized_input=True))
+
+    def engine_kernel(self, work: Work, host: Host) -> EngineKernel | str:
+        """Return what the engine would run, or why the layers are left to it."""
+        if work.engine:
+            return work.engine
+        measured = work.operator.measurement(work.problem, self.tuning, host.device)
+        server = replace(self.server(host), timed=measured.engine_kernel if measured else None)
+        return self.policy.kernel(work.operator_name, work.problem, server)
+
+    def switched_off(self, operator: str, host: Host) -> str | None:
+        return self.policy.switched_off(operator, self.settings, self.server(host).environ)
+
+    def before_race(self, work: Work, host: Host, tables: AiterTables) -> tuple[Plan | None, Entry]:
+        """Return the plan, if the plugin makes one, and its entry, by the rules and tuning file."""
+        operator = work.operator
+        engine = self.switched_off(operator.name, host) or self.engine_kernel(work, host)
+        if isinstance(engine, str):
+            return None, left_to_engine(operator.name, str(work.problem), engine)
+        prefer = self.settings.preferred(operator.name)
+        races = self.settings.autotune and host.device.is_gpu
+        context = Context(host, tables, engine, prefer, {}, self.tuning, races)
+        return operator.conclude(work.problem, operator.choose(work.problem, context), context)
+
+    def forecast(self, work: Work, host: Host, tables: AiterTables) -> tuple[Plan | None, Entry]:
+        """Return the plan, if the plugin makes one, and the start-up report's entry.
+
+        A remembered race is followed. The plan names contenders if any race is still to be run.
+        """
+        plan, entry = self.before_race(work, host, tables)
+        engine = self.engine_kernel(work, host)
+        if plan and plan.contenders and isinstance(engine, EngineKernel):
+            race = Race(work.operator, work.problem, plan, engine)
+            remembered = RaceCache(self.settings.cache, host, self.policy.package).read()
+            if any(results := race.recall(remembered, host.device)) or not race.pending(None):
+                # A form of input with no result is unused by this engine.
+                forms = [results[0], *filter(None, results[1:])]
+                left = plan.contenders if any(map(race.pending, forms)) else ()
+                plan = replace(race.outcome(forms), contenders=left)
+                entry = race.amend(entry, forms, None)
+        return plan, entry
+
+    def tuning_notes(self, host: Host) -> list[str]:
+        warnings = self.tuning.warnings(host.device, installed_versions(), OPERATORS)
+        return [f"ROCM_MOE_TUNING: {warning}" for warning in warnings]
+
+
+def problems(shard: Shard, device: Device, tokens: int, copies: int = 1) -> Problems:
+    """Return the shard's problems, linears first: a server loads and compiles in that order.
+
+    The experts take the tokens of all the data-parallel `copies` of the other layers.
+    """
+    found: Problems = defaultdict(list)
+    for (n, k), layers in shard.linears.items():
+        for layer in layers:
+            linear = LinearProblem(
+                n=n,
+                k=k,
+                fp8=device.fp8,
+                out_dtype=shard.dtype,
+                max_tokens=tokens,
+                keep_plain=keep_plain_reason(shard.architecture, layer, shard.num_layers),
+                has_bias=layer in shard.biased,
+            )
+            found["linear", linear].append(layer)
+    if (routing := shard.routing) is None:
+        return found
+    every_expert = routing.experts + shard.fused_experts
+    for shape, layers in shard.experts.items():
+        experts = ExpertsProblem(
+            **vars(shape),
+            top_k=routing.top_k + shard.fused_experts,
+            fp8=device.fp8,
+            dtype=shard.dtype,
+            max_tokens=tokens * copies,
+            global_experts=every_expert if shape.experts < every_expert else None,
+        )
+        found["experts", experts] = layers
+    for layers in shard.routers.values():
+        grouped = shard.config.family.grouped_router or routing.num_groups > 1
+        found["router", RouterProblem(routing=routing, max_tokens=tokens, grouped=grouped)] = layers
+    return found

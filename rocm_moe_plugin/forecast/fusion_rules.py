@@ -1,0 +1,140 @@
+"""When a block, or a norm and a quantiser, may be fused. Needs no engine or torch."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..block.problem import MoeProblem
+from ..formats.spec import BLOCK_FP8
+from ..norm_quant.problem import NormQuantProblem
+from ..planning.selection import ENGINE, EngineKernel, Plan
+from ..settings import Settings
+
+SHAPE = "gate, router and experts"  # in the report, for a block that is not planned
+UNMEASURED = "nothing shows it to be faster than the kernels that it would replace"
+SHARED_APART = "the shared expert is not a block-FP8 expert of the routed ones' size"
+
+_QKV = "fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa", "qkv_proj", "q_proj", "kv_a_proj_with_mqa"
+_READERS = {  # by a norm's name, the paths from its parent to the linears that may read it
+    "input_layernorm": tuple(f"self_attn.{name}" for name in _QKV),
+    "q_a_layernorm": ("q_b_proj",),
+    "post_attention_layernorm": ("mlp.gate_up_proj",),
+}
+NORMS = "input_layernorm", "self_attn.q_a_layernorm", "post_attention_layernorm"  # in a layer
+LINEAR_NOT_SERVED = "the linear that it feeds is left to the engine"
+
+
+class Part(NamedTuple):
+    """A layer of the block, with the plan that it has before the race."""
+
+    problem: Any
+    plan: Plan
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether we know how its weights are laid out."""
+        return self.plan.shared or self.plan.backend != ENGINE
+
+    @property
+    def may_be_ours(self) -> bool:
+        return self.plan.backends != {ENGINE} or bool(self.plan.contenders)
+
+
+class Parts(NamedTuple):
+    """A block's layers. One that the plugin has not planned is None."""
+
+    router: Part | None
+    experts: Part | None
+    shared: Sequence[Part | None] = ()  # the two linears of a shared expert that is to be fused
+    gate_dtype: str = "bfloat16"
+
+
+class Block(NamedTuple):
+    problem: MoeProblem
+    kernel: EngineKernel
+
+
+def block_problem(parts: Parts, settings: Settings) -> Block | str:
+    """Return the block's problem and what runs without it, or why its layers must run apart."""
+    router, experts = parts.router, parts.experts
+    named = settings.preferred("block")
+    if not (experts and experts.is_readable and (named or experts.may_be_ours)):
+        return "its experts are left to the engine"
+    if router is None:
+        return "its router is left to the engine"
+    p, shared = experts.problem, [part for part in parts.shared if part and part.is_readable]
+    shapes = [(part.problem.n, part.problem.k) for part in shared]
+    if parts.shared and p.format != BLOCK_FP8:
+        return SHARED_APART
+    if len(shared) < len(parts.shared):
+        return "its shared expert is left to the engine"
+    if shared and shapes != [(2 * p.width, p.hidden), (p.hidden, p.width)]:
+        return SHARED_APART
+    for operator in ("router", "experts", "linear")[: 3 if shared else 2]:
+        if settings.preferred(operator) not in (None, "triton") and not named:
+            return f"ROCM_MOE_{operator.upper()}={settings.mode(operator)}"
+
+    routing = router.problem.routing
+    problem = MoeProblem(
+        routing=replace(routing, shared_experts=p.top_k - routing.top_k),
+        experts=p,
+        shared_layouts=(shared[0].plan.layout, shared[1].plan.layout) if shared else None,
+        gate_dtype=parts.gate_dtype,
+        bias_dtype=router.problem.bias_dtype,
+        max_tokens=p.max_tokens,
+    )
+    plans = [part.plan for part in (router, experts, *shared)]
+    all_ours = all(plan.backends == {"triton"} and not plan.tuned for plan in plans)
+    keep = None if all_ours else UNMEASURED
+    kernel = EngineKernel("the unfused block", keep=keep, layout=experts.plan.layout, prepares=True)
+    return Block(problem, kernel)
+
+
+def rescaled(block: Block, factor: float, *, shared_too: bool) -> Block:
+    """Return a block that also applies a factor which the engine applies after its router."""
+    routing = block.problem.routing
+    shared_weight = routing.shared_weight * (factor if shared_too else 1)
+    routing = replace(routing, scale=routing.scale * factor, shared_weight=shared_weight)
+    return block._replace(problem=replace(block.problem, routing=routing))
+
+
+class Readers(NamedTuple):
+    """Where a norm stands in its model."""
+
+    linears: list[str]
+    has_residual: bool
+    has_indexer: bool  # sparse attention's, which reads the norm too
+
+
+class Norm(NamedTuple):
+    """The facts on which an engine's policy decides whether to fuse a norm."""
+
+    problem: NormQuantProblem
+    readers: Readers
+    epsilon: float | None
+    unusual: str | None  # its class, unless it is a plain RMSNorm
+    weight_dtype: str
+
+    def kind_refusal(self) -> str | None:
+        return self.unusual and f"this {self.unusual} is not a plain RMSNorm"
+
+
+def readers_of(name: str, modules: Container[str]) -> Readers | None:
+    """Return the readers of the module `name`, if it is a norm that feeds a linear."""
+    parent, _, own = name.rpartition(".")
+    paths = (f"{parent}.{path}" for path in _READERS.get(own, ()))
+    if not (linears := [path for path in paths if path in modules]):
+        return None
+    has_indexer = f"{linears[0].rpartition('.')[0]}.indexer" in modules
+    return Readers(linears, own != "q_a_layernorm", has_indexer)
+
+
+def feeding_norms(model: Any) -> Iterator[tuple[str, Any, Readers]]:
+    """Yield the name, module and readers of each norm of a loaded model that feeds a linear."""
+    modules, seen = dict(model.named_modules(remove_duplicate=False)), set()
+    for name, module in modules.items():
+        if module not in seen and (readers := readers_of(name, modules)):
+            seen.add(module)
+            yield name, module, readers

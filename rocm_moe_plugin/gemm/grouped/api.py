@@ -1,0 +1,75 @@
+"""The public grouped GEMM."""
+
+from __future__ import annotations
+
+from numbers import Integral
+
+import torch
+
+from ...formats.spec import UNQUANTIZED
+from ...formats.weight import UnquantizedWeight, Weight
+from ...runtime.tensors import FLOATS, HALVES, INTEGERS, check_tensor
+from . import ops
+from .problem import BACKENDS
+
+
+def grouped_gemm(
+    x: torch.Tensor,
+    weight: torch.Tensor | Weight,
+    group_sizes: torch.Tensor,
+    *,
+    num_cu: int | None = None,
+    backend: str | None = None,
+) -> torch.Tensor:
+    """Return each run of `group_sizes[g]` rows of `x` [M, K] times `weight[g].T`, as [M, N].
+
+    `weight` [G, N, K] is a tensor of x's 16-bit type, with gradients for both, or comes from
+    a `prepare_*weight` function. Rows past the sum of the sizes come out as zero; a
+    negative size counts as 0, and groups are cut off at the last row. `num_cu` caps the compute
+    units that the product uses. `backend=None` chooses; a named backend runs or raises.
+    """
+    weight = _checked(weight)
+    data, (groups, _, k), quantized = weight.data, weight.shape, weight.spec != UNQUANTIZED
+    takes = FLOATS if weight.spec.quantizes_inputs else HALVES if quantized else [data.dtype]
+    check_tensor("x", x, takes, device=data.device)
+    if x.dim() != 2 or x.shape[1] != k:
+        raise ValueError(f"x must have shape (M, {k}) for this weight; got {tuple(x.shape)}")
+    if quantized and x.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "x requires a gradient, which a quantised weight does not give; "
+            "pass weight.dequantize().to(x.dtype), or x.detach()"
+        )
+    check_tensor("group_sizes", group_sizes, INTEGERS, shape=(groups,), device=data.device)
+    if num_cu is not None:
+        if isinstance(num_cu, bool) or not isinstance(num_cu, Integral):
+            raise TypeError(f"num_cu must be None or an int; got {num_cu!r}")
+        if (num_cu := int(num_cu)) < 1:
+            raise ValueError(f"num_cu must be at least 1; got {num_cu}")
+    BACKENDS.check_name(backend)
+
+    if quantized:
+        with torch.no_grad():  # a hand-built weight may hold parameters
+            return ops.quantized_op(
+                x, weight.spec.name, *weight.flatten(), group_sizes, num_cu, backend
+            )
+    if (
+        not torch.compiler.is_compiling()
+        and ops.chosen(x, weight, num_cu, backend) == "primus_turbo"
+    ):
+        return ops.run(x, weight, group_sizes, num_cu, backend)  # it has its own autograd
+    return ops.grouped_gemm_op(x, data, group_sizes, num_cu, backend)
+
+
+def _checked(weight: torch.Tensor | Weight) -> Weight:
+    if isinstance(weight, torch.Tensor) and weight.dtype in HALVES:
+        weight = UnquantizedWeight(weight)
+    if not isinstance(weight, Weight):
+        raise TypeError(
+            "weight must be a bfloat16 or float16 tensor, or come from prepare_weight, "
+            "prepare_channel_weight, prepare_int4_weight or prepare_fp4_weight; "
+            f"got {getattr(weight, 'dtype', type(weight).__name__)}"
+        )
+    if len(weight.shape) != 3 or 0 in weight.shape:
+        raise ValueError(f"weight must have shape (G, N, K), none of them 0; got {weight.shape}")
+    weight.check("weight")
+    return weight

@@ -1,0 +1,64 @@
+"""The grouped GEMM's backends and their guards. Needs no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...formats.spec import BLOCK, BLOCK_FP8, LAYOUTS, UNQUANTIZED, WeightFormat
+from ...planning.selection import Backend, Backends, Host
+from ..linear.problem import MAX_K
+
+PRIMUS_TURBO_ARCHS = ("gfx942", "gfx950")
+PRIMUS_TURBO_BLOCKSCALE = "primus_turbo.triton.grouped_gemm.grouped_gemm_fp8_kernel"
+MAX_GROUPS = 1 << 14  # a program holds all their sizes in registers
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedProblem:
+    groups: int
+    n: int
+    k: int
+    format: WeightFormat
+    fp8: str | None = None
+    dtype: str = "bfloat16"
+    capped: bool = False  # by num_cu
+
+    def __str__(self) -> str:
+        return f"{self.groups} groups of {self.n}x{self.k}, {self.format}"
+
+
+def _primus_turbo_refusal(problem: GroupedProblem, layout: str, host: Host) -> str | None:
+    device = host.device
+    if device.arch not in PRIMUS_TURBO_ARCHS:
+        return f"needs {' or '.join(PRIMUS_TURBO_ARCHS)}, not {device.arch}"
+    if problem.format not in (UNQUANTIZED, BLOCK_FP8):
+        return f"has no {'W4A16' if problem.format.is_packed else problem.format} kernel"
+    if problem.groups == 1:
+        return "ignores the size of a lone group"
+    if problem.format == BLOCK_FP8:
+        if problem.capped:
+            return "its block-scale kernel ignores num_cu"
+        if problem.fp8 != device.fp8:
+            return f"needs {device.fp8} weights on {device.arch}, not {problem.fp8}"
+        if problem.n % BLOCK or problem.k % BLOCK or problem.dtype == "float32":
+            return f"needs 16-bit input, and N and K to be multiples of {BLOCK}"
+        return host.missing(f"{PRIMUS_TURBO_BLOCKSCALE}.grouped_gemm_fp8_blockwise_triton_kernel")
+    return host.missing("primus_turbo.pytorch.ops.grouped_gemm")
+
+
+def _triton_refusal(problem: GroupedProblem, layout: str, host: Host) -> str | None:
+    if problem.groups >= MAX_GROUPS:
+        return f"takes fewer than {MAX_GROUPS} groups, not {problem.groups}"
+    if max(problem.n, problem.k) >= MAX_K:
+        return f"takes N and K below {MAX_K}"
+    return host.triton_refusal()
+
+
+BACKENDS: Backends[GroupedProblem] = Backends(
+    __package__,
+    "grouped_gemm",
+    [
+        Backend("primus_turbo", _primus_turbo_refusal),
+        Backend("triton", _triton_refusal, LAYOUTS),
+    ],
+)

@@ -1,0 +1,1 @@
+"""The FP8 block-scale linear."""

@@ -1,0 +1,97 @@
+"""Torch tensors as the shared kernels take them: quantised inputs, and weights of any format."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ..formats.spec import PLAIN, blocks
+from ..formats.weight import Weight
+from ..kernels.operands import Tile
+from ..kernels.product import WeightKind
+from ..kernels.quantize import quantize_kernel
+from ..runtime import device
+from ..runtime.tensors import dense_rows, dtype_name
+
+Constants = dict[str, Any]
+MAX_ROW_STRIDE = 1 << 21
+
+QUANTIZE_ROWS = 16
+
+
+def kind_of(weight: Weight) -> WeightKind:
+    return WeightKind(
+        weight.spec, dtype_name(weight.data.dtype), weight.layout, weight.small_scales
+    )
+
+
+def weight_arguments(weight: Weight, tile: Tile) -> tuple[Any, ...]:
+    """Return a stack's values, scales and global scales (or None), and their strides.
+
+    Those are the values' between matrices and between rows, and the scales' three.
+    """
+    parts = weight.parts()
+    data, scale, global_scale = weight.data, parts["scale"], parts.get("global_scale")
+    if not _is_addressable(weight):  # it was built by hand
+        data = data.clone(memory_format=torch.contiguous_format)
+    if tile.FORMAT == "block" or _span(scale) >= 1 << 31:
+        scale = scale.contiguous()
+    if weight.spec.is_packed:
+        data = data.view(torch.uint8 if tile.DECODE == "scaled" else torch.int32)
+    data = as_operand(data, tile.NATIVE)
+    dense_words = weight.spec.is_packed and data.stride(1) == data.shape[2]
+    strides = data.stride(0), None if dense_words else data.stride(1), *scale.stride(), 1
+    return data, scale, None if global_scale is None else global_scale.contiguous(), *strides[:5]
+
+
+def _span(stack: torch.Tensor) -> int:
+    """Return the offset from a matrix's first element to its last."""
+    return sum((n - 1) * step for n, step in zip(stack.shape[1:], stack.stride()[1:], strict=True))
+
+
+def _is_addressable(weight: Weight) -> bool:
+    """Whether the kernels can read the values where they lie, with 32-bit offsets in a tile."""
+    data = weight.data
+    matrices, rows, columns = data.stride()
+    if columns != 1 or rows >= MAX_ROW_STRIDE:
+        return False
+    if weight.layout != PLAIN:
+        return rows == data.shape[2]
+    in_words = (matrices | rows | int(data.storage_offset())) * data.itemsize % 4 == 0
+    return in_words or not weight.spec.is_packed
+
+
+def quantize(
+    x: torch.Tensor, dtype: torch.dtype, *, column_major: bool = False, gated: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantise x [M, K] or, if `gated`, silu(x[:, :K]) * x[:, K:] of x [M, 2K]."""
+    x = dense_rows(x)
+    m, k = x.shape[0], x.shape[1] // (2 if gated else 1)
+    q = x.new_empty((m, k), dtype=dtype)
+    strides = (1, m) if column_major else (blocks(k), 1)
+    scale = x.new_empty_strided((m, blocks(k)), strides, dtype=torch.float32)
+    if m and k:
+        constants = _quantize_constants(x.device, dtype, gated)
+        target, programs = as_operand(q, constants["NATIVE"]), -(-m // QUANTIZE_ROWS) * blocks(k)
+        quantize_kernel[(programs,)](x, target, scale, m, k, x.stride(0), *strides, **constants)
+    return q, scale
+
+
+@functools.cache
+def _quantize_constants(where: torch.device, dtype: torch.dtype, gated: bool) -> dict[str, object]:
+    return conversion(device.describe(where), dtype) | {"GATED": gated, "BLOCK_M": QUANTIZE_ROWS}
+
+
+@functools.cache
+def conversion(gpu: device.Device, dtype: torch.dtype) -> dict[str, object]:
+    """Return the constants of a kernel that makes FP8 and does not multiply it."""
+    fp8 = dtype_name(dtype)
+    # Triton converts in software for Radeons, at several times the cost of our conversion.
+    return {"FP8": fp8, "NATIVE": gpu.has_fp8_matmul(fp8) and (gpu.is_cdna or not gpu.is_amd)}
+
+
+def as_operand(tensor: torch.Tensor, native: object) -> torch.Tensor:
+    """Return a tensor as a kernel takes it: FP8 as bytes, unless the GPU has a `native` FP8."""
+    return tensor if native or tensor.itemsize > 1 else tensor.view(torch.uint8)

@@ -1,0 +1,1 @@
+"""The Triton code that operators share, and its launch settings. Nothing here imports torch."""

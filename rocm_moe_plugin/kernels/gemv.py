@@ -1,0 +1,89 @@
+"""FP8 products for one token, with no split-K and no atomics.
+
+One token uses one of the matrix unit's 8 or 16 input rows. A GEMV kernel fills the others with
+terms of the same sum, gives each term rows of the weight tile, and keeps the product's diagonal
+blocks. So a workgroup has a whole tile of loads in flight, and yet finishes its outputs alone.
+
+A row of the tile is a *segment*: part of one row of a weight. The linear's terms are chunks of K.
+"""
+
+import triton
+import triton.language as tl
+
+from .fp8 import quantize_rows
+from .operands import Rows
+from .tiles import _widen_operands, load_indices, unshuffled
+
+
+@triton.jit
+def segment_pointers(
+    w_ptr: tl.tensor,  # one, or one for each row of the tile
+    n: tl.tensor,  # for each row of the tile, its row of the weight
+    k: tl.tensor,  # and where in that row it starts
+    stride: tl.tensor,
+    panel: tl.tensor,  # rows whose 16-byte pieces alternate in memory: 16 if shuffled, or else 1
+    BLOCK_N: tl.constexpr,
+    BY_LANE: tl.constexpr,
+) -> tl.tensor:
+    """Return pointers to the segments' first 128 values, as `load_indices` arranges them."""
+    inner, index = n & (panel - 1), load_indices(BLOCK_N, 256, 128, BY_LANE)[1]
+    # Rows first: one 64-bit offset for each value would take more than twice the registers.
+    rows = w_ptr + ((n - inner).to(tl.int64) * stride + (inner * 16 + k * panel))
+    return rows + (index // 16 * 16 * panel + index % 16)
+
+
+@triton.jit
+def fp8_segments(
+    x: Rows,  # with the offset of a scale for each row of the weight tile
+    w_ptrs: tl.tensor,
+    panel: tl.tensor,
+    scale_ptrs: tl.tensor,  # [BLOCK_N], of each segment's first scale
+    scale_step: tl.tensor,
+    LENGTH: tl.constexpr,
+    SIDE: tl.constexpr,  # values to a scale, up to 128
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Return the product of x's rows and FP8 segments, as fp32 [BLOCK_M, BLOCK_N]."""
+    BLOCK_N: tl.constexpr = scale_ptrs.shape[0]
+    BY_LANE: tl.constexpr = T.SHUFFLED or T.CDNA
+    k, w_k = tl.arange(0, 128)[None, :], load_indices(BLOCK_N, 256, 128, BY_LANE)[1]
+    acc = tl.zeros((BLOCK_N, x.offsets.shape[0]), tl.float32)
+    for step in tl.range((LENGTH + 127) // 128, num_stages=T.STAGES):
+        left, live = LENGTH - step * 128, x.live[:, None]
+        if LENGTH % 128:
+            live &= k < left
+            tile = tl.load(w_ptrs + step * 128 * panel, w_k < left, 0.0)
+        else:
+            tile = tl.load(w_ptrs + step * 128 * panel, cache_modifier=".cg" if T.CDNA else "")
+        if BY_LANE:
+            tile = unshuffled(tile)
+        q = tl.load(x.ptr + step * 128 + (x.offsets[:, None] + k), live, 0.0)
+        if x.scale_ptr is None:
+            q, x_scale = quantize_rows(q, T.FP8, T.NATIVE)
+        else:
+            x_scale = tl.load(x.scale_ptr + step * x.scale_stride + x.scale_offsets)
+
+        for group in tl.static_range(128 // SIDE):
+            a, b = q, tile
+            if SIDE < 128:
+                a = tl.where(k // SIDE == group, q.to(tl.uint8, bitcast=True), 0)
+                a = a.to(tl.uint8).to(q.dtype, bitcast=True)
+            if not T.NATIVE:
+                a, b = _widen_operands(a, b, T.FP8, W_SKIPS_LDS=T.CDNA)
+            index = tl.minimum(step * (128 // SIDE) + group, (LENGTH - 1) // SIDE)
+            scale = tl.load(scale_ptrs + index * scale_step)
+            if x.scale_ptr is None:
+                acc += tl.dot(b, a.T) * (scale[:, None] * x_scale[None, :])
+            else:
+                acc += tl.dot(b, a.T) * (scale * x_scale)[:, None]
+    return acc.T
+
+
+@triton.jit
+def sum_terms(
+    product: tl.tensor, term: tl.tensor, output: tl.tensor, OUTPUTS: tl.constexpr
+) -> tl.tensor:
+    """Return the sums [OUTPUTS] to which each column j adds product[term[j], j] at output[j]."""
+    own = tl.where(tl.arange(0, product.shape[0])[:, None] == term[None, :], product, 0.0)
+    wanted = tl.arange(0, OUTPUTS)[:, None] == output[None, :]
+    return tl.sum(tl.where(wanted, tl.sum(own, 0)[None, :], 0.0), 1)

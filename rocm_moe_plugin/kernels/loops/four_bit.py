@@ -1,0 +1,260 @@
+"""The K loop for four-bit weights as checkpoints pack them, with 16-bit activations.
+
+Its speed is set by the instructions that it takes to turn a weight into a 16-bit float. So values
+are decoded two at a time, in the halves of a 32-bit word, in the registers that feed the matrix
+unit. `DECODE` says what the GPU offers for that:
+
+    "bf16"    multiplication of bf16 pairs (NVIDIA)
+    "fp32"    no bf16 arithmetic: values are scaled in fp32 and cut to bf16 (AMD, the interpreter)
+    "scaled"  an instruction that converts and scales MXFP4, by `tl.dot_scaled` (gfx950)
+
+bf16 holds any e2m1 value times any scale exactly. An INT4 value times its scale is rounded to the
+activations' type, to nearest even, as compressed-tensors rounds it.
+"""
+
+import triton
+import triton.language as tl
+
+from ..fp8 import dot_16_bit, narrow, widen
+from ..operands import Matrix, Rows
+from ..tiles import load_indices
+
+# With "bf16" decoding, weights come out 2^HEADROOM too small, so that their scales have
+# room for the power of two that subnormal values lack. The accumulator makes up for it.
+HEADROOM = tl.constexpr(32)
+
+
+@triton.jit
+def _as_half(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return the 16-bit floats in the low halves of int32 `bits`."""
+    return bits.to(tl.int16).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _times(tile: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    # By way of fp32: Triton rounds a bf16 constant to six decimal places.
+    return tile * tl.full(tile.shape, FACTOR, tl.float32).to(tile.dtype)
+
+
+@triton.jit
+def _pair(
+    word: tl.tensor, PAIR: tl.constexpr, FORMAT: tl.constexpr, HALF: tl.constexpr
+) -> tl.tensor:
+    """Return values PAIR and PAIR + 4 of a word's eight, as two floats of type HALF in an int32.
+
+    An INT4 code is only masked, and read as a subnormal: 16 times larger if PAIR is odd. An e2m1
+    code has its exponent put at the bottom of the wider one, which leaves it 2^126 too small in
+    bf16 and 2^14 in fp16.
+    """
+    SHIFT: tl.constexpr = 4 * (PAIR % 2)
+    codes = (word >> 8 * (PAIR // 2)) & (0x000F000F << SHIFT)
+    if FORMAT == "int4":
+        return codes
+    elif HALF == tl.bfloat16:  # the product is two copies: one places the sign, one the magnitude
+        return codes * (0x1040 >> SHIFT) & -0x7E3F7E40  # 0x81C081C0
+    else:  # by shifts, since AMD multiplies 32-bit integers at a quarter of the rate
+        top = word << 12 - 4 * PAIR
+        return top & -0x7FFF8000 | (top >> 3) & 0x0E000E00  # 0x80008000
+
+
+@triton.jit
+def _unpack(word: tl.tensor, FORMAT: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """Return [n, words, 2, 2, 2] of HALF, in which [..., a, b, c] is a word's value 2a + b + 4c."""
+    even = tl.join(_pair(word, 0, FORMAT, HALF), _pair(word, 2, FORMAT, HALF))
+    odd = tl.join(_pair(word, 1, FORMAT, HALF), _pair(word, 3, FORMAT, HALF))
+    pairs = tl.join(even, odd)
+    return _as_half(tl.join(pairs, pairs >> 16), HALF)
+
+
+@triton.jit
+def _for_each_value(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """Spread two numbers for each word over its even and odd values, in `_unpack`'s order.
+
+    By joins, which are free: a broadcast would send the weights through LDS.
+    """
+    both = tl.join(tl.join(even, even), tl.join(odd, odd))
+    return tl.join(both, both)
+
+
+@triton.jit
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """Return a * b + c, rounded once."""
+    if a.dtype == tl.bfloat16:  # given one value at a time, ptxas swaps each pair's halves, twice
+        return tl.inline_asm_elementwise(
+            "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], a.dtype, is_pure=True, pack=2
+        )
+    else:
+        return tl.fma(a, b, c)
+
+
+@triton.jit
+def _multiply(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return _fma(values, _for_each_value(scale, scale), tl.zeros_like(values))
+
+
+@triton.jit
+def _cut_to_bf16(values: tl.tensor) -> tl.tensor:
+    return _as_half(values.to(tl.int32, bitcast=True) >> 16, tl.bfloat16)
+
+
+@triton.jit
+def _decode_int4(
+    word: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr, DECODE: tl.constexpr
+) -> tl.tensor:
+    """Return (code - 8) * scale, by one fma of the subnormal code that rounds only once."""
+    SLOPE: tl.constexpr = 2.0 ** (133 - HEADROOM) if DECODE == "bf16" else 2.0**24
+    OFFSET: tl.constexpr = -(2.0 ** (3 - HEADROOM)) if DECODE == "bf16" else -8.0
+    if DECODE == "bf16":
+        codes = _unpack(word, "int4", tl.bfloat16)
+    else:
+        codes, scale = _unpack(word, "int4", tl.float16).to(tl.float32), scale.to(tl.float32)
+    slope, offset = _times(scale, SLOPE), _times(scale, OFFSET)
+    slope = _for_each_value(slope, _times(scale, SLOPE / 16))
+    values = _fma(codes, slope, _for_each_value(offset, offset))
+    if DECODE == "bf16" or DTYPE == tl.float16:
+        return values.to(DTYPE)
+    else:  # beside 2^16 times itself, a value keeps 8 bits: the adder rounds it to bf16
+        return _cut_to_bf16(tl.fma(values, -65536.0, tl.fma(values, 65536.0, values)))
+
+
+@triton.jit
+def _decode_fp4(
+    word: tl.tensor,
+    scale: tl.tensor,
+    FORMAT: tl.constexpr,
+    SMALL_SCALES: tl.constexpr,
+    DECODE: tl.constexpr,
+) -> tl.tensor:
+    """Return the weights in bf16.
+
+    Where a scale has room for the power of two that the values lack, one product applies both.
+    """
+    if DECODE == "bf16":
+        values = _unpack(word, FORMAT, tl.bfloat16)
+        if FORMAT == "nvfp4":  # e4m3 is lined up with bf16 in the same way, and lacks 2^120
+            bits = scale.to(tl.int8, bitcast=True).to(tl.int32) << 4 & 0x87F0
+            factor = _times(_times(_as_half(bits, tl.bfloat16), 2.0**120), 2.0 ** (126 - HEADROOM))
+        elif SMALL_SCALES:
+            factor = _as_half(
+                tl.minimum(scale.to(tl.int32) + (126 - HEADROOM), 255) << 7, tl.bfloat16
+            )
+        else:
+            values = _times(values, 2.0**126)
+            factor = _as_half(tl.maximum(scale.to(tl.int32) << 7, 0x40), tl.bfloat16)  # 2^-127
+        return _multiply(values, factor)
+    else:
+        values = _unpack(word, FORMAT, tl.float16)
+        if FORMAT == "nvfp4":
+            factor = widen(scale, "float8_e4m3fn").to(tl.float32) * 2.0**14
+        elif SMALL_SCALES:
+            factor = (tl.minimum(scale.to(tl.int32) + 14, 255) << 23).to(tl.float32, bitcast=True)
+        else:
+            values = _times(values, 2.0**14)
+            factor = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        return _cut_to_bf16(_multiply(values.to(tl.float32), factor))
+
+
+@triton.jit
+def _as_words(
+    tile: tl.tensor, BLOCK_N: tl.constexpr, WORDS: tl.constexpr, BY_LANE: tl.constexpr
+) -> tl.tensor:
+    """Return a tile from `load_indices` as [BLOCK_N, WORDS], with each element repeated to fit."""
+    REPEATS: tl.constexpr = BLOCK_N * WORDS // tile.numel
+    if REPEATS > 1:
+        tile = tl.broadcast_to(tile[:, :, None], tile.shape[0], tile.shape[1], REPEATS)
+    if BY_LANE:
+        tile = tile.reshape(WORDS // 16, BLOCK_N // 16, 4, 16, 4).permute(1, 3, 0, 2, 4)
+    return tile.reshape(BLOCK_N, WORDS)
+
+
+@triton.jit
+def _deal_to_lanes(tile: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
+    """Reorder K so that each lane of the matrix unit gets 32 consecutive values: one 16-byte load.
+
+    Four lanes share a row, and take LANE values in turn. A product allows any order of K that
+    both of its sides follow.
+    """
+    ROWS: tl.constexpr = tile.shape[0]
+    tile = tile.reshape(ROWS, tile.numel // ROWS // 128, 4, 32 // LANE, LANE)
+    return tile.permute(0, 1, 3, 2, 4).reshape(ROWS, tile.numel // ROWS)
+
+
+@triton.jit
+def _dot(
+    x: tl.tensor, w: tl.tensor, scale: tl.tensor, acc: tl.tensor, WEIGHT_LEFT: tl.constexpr
+) -> tl.tensor:
+    """Add the product of x and w, which is decoded already if `scale` is None."""
+    if scale is None:
+        return dot_16_bit(w, x.T, acc) if WEIGHT_LEFT else dot_16_bit(x, w.T, acc)
+    elif WEIGHT_LEFT:
+        return tl.dot_scaled(w, scale, "e2m1", x.T, None, "bf16", acc, fast_math=True)
+    else:
+        return tl.dot_scaled(x, None, "bf16", w.T, scale, "e2m1", acc, fast_math=True)
+
+
+@triton.jit
+def four_bit_tile(
+    x: Rows,
+    w: Matrix,
+    n0: tl.tensor,
+    columns: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    K: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Return x @ W[n0 : n0 + columns].T over steps `first` to `last` of BLOCK_K, in fp32."""
+    BLOCK_M: tl.constexpr = x.offsets.shape[0]
+    DTYPE: tl.constexpr = x.ptr.dtype.element_ty
+    BOTH_BF16: tl.constexpr = DTYPE == tl.bfloat16 and w.scale_ptr.dtype.element_ty == tl.bfloat16
+    DECODING: tl.constexpr = "fp32" if T.FORMAT == "int4" and not BOTH_BF16 else T.DECODE
+    PACKED: tl.constexpr = 2 if T.DECODE == "scaled" else 8  # values to an element of w
+    WORDS: tl.constexpr = T.BLOCK_K // PACKED
+    BY_LANE: tl.constexpr = T.CDNA and T.DECODE != "scaled"
+    # NVIDIA prefetches no load of under 4 bytes a thread, so byte scales are read twice there.
+    PER_SCALE: tl.constexpr = 16 if T.FORMAT != "int4" and T.DECODE == "bf16" else min(T.GROUP, 32)
+    SCALES: tl.constexpr = T.BLOCK_K // PER_SCALE
+    CACHING: tl.constexpr = ".cg" if T.CDNA and BLOCK_M <= 16 else ""  # non-temporal, for decode
+    k = tl.arange(0, T.BLOCK_K)[None, :]
+    row, word = load_indices(T.BLOCK_N, T.BLOCK_K, WORDS, BY_LANE)
+    stride = K // PACKED if w.stride is None else w.stride
+    w_ptr, w_offsets = w.ptr + n0.to(tl.int64) * stride, row * stride + word
+    group = load_indices(T.BLOCK_N, T.BLOCK_K, SCALES, BY_LANE)[1] * PER_SCALE // T.GROUP
+    scale_ptr = w.scale_ptr + n0 * w.scale_stride_n
+    scale_offsets = row * w.scale_stride_n + group * w.scale_stride_k
+
+    acc = tl.zeros((T.BLOCK_N, BLOCK_M) if T.WEIGHT_LEFT else (BLOCK_M, T.BLOCK_N), tl.float32)
+    for step in tl.range(first, last, num_stages=T.STAGES):
+        left, live = K - step * T.BLOCK_K if K % T.BLOCK_K else T.BLOCK_K, row < columns
+        a = tl.load(
+            x.ptr + step * T.BLOCK_K + (x.offsets[:, None] + k), x.live[:, None] & (k < left), 0.0
+        )
+        words = WORDS if K % T.BLOCK_K == 0 else K // PACKED - step * WORDS
+        b_ptrs = w_ptr + step * WORDS + w_offsets
+        b = tl.load(b_ptrs, live & (word < words), 0, cache_modifier=CACHING)
+        scale_ptrs = scale_ptr + step * (T.BLOCK_K // T.GROUP) * w.scale_stride_k + scale_offsets
+        scale = tl.load(scale_ptrs, live & (group < left // T.GROUP), 0)
+
+        if T.DECODE != "scaled":
+            b = _as_words(b, T.BLOCK_N, WORDS, BY_LANE)
+            scale = _as_words(scale, T.BLOCK_N, WORDS, BY_LANE)
+            if T.FORMAT == "int4":
+                b = _decode_int4(b, scale, DTYPE, DECODING)
+            else:
+                b = _decode_fp4(b, scale, T.FORMAT, T.SMALL_SCALES, T.DECODE)
+            if DECODING == "bf16":  # the pairs stay packed, and x follows
+                a = a.reshape(BLOCK_M, WORDS, 2, 4).permute(0, 1, 3, 2)
+            else:
+                b = b.permute(0, 1, 4, 2, 3)
+            a, b, scale = _deal_to_lanes(a, T.LANE), _deal_to_lanes(b, T.LANE), None
+        if T.FORMAT != "int4" and DTYPE == tl.float16:  # it is the sum of two bf16 values, exactly
+            high = narrow(a.to(tl.float32), tl.bfloat16)
+            acc = _dot(high, b, scale, acc, T.WEIGHT_LEFT)
+            a = narrow(a.to(tl.float32) - high.to(tl.float32), tl.bfloat16)
+        acc = _dot(a, b, scale, acc, T.WEIGHT_LEFT)
+
+    if DECODING == "bf16" and (T.FORMAT != "mxfp4" or T.SMALL_SCALES):
+        acc *= 2.0**HEADROOM
+    if w.global_scale is not None:
+        acc *= w.global_scale
+    return acc.T if T.WEIGHT_LEFT else acc

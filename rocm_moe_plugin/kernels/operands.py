@@ -1,0 +1,46 @@
+"""What kernels hand to a K loop: the two operands of a tile's product, and its constants."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+
+class Rows(NamedTuple):
+    """BLOCK_M rows of activations, which may lie anywhere in their tensor."""
+
+    ptr: tl.tensor
+    offsets: tl.tensor  # [BLOCK_M]
+    live: tl.tensor  # [BLOCK_M]; other rows are not read
+    scale_ptr: tl.tensor  # None: the rows are not quantised
+    scale_offsets: tl.tensor  # of `scale_rows`, all of which are read
+    scale_stride: tl.tensor  # from one 128-wide block to the next
+
+
+class Matrix(NamedTuple):
+    """One expert's weight [N, K]. Four-bit values come eight to an int32."""
+
+    ptr: tl.tensor
+    stride: tl.tensor  # None: four-bit rows are dense, so their offsets and alignment are constants
+    scale_ptr: tl.tensor
+    scale_stride_n: tl.tensor
+    scale_stride_k: tl.tensor
+    global_scale: tl.tensor  # a number that multiplies the whole weight, or None
+
+
+class Tile(NamedTuple):
+    """The compile-time constants of a tile's product. Kernels take it as the constexpr `T`."""
+
+    FORMAT: str  # the K loop: a `WeightFormat.loop`
+    GROUP: int | None  # values to a scale along K; None: one scale for each row
+    SMALL_SCALES: bool  # `Fp4Weight.small_scales`
+    DECODE: str  # what the GPU offers for four-bit values; see `loops.four_bit`
+    LANE: int  # consecutive values along K that each lane feeds the matrix unit
+    FP8: str  # the FP8 type's name
+    NATIVE: bool  # the matrix unit multiplies that type
+    SHUFFLED: bool
+    BLOCK_M: int
+    BLOCK_N: int
+    BLOCK_K: int
+    STAGES: int
+    WEIGHT_LEFT: bool  # compute y.T, so that few tokens make the product's narrow side
+    CDNA: bool

@@ -1,0 +1,101 @@
+"""One tile of a product with a quantised weight of any format, for experts and the grouped GEMM.
+
+The format's K loop is picked at compile time. `tile_constants` gives the kernel its `T`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..formats.spec import BPRESHUFFLE, WeightFormat
+from ..runtime.device import Device
+from ..runtime.libraries import triton_interprets
+from .launch import Launch
+from .loops.blockscale import blockscale_tile
+from .loops.decode import decode_tile
+from .loops.four_bit import four_bit_tile
+from .loops.rowscale import rowscale_tile
+from .operands import Matrix, Rows, Tile
+
+
+class WeightKind(NamedTuple):
+    """What a compiled kernel depends on, of a weight."""
+
+    spec: WeightFormat
+    dtype: str
+    layout: str
+    small_scales: bool = False
+
+
+def tile_constants(gpu: Device, launch: Launch, kind: WeightKind, *, aligned: bool = True) -> Tile:
+    """Return a product's constants. `aligned` says that no tile starts inside a scale block."""
+    loop = "row" if kind.spec.loop == "block" and not aligned else kind.spec.loop
+    decode = "bf16" if gpu.is_nvidia else "fp32"
+    if loop == "mxfp4" and gpu.arch == "gfx950" and not triton_interprets():
+        decode = "scaled"
+    return Tile(
+        FORMAT=loop,
+        GROUP=kind.spec.group,
+        SMALL_SCALES=kind.small_scales,
+        DECODE=decode,
+        LANE=_lane(gpu, launch, loop),
+        FP8=kind.dtype,
+        NATIVE=gpu.has_fp8_matmul(kind.dtype),
+        SHUFFLED=kind.layout == BPRESHUFFLE,
+        BLOCK_M=launch.block_m,
+        BLOCK_N=launch.block_n,
+        BLOCK_K=launch.block_k,
+        STAGES=launch.stages,
+        WEIGHT_LEFT=launch.weight_left,
+        CDNA=gpu.is_cdna,
+    )
+
+
+def _lane(gpu: Device, launch: Launch, loop: str) -> int:
+    """Return how many consecutive values along K Triton gives each lane of the matrix unit.
+
+    Results are right with any number; with a wrong one, decoded weights pass through LDS.
+    """
+    if not gpu.is_nvidia:
+        return 8
+    rows = launch.block_n if launch.weight_left else launch.block_m
+    if gpu.arch == "sm_90" and rows >= 64 and launch.block_m >= 16 and launch.warps >= 4:
+        return 2  # wgmma
+    return 4 if loop == "int4" else 8
+
+
+@triton.jit
+def product_tile(
+    x: Rows,
+    w: Matrix,
+    n0: tl.tensor,  # the tile's first row of the weight
+    columns: tl.tensor,  # rows of the weight from there on; the tile's others are not defined
+    first: tl.tensor,
+    last: tl.tensor,
+    K: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Return x @ W.T over steps `first` to `last` of BLOCK_K, as fp32 [BLOCK_M, BLOCK_N]."""
+    if (T.FORMAT == "block" or T.FORMAT == "row") and T.BLOCK_K > 128:
+        tl.static_assert(K % 128 == 0 and (T.FORMAT == "block" or T.GROUP is None))
+        w_ptr = w.ptr + n0.to(tl.int64) * w.stride
+        w_scale_ptr = None if T.GROUP is None else w.scale_ptr + n0 // 128 * w.scale_stride_n
+        tile = decode_tile(
+            x, w_ptr, w_scale_ptr, w.stride, columns, K, first, last, K % T.BLOCK_K != 0, T
+        )
+        if T.GROUP is None:
+            row = tl.arange(0, T.BLOCK_N)
+            scale = tl.load(w.scale_ptr + (n0 + row) * w.scale_stride_n, row < columns, 0.0)
+            tile *= scale[None, :]
+        return tile
+    elif T.FORMAT == "block":
+        w_ptr = w.ptr + n0.to(tl.int64) * w.stride
+        w_scale_ptr = w.scale_ptr + n0 // 128 * w.scale_stride_n
+        return blockscale_tile(
+            x, w_ptr, w_scale_ptr, w.stride, columns, K, first, last, K % 128 != 0, T
+        )
+    elif T.FORMAT == "row":
+        return rowscale_tile(x, w, n0, columns, first, last, K, T)
+    else:
+        return four_bit_tile(x, w, n0, columns, first, last, K, T)

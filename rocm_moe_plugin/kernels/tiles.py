@@ -1,0 +1,100 @@
+"""One tile of an FP8 block-scale product: what the linear, grouped and expert kernels share.
+
+One step of the loop is one 128-wide scale block: an FP8 product, scaled and added in fp32.
+A tile of W never spans two scale rows, so its scale is a scalar.
+"""
+
+import triton
+import triton.language as tl
+
+from .fp8 import widen
+
+
+@triton.jit
+def _widen_operands(
+    x: tl.tensor, w: tl.tensor, FP8: tl.constexpr, W_SKIPS_LDS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Convert FP8 bytes to fp16, for GPUs whose matrix unit has no FP8."""
+    if W_SKIPS_LDS:
+        return _widen_once(_regroup_k(x), FP8), widen(_regroup_k(w), FP8)
+    else:
+        return _widen_once(x, FP8), _widen_once(w, FP8)
+
+
+@triton.jit
+def _widen_once(tile: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    """Convert to fp16 before the tile goes through LDS, so that each value is converted once.
+
+    Triton would sink the conversion into every wave that reads the tile, but not past a join.
+    """
+    tile = widen(tile, FP8)
+    return tl.join(tile, tile).split()[0]
+
+
+@triton.jit
+def _regroup_k(tile: tl.tensor) -> tl.tensor:
+    """Permute K so that a lane's 16 loaded bytes feed two consecutive fp16 MFMAs, 8 to each.
+
+    The product is unchanged as long as both operands are permuted.
+    """
+    return tile.reshape(tile.shape[0], 2, 4, 2, 8).permute(0, 1, 3, 2, 4).reshape(tile.shape)
+
+
+@triton.jit
+def _head(vector: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    """Return vector[:LENGTH]. Triton has no slices."""
+    if vector.shape[0] == LENGTH:
+        return vector
+    else:
+        return _head(vector.reshape(2, vector.shape[0] // 2).T.split()[0], LENGTH)
+
+
+@triton.jit
+def scale_rows(BLOCK_M: tl.constexpr, WEIGHT_LEFT: tl.constexpr) -> tl.tensor:
+    """Row indices for `blockscale_tile`'s load of the activation scales.
+
+    With WEIGHT_LEFT each thread needs many rows' scales, and would load them all itself. Repeating
+    the indices to the workgroup's width makes Triton load them once and share them.
+    """
+    return tl.arange(0, 128) % BLOCK_M if WEIGHT_LEFT else tl.arange(0, BLOCK_M)
+
+
+@triton.jit
+def load_indices(
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PER_ROW: tl.constexpr, BY_LANE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the row and the index within it at which to load a [BLOCK_N, PER_ROW] tile.
+
+    `BY_LANE` has each lane of a 64-lane wave load just what it feeds the MFMA, so that nothing
+    passes through LDS: 32 weights of one row, with 16 rows by 128 weights to the wave.
+    """
+    if BY_LANE:
+        EACH: tl.constexpr = PER_ROW * 32 // BLOCK_K
+        lane = tl.arange(0, BLOCK_N * BLOCK_K // 32)[:, None]
+        row = lane // 64 % (BLOCK_N // 16) * 16 + lane % 16
+        run = lane // (4 * BLOCK_N) * 4 + lane // 16 % 4
+        return row, run * EACH + tl.arange(0, EACH)[None, :]
+    else:
+        return tl.arange(0, BLOCK_N)[:, None], tl.arange(0, PER_ROW)[None, :]
+
+
+@triton.jit
+def weight_offsets(
+    stride: tl.tensor, rows: tl.tensor, SHUFFLED: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """Return the offsets of a tile's first block. Past `rows` it reads the last again: no mask."""
+    if SHUFFLED:  # 16 rows by half a block are 1024 consecutive bytes: one load of a 64-lane wave
+        PANELS: tl.constexpr = BLOCK_N // 16
+        piece = tl.arange(0, 2 * PANELS)[:, None]
+        panel = tl.minimum(piece % PANELS, rows // 16 - 1)
+        return panel * (16 * stride) + piece // PANELS * 1024 + tl.arange(0, 1024)[None, :]
+    else:
+        row = tl.minimum(tl.arange(0, BLOCK_N), rows - 1)
+        return row[:, None] * stride + tl.arange(0, 128)[None, :]
+
+
+@triton.jit
+def unshuffled(tile: tl.tensor) -> tl.tensor:
+    """Return a shuffled block as [rows, 128]. On CDNA that only renames: its pieces are MFMA's."""
+    ROWS: tl.constexpr = tile.numel // 128
+    return tile.reshape(2, ROWS // 16, 4, 16, 16).permute(1, 3, 0, 2, 4).reshape(ROWS, 128)

@@ -1,0 +1,1 @@
+"""Timing kernels against each other: the start-up race, `tune`, and their files."""

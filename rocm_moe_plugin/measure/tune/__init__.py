@@ -1,0 +1,1 @@
+"""The search behind `rocm-moe tune`."""

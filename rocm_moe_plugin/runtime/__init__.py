@@ -1,0 +1,1 @@
+"""What every other package stands on: devices, libraries, tensors and files."""

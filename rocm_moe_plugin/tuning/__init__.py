@@ -1,1 +1,0 @@
-"""Measurements that decide between kernels."""

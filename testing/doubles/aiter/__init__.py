@@ -1,0 +1,42 @@
+"""A strict test double of aiter. It is not aiter, and proves nothing about an AMD GPU.
+
+It computes in torch, with the quirks of aiter at commit e4048607a5: silently wrong where aiter
+is, and raising `Abort` where aiter would end the process. `AITER_DOUBLE` holds its settings as
+JSON: `gfx`, `cus`, and `wrong_from_m` to miscompile the GEMM named by `wrong_layout` from that M
+up. These make the fault harder to find:
+
+- `wrong_rows`: only these rows are wrong.
+- `wrong_instance`: only the "padded" instance is wrong, or only the one for "whole" tiles.
+- `wrong_up_to_m`: larger batches are right.
+- `flicker`: the fault is one bit, in every third launch.
+
+`built` lists the CK kernels that can be called by name.
+"""
+
+from tests.doubles.aiter import dtypes
+from tests.doubles.aiter.double import Abort, calls
+from tests.doubles.aiter.fused_moe import ActivationType
+from tests.doubles.aiter.gemm import (
+    gemm_a8w8_blockscale,
+    gemm_a8w8_blockscale_bpreshuffle,
+    gemm_a8w8_blockscale_bpreshuffle_asm,
+    gemm_a8w8_blockscale_bpreshuffle_ck,
+)
+from tests.doubles.aiter.quant import QuantType, get_hip_quant
+from tests.doubles.aiter.topk import biased_grouped_topk, topk_gating, topk_gating_fwd
+
+__all__ = [
+    "Abort",
+    "ActivationType",
+    "QuantType",
+    "biased_grouped_topk",
+    "calls",
+    "dtypes",
+    "gemm_a8w8_blockscale",
+    "gemm_a8w8_blockscale_bpreshuffle",
+    "gemm_a8w8_blockscale_bpreshuffle_asm",
+    "gemm_a8w8_blockscale_bpreshuffle_ck",
+    "get_hip_quant",
+    "topk_gating",
+    "topk_gating_fwd",
+]

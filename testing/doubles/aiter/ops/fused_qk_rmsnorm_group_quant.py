@@ -1,0 +1,18 @@
+from tests.doubles.aiter.double import kernel
+from tests.doubles.aiter.ops.triton.fused_fp8_quant import rms_norm
+from tests.doubles.aiter.quant import quantized
+
+
+def fused_qk_rmsnorm_group_quant(*, q, **arguments):
+    _fused_qk_rmsnorm_group_quant(q, **arguments)
+
+
+@kernel
+def _fused_qk_rmsnorm_group_quant(
+    q, q_out_quantized, q_out_scale, q_weight, q_epsilon, k_out, k, k_weight, k_epsilon, **options
+):
+    normed = rms_norm(q, q_weight, q_epsilon)
+    values, scale = quantized(normed, q_out_quantized.dtype, options["transpose_scale"])
+    q_out_quantized.copy_(values)
+    q_out_scale.copy_(scale)
+    k_out.copy_(rms_norm(k, k_weight, k_epsilon))

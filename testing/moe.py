@@ -1,0 +1,67 @@
+"""MoE blocks of any format, with an oracle in float64."""
+
+import torch
+
+from rocm_moe_plugin import fused_moe, select_experts
+
+from .formats import Layer
+
+
+class Block:
+    """Routed experts of one `kind`, and a shared expert of the kind `shared`, if that is given."""
+
+    def __init__(
+        self, kind, shared=None, *, experts=8, hidden=256, width=128, shared_width=None, top_k=2,
+        gate_dtype=None, expert_map=None, routing=None, **options,
+    ):  # fmt: skip
+        self.routed = routed = Layer(kind, experts, hidden, width, **options)
+        options.pop("bias", None)
+        self.shared = shared and Layer(shared, 1, hidden, shared_width or width, **options)
+        self.top_k, self.expert_map, self.routing = top_k, expert_map, routing or {"scale": 2.5}
+        known = experts if expert_map is None else len(expert_map)
+        gate = torch.randn(known, hidden, device=routed.device) * hidden**-0.5
+        self.gate = gate.to(gate_dtype or routed.dtype)
+        self.bias = torch.randn(known, device=routed.device) / 20
+
+    def inputs(self, tokens):
+        is_fp8 = (
+            self.shared and self.shared.w13.spec.quantizes_inputs
+        )  # and so it needs x of few bits
+        return (self.shared if is_fp8 else self.routed).inputs(tokens, 1)[0]
+
+    def arguments(self):
+        """Those of `fused_moe` after x: the positional ones, and the keywords."""
+        routed, shared = self.routed, self.shared
+        keywords = {"expert_map": self.expert_map, **self.routing, **routed.options}
+        keywords["shared"] = (shared.w13.expert(0), shared.w2.expert(0)) if shared else None
+        return (self.gate, self.bias, routed.w13, routed.w2, self.top_k), keywords
+
+    def __call__(self, x, backend="triton", **changes):
+        positional, keywords = self.arguments()
+        return fused_moe(x, *positional, **keywords | changes, backend=backend)
+
+    def oracle(self, x, nudge=0):
+        logits = (x.double() @ self.gate.double().T).float()
+        weights, ids = select_experts(
+            logits, self.bias, self.top_k, backend="torch", **self.routing
+        )
+        if self.expert_map is not None:
+            ids = self.expert_map[ids.long()]
+        y = self.routed.oracle(x, weights, ids, nudge)
+        if self.shared:
+            y += self.shared.oracle(x, torch.ones_like(weights[:, :1]), ids[:, :1] * 0, nudge)
+        return y
+
+    def assert_right(self, y, x):
+        """Within the limits of `Layer.assert_right`."""
+        low, high = (self.oracle(x, nudge) for nudge in (-2e-6, 2e-6))
+        is_fp8 = all(
+            layer.w13.spec.quantizes_inputs for layer in (self.routed, self.shared) if layer
+        )
+        limit = 0.006 if is_fp8 else {torch.bfloat16: 0.012}.get(x.dtype, 0.002)
+        excess = (y - low).norm(dim=1) - limit * low.norm(dim=1) - (high - low).norm(dim=1)
+        assert y.dtype == x.dtype and (excess <= 0).all(), (y - low).norm(dim=1) / low.norm(dim=1)
+
+    def check(self, tokens, **changes):
+        x = self.inputs(tokens)
+        self.assert_right(self(x, **changes), x)

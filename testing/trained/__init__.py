@@ -1,0 +1,1 @@
+"""A trained model: downloading it, quantising it and serving it."""

@@ -1,0 +1,34 @@
+"""The experts of every other format as AMD code, against float64."""
+
+import pytest
+import torch
+
+from rocm_moe_plugin import Activation
+from testing.emulated import emulated
+from testing.formats import GPT_OSS, Layer
+
+slow = pytest.mark.slow
+
+
+@emulated("gate_up", "down", "sum_picks")
+@pytest.mark.parametrize(
+    ("kind", "hidden", "width", "tokens", "activation", "dtype"),
+    [
+        ("int4_g32", 768, 64, 5, None, torch.bfloat16),
+        ("mxfp4", 352, 96, 5, GPT_OSS, torch.bfloat16),
+        ("fp8_channel_shuffled", 384, 192, 5, None, torch.bfloat16),
+        ("fp8_channel_shuffled", 128, 160, 5, GPT_OSS, torch.bfloat16),  # a tile past the last row
+        pytest.param("int4_g128", 384, 128, 40, Activation(limit=1), torch.bfloat16, marks=slow),
+        pytest.param("int4_g64", 256, 64, 5, None, torch.float16, marks=slow),
+        pytest.param("mxfp4", 384, 160, 40, GPT_OSS, torch.bfloat16, marks=slow),
+        pytest.param("mxfp4", 512, 64, 5, Activation("situ", beta=2), torch.float16, marks=slow),
+        pytest.param("nvfp4", 272, 48, 5, None, torch.bfloat16, marks=slow),
+        pytest.param("fp8_channel", 384, 128, 40, GPT_OSS, torch.bfloat16, marks=slow),
+        pytest.param("fp8_block64", 256, 192, 5, None, torch.bfloat16, marks=slow),
+        pytest.param("fp8_block32", 256, 96, 5, None, torch.bfloat16, marks=slow),
+        pytest.param("plain", 384, 192, 16, None, torch.bfloat16, marks=slow),
+    ],
+    ids=str,
+)
+def test_formats(gpu, kind, hidden, width, tokens, activation, dtype):
+    Layer(kind, 2, hidden, width, activation, activation == GPT_OSS, dtype, "cpu").check(tokens)

@@ -1,0 +1,32 @@
+"""The MoE block as AMD code, against float64."""
+
+import pytest
+import torch
+
+from testing.emulated import emulated
+from testing.formats import GPT_OSS
+from testing.moe import Block
+
+DECODE = "gate_logits", "select_experts", "gate_up_gemv", "down_gemv"
+
+
+@emulated(*DECODE)
+@pytest.mark.parametrize(
+    ("kind", "shared", "hidden", "width"),
+    [("plain", "plain", 384, 128), ("bpreshuffle", "plain", 256, 256)],
+)
+def test_one_token_in_block_fp8(gpu, kind, shared, hidden, width):
+    Block(kind, shared, experts=3, hidden=hidden, width=width, device="cpu").check(1)
+
+
+@emulated(*DECODE)
+@pytest.mark.parametrize("kind", ["mxfp4", "int4_g32", "fp8_channel"])
+def test_one_token_in_other_formats_with_ragged_edges(gpu, kind):
+    options = {"activation": GPT_OSS, "bias": True, "device": "cpu"}
+    Block(kind, kind, experts=2, top_k=1, hidden=160, width=32, **options).check(1)
+
+
+@emulated("gate_logits", "select_experts", "prepare", "gate_up", "down", "sum_picks")
+def test_a_batch_with_a_shuffled_shared_expert_and_an_fp32_gate(gpu):
+    options = {"expert_map": torch.tensor([1, -1, 0]), "gate_dtype": torch.float32, "device": "cpu"}
+    Block("plain", "bpreshuffle", experts=2, hidden=384, **options).check(17)

@@ -1,0 +1,180 @@
+"""What the compiler makes of our kernels for each AMD GPU. Compiled, not run."""
+
+import functools
+import math
+import re
+
+import pytest
+import triton
+
+from benchmarks.amd_compile import RAGGED, TARGETS, compile_for
+from testing.emulated import ARCHS, package_kernels
+
+MATRIX_INSTRUCTIONS = {  # for FP8 weights, and for bf16 and FP4 ones
+    "gfx942": ("v_mfma_f32_16x16x32_fp8_fp8", "v_mfma_f32_16x16x16_bf16"),
+    "gfx950": ("v_mfma_f32_16x16x128_f8f6f4", "v_mfma_f32_16x16x32_bf16"),
+    "gfx90a": ("v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x16bf16_1k"),
+    "gfx1100": ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16"),
+    "gfx1201": ("v_wmma_f32_16x16x16_fp8_fp8", "v_wmma_f32_16x16x16_bf16"),
+}
+FP8 = ("blockscale_linear", "gate_up", "down", "grouped_gemm_quantized")
+FOUR_BIT = ("gate_up_four_bit", "down_four_bit", "grouped_gemm_quantized_four_bit")
+BF16 = ("grouped_gemm", "weight_grad", *FOUR_BIT)
+ACQUIRE_RELEASE = "buffer_wbl2 sc1, vmcnt(0), atomic_add, vmcnt(0), buffer_inv sc1"
+SPLIT_K_FENCES = {  # only gfx942 and gfx950 have several L2s, and so one to write back
+    "gfx942": ACQUIRE_RELEASE,
+    "gfx950": ACQUIRE_RELEASE,
+    "gfx90a": "atomic_add, vmcnt(0), buffer_wbinvl1_vol",
+    "gfx1100": "atomic_add, vmcnt(0), buffer_gl1_inv, buffer_gl0_inv",
+    "gfx1201": "atomic_add, global_inv",
+}
+kernels = functools.cache(compile_for)
+
+
+def target(arch):
+    """One worker compiles each target. Those that the emulator lacks wait for `make test-slow`."""
+    slow = [] if arch in ARCHS else [pytest.mark.slow]
+    return pytest.param(arch, marks=[pytest.mark.xdist_group(arch), *slow])
+
+
+pytestmark = pytest.mark.parametrize("arch", [target(arch) for arch in TARGETS])
+
+
+def variants(arch, names, **settings):
+    found = [k for k in kernels(arch) if k["kernel"] in names]
+    found = [k for k in found if settings.items() <= k["settings"].items()]
+    assert {k["kernel"] for k in found} == set(names)
+    return found
+
+
+def test_every_kernel_fits_its_registers_and_lds(arch):
+    assert {k["kernel"].removesuffix("_four_bit") for k in kernels(arch)} == package_kernels()
+    assert [k for k in kernels(arch) if k["spills"]] == []
+    assert max(k["lds"] for k in kernels(arch)) <= (160 if arch == "gfx950" else 64) * 1024
+
+
+def test_the_matrix_instruction_is_the_native_one(arch):
+    for names, instruction in zip((FP8, BF16), MATRIX_INSTRUCTIONS[arch], strict=True):
+        assert {tuple(k["matrix_instructions"]) for k in variants(arch, names)} == {(instruction,)}
+
+
+def tile_bytes(kernel):
+    """The bytes of the weight, and of the input, that one K step loads."""
+    settings = kernel["settings"]
+    m, n, k = settings["BLOCK_M"], settings["BLOCK_N"], settings.get("BLOCK_K", 128)
+    if kernel["kernel"] in FP8:
+        return n * k, m * k * (2 if settings["QUANTIZES"] else 1)
+    weight = {"grouped_gemm": 2 * n * k, "weight_grad": 2 * m * n}
+    return weight.get(kernel["kernel"], n * k // 2), 2 * m * k
+
+
+def test_weights_are_loaded_128_bits_at_a_time(arch):
+    """Before the first matrix instruction there are enough such loads for a whole weight tile,
+    on top of the input's, and nothing but an FP4 scale is loaded by the byte."""
+    for kernel in variants(arch, FP8 + BF16):
+        a_load = 16 * kernel["settings"]["num_warps"] * TARGETS[arch].wave_size
+        weight, x = (size // a_load for size in tile_bytes(kernel))
+        x = 0 if arch == "gfx950" else x  # its go straight to LDS
+        if kernel["kernel"] in FP8 and not kernel["settings"]["QUANTIZES"]:
+            x *= kernel["settings"]["BLOCK_M"] * 128 >= a_load  # x comes a scale block at a time
+        assert kernel["loads_of_128_bits"] >= max(weight, 1) + x, kernel
+        bytewise = [load for load in kernel["loads"] if re.search(r"byte|(?<!12)8$", load)]
+        assert not bytewise or kernel["kernel"] in FOUR_BIT, kernel
+
+
+def test_shuffled_decode_tiles_bypass_the_lds(arch):
+    if not TARGETS[arch].is_cdna:
+        pytest.skip("weights stay plain on Radeon")
+    decode = [k for k in variants(arch, FP8, SHUFFLED=True) if k["m"] <= 64]
+    assert {k["m"] for k in decode} >= {1, 32} and {k["kernel"] for k in decode} == set(FP8)
+    for kernel in decode:  # too little to hold a tile of the weight beside the input's
+        settings = kernel["settings"]
+        assert kernel["lds"] < 128 * (settings["BLOCK_M"] + settings["BLOCK_N"]), kernel
+
+
+def fp8_decode_builds(arch):
+    """Those that stream a long K, for up to 16 tokens."""
+    if arch not in ARCHS:
+        pytest.skip("the limits are for gfx942 and gfx950")
+    found = variants(arch, ("blockscale_linear", "gate_up", "gate_up_gemv"))
+    found = [k for k in found if k["m"] <= 16 and k["case"] != "{}x{}".format(*RAGGED)]
+    assert len(found) >= 12
+    return found
+
+
+def test_decode_keeps_24_kib_of_weights_in_flight_for_each_cu(arch):
+    """Or the whole weight, if it is smaller than that."""
+    cus = TARGETS[arch].compute_units
+    for kernel in fp8_decode_builds(arch):
+        warps = kernel["settings"]["num_warps"]
+        resident = min(kernel["settings"]["programs"], cus * 4 * kernel["waves_per_simd"] // warps)
+        in_flight = resident * 64 * warps * kernel["weight_bytes_in_flight"]
+        assert in_flight >= min(24 * 1024 * cus, kernel.get("weight_bytes", math.inf)), kernel
+
+
+def test_a_decode_step_takes_at_most_40_valu_instructions(arch):
+    """Triton 3.6 and 3.7 miss that where the loop quantises, by what docs/amd.md records."""
+    excess = {"3.6": 8, "3.7": 2.5 if arch == "gfx950" else 1}.get(triton.__version__[:3], 0)
+    for kernel in fp8_decode_builds(arch):
+        assert 0 < kernel["valu_per_step"] <= 40 + excess * kernel["settings"]["QUANTIZES"], kernel
+
+
+def test_every_decode_kernel_loads_its_weights_non_temporally(arch):
+    """On gfx950 before Triton 3.8, LLVM splits `gate_up_gemv`'s loads and drops the hint."""
+    unhinted = {k["kernel"] for k in fp8_decode_builds(arch) if not k["non_temporal"]}
+    dropped = arch == "gfx950" and triton.__version__[:3] in ("3.6", "3.7")
+    assert unhinted == ({"gate_up_gemv"} if dropped else set())
+    gemvs = "down_gemv", "down_gemv_four_bit", "gate_up_gemv_four_bit", "linear_gemv"
+    for kernel in variants(arch, (*FOUR_BIT, *gemvs, "down")):
+        ragged = kernel["kernel"] == "down" and kernel["settings"]["WIDTH"] % 128
+        if kernel["m"] <= 16 and not ragged:
+            assert kernel["non_temporal"], kernel
+
+
+def four_bit_loops(arch, **settings):
+    """The four-bit builds whose K loop is not unrolled, among which are decode and prefill."""
+    found = [k for k in variants(arch, FOUR_BIT, **settings) if k["k_loop"]]
+    assert {k["m"] <= 64 for k in found} == {True, False}
+    return found
+
+
+def test_four_bit_weights_are_decoded_in_registers(arch):
+    """A step writes no more to LDS than the input's tile and the scales."""
+    if arch not in ("gfx942", "gfx90a"):
+        pytest.skip("gfx950 loads packed weights straight into LDS, and Radeons stage them there")
+    for kernel in four_bit_loops(arch):
+        settings, written = kernel["settings"], 0
+        for opcode, count in kernel["k_loop"].items():
+            if store := re.match(r"ds_write(2?)\w*?_b(\d+)", opcode):
+                written += count * int(store[1] or 1) * int(store[2]) // 8
+        weight, x = tile_bytes(kernel)
+        assert x <= written * 64 * settings["num_warps"] <= x + weight // 4, kernel
+
+
+def test_mxfp4_is_decoded_by_the_hardware_that_can(arch):
+    if arch != "gfx950":
+        pytest.skip("only gfx950 converts FP4")
+    over = {}
+    for kernel in four_bit_loops(arch, FORMAT="mxfp4"):
+        settings, loop = kernel["settings"], kernel["k_loop"]
+        steps = settings["BLOCK_N"] * settings["BLOCK_K"] / (16 * 128 * settings["num_warps"])
+        valu = sum(n for opcode, n in loop.items() if re.match("v_(?!mfma)", opcode))
+        assert loop["v_cvt_scalef32_pk_bf16_fp4"] == 16 * steps, kernel
+        if valu > 50 * steps:  # a step is 16 rows by 128 weights, for one wave
+            over[kernel["kernel"], kernel["m"]] = round(valu / steps)
+    # One build misses the limit: Triton 3.6 copies its accumulators in every step.
+    missed = {("grouped_gemm_quantized_four_bit", 512): 53}
+    assert over == (missed if triton.__version__.startswith("3.6.") else {})
+
+
+def test_split_k_stores_are_waited_for_then_released_and_acquired(arch):
+    for name, unsplit in ("blockscale_linear", 1), ("gate_up", 0):
+        split = [k for k in variants(arch, [name]) if k["settings"]["SPLITS"] > unsplit]
+        assert split and all(k["waits_for_stores"] for k in split)
+        for kernel in split:
+            assert SPLIT_K_FENCES[arch] in ", ".join(kernel["fences"]), kernel
+
+
+def test_every_barrier_follows_a_wait_for_lds(arch):
+    assert [k for k in kernels(arch) if k["unwaited_barriers"]] == []
+    assert [k for k in kernels(arch) if not k["linted_by_check"]] == [], "use @jit_kernel"

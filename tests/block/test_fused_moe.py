@@ -1,0 +1,145 @@
+"""The MoE block, against float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rocm_moe_plugin import BackendUnavailableError, fused_moe
+from rocm_moe_plugin.block.dispatch import MoeWeights, run_moe
+from rocm_moe_plugin.block.triton_backend import gate_logits
+from rocm_moe_plugin.kernels.launch import Launch
+from rocm_moe_plugin.topk.problem import Routing
+from testing.formats import FOUR_BIT, FP8, GPT_OSS
+from testing.moe import Block
+from testing.oracles import DEVICE
+
+GROUPED = {"num_groups": 4, "topk_groups": 2, "scale": 2.5}
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of our kernels, as they are launched."""
+    from triton.runtime import KernelInterface
+
+    names, with_grid = [], KernelInterface.__getitem__
+
+    def record(kernel, grid):
+        names.append(kernel.fn.__name__.removesuffix("_kernel"))
+        return with_grid(kernel, grid)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    return names
+
+
+@pytest.mark.parametrize("kind", FP8 + FOUR_BIT)
+def test_a_token_takes_four_launches_in_every_format(kind, launched):
+    Block(kind, kind, routing=GROUPED).check(1)
+    assert launched == ["gate_logits", "select_experts", "gate_up_gemv", "down_gemv"]
+
+
+@pytest.mark.parametrize("tokens", [2, 17], ids=["decode", "batch"])
+@pytest.mark.parametrize(
+    ("kind", "shared"), [("plain", "bpreshuffle"), ("bpreshuffle", "plain"), ("nvfp4", "nvfp4")]
+)
+def test_the_shared_expert_is_one_more_pick_in_any_layout(kind, shared, tokens, launched):
+    Block(kind, shared, experts=3).check(tokens)
+    assert sum(name.startswith("gate_up") for name in launched) == 1
+
+
+@pytest.mark.parametrize("tokens", [1, 17], ids=["decode", "batch"])
+def test_a_shared_expert_with_padded_rows(tokens, launched):
+    block = Block("plain", "plain", experts=2)
+    x, pair = block.inputs(tokens), block.arguments()[1]["shared"]
+    wide = [torch.cat([w.data.view(torch.uint8)] * 2, 1).view(w.data.dtype) for w in pair]
+    views = [replace(w, data=d[:, : w.shape[1]]) for w, d in zip(pair, wide, strict=True)]
+    block.assert_right(block(x, shared=views), x)
+    assert sum(name.startswith("gate_up") for name in launched) == 1
+
+
+@pytest.mark.parametrize(("kind", "width"), [("mxfp4", 128), ("plain", 256)])
+def test_a_shared_expert_of_another_format_or_width(kind, width):
+    Block(kind, "plain", shared_width=width).check(2)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(
+    ("kind", "hidden", "width"), [("mxfp4", 288, 96), ("fp8_channel", 200, 72)]
+)
+def test_biases_interleaved_rows_and_ragged_sizes(kind, hidden, width, backend):
+    block = Block(kind, kind, hidden=hidden, width=width, activation=GPT_OSS, bias=True, experts=3)
+    block.check(2, backend=backend)
+
+
+@pytest.mark.parametrize("tokens", [3, 17], ids=["decode", "batch"])
+def test_an_expert_map_never_reaches_the_shared_expert(tokens):
+    expert_map = torch.tensor([1, -1, 2, 0, 7], device=DEVICE)  # 2 and 7 are out of range
+    Block("plain", "plain", experts=2, expert_map=expert_map, bias=True).check(tokens)
+
+
+def test_softmax_with_no_shared_expert_in_fp16():
+    routing = {"scoring": "softmax", "renormalize": False}
+    block = Block("int4_g32", routing=routing, dtype=FP16, gate_dtype=FP32, top_k=3)
+    block.bias = None
+    block.check(2)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("width", [128, 256], ids=["as a pick", "on its own"])
+def test_padding_rows_are_zero_and_spoil_no_other(backend, width):
+    block = Block("plain", "plain", experts=3, shared_width=width)
+    x, (positional, keywords) = block.inputs(2), block.arguments()
+    x[1] = torch.nan
+    weights, routing = MoeWeights(*positional[:4], keywords["shared"]), Routing(3, 2, scale=2.5)
+    y = run_moe(backend, x, weights, routing, torch.tensor([False, True], device=DEVICE))
+    block.assert_right(y[:1], x[:1])
+    assert not y[1].any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gate_dtype"), [(BF16, BF16), (BF16, FP32), (FP16, BF16), (FP16, FP16), (FP32, FP32)]
+)
+@pytest.mark.parametrize(
+    "tile", [Launch(1, 32, block_k=256), Launch(16, 16, splits=2)], ids=["vector", "matrix"]
+)
+def test_logits_have_the_precision_of_fp32(dtype, gate_dtype, tile):
+    x = torch.randn(3, 328, device=DEVICE).to(dtype)
+    gate = torch.randn(20, 400, device=DEVICE).to(gate_dtype)[:, :328]
+    right = x.double() @ gate.double().T
+    assert (gate_logits(x, gate, tile, None)[0].sum(1) - right).norm() < 3e-6 * right.norm()
+
+
+def test_no_tokens():
+    block = Block("plain", "plain")
+    assert block(block.inputs(0)).shape == (0, 256)
+
+
+def test_it_compiles_to_one_op():
+    block = Block("plain", "bpreshuffle", experts=3)
+    x, (positional, keywords) = block.inputs(2), block.arguments()
+    compiled = torch.compile(fused_moe, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert torch.equal(compiled(x, *positional, **keywords, backend="triton"), block(x))
+
+
+def test_bad_arguments_are_named_before_any_launch(launched):
+    block = Block("plain", "plain")
+    positional, keywords = block.arguments()
+    good = dict(zip(("gate", "bias", "w13", "w2", "top_k"), positional, strict=True)) | keywords
+    (w13, w2), x = keywords["shared"], block.inputs(1)
+    for change, error, said in [
+        ({"gate": block.gate.T}, ValueError, r"gate must have shape \(8, 256\); got \(256, 8\)"),
+        ({"gate": block.gate.double()}, TypeError, "gate.dtype .*float64"),
+        ({"bias": block.bias[:3]}, ValueError, r"bias must have shape \(8,\)"),
+        ({"top_k": 9}, ValueError, "top_k=9"),
+        ({"top_k": [2]}, TypeError, r"top_k must be an int; got \[2\]"),
+        ({"scoring": "relu"}, ValueError, "relu"),
+        ({"shared": w13}, TypeError, "shared must be None or a pair"),
+        ({"shared": (w13.data, w2)}, TypeError, r"shared\[0\] must come from"),
+        ({"shared": (good["w13"], w2)}, ValueError, r"shared\[0\] .*\(8, 256, 256\)"),
+        ({"shared": (w13, w13)}, ValueError, r"shared\[1\] must have shape \(256, 128\)"),
+        ({"backend": "aiter"}, BackendUnavailableError, "has no fused_moe"),
+    ]:
+        with pytest.raises(error, match=said):
+            fused_moe(x, **{"backend": "triton"} | good | change)
+    assert launched == []

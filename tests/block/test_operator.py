@@ -1,0 +1,90 @@
+"""The MoE block as the engines plan, check and tune it."""
+
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+
+from rocm_moe_plugin.aiter_tables.installed import AiterTables
+from rocm_moe_plugin.block.dispatch import run_moe
+from rocm_moe_plugin.block.launch import MoeLaunch, rule
+from rocm_moe_plugin.block.operator import MOE
+from rocm_moe_plugin.block.problem import MoeProblem
+from rocm_moe_plugin.experts.problem import ExpertsProblem
+from rocm_moe_plugin.formats.spec import BLOCK_FP8, FORMATS, MXFP4
+from rocm_moe_plugin.planning.operator import Context
+from rocm_moe_plugin.planning.selection import EngineKernel, Host, Plan
+from rocm_moe_plugin.planning.tuning import read_launch
+from rocm_moe_plugin.runtime.device import KNOWN_DEVICES, Device
+from rocm_moe_plugin.topk.problem import Routing
+from testing.machines import MI300X
+from testing.oracles import DEVICE
+
+
+def problem(routing, hidden=256, width=128, spec=BLOCK_FP8, **more):
+    sizes = {"experts": routing.experts, "hidden": hidden, "width": width, "top_k": routing.top_k}
+    experts = ExpertsProblem(**sizes | more, fp8="float8_e4m3fn", format=spec)
+    return MoeProblem(routing=routing, experts=experts, shared_layouts=("plain", "plain"))
+
+
+SMALL = problem(Routing(16, 2, 4, 2, scale=2.5))
+DEEPSEEK = problem(Routing(256, 8, 8, 4, scale=2.5), 7168, 256)
+
+
+STACKED = MoeProblem(
+    routing=replace(SMALL.routing, shared_experts=1, shared_weight=0.4),
+    experts=replace(SMALL.experts, experts=17, top_k=3),
+)
+ONE_RANK = problem(SMALL.routing, spec=MXFP4, experts=4, global_experts=16, has_bias=True)
+
+
+@pytest.mark.parametrize("case", [SMALL, STACKED, ONE_RANK])
+def test_our_kernels_pass_the_self_check(case):
+    assert MOE.self_check(case, "plain", torch.device(DEVICE)).fault("triton", 2) is None
+
+
+def test_the_self_check_finds_a_lost_shared_expert_scale_or_bias():
+    check = MOE.self_check(SMALL, "plain", torch.device(DEVICE))
+    weights, routing = check.weights, SMALL.routing
+    for wrong in [
+        (weights._replace(shared=None), routing),
+        (weights._replace(bias=weights.bias * 0), routing),
+        (weights, replace(routing, scale=2.4)),
+    ]:
+        fault = check.judge(lambda x, wrong=wrong: run_moe("torch", x, *wrong), 13)
+        assert "the worst row is off by" in fault
+
+
+def test_aiter_stays_without_a_measurement():
+    def chosen(engine):
+        return MOE.choose(DEEPSEEK, Context(Host.assumed(MI300X), AiterTables(None), engine))
+
+    assert chosen(EngineKernel("stock")).backend == "triton"
+    assert chosen(EngineKernel("stock", is_aiter=True)).backend == "engine"
+
+
+def test_every_launch_that_serving_reaches_is_checked():
+    checked = {trial.kernel for trial in MOE.trials(DEEPSEEK, Plan("triton"), MI300X)}
+    assert checked == {str(rule(DEEPSEEK, tokens, MI300X)) for tokens in range(1, 8193)}
+
+
+@pytest.mark.parametrize("name", ["fp8_block", "fp8_channel", "int4_g128", "mxfp4"])
+def test_the_rule_fits_and_can_be_stored(name):
+    for gpu in *KNOWN_DEVICES.values(), Device("H200", "sm_90", 132), Device("CPU", "cpu", 1):
+        for hidden, top_k in (7168, 8), (2944, 31), (128, 1):
+            case = problem(Routing(64, top_k), hidden, 256, FORMATS[name])
+            for tokens in 1, 4, 16, 32, 8192:
+                launch = rule(case, tokens, gpu)
+                assert MOE.fits(launch, tokens, case), (gpu, case, launch)
+                assert read_launch(MoeLaunch, asdict(launch)) == launch
+
+
+def test_tune_is_offered_both_ways_to_run_a_few_tokens():
+    launch = rule(DEEPSEEK, 8, MI300X)
+    tiled = next(n for n in MOE.nearby_launches(launch, 8, DEEPSEEK, MI300X) if not n.experts.gemv)
+    assert launch.experts.gemv and launch in MOE.nearby_launches(tiled, 8, DEEPSEEK, MI300X)
+
+
+def test_a_router_that_does_not_fit_the_experts_is_refused():
+    with pytest.raises(ValueError, match="top-4 of 16 experts does not fit"):
+        replace(SMALL, routing=Routing(16, 4))

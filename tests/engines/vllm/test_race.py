@@ -1,0 +1,178 @@
+"""The start-up race on vLLM's real layers, with speeds that the tests set."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rocm_moe_plugin.engines.planner import alone
+from testing import oracles
+from testing.checkpoints import TINY, model_config
+from testing.machines import MI300X, MI355X
+from testing.oracles import random_input, random_picks, worst_row
+from testing.racing import set_speeds
+from testing.vllm_layers import (
+    AITER,
+    FUSED_SHARED,
+    NO_AITER,
+    assert_answers,
+    load_experts,
+    logits,
+    make_experts,
+    said,
+)
+
+TOKENS = {"max_num_batched_tokens": 4, "max_model_len": 4}
+OURS_FOR_ONE_TOKEN = {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens}
+GROUPED = {"use_grouped_topk": True, "num_expert_group": 1, "topk_group": 1}
+
+
+def finish_start_up(vllm, *layers):
+    from rocm_moe_plugin.engines.vllm.survey import survey
+    from rocm_moe_plugin.engines.vllm.worker import race
+
+    survey(vllm.planner, torch.nn.ModuleList(layers), vllm.config, alone)
+    race(vllm.planner, alone)
+    return vllm.planner.report.layers
+
+
+@pytest.mark.parametrize(("gpu", "ep"), [(MI300X, False), (MI355X, True)], ids=["MI300X", "EP"])
+def test_our_experts_take_the_batches_that_they_win_on_aiters_weights(
+    gpu, ep, rocm, workspace, aiter_experts, monkeypatch
+):
+    set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
+    parallel = {"tp": 2, "rank": 1, "enable_expert_parallel": True} if ep else {}
+    vllm = rocm(gpu, AITER | {"ROCM_MOE_ROUTER": "off"}, **TOKENS, **parallel)
+    workspace()
+    batches, layer = aiter_experts(), make_experts(vllm)
+    raw, routed = load_experts(layer), layer.routed_experts
+    entry = finish_start_up(vllm, layer)["model.layers.0.mlp.experts.routed_experts"]
+    assert (entry.layout, [(s.first, s.last) for s in entry.swaps]) == ("bpreshuffle", [(1, 1)])
+
+    batches.clear()
+    for tokens in 1, 3:
+        x, (weights, _) = random_input(tokens, 256), random_picks(tokens, 4, 2)
+        ids = torch.tensor([[0, 3]] * tokens, dtype=torch.int32)
+        expected = oracles.experts(x, *raw, weights, ids - 2 * ep, routed.w2_weight.dtype)
+        y = routed.forward_modular(x, weights, ids)
+        assert worst_row(y, expected) < 2 * oracles.ROW_ERROR[y.dtype]
+    assert batches == [3]
+
+
+def test_fused_shared_experts_race_as_more_picks(
+    rocm, workspace, aiter_experts, shared_buffer, monkeypatch
+):
+    set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
+    vllm = rocm(MI300X, FUSED_SHARED | {"ROCM_MOE_ROUTER": "off"}, **TOKENS)
+    workspace()
+    aiter_experts()
+    shared_buffer()
+    fuse = {} if vllm.release < (0, 30) else {"fuse_shared_experts": True}
+    layer = make_experts(vllm, n_shared_experts=1, **fuse)
+    load_experts(layer)
+    entry = finish_start_up(vllm, layer)["model.layers.0.mlp.experts.routed_experts"]
+    assert entry.shape == "5 experts of 256x128, top-3" and len(entry.swaps) == 1
+
+
+def test_experts_that_read_aiters_weights_wrongly_never_serve(
+    rocm, workspace, aiter_experts, monkeypatch
+):
+    """As if a newer aiter shuffled otherwise, which the self-check on its own cannot see."""
+    set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
+    vllm = rocm(MI300X, AITER | {"ROCM_MOE_ROUTER": "off"}, **TOKENS)
+    workspace()
+    aiter_experts()
+    layer = make_experts(vllm)
+    load_experts(layer)
+    monkeypatch.setattr("aiter.gemm.unshuffled", lambda weight: weight)
+    entry = finish_start_up(vllm, layer)["model.layers.0.mlp.experts.routed_experts"]
+    assert entry.backend == "engine" and "triton differs from Aiter" in said(entry)
+
+
+@pytest.mark.parametrize("gpu", [MI300X, MI355X], ids=lambda gpu: gpu.name)
+def test_a_linear_is_shared_with_aiters_gemm_on_vllms_own_weight(gpu, rocm, monkeypatch):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: tokens / 2})
+    vllm = rocm(gpu)
+    layer = vllm.linear(k=512)  # whose rows vLLM pads
+    entry = finish_start_up(vllm, layer)[layer.prefix]
+    assert (entry.layout, entry.swaps[-1].last) == ("plain", 16)
+    assert layer.weight.stride(0) > 512
+    for tokens, calls in (5, 0), (20, 1):
+        vllm.aiter.calls.clear()
+        assert_answers(layer, tokens)
+        assert vllm.aiter.calls.count("gemm_a8w8_blockscale") == calls
+
+
+@pytest.fixture
+def raced_router(rocm, monkeypatch):
+    """Return a function that races a grouped router. `change` alters what vLLM's own returns."""
+
+    def run(env, rival, change=lambda weights, ids: (weights, ids)):
+        set_speeds(monkeypatch, {rival: lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
+        vllm = rocm(MI300X, env | {"ROCM_MOE_EXPERTS": "off"}, **TOKENS)
+
+        def torch_router(gating_output, topk, **_):  # in place of vLLM's, which would be compiled
+            scores, ids = gating_output.sigmoid().topk(topk)
+            return change(scores / scores.sum(1, keepdim=True), ids)
+
+        module = "vllm.model_executor.layers.fused_moe.router.grouped_topk_router"
+        monkeypatch.setattr(f"{module}.grouped_topk", torch_router)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        options = {"scoring_func": "sigmoid", "e_score_correction_bias": torch.zeros(32).float()}
+        layer = make_experts(vllm, 32, **GROUPED, **options)
+        return layer.router, finish_start_up(vllm, layer)["model.layers.0.mlp.experts"]
+
+    return run
+
+
+@pytest.mark.parametrize(("env", "rival"), [(AITER, "aiter"), (NO_AITER, "engine")])
+def test_the_router_changes_with_the_batch(env, rival, raced_router, monkeypatch):
+    router, entry = raced_router(env, rival)
+    from rocm_moe_plugin.engines.vllm import router as hook
+
+    assert [(s.first, s.last, s.backend) for s in entry.swaps] == [(1, 1, "triton")], said(entry)
+    ran, run = [], hook.run_router
+    monkeypatch.setattr(hook, "run_router", lambda *call: ran.append(call[0]) or run(*call))
+    for tokens in 1, 3:
+        router._compute_routing(x := logits(tokens, experts=32), x, None)
+    assert ran == ["triton", "aiter"][: 1 + (rival == "aiter")]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weights, ids: (weights * 1.02, ids),
+        lambda weights, ids: (weights, ids.where(ids != 7, 6)),
+    ],
+    ids=["one more factor", "one expert remapped"],
+)
+def test_a_router_that_vllm_computes_otherwise_stays_with_it(change, raced_router):
+    _, entry = raced_router(NO_AITER, "engine", change)
+    assert entry.backend == "engine" and "triton differs from vLLM" in said(entry)
+
+
+def test_the_race_leaves_vllms_workspace_empty_and_explain_recalls_it(
+    rocm, workspace, aiter_experts, monkeypatch, capsys
+):
+    from rocm_moe_plugin.cli import main
+
+    set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
+    model = model_config("qwen", replace(TINY, experts=4, width=128, top_k=2))
+    vllm = rocm(MI300X, AITER | {"ROCM_MOE_ROUTER": "off"}, model=model, **TOKENS)
+    workspace()
+    aiter_experts()
+    from vllm.v1.worker.workspace import current_workspace_manager
+
+    layer = make_experts(vllm)
+    load_experts(layer)
+    served = finish_start_up(vllm, layer)["model.layers.0.mlp.experts.routed_experts"]
+    assert current_workspace_manager()._current_workspaces == [None]
+    assert served.swaps
+
+    capsys.readouterr()
+    command = [vllm.config.model_config.model, "--engine=vllm", "--max-tokens=4", "--json"]
+    assert main(["explain", *command]) == 0
+    entries = json.loads(capsys.readouterr().out)["entries"]
+    (explained,) = (entry for entry in entries if entry["operator"] == "experts")
+    assert explained["notes"] == list(served.notes)

@@ -1,0 +1,17 @@
+"""What a user sees who cannot reach the model."""
+
+import os
+import subprocess
+import sys
+
+from testing.trained.model import HERE, NAME
+
+
+def test_an_unavailable_download_fails_with_one_clear_message(tmp_path):
+    env = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
+    env |= {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", HERE / "test_vllm.py"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert f"{NAME} (2.7 GB) could not be downloaded" in done.stdout
+    assert "Traceback" not in done.stdout + done.stderr
