@@ -4,33 +4,16 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 
 import torch
 
+from rocm_moe_plugin.measure.timer import GraphTimer
 from rocm_moe_plugin.planning.timed_case import cache_bytes
-
-REPLAYS = 9
 
 
 def graph_us(calls: Sequence[Callable[[], object]]) -> float:
-    """Median microseconds a call, over back-to-back replays of one graph that holds them all."""
-    calls[0]()
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        try:
-            for call in calls:
-                call()
-        finally:
-            graph.capture_end()
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-        for mark in marks:  # the first replay only warms up
-            graph.replay()
-            mark.record()
-    marks[-1].synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)) * 1e3 / len(calls)
+    """Return the median microseconds of a call, in replays of one graph that holds them all."""
+    return statistics.median(GraphTimer()([calls])[0])
 
 
 def copies_past_the_cache(nbytes: int) -> int:

@@ -27,6 +27,7 @@ SWITCHES = (
     "ROCM_MOE_CACHE",
 )
 _MODES = ("auto", "off", "aiter", "triton", "sgl_kernel", "torch")  # valid for every operator
+SGLANG_TRUE_VALUES = ("true", "1", "yes", "y", "on")
 _FLAGS = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -40,6 +41,11 @@ def plugin_switch(environ: Mapping[str, str], *, strict: bool = False) -> bool |
             "ignoring ROCM_MOE_PLUGIN=%r: it must be one of %s", value, ", ".join(_FLAGS)
         )
     return _FLAGS.get(value.lower())
+
+
+def is_on(environ: Mapping[str, str], flag: str) -> bool:
+    """Return whether one of SGLang's on/off variables is on, as SGLang reads it."""
+    return environ.get(flag, "").lower() in SGLANG_TRUE_VALUES
 
 
 @dataclass(frozen=True)

@@ -105,14 +105,21 @@ def said(entry):
     return "; ".join([entry.backend, *entry.remarks()])
 
 
+def survey(vllm, model):
+    """Plan a model's layers as a worker would, and return its fused blocks."""
+    from rocm_moe_plugin.engines.discovery import plan_layers
+    from rocm_moe_plugin.engines.planner import alone
+    from rocm_moe_plugin.engines.vllm.discover import discover
+
+    return plan_layers(vllm.planner, discover(vllm.planner, model, vllm.config), alone)
+
+
 def start_up(vllm, monkeypatch):
     """Return the report on the configured model, built with no weights and no self-checks."""
     from vllm.model_executor.model_loader.utils import initialize_model
 
-    from rocm_moe_plugin.engines.planner import alone
     from rocm_moe_plugin.engines.vllm.experts_kernel import ServedExperts
     from rocm_moe_plugin.engines.vllm.layer_facts import linear_kernel
-    from rocm_moe_plugin.engines.vllm.survey import survey
 
     monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 0)
     monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)  # never called
@@ -126,5 +133,5 @@ def start_up(vllm, monkeypatch):
             layer.quant_method.process_weights_after_loading(layer)
         elif cls and cls.is_monolithic():  # Quark's method tells so only once it has a kernel
             layer.quant_method.moe_kernel = SimpleNamespace(is_monolithic=True)
-    survey(vllm.planner, model, vllm.config, alone)
+    survey(vllm, model)
     return vllm.planner.report

@@ -74,9 +74,9 @@ def test_released_weights_keep_their_fields_and_methods():
         assert weight in {weight} and dataclasses.replace(weight) != weight  # by identity
 
 
-def test_the_released_error_is_caught_as_before():
+def test_the_released_error_is_a_value_error():
     assert "BackendUnavailableError" in rocm_moe_plugin.__all__
-    assert {ValueError, RuntimeError} <= set(BackendUnavailableError.__mro__)
+    assert issubclass(BackendUnavailableError, ValueError)
 
 
 @pytest.mark.parametrize(

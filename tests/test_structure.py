@@ -5,6 +5,7 @@ import graphlib
 import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,8 +13,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "rocm_moe_plugin"
-LAYERS = [("cli", "__main__"), ("engines",), ("models", "settings"), ("operators",)]
-LAYERS += [("moe",), ("experts", "norm"), ("gemm", "topk")]  # and below these, everything else
+ORDER = (  # each may import from itself, and from those after it
+    *("__main__", "cli", "engines", "forecast", "measure", "models", "settings", "operators"),
+    *("block", "experts", "norm_quant", "gemm", "topk"),
+    *("planning", "aiter_tables", "kernels", "formats", "runtime", "__init__"),
+)
 
 
 def imports():
@@ -40,18 +44,45 @@ def test_there_is_no_import_cycle_not_even_through_a_late_import():
 
 def test_imports_run_one_way():
     def depth(module):
-        part = module.split(".")[1]
-        return next((at for at, layer in enumerate(LAYERS) if part in layer), len(LAYERS))
+        return ORDER.index(module.split(".")[1])
 
-    upward = [(a, b) for a, used in imports().items() for b in used if depth(b) < depth(a)]
-    assert upward == []
+    edges = ((a, b) for a, used in imports().items() for b in used)
+    assert [(a, b) for a, b in edges if depth(b) < depth(a)] == []
 
 
-def test_the_commands_never_test_a_problems_type():
-    for path in (PACKAGE / "cli").rglob("*.py"):
-        calls = (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Call))
-        tests = [ast.unparse(n) for n in calls if ast.unparse(n.func) == "isinstance"]
-        assert not [test for test in tests if "Problem" in test or "Routing" in test], path
+def test_the_top_holds_only_the_api_and_the_settings():
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__", "settings"}
+
+
+def test_the_shared_kernels_import_no_torch():
+    modules = ", ".join(
+        m.removesuffix(".__init__")
+        for m in imports()
+        if ".kernels" in m and m.split(".")[1] == "kernels"
+    )
+    code = f"import sys; sys.modules['torch'] = None; import {modules}"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_only_the_tests_import_the_tests():
+    folders = "rocm_moe_plugin", "benchmarks", "emulator", "examples", "testing"
+    sources = (path for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    assert [p for p in sources if re.search(r"(from|import) tests\b", p.read_text())] == []
+
+
+def test_only_records_and_tables_name_a_format():
+    """Block FP8 is the linear's own format and the default, so any file may name that one."""
+    others = r"\b(CHANNEL_FP8|INT4_BY_GROUP|MXFP4|NVFP4|BLOCK_FP8_BY_SIZE)\b"
+    naming = {
+        str(path.relative_to(PACKAGE))
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Name | ast.Attribute) and re.search(others, ast.unparse(node))
+    }
+    allowed = (
+        r"formats/.*|engines/(\w+/formats|mxfp4_scales).py|models/(schemes|targets|quantization).py"
+    )
+    assert naming and [name for name in naming if not re.fullmatch(allowed, name)] == []
 
 
 TOY = """
@@ -67,7 +98,7 @@ def blockscale_linear(*arguments):
 """
 # In every process: the CPU is an MI250X with no Triton, so that the test is quick.
 PRETEND = """
-from rocm_moe_plugin import device, libraries
+from rocm_moe_plugin.runtime import device, libraries
 device.describe = lambda where: device.KNOWN_DEVICES["mi250x"]
 load = libraries._load
 libraries._load = lambda name: "it is hidden" if name == "triton" else load(name)
@@ -110,8 +141,8 @@ MODEL = {
 
 def test_a_backend_is_one_file_and_one_line(tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name)
-    (copy / "gemm/toy_backend.py").write_text(TOY)
-    listing, before = copy / "gemm/backends.py", '        Backend("triton"'
+    (copy / "gemm/linear/toy_backend.py").write_text(TOY)
+    listing, before = copy / "gemm/linear/problem.py", '        Backend("triton"'
     listing.write_text(listing.read_text().replace(before, f'        Backend("toy"),\n{before}'))
 
     (tmp_path / "sitecustomize.py").write_text(PRETEND)

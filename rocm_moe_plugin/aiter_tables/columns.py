@@ -139,7 +139,10 @@ class CellReader(dict[str, str]):
         return f"{self.name} is {cell[:100]!r}" if cell else f"{self.name} is blank"
 
     def _plain(self, bare: str) -> str:
-        """The cell as a tuner writes it. Raises ValueError if it is not of the column's type."""
+        """Return the cell as a tuner writes it.
+
+        Raises ValueError if it is not of the column's type.
+        """
         match self.column.type:
             case Type.REAL:
                 return plain_real(bare, self.decimal_commas)

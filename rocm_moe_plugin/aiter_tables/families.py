@@ -73,7 +73,7 @@ class Family:
         return bool(re.search(self.kernels, text))
 
     def files(self, folder: Path) -> list[Path]:
-        """The files that aiter loads from a folder laid out like `aiter/configs`."""
+        """Return the files that aiter loads from a folder laid out like `aiter/configs`."""
         models = sorted((folder / "model_configs").glob("*.csv"))
         paths = [folder / f"{self.stem}.csv", *models]
         return [path for path in paths if self.owns(path.name) and path.is_file()]

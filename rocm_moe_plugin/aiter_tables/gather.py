@@ -21,7 +21,7 @@ def gather(
     only: Family | None = None,
     reading: Callable[[Path], None] = lambda path: None,
 ) -> list[Tables]:
-    """Each group's tables, by family."""
+    """Return each group's tables, by family."""
     found = [list(_open_group(paths, only, reading)) for paths in groups]
     certain = {families[0] for group in found for _, families in group if len(families) == 1}
     gathered = []
@@ -43,7 +43,7 @@ def folder_files(folder: Path, families: Iterable[Family]) -> list[tuple[Path, F
 
 
 def families_named(path: Path) -> list[Family]:
-    """The families whose name is in the file's name."""
+    """Return the families whose name is in the file's name."""
     name = path.with_suffix(".csv").name if path.name else ""
     return [family for family in ALL_FAMILIES.values() if family.owns(name)]
 
@@ -58,7 +58,7 @@ def unread_files(paths: Sequence[Path], read: Iterable[Path]) -> list[Path]:
 
 
 def _entry(path: Path) -> Path:
-    """The path with its folder resolved. A link to a table is a second table to aiter."""
+    """Return the path with its folder resolved. A link to a table is a second table to aiter."""
     return real_path(path.parent) / path.name
 
 

@@ -80,7 +80,7 @@ class AiterTables:
 
 @functools.cache
 def installed_tables() -> AiterTables:
-    """The tables that the installed aiter would load. It is located, not imported."""
+    """Return the tables that the installed aiter would load. It is located, not imported."""
     try:
         spec = importlib.util.find_spec("aiter")
     except ValueError:  # imported already, and with no spec
@@ -90,7 +90,7 @@ def installed_tables() -> AiterTables:
 
 
 def lookup(rows: Mapping[int, Row], m: int, n: int) -> Row | None:
-    """The row that aiter uses for M: its own, then M rounded up finely, then coarsely."""
+    """Return the row that aiter uses for M: its own, then M rounded up finely, then coarsely."""
     step = 16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 4096 else 128
     return rows.get(m) or rows.get(-(-m // step) * step) or rows.get(coarse_m(m, n))
 

@@ -33,7 +33,7 @@ def lint(tables: Sequence[Table]) -> list[Finding]:
 
 
 def _as_aiter_merges(row: Row) -> Row:
-    """The row under the key by which aiter looks for duplicates among several files."""
+    """Return the row under the key by which aiter looks for duplicates among several files."""
     family = row.table.family
     if not family.merge_ignores:
         return row

@@ -21,7 +21,7 @@ class Merged:
 
 
 def merge(family: Family, tables: Sequence[Table]) -> Merged:
-    """The best row of each key, in the order read, mended wherever its meaning is clear."""
+    """Return the best row of each key, in the order read, mended wherever its meaning is clear."""
     if faults := [finding for table in tables for finding in (*table.unreadable, *table.unusable)]:
         raise InputError(
             f"{faults[0]}. Merging would lose such rows or pass them on to aiter, {len(faults)} "
@@ -42,7 +42,10 @@ def merge(family: Family, tables: Sequence[Table]) -> Merged:
 
 
 def _filled(family: Family, columns: Sequence[str], rows: Sequence[Row]) -> Iterator[list[str]]:
-    """Each row's cells under `columns`. Where its file lacks a column, it gets the default."""
+    """Yield each row's cells under `columns`.
+
+    Where its file lacks a column, it gets the default.
+    """
     defaults = {name: column.default or "" for name, column in family.columns.items()}
     for row in rows:
         cells = defaults | dict(zip(row.table.columns, row.cells, strict=True))

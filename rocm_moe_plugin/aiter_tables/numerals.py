@@ -14,14 +14,14 @@ NO_VALUE = ("", "nan", "inf", "-inf", "n/a", "na", "none", "null")
 
 
 def has_decimal_commas(text: str, delimiter: str) -> bool:
-    """Whether some number in the text has a comma that cannot be a thousands separator."""
+    """Return whether some number in the text has a comma that cannot be a thousands separator."""
     if delimiter == ",":
         return '"' in text and bool(re.search(f'"-?{_ONLY_A_DECIMAL_COMMA}%?"', text))
     return bool(re.search(_ONLY_A_DECIMAL_COMMA, text))
 
 
 def plain_integer(cell: str, decimal_commas: bool) -> str:
-    """The whole number in plain digits. `decimal_commas` is the file's habit."""
+    """Return the whole number in plain digits. `decimal_commas` is the file's habit."""
     if (grouped := _GROUPED.fullmatch(cell)) and grouped[1] != ("," if decimal_commas else "."):
         cell = cell.replace(grouped[1], "")
     if match := _INTEGER.match(cell):
@@ -30,7 +30,7 @@ def plain_integer(cell: str, decimal_commas: bool) -> str:
 
 
 def plain_real(cell: str, decimal_commas: bool) -> str:
-    """The number with a decimal point and no grouping."""
+    """Return the number with a decimal point and no grouping."""
     if (not decimal_commas and _PLAIN.fullmatch(cell)) or cell.lower() in NO_VALUE:
         return cell
     if _EITHER.fullmatch(cell) and ("," in cell) != decimal_commas:
@@ -44,7 +44,7 @@ def plain_real(cell: str, decimal_commas: bool) -> str:
 
 
 def real(plain: str) -> float:
-    """The value of a result of `plain_real`: 0 for a blank, and 0.05 for "5%"."""
+    """Return the value of a result of `plain_real`: 0 for a blank, and 0.05 for "5%"."""
     try:
         return float(plain)
     except ValueError:

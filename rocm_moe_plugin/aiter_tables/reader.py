@@ -26,14 +26,14 @@ _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # and not a spreadsheet's #R
 
 
 def read_table(path: Path, family: Family) -> Table:
-    """The table in a file that aiter would load as `family`."""
+    """Return the table in a file that aiter would load as `family`."""
     source = open_source(path)
     source.require(family)
     return parse(source, family)
 
 
 def parse(source: Source, family: Family) -> Table:
-    """The rows of an opened file, and the findings that concern that file alone."""
+    """Return the rows of an opened file, and the findings that concern that file alone."""
     parser = _Parser(source, family)
     reader = csv.reader(source.body, delimiter=source.delimiter, strict=True)
     line = source.header_line + 1
@@ -54,7 +54,7 @@ def _key_value(plain: str) -> int | str:
 
 
 def _is_read(column: Column, row: Row) -> bool:
-    """Whether aiter reads this column of this row."""
+    """Return whether aiter reads this column of this row."""
     if column.when is None:
         return column.pattern is not None
     name, pattern = column.when

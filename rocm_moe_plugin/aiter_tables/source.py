@@ -19,13 +19,13 @@ TITLE_LINES = 100
 
 
 def squeezed(name: str) -> str:
-    """A column's name without what people change in it: case, spaces and punctuation."""
+    """Return a column's name without what people change in it: case, spaces and punctuation."""
     return re.sub('[\\s_"\ufeff\udca0-]', "", name).lower()
 
 
 @functools.cache
 def spellings(family: Family) -> dict[str, str]:
-    """The family's column names, by their squeezed forms."""
+    """Return the family's column names, by their squeezed forms."""
     return {squeezed(name): name for name in family.columns}
 
 
@@ -59,7 +59,10 @@ class Source:
             raise InputError(f"{self.path} is no {family.name} table: it lacks {', '.join(absent)}")
 
     def possible_families(self) -> list[Family]:
-        """The families that the header and then the kernels allow. Raises if there are none."""
+        """Return the families that the header and then the kernels allow.
+
+        Raises if there are none.
+        """
         fitting = self.families_by_header()
         if not fitting or self._unknown_key_columns(fitting[0]):
             raise InputError(

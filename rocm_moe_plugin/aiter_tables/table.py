@@ -83,7 +83,7 @@ def rank(row: Row) -> tuple[bool, bool, float]:
 
 
 def best_rows(rows: Iterable[Row]) -> tuple[dict[Key, Row], list[Row]]:
-    """The best row for each key (the first, in a tie), and the rows that lost."""
+    """Return the best row for each key (the first, in a tie), and the rows that lost."""
     winners: dict[Key, Row] = {}
     losers = []
     for row in rows:

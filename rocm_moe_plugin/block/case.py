@@ -4,32 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 
-from ..experts.case import (
-    DISTINCT_TOKENS,
-    MAX_CALLS,
-    OWN_ROUNDING,
-    PICKS_PER_REPLAY,
-    TOLERANCE,
-    sample_weights,
-)
+from ..experts.case import DISTINCT_TOKENS, PICKS_PER_REPLAY, TOLERANCE, sample_weights
 from ..formats.spec import BLOCK, PLAIN, blocks
-from ..planning.selection import Step
 from ..planning.self_check import SelfCheck, cycled
-from ..planning.timed_case import (
-    CANDIDATE_ROWS,
-    Calls,
-    Margin,
-    Run,
-    TimedCase,
-    clearest,
-    exact_in_fp8,
-    normal,
-)
+from ..planning.timed_case import CANDIDATE_ROWS, Margin, TimedCase, clearest, exact_in_fp8, normal
 from ..topk.case import has_clear_winners, pick_margins
 from ..topk.problem import Routing
 from .dispatch import MoeWeights, run_moe
@@ -42,8 +25,7 @@ class MoeCheck(SelfCheck):
     """Random weights and tokens of one shape, and the reference's output.
 
     The weights have a layer's size, but only a few experts are filled, and the gate favours them.
-    `like_a_model` fills them all and favours none, as timing needs. With `compact`, the experts
-    overlap in memory.
+    With `compact`, the experts overlap in memory.
     """
 
     def __init__(
@@ -52,14 +34,13 @@ class MoeCheck(SelfCheck):
         where: torch.device,
         layout: str = PLAIN,
         *,
-        like_a_model: bool = False,
         compact: bool = False,
     ) -> None:
         super().__init__(where)
         p, routing = problem.experts, problem.routing
         self._routing, dtype = routing, getattr(torch, p.dtype)
         routed = p.experts - routing.shared_experts
-        count = routed if like_a_model else min(routed, 2 * p.top_k)
+        count = min(routed, 2 * p.top_k)
         filled = [(routed - 1) * i // max(count - 1, 1) for i in range(count)]
         first = routing.experts - routed  # this rank has the last ones
 
@@ -69,9 +50,8 @@ class MoeCheck(SelfCheck):
         x = torch.where(halved.repeat_interleave(BLOCK, 1)[:, : p.hidden], x / 2, x)
         gate = self._normal(routing.experts, p.hidden) * p.hidden**-0.5
         x[:, 0] = 1.75
-        if not like_a_model:
-            gate[:, 0] = -4
-            gate[[0, *(first + expert for expert in filled)], 0] = 0
+        gate[:, 0] = -4
+        gate[[0, *(first + expert for expert in filled)], 0] = 0
         gate = gate.to(getattr(torch, problem.gate_dtype))
         bias = (4 + self._normal(len(gate)) / 32).to(
             getattr(torch, problem.bias_dtype or "float32")
@@ -137,30 +117,6 @@ def block_margins(x: torch.Tensor, weights: MoeWeights, routing: Routing) -> tor
 
 class TimedMoe(TimedCase):
     near_ties = 0.25  # an engine may round its logits, its scores and its bias to bf16
-
-    def __init__(self, problem: MoeProblem, layouts: Sequence[str], where: torch.device) -> None:
-        super().__init__(problem, layouts, where)
-        self._problem = problem
-        # Each layout holds the same values, as the checks are seeded alike.
-        self._checks = {
-            layout: MoeCheck(problem, where, layout, like_a_model=True) for layout in layouts
-        }
-        self._check = self._checks[layouts[0]]
-        self._batches = functools.lru_cache(1)(self._new_batches)  # the same for each contender
-        self.engine_operands = (self._check.weights,)
-
-    def runs(self, step: Step, layout: str) -> list[Run]:
-        return [functools.partial(self._checks[layout].run, step.backend, step.launch)]
-
-    def fault(self, run: Run, tokens: int, forms: int, *, ours: bool) -> str | None:
-        return self._check.judge(run, tokens, TOLERANCE if ours else OWN_ROUNDING)
-
-    def _new_batches(self, tokens: int) -> list[tuple[torch.Tensor]]:
-        count = min(max(PICKS_PER_REPLAY // (tokens * self._problem.routing.top_k), 2), MAX_CALLS)
-        return list(itertools.islice(self.inputs(self._problem, tokens, 0, self._rng), count))
-
-    def calls(self, runs: Sequence[Run], tokens: int, form: int) -> Calls:
-        return [functools.partial(runs[0], *batch) for batch in self._batches(tokens)]
 
     @staticmethod
     def inputs(

@@ -7,18 +7,18 @@ plan's layout is that of the routed experts.
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from ..experts.operator import EXPERTS, FEW_TOKENS
 from ..experts.problem import format_refusal
 from ..experts.tuned import longest_launch
 from ..formats.spec import PLAIN
-from ..planning.operator import Context, Operator, Trial
+from ..planning.operator import Checks, Context, Operator, Trial
 from ..planning.selection import Host, Plan
 from ..runtime.device import Device
 from ..topk.operator import ROUTER
 from ..topk.problem import RouterProblem
-from .launch import MoeLaunch, fits, nearby_launches, rule
+from .launch import MoeLaunch, rule
 from .problem import BACKENDS, MoeProblem
 
 if TYPE_CHECKING:
@@ -27,25 +27,7 @@ if TYPE_CHECKING:
     from .case import MoeCheck, TimedMoe
 
 
-class MoeOperator(Operator[MoeProblem]):
-    name = "block"
-    backends = BACKENDS
-    launch_types: ClassVar = {"triton": MoeLaunch}
-    ranks_must_agree = True  # it routes, and on fp32 logits where an engine may round them
-    races_last = True
-    tuning_share = 4.0
-    engine_note = "runs {}, on the kernels that are listed for its layers"
-
-    fits = staticmethod(fits)
-    nearby_launches = staticmethod(nearby_launches)
-
-    def rule(self, backend: str, problem: MoeProblem, context: Context) -> str | None:
-        return context.engine_stays(backend) or self.unable(backend, problem, PLAIN, context)
-
-    def refusal(self, backend: str, problem: MoeProblem, layout: str, host: Host) -> str | None:
-        reason = super().refusal(backend, problem, layout, host)
-        return reason or format_refusal(problem.experts, layout)
-
+class MoeChecks(Checks[MoeProblem]):
     def trials(self, problem: MoeProblem, plan: Plan, device: Device) -> list[Trial]:
         limit = longest_launch(problem.all_experts)
         ends = {span[-1] for span in self.spans(problem)}
@@ -54,7 +36,7 @@ class MoeOperator(Operator[MoeProblem]):
         for tokens in sorted(ends):
             step = plan.at(tokens)
             if step.backend == "triton":
-                largest[str(step.launch or rule(problem, tokens, device))] = step, tokens
+                largest[str(rule(problem, tokens, device))] = step, tokens
             else:
                 largest.setdefault(step.backend, (step, min(limit, FEW_TOKENS)))
         return [Trial(step, tokens, kernel) for kernel, (step, tokens) in largest.items()]
@@ -73,19 +55,13 @@ class MoeOperator(Operator[MoeProblem]):
         p = problem.all_experts
         gate = (16 * p.hidden + 8 * tokens) * problem.routing.experts  # the reference's is fp64
         shared = 6 * p.hidden * p.width if problem.shared_layouts else 0
-        return EXPERTS.compact_check_bytes(p, tokens) + gate + shared
-
-    def tuning_key(self, problem: MoeProblem) -> dict[str, Any]:
-        router = ROUTER.tuning_key(RouterProblem(routing=problem.routing))
-        router["routed_experts"] = router.pop("experts")
-        own = {"shared": "/".join(problem.shared_layouts or ()), "gate_dtype": problem.gate_dtype}
-        return router | EXPERTS.tuning_key(problem.experts) | own
+        return EXPERTS.checks.compact_check_bytes(p, tokens) + gate + shared
 
     def spans(self, problem: MoeProblem) -> list[range]:
-        return EXPERTS.spans(problem.all_experts)
+        return EXPERTS.checks.spans(problem.all_experts)
 
     def bytes_per_token(self, problem: MoeProblem) -> int:
-        return EXPERTS.bytes_per_token(problem.all_experts) + 8 * problem.routing.experts
+        return EXPERTS.checks.bytes_per_token(problem.all_experts) + 8 * problem.routing.experts
 
     def timed_case(self) -> type[TimedMoe]:
         from .case import TimedMoe
@@ -96,6 +72,29 @@ class MoeOperator(Operator[MoeProblem]):
         self, problem: MoeProblem, layout: str, tokens: int, device: Device
     ) -> list[MoeLaunch]:
         return [rule(problem, tokens, device)]
+
+
+class MoeOperator(Operator[MoeProblem]):
+    name = "block"
+    backends = BACKENDS
+    checks = MoeChecks()
+    ranks_must_agree = True  # it routes, and on fp32 logits where an engine may round them
+    races_last = True
+    tuning_share = 4.0
+    engine_note = "runs {}, on the kernels that are listed for its layers"
+
+    def rule(self, backend: str, problem: MoeProblem, context: Context) -> str | None:
+        return context.engine_stays(backend) or self.unable(backend, problem, PLAIN, context)
+
+    def refusal(self, backend: str, problem: MoeProblem, layout: str, host: Host) -> str | None:
+        reason = super().refusal(backend, problem, layout, host)
+        return reason or format_refusal(problem.experts, layout)
+
+    def tuning_key(self, problem: MoeProblem) -> dict[str, Any]:
+        router = ROUTER.tuning_key(RouterProblem(routing=problem.routing))
+        router["routed_experts"] = router.pop("experts")
+        own = {"shared": "/".join(problem.shared_layouts or ()), "gate_dtype": problem.gate_dtype}
+        return router | EXPERTS.tuning_key(problem.experts) | own
 
     def as_json(self, problem: MoeProblem) -> dict[str, Any]:
         return asdict(problem) | {"experts": EXPERTS.as_json(problem.experts)}

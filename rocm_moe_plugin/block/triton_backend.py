@@ -43,7 +43,7 @@ def fused_moe(
         launch = launch_settings(gpu, (*sizes, routing.columns), w.w13.spec, w.w2.spec)
 
     x = dense(x)
-    sorts = not (launch.experts.gemv or launch.experts.search)  # which hides the quantising
+    sorts = not (launch.experts.gemv or launch.experts.search)  # the sort's launch also quantises x
     fp8 = w.w13.data.dtype if w.w13.spec.quantizes_inputs and not sorts else None
     logits, q, q_scale = gate_logits(x, w.gate, launch.gate, fp8)
     weights, ids = select_experts(logits, w.bias, routing, padding)

@@ -179,7 +179,10 @@ class Child:
 
 
 def _aiter_build_locks() -> list[Path]:
-    """The build locks of any process, in the folders where aiter may build. It is not imported."""
+    """Return the build locks of any process, in the folders where aiter may build.
+
+    It is not imported.
+    """
     if folder := os.environ.get("AITER_JIT_DIR"):
         folders = [Path(folder)]
     else:

@@ -31,8 +31,8 @@ def rule_jobs(work: Work, layouts: Iterable[str], gpu: Device) -> Jobs:
     return {
         variant: job
         for layout in layouts
-        for span in reversed(work.operator.spans(work.problem))
-        for launch in work.operator.rule_launches(work.problem, layout, span[-1], gpu)
+        for span in reversed(work.operator.checks.spans(work.problem))
+        for launch in work.operator.checks.rule_launches(work.problem, layout, span[-1], gpu)
         for variant, job in compile_job(work, layout, launch, span[-1]).items()
     }
 
@@ -41,7 +41,9 @@ def _launch(work: Work, layout: str, launch: object, tokens: int) -> None:
     import torch
 
     try:
-        work.operator.timed_case().compile(work.problem, layout, launch, tokens, local_device())
+        work.operator.checks.timed_case().compile(
+            work.problem, layout, launch, tokens, local_device()
+        )
     finally:
         torch.cuda.empty_cache()
 

@@ -24,7 +24,7 @@ def changes_kernel(plan: Plan | None, deployment: Deployment, host: Host) -> boo
     """Whether a plan runs anything but the engine's kernel, or the aiter call that it makes."""
     if plan is None:
         return False
-    same = (plan.shared or plan.layout == PLAIN) and deployment.server(host).runs_aiter
+    same = (plan.engine_layout or plan.layout == PLAIN) and deployment.server(host).runs_aiter
     return not plan.backends <= ({ENGINE, "aiter"} if same else {ENGINE})
 
 

@@ -20,7 +20,7 @@ from ..planning.report import counted
 from ..planning.selection import Host
 from ..settings import Settings
 from .arguments import whole_number
-from .engines import forecast_engine
+from .engines import VLLM, forecast_engine
 
 MAX_TOKENS = 8192
 INTERPRETED_TOKENS = 32
@@ -99,6 +99,7 @@ def read_deployment(
     unfused = arguments.disable_shared_experts_fusion
     return Deployment(
         engine=engine.package if engine else None,
+        policy=engine or VLLM,
         aiter_off=aiter_off,
         settings=settings,
         tuning=load_tuning(settings.tuning if follow_tuning else None),

@@ -27,6 +27,7 @@ from ..measure.race.ranks import Gather, settle
 from ..measure.race.referee import Referee
 from ..measure.tuning_file import load_tuning
 from ..operators import OPERATORS
+from ..planning.choose import choose, conclude
 from ..planning.operator import Context, Operator, P, Trial
 from ..planning.report import Entry, RaceCost, Report
 from ..planning.selection import ENGINE, REFERENCE, EngineKernel, Host, Plan
@@ -142,10 +143,10 @@ class Planner:
         races = self.settings.autotune and timer.can_time(where)
         host = self.host(where)
         context = Context(host, installed_tables(), engine, prefer, {}, self.tuning, races)
-        intended = operator.choose(problem, context)
+        intended = choose(operator, problem, context)
         crashed = self._sitting_out(operator, problem, intended, where)
-        context = replace(context, shared=intended.shared, crashed=crashed)
-        plan = operator.choose(problem, context) if crashed else intended
+        context = replace(context, engine_layout=intended.engine_layout, crashed=crashed)
+        plan = choose(operator, problem, context) if crashed else intended
         while True:
             own = self._failures(operator, problem, plan, where)
             if operator.ranks_must_agree:
@@ -158,10 +159,10 @@ class Planner:
             for name in new.keys() & {plan.backend, *plan.backends, TUNING}:
                 self.warn_passed_over(name, operator.title(problem), new[name])
             context = replace(context, failed={**context.failed, **new})
-            plan = operator.choose(problem, context)
+            plan = choose(operator, problem, context)
 
         self._require_named_backend(operator, problem, plan, context)
-        plan, entry = operator.conclude(problem, plan, context)
+        plan, entry = conclude(operator, problem, plan, context)
         digest = hashlib.sha256(repr((problem, engine)).encode()).hexdigest()
         key = f"{operator.name}-{digest[:16]}"
         if raced := self._raced.get(key):
@@ -254,8 +255,8 @@ class Planner:
     def _check_plan(
         self, operator: Operator[Any], problem: Any, plan: Plan, where: torch.device
     ) -> Failures:
-        trials = operator.trials(problem, plan, self.host(where).device)
-        build = functools.partial(operator.self_check, problem, plan.layout, where)
+        trials = operator.checks.trials(problem, plan, self.host(where).device)
+        build = functools.partial(operator.checks.self_check, problem, plan.layout, where)
         for backend, fault in self._faults(operator, problem, plan.layout, trials, build, where):
             # A tuning file's settings may be wrong where the backend's own are right.
             return {TUNING: f"{backend} {fault}"} if plan.tuned else {backend: fault}
@@ -267,10 +268,12 @@ class Planner:
         operator, gpu = race.operator, self.host(self._where).device
         shorter = replace(race.problem, max_tokens=sizes[-1])
         trials = [
-            t for t in operator.trials(shorter, race.plan_on(backend), gpu) if t.tokens in sizes
+            t
+            for t in operator.checks.trials(shorter, race.plan_on(backend), gpu)
+            if t.tokens in sizes
         ]
         problem, layout = race.problem, race.plan.layout
-        build = functools.partial(operator.compact_check, problem, layout, self._where)
+        build = functools.partial(operator.checks.compact_check, problem, layout, self._where)
         faults = self._faults(operator, problem, layout, trials, build, self._where)
         _, fault = next(faults, (None, None))
         torch.cuda.empty_cache()  # the timer's memory comes next

@@ -23,5 +23,5 @@ class Standalone:
 
 
 def as_in_a_checkpoint(weight: BlockScaleWeight) -> list[torch.Tensor]:
-    """A copy of the values and of the scales, in the FP8 type that an engine loads."""
+    """Return a copy of the values and of the scales, in the FP8 type that an engine loads."""
     return [part.clone() for part in convert_fp8(weight.data, weight.scale, torch.float8_e4m3fn)]

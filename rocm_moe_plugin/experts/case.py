@@ -22,7 +22,7 @@ from ..planning.timed_case import (
     Calls,
     Margin,
     Run,
-    TimedCase,
+    TunedCase,
     exact_in_fp8,
     normal,
 )
@@ -159,7 +159,7 @@ class ExpertsCheck(SelfCheck):
         )
 
 
-class TimedExperts(TimedCase):
+class TimedExperts(TunedCase):
     def __init__(
         self, problem: ExpertsProblem, layouts: Sequence[str], where: torch.device
     ) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..aiter_tables.installed import AiterTables
 from ..formats.spec import BLOCK_FP8, PLAIN, SILU
-from ..planning.operator import Context, Operator, TableRows, Trial, doubling_spans
+from ..planning.operator import Checks, Context, Operator, Search, TableRows, Trial, doubling_spans
 from ..planning.selection import Host, Plan
 from ..runtime.device import Device
 from . import tuned
@@ -28,25 +28,7 @@ if TYPE_CHECKING:
 FEW_TOKENS = 13  # for a backend that has one kernel for every batch
 
 
-class ExpertsOperator(Operator[ExpertsProblem]):
-    name = "experts"
-    backends = BACKENDS
-    launch_types: ClassVar = {"triton": ExpertsLaunch}
-    tuning_share = 4.0
-
-    fits = staticmethod(tuned.fits)  # type: ignore[assignment]
-    nearby_launches = staticmethod(tuned.nearby_launches)
-
-    def rule(self, backend: str, problem: ExpertsProblem, context: Context) -> str | None:
-        if backend != "aiter":
-            return context.engine_stays(backend) or self.unable(backend, problem, PLAIN, context)
-        if context.engine and context.engine.is_aiter:
-            return "the engine runs aiter's experts itself"
-        return context.host.aiter_refusal() or "the engine keeps these weights plain"
-
-    def refusal(self, backend: str, problem: ExpertsProblem, layout: str, host: Host) -> str | None:
-        return super().refusal(backend, problem, layout, host) or format_refusal(problem, layout)
-
+class ExpertsChecks(Checks[ExpertsProblem]):
     def trials(self, problem: ExpertsProblem, plan: Plan, device: Device) -> list[Trial]:
         limit = tuned.longest_launch(problem)
         sizes = [span[-1] for span in self.spans(problem)]
@@ -85,20 +67,6 @@ class ExpertsOperator(Operator[ExpertsProblem]):
         batch = tokens * (_workspace_bytes(p) + 24 * p.hidden)
         return values + p.experts * (scales + biases) + reference + batch
 
-    def tuning_key(self, problem: ExpertsProblem) -> dict[str, Any]:
-        # Other ranks' experts are left out: vLLM maps them away in the call, and SGLang before.
-        names = "experts", "hidden", "width", "top_k", "fp8", "dtype"
-        key = {name: getattr(problem, name) for name in names}
-        if not problem.format.quantizes_inputs:
-            del key["fp8"]
-        if problem.format != BLOCK_FP8:
-            key["format"] = problem.format.name
-        if problem.activation != SILU:
-            key["activation"] = asdict(problem.activation)
-        if problem.has_bias:
-            key["has_bias"] = True
-        return key
-
     def spans(self, problem: ExpertsProblem) -> list[range]:
         return doubling_spans(1, tuned.longest_launch(problem))
 
@@ -115,6 +83,46 @@ class ExpertsOperator(Operator[ExpertsProblem]):
         self, problem: ExpertsProblem, layout: str, tokens: int, device: Device
     ) -> list[ExpertsLaunch]:
         return [tuned.rule(problem, tokens, device)]
+
+
+class ExpertsSearch(Search[ExpertsProblem]):
+    launch_types: ClassVar = {"triton": ExpertsLaunch}
+
+    fits = staticmethod(tuned.fits)  # type: ignore[assignment]
+
+    nearby_launches = staticmethod(tuned.nearby_launches)
+
+
+class ExpertsOperator(Operator[ExpertsProblem]):
+    name = "experts"
+    backends = BACKENDS
+    checks = ExpertsChecks()
+    search = ExpertsSearch()
+    tuning_share = 4.0
+
+    def rule(self, backend: str, problem: ExpertsProblem, context: Context) -> str | None:
+        if backend != "aiter":
+            return context.engine_stays(backend) or self.unable(backend, problem, PLAIN, context)
+        if context.engine and context.engine.is_aiter:
+            return "the engine runs aiter's experts itself"
+        return context.host.aiter_refusal() or "the engine keeps these weights plain"
+
+    def refusal(self, backend: str, problem: ExpertsProblem, layout: str, host: Host) -> str | None:
+        return super().refusal(backend, problem, layout, host) or format_refusal(problem, layout)
+
+    def tuning_key(self, problem: ExpertsProblem) -> dict[str, Any]:
+        # Other ranks' experts are left out: vLLM maps them away in the call, and SGLang before.
+        names = "experts", "hidden", "width", "top_k", "fp8", "dtype"
+        key = {name: getattr(problem, name) for name in names}
+        if not problem.format.quantizes_inputs:
+            del key["fp8"]
+        if problem.format != BLOCK_FP8:
+            key["format"] = problem.format.name
+        if problem.activation != SILU:
+            key["activation"] = asdict(problem.activation)
+        if problem.has_bias:
+            key["has_bias"] = True
+        return key
 
     def as_json(self, problem: ExpertsProblem) -> dict[str, Any]:
         return asdict(problem) | {"format": problem.format.name}

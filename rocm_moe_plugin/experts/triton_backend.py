@@ -151,13 +151,12 @@ def _run_tiles(
         size = programs * 2 * splits * block_m * launch.gate_up.block_n
         partials = x.new_empty(size, dtype=torch.float32)
         counters = None if launch.gate_up.sums_apart else split_k_counters(programs, partials)
-    arguments = (
-        as_operand(x, gate_up["T"].NATIVE), x_scale, w13, h, h_scale, ids, *table, partials, counters, picks,
-        hidden, *_strides(x_scale),
-    )  # fmt: skip
-    gate_up_kernel[(programs, 2 * splits or 1)](*arguments, SUMS=False, **gate_up)
+    x = as_operand(x, gate_up["T"].NATIVE)
+    arguments = x, x_scale, w13, h, h_scale, ids, *table, partials, counters, picks, hidden
+    strides = _strides(x_scale)
+    gate_up_kernel[(programs, 2 * splits or 1)](*arguments, *strides, SUMS=False, **gate_up)
     if splits and counters is None:
-        gate_up_kernel[(programs,)](*arguments, SUMS=True, **gate_up)
+        gate_up_kernel[(programs,)](*arguments, *strides, SUMS=True, **gate_up)
 
     y = out.new_empty((picks, hidden))
     down_kernel[(tiles * math.ceil(hidden / (launch.down.block_n * launch.run)),)](

@@ -40,7 +40,10 @@ def rule(p: ExpertsProblem, tokens: int, device: Device) -> ExpertsLaunch:
 
 
 def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
-    """Whether a launch is valid up to this batch size. Too short a search would drop picks."""
+    """Return whether a launch is valid up to this batch size.
+
+    Too short a search would drop picks.
+    """
     gate_up, down, search = launch.gate_up, launch.down, launch.search
     picks = min(tokens, chunk_tokens(p.hidden, p.width, p.top_k)) * p.top_k
     if launch.gemv:

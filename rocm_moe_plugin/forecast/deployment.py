@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..aiter_tables.installed import AiterTables
-from ..cli.engines import ENGINES
 from ..experts.problem import ExpertsProblem
 from ..formats.spec import BLOCK_FP8, WeightFormat
 from ..gemm.linear.problem import LinearProblem
@@ -17,6 +16,7 @@ from ..measure.race.race import Race
 from ..models.allow_list import keep_plain_reason
 from ..models.shard import ExpertsShape, Shard, SharedExperts, SharedLayout
 from ..operators import OPERATORS
+from ..planning.choose import choose, conclude
 from ..planning.operator import Context, Operator
 from ..planning.report import Entry, counted, left_to_engine
 from ..planning.selection import EngineKernel, Host, Plan
@@ -67,6 +67,7 @@ class Deployment:
     """What a command knows of a server, except its GPU. It can be sent to a child process."""
 
     engine: str | None  # its package
+    policy: Policy  # the engine's, or vLLM's if no engine takes part
     aiter_off: str | None
     settings: Settings
     tuning: Tuning
@@ -77,11 +78,6 @@ class Deployment:
     four_bit_inputs: bool = False
     experts: ExpertsShape | None = None
     shared: SharedExperts = field(default_factory=SharedExperts)
-
-    @property
-    def policy(self) -> Policy:
-        """The engine's policy, or vLLM's if no engine takes part."""
-        return ENGINES[self.engine or "vllm"]
 
     def server(self, host: Host) -> ServerFacts:
         fused = self.shared.fusable if self.shared_layout(host) == "fused" else 0
@@ -141,7 +137,7 @@ class Deployment:
         prefer = self.settings.preferred(operator.name)
         races = self.settings.autotune and host.device.is_gpu
         context = Context(host, tables, engine, prefer, {}, self.tuning, races)
-        return operator.conclude(work.problem, operator.choose(work.problem, context), context)
+        return conclude(operator, work.problem, choose(operator, work.problem, context), context)
 
     def forecast(self, work: Work, host: Host, tables: AiterTables) -> tuple[Plan | None, Entry]:
         """Return the plan, if the plugin makes one, and the start-up report's entry.

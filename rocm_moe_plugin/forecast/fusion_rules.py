@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..block.problem import MoeProblem
 from ..formats.spec import BLOCK_FP8
 from ..norm_quant.problem import NormQuantProblem
-from ..planning.selection import ENGINE, EngineKernel, Plan
+from ..planning.selection import ENGINE, EngineKernel, Ownership, Plan
 from ..settings import Settings
 
 SHAPE = "gate, router and experts"  # in the report, for a block that is not planned
@@ -35,7 +35,7 @@ class Part(NamedTuple):
     @property
     def is_readable(self) -> bool:
         """Whether we know how its weights are laid out."""
-        return self.plan.shared or self.plan.backend != ENGINE
+        return self.plan.engine_layout or self.plan.backend != ENGINE
 
     @property
     def may_be_ours(self) -> bool:
@@ -88,7 +88,9 @@ def block_problem(parts: Parts, settings: Settings) -> Block | str:
     plans = [part.plan for part in (router, experts, *shared)]
     all_ours = all(plan.backends == {"triton"} and not plan.tuned for plan in plans)
     keep = None if all_ours else UNMEASURED
-    kernel = EngineKernel("the unfused block", keep=keep, layout=experts.plan.layout, prepares=True)
+    kernel = EngineKernel(
+        "the unfused block", keep=keep, weights=Ownership("engine", experts.plan.layout)
+    )
     return Block(problem, kernel)
 
 

@@ -42,6 +42,7 @@ class ServerFacts:
         return self.host.device.facts.has_aiter and not self.host.aiter_refusal()
 
 
+@dataclass(frozen=True)
 class Policy:
     """A subclass has a method for each operator, under the operator's name. It takes a problem
     and a `ServerFacts`, and returns the engine's kernel, or why the layer is left to the engine."""

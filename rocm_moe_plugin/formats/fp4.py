@@ -120,7 +120,7 @@ def _has_small_scales(scale: torch.Tensor, format: str) -> bool:
 
 
 def are_small_scales(scale: torch.Tensor) -> bool:
-    """Whether MXFP4 scale bytes all lie where `Fp4Weight.small_scales` is exact."""
+    """Return whether MXFP4 scale bytes all lie where `Fp4Weight.small_scales` is exact."""
     if scale.is_meta:
         return True
     smallest = int((scale - 1).min()) + 1  # byte 0, which pads with zeros, wraps round

@@ -21,7 +21,10 @@ def scale_to_fp32(scale: torch.Tensor) -> torch.Tensor:
 
 
 def propagates_nan(gpu: device.Device, fp8: str) -> bool:
-    """Whether our kernels read this type's NaN as NaN. Widened or interpreted, it is a number."""
+    """Return whether our kernels read this type's NaN as NaN.
+
+    Widened or interpreted, it is a number.
+    """
     return gpu.is_gpu and gpu.has_fp8_matmul(fp8)
 
 

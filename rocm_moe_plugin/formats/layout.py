@@ -9,13 +9,13 @@ import torch
 
 
 def shuffle(weight: torch.Tensor) -> torch.Tensor:
-    """A new, dense tensor in the shuffled layout."""
+    """Return a new, dense tensor in the shuffled layout."""
     *lead, n, k = weight.shape
     return _swap(weight, (*lead, n // 16, 16, k // 16, 16))
 
 
 def unshuffle(weight: torch.Tensor) -> torch.Tensor:
-    """A new, dense tensor in the plain layout."""
+    """Return a new, dense tensor in the plain layout."""
     *lead, n, k = weight.shape
     return _swap(weight, (*lead, n // 16, k // 16, 16, 16))
 

@@ -48,7 +48,7 @@ class WeightFormat:
         return self.group or 32
 
     def scale_shape(self, n: int, k: int) -> tuple[int, int]:
-        """The shape of the scales of an [n, k] weight."""
+        """Return the shape of the scales of an [n, k] weight."""
         return math.ceil(n / self.scale_rows), math.ceil(k / (self.group or k))
 
     def __str__(self) -> str:

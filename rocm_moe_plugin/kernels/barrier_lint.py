@@ -37,7 +37,7 @@ def unwaited_barriers(assembly: str) -> list[int]:
 
 
 def add_missing_waits(assembly: str) -> str:
-    """The assembly with a wait for LDS before each of its `unwaited_barriers`."""
+    """Return the assembly with a wait for LDS before each of its `unwaited_barriers`."""
     lines = assembly.split("\n")
     for number in reversed(unwaited_barriers(assembly)):
         is_gfx12 = "s_barrier_signal" in lines[number - 1]

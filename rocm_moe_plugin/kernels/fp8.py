@@ -62,7 +62,7 @@ def quantize_rows(
 
 @triton.jit
 def _divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """x / y, correctly rounded: the fast quotient, corrected by its exact remainder."""
+    """Return x / y, correctly rounded: the fast quotient, corrected by its exact remainder."""
     if INTERPRETED:
         return x / y
     else:

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from .fp8 import quantize_rows
 from .operands import Rows
-from .tiles import _widen_operands, load_indices, unshuffled
+from .tiles import load_indices, unshuffled, widen_operands
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def fp8_segments(
                 a = tl.where(k // SIDE == group, q.to(tl.uint8, bitcast=True), 0)
                 a = a.to(tl.uint8).to(q.dtype, bitcast=True)
             if not T.NATIVE:
-                a, b = _widen_operands(a, b, T.FP8, W_SKIPS_LDS=T.CDNA)
+                a, b = widen_operands(a, b, T.FP8, W_SKIPS_LDS=T.CDNA)
             index = tl.minimum(step * (128 // SIDE) + group, (LENGTH - 1) // SIDE)
             scale = tl.load(scale_ptrs + index * scale_step)
             if x.scale_ptr is None:

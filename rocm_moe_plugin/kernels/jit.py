@@ -22,8 +22,13 @@ _kernels: list[Kernel] = []
 class Kernel(triton.JITFunction):
     """A Triton kernel whose AMD builds wait for LDS before every barrier."""
 
+    @property
+    def cache_key(self) -> str:
+        if not self.hash:
+            _hash_helpers(self)
+        return super().cache_key
+
     def _do_compile(self, *args: Any, **kwargs: Any) -> Any:
-        _hash_helpers(self)
         build = super()._do_compile(*args, **kwargs)
         if build is not None and (assembly := build.asm.get("amdgcn")):
             mended = add_missing_waits(assembly)
@@ -48,7 +53,7 @@ def jit_kernel(**options: Any) -> Callable[[Callable[..., None]], Any]:
 
 
 def amd_builds() -> Iterator[Any]:
-    """Every build of our kernels that this process has compiled or loaded for an AMD GPU."""
+    """Yield every build of our kernels that this process has compiled or loaded for an AMD GPU."""
     for kernel in _kernels:
         for builds, *_ in kernel.device_caches.values():
             yield from (b for b in builds.values() if b.metadata.target.backend == "hip")

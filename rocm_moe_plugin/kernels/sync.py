@@ -30,9 +30,9 @@ def wait_for_stores(CDNA: tl.constexpr) -> None:
 def is_last_split(
     arrivals_ptr: tl.tensor, PARTS: tl.constexpr, SUMS: tl.constexpr, CDNA: tl.constexpr
 ) -> tl.tensor:
-    """Return whether this split-K program, which has stored its part, is to add up its tile's.
+    """Return whether this split-K program, which has stored its part, reduces the tile.
 
-    With counters, the last to arrive is, and no program waits. Without, a second launch `SUMS`.
+    With counters, the last program to finish does, and none waits. Without, a second launch `SUMS`.
     """
     if arrivals_ptr is None:
         return SUMS

@@ -1,8 +1,4 @@
-"""One tile of an FP8 block-scale product: what the linear, grouped and expert kernels share.
-
-One step of the loop is one 128-wide scale block: an FP8 product, scaled and added in fp32.
-A tile of W never spans two scale rows, so its scale is a scalar.
-"""
+"""Addressing and converting the tiles that the K loops load."""
 
 import triton
 import triton.language as tl
@@ -11,7 +7,7 @@ from .fp8 import widen
 
 
 @triton.jit
-def _widen_operands(
+def widen_operands(
     x: tl.tensor, w: tl.tensor, FP8: tl.constexpr, W_SKIPS_LDS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Convert FP8 bytes to fp16, for GPUs whose matrix unit has no FP8."""
@@ -41,17 +37,17 @@ def _regroup_k(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _head(vector: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+def head(vector: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
     """Return vector[:LENGTH]. Triton has no slices."""
     if vector.shape[0] == LENGTH:
         return vector
     else:
-        return _head(vector.reshape(2, vector.shape[0] // 2).T.split()[0], LENGTH)
+        return head(vector.reshape(2, vector.shape[0] // 2).T.split()[0], LENGTH)
 
 
 @triton.jit
 def scale_rows(BLOCK_M: tl.constexpr, WEIGHT_LEFT: tl.constexpr) -> tl.tensor:
-    """Row indices for `blockscale_tile`'s load of the activation scales.
+    """Return the row indices at which a K loop loads the activations' scales.
 
     With WEIGHT_LEFT each thread needs many rows' scales, and would load them all itself. Repeating
     the indices to the workgroup's width makes Triton load them once and share them.
@@ -95,6 +91,6 @@ def weight_offsets(
 
 @triton.jit
 def unshuffled(tile: tl.tensor) -> tl.tensor:
-    """Return a shuffled block as [rows, 128]. On CDNA that only renames: its pieces are MFMA's."""
+    """Return a shuffled block as [rows, 128]. Free on CDNA: the layout matches the MFMA operand."""
     ROWS: tl.constexpr = tile.numel // 128
     return tile.reshape(2, ROWS // 16, 4, 16, 16).permute(1, 3, 0, 2, 4).reshape(ROWS, 128)

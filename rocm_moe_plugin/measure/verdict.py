@@ -24,7 +24,7 @@ def spread(samples: Sequence[float]) -> float:
 
 
 def beats(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    """Whether `ours` is faster by the margin, beyond the noise of both."""
+    """Return whether `ours` is faster by the margin, beyond the noise of both."""
     return median(ours) <= median(theirs) * (1 - MARGIN - spread(ours) - spread(theirs))
 
 
@@ -50,12 +50,16 @@ class Timing(NamedTuple):
         return beats(self.total, other.total) and not self.loses_to(other)
 
     def loses_to(self, other: Timing) -> bool:
-        bought = min(HOST_WORTH * max(other.host - self.host, 0), MAX_TRADE * median(other.gpu))
-        return loses([us - bought for us in self.gpu], other.gpu) or loses(self.total, other.total)
+        gpu_allowance_us = min(
+            HOST_WORTH * max(other.host - self.host, 0), MAX_TRADE * median(other.gpu)
+        )
+        return loses([us - gpu_allowance_us for us in self.gpu], other.gpu) or loses(
+            self.total, other.total
+        )
 
 
 def is_disturbed(samples: Sequence[float], calls: int) -> bool:
-    """Whether replays of `calls` calls vary as they do when something else uses the GPU."""
+    """Return whether replays of `calls` calls vary as they do when something else uses the GPU."""
     return spread(samples) > max(BUSY_SPREAD, EVENT_JITTER_US / (median(samples) * calls))
 
 

@@ -13,7 +13,7 @@ class NotFoundError(LookupError):
 
 
 def is_id(model: str) -> bool:
-    """Whether this has the form "owner/name", and does not look like a path."""
+    """Return whether this has the form "owner/name", and does not look like a path."""
     return bool(re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", model)) and model[-5:] != ".json"
 
 

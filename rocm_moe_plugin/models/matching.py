@@ -63,11 +63,11 @@ class Entries:
         return self.first_match(name) is not None
 
     def has_suffix(self, name: Name) -> bool:
-        """Whether an entry is the name's last few dotted parts."""
+        """Return whether an entry is the name's last few dotted parts."""
         return any(self.has(_suffixes(each)) for each in name)
 
     def has_run(self, name: Name) -> bool:
-        """Whether an entry, less any "model.", is a run of the name's dotted parts."""
+        """Return whether an entry, less any "model.", is a run of the name's dotted parts."""
         return any(run in self._unrooted for each in name for run in _runs(each))
 
     def has_substring(self, name: Name) -> bool:
@@ -80,7 +80,7 @@ class Entries:
         return any(f"\n{each}." in self._lines for each in name)
 
     def contains(self, name: Name) -> bool:
-        """Whether the name lies anywhere within an entry."""
+        """Return whether the name lies anywhere within an entry."""
         return any(each in self._lines for each in name)
 
 

@@ -12,7 +12,7 @@ _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token")
 
 
 def is_sparse(config: Config, layer: int) -> bool:
-    """Whether a layer has routed experts, as opposed to a dense MLP."""
+    """Return whether a layer has routed experts, as opposed to a dense MLP."""
     if not config.size(*_EXPERT_COUNTS, default=0):
         if config.has(*_TOP_K, "moe_intermediate_size"):
             config.size(*_EXPERT_COUNTS)  # raises: an MoE model must say how many
@@ -30,7 +30,7 @@ def is_sparse(config: Config, layer: int) -> bool:
 
 
 def is_hashed(config: Config, layer: int) -> bool:
-    """Whether a layer looks its experts up by token id, and so has no top-k router."""
+    """Return whether a layer looks its experts up by token id, and so has no top-k router."""
     if kind := config.of_layer("mlp_layer_types", layer):
         return bool(kind == "hash_moe")
     return layer < config.size("num_hash_layers", "n_hash_layers", default=0)

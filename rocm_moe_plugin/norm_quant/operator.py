@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..formats.spec import PLAIN
 from ..gemm.linear.operator import linear_spans
-from ..planning.operator import Context, Operator, Trial
+from ..planning.operator import Checks, Context, Operator, Trial
 from ..planning.selection import Plan
 from ..runtime.device import Device
 from .launch import DECODE_TOKENS
@@ -19,15 +19,7 @@ if TYPE_CHECKING:
     from .case import NormQuantCheck
 
 
-class NormQuantOperator(Operator[NormQuantProblem]):
-    name = "norm_quant"
-    backends = BACKENDS
-    races_last = True
-    tuning_share = 0.1
-
-    def rule(self, backend: str, problem: NormQuantProblem, context: Context) -> str | None:
-        return context.engine_stays(backend) or self.unable(backend, problem, PLAIN, context)
-
+class NormQuantChecks(Checks[NormQuantProblem]):
     def trials(self, problem: NormQuantProblem, plan: Plan, device: Device) -> list[Trial]:
         """Return a batch for the decode build and one for the prefill build, in each step."""
         trials = []
@@ -45,10 +37,6 @@ class NormQuantOperator(Operator[NormQuantProblem]):
 
         return NormQuantCheck(problem, where)
 
-    def tuning_key(self, problem: NormQuantProblem) -> dict[str, Any]:
-        names = "hidden", "n", "fp8", "dtype", "has_residual"
-        return {name: getattr(problem, name) for name in names}
-
     def spans(self, problem: NormQuantProblem) -> list[range]:
         return linear_spans(problem.max_tokens)
 
@@ -59,6 +47,21 @@ class NormQuantOperator(Operator[NormQuantProblem]):
         from .case import TimedNormQuant
 
         return TimedNormQuant
+
+
+class NormQuantOperator(Operator[NormQuantProblem]):
+    name = "norm_quant"
+    backends = BACKENDS
+    checks = NormQuantChecks()
+    races_last = True
+    tuning_share = 0.1
+
+    def rule(self, backend: str, problem: NormQuantProblem, context: Context) -> str | None:
+        return context.engine_stays(backend) or self.unable(backend, problem, PLAIN, context)
+
+    def tuning_key(self, problem: NormQuantProblem) -> dict[str, Any]:
+        names = "hidden", "n", "fp8", "dtype", "has_residual"
+        return {name: getattr(problem, name) for name in names}
 
 
 NORM_QUANT = NormQuantOperator()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
-from typing import Any, Final, Generic, NamedTuple, TypeVar
+from typing import Any, Final, Generic, Literal, NamedTuple, TypeVar
 
 from ..formats.spec import PLAIN
 from ..runtime import libraries
@@ -27,7 +27,7 @@ LIBRARIES = ("aiter", "primus_turbo", "triton", "sgl_kernel", REFERENCE)
 ANY_SIZE = sys.maxsize
 
 
-class BackendUnavailableError(ValueError, RuntimeError):
+class BackendUnavailableError(ValueError):
     """A backend that was asked for by name cannot serve the call."""
 
 
@@ -50,7 +50,7 @@ class Host:
         return cls(device, lambda name: None, not device.is_gpu, aiter_off)
 
     def aiter_refusal(self, function: str = "dtypes") -> str | None:
-        """Why aiter, or one function of it, cannot be used. It is not imported on other GPUs."""
+        """Return why aiter, or one function of it, cannot be used. Other GPUs never import it."""
         if self.device.arch not in AITER_ARCHS:
             return f"needs {' or '.join(AITER_ARCHS)}, not {self.device.arch}"
         return self.aiter_off or self.missing(f"aiter.{function}")
@@ -66,6 +66,28 @@ class Host:
         return self.missing(f"sgl_kernel.{op}")
 
 
+class Ownership(NamedTuple):
+    """Who lays out a layer's weight, and so whose kernels can read it.
+
+    "private"   Only the engine's kernel reads its layout. We take the whole layer, or leave it.
+    "fallback"  The same, but its kernel can also stand in on a plain weight that we have prepared.
+    "shared"    It prepares `layout`, which ours read too. We may instead lay out the weight.
+    "either"    The same, and its kernel takes a plain weight whoever has prepared it.
+    "engine"    The engine always chooses the layout.
+    """
+
+    kind: Literal["private", "fallback", "shared", "either", "engine"]
+    layout: str | None = None  # as the engine leaves it, if a call can then go to either side
+
+    @property
+    def takes_plain(self) -> bool:
+        """Whether the engine's kernel can take a call on a plain weight that we have prepared."""
+        return self.kind in ("fallback", "either")
+
+
+PRIVATE, FALLBACK, EITHER = Ownership("private"), Ownership("fallback"), Ownership("either", PLAIN)
+
+
 @dataclass(frozen=True)
 class EngineKernel:
     """The kernel that the engine would run without the plugin."""
@@ -73,15 +95,12 @@ class EngineKernel:
     name: str
     is_aiter: bool = False
     is_tuned: bool = False  # it has a launch configuration for this AMD GPU and shape
-    accepts_plain_weight: bool = False  # so it can take single calls of a layer that we prepared
+    weights: Ownership = PRIVATE
     is_aiter_triton: bool = False  # the guards on aiter's compiled kernels do not concern it
     is_wrong: bool = False  # it is known to be, so it is neither raced nor compared with
     vendor: str | None = None  # the backend whose router it calls, with fewer guards than ours
     keep: str | None = None  # why only a named backend or a measurement may replace it
     same_as: str | None = None  # the backend that calls this very kernel
-    # How it leaves the weight, if our kernels can read that and the hook can send a call to either.
-    layout: str | None = None
-    prepares: bool = False  # it lays the weight out so whatever the plan, and every plan is shared
     caveat: str | None = None  # a note for the report, if one of our backends replaces it
     other_names: tuple[str, ...] = ()  # in other releases of the engine, and so in tuning files
 
@@ -108,7 +127,7 @@ class Plan:
     steps: tuple[Step, ...] = ()  # the last takes ANY_SIZE. By default, one step on `backend`
     notes: tuple[str, ...] = ()
     tuned: bool = False  # it follows a tuning file
-    shared: bool = False  # the engine prepares the weight, and its kernel can take any step
+    engine_layout: bool = False  # the engine prepares the weight, and its kernel can take any step
     contenders: tuple[str, ...] = ()  # the backends that race at start-up
     fp8_steps: tuple[Step, ...] = ()  # for input that is FP8 already, if that was raced apart
 

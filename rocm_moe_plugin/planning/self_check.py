@@ -61,7 +61,10 @@ class SelfCheck(ABC):
         return torch.randn(shape, generator=self._rng, device=self._where, dtype=torch.float32)
 
     def _can_vary(self, backend: str) -> bool:
-        """Whether launches could differ. Triton's interpreter runs its programs one by one."""
+        """Return whether launches could differ.
+
+        Triton's interpreter runs its programs one by one.
+        """
         return backend != "triton" or self._where.type != "cpu"
 
     def _compare(

@@ -23,27 +23,9 @@ FP8_ROUNDING = 0.06  # an intermediate that each quantises in its own way gives 
 
 
 class TimedCase(ABC):
-    """Weights and inputs like a model's. Form 0 of the input is the usual one."""
+    """Inputs like a model's, for racing an engine's loaded layers. Form 0 is the usual one."""
 
-    forms: ClassVar[int] = 1
     near_ties: ClassVar[float] = 0.0  # the share of rows that an engine may route otherwise
-    copies = 1  # of the weights, so that no call finds its own in the cache
-    engine_operands: tuple[object, ...]  # from which an engine builds its own kernel
-
-    def __init__(self, problem: Any, layouts: Sequence[str], where: torch.device) -> None:
-        self._rng = torch.Generator(where).manual_seed(0)
-
-    @abstractmethod
-    def runs(self, step: Step, layout: str) -> list[Run]:
-        """Return the step's kernel, bound to each copy of the weights."""
-
-    @abstractmethod
-    def fault(self, run: Run, tokens: int, forms: int, *, ours: bool) -> str | None:
-        """Describe what `run` gets wrong on the first `forms` forms of input, or return None."""
-
-    @abstractmethod
-    def calls(self, runs: Sequence[Run], tokens: int, form: int) -> Calls:
-        """Return enough calls for one graph replay to time."""
 
     @staticmethod
     @abstractmethod
@@ -73,6 +55,29 @@ class TimedCase(ABC):
     def compile(problem: Any, layout: str, launch: Any, tokens: int, where: torch.device) -> None:
         """Launch a Triton variant once on empty operands, so that it lands in the disk cache."""
         raise NotImplementedError(f"{problem} has no launch settings")
+
+
+class TunedCase(TimedCase):
+    """A `TimedCase` with weights of its own, on which `tune` runs with no engine's layer."""
+
+    forms: ClassVar[int] = 1
+    copies = 1  # of the weights, so that no call finds its own in the cache
+    engine_operands: tuple[object, ...]  # from which an engine builds its own kernel
+
+    def __init__(self, problem: Any, layouts: Sequence[str], where: torch.device) -> None:
+        self._rng = torch.Generator(where).manual_seed(0)
+
+    @abstractmethod
+    def runs(self, step: Step, layout: str) -> list[Run]:
+        """Return the step's kernel, bound to each copy of the weights."""
+
+    @abstractmethod
+    def fault(self, run: Run, tokens: int, forms: int, *, ours: bool) -> str | None:
+        """Describe what `run` gets wrong on the first `forms` forms of input, or return None."""
+
+    @abstractmethod
+    def calls(self, runs: Sequence[Run], tokens: int, form: int) -> Calls:
+        """Return enough calls for one graph replay to time."""
 
 
 def normal(rng: torch.Generator, *shape: int, dtype: str) -> torch.Tensor:

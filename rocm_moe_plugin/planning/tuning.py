@@ -108,7 +108,7 @@ def primary_backend(backends: Iterable[str]) -> str:
 
 
 def same_model(a: Device, b: Device) -> bool:
-    """Whether two devices are one model of GPU.
+    """Return whether two devices are one model of GPU.
 
     The name counts, since an MI325X is an MI300X with faster memory. But some images call every
     Instinct GPU "AMD Radeon Graphics", and that name matches any.
@@ -135,7 +135,7 @@ def backends_to_run(
     backends = [step.backend for step in measurement.steps]
     timed, name = measurement.engine_kernel, engine.name if engine else None
     is_timed = engine.is_called(timed) if engine else timed is None
-    engine_can_run = is_timed and engine and (shared or engine.accepts_plain_weight)
+    engine_can_run = is_timed and engine and (shared or engine.weights.takes_plain)
     if set(backends) == {ENGINE}:
         engine_can_run = is_timed
     if ENGINE in backends and not engine_can_run:

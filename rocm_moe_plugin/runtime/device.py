@@ -99,11 +99,11 @@ class Device:
         return next((self.compute_units // size for size in sizes), 1)
 
     def has_fp8_matmul(self, fp8: str) -> bool:
-        """Whether the matrix unit multiplies this FP8 type."""
+        """Return whether the matrix unit multiplies this FP8 type."""
         return self.facts.has_fp8_matmul and fp8 == self.fp8
 
     def runs_like(self, other: Device) -> bool:
-        """Whether both run the same kernels with the same launches, if not as fast."""
+        """Return whether both run the same kernels with the same launches, if not as fast."""
         return (self.arch, self.compute_units) == (other.arch, other.compute_units)
 
     def __str__(self) -> str:

@@ -29,12 +29,15 @@ class UnreadableError(InputError):
 
 
 def real_path(path: Path) -> Path:
-    """The absolute path without links or `..`. Unlike `Path.resolve`, a loop does not raise."""
+    """Return the absolute path without links or `..`.
+
+    Unlike `Path.resolve`, a loop does not raise.
+    """
     return Path(os.path.realpath(path))
 
 
 def file_identity(path: Path) -> object:
-    """A hashable value that is equal for all spellings of one file, hard links included."""
+    """Return a hashable value that is equal for all spellings of one file, hard links included."""
     try:
         status = _destination(path).stat()
     except OSError:
@@ -43,12 +46,12 @@ def file_identity(path: Path) -> object:
 
 
 def shell_command(*words: object) -> str:
-    """The words as a command line that can be pasted into a shell."""
+    """Return the words as a command line that can be pasted into a shell."""
     return shlex.join(map(str, words))
 
 
 def read_text(path: Path, limit: int) -> tuple[str, str]:
-    """The text and the encoding of a file or pipe of at most `limit` bytes.
+    """Return the text and the encoding of a file or pipe of at most `limit` bytes.
 
     A byte that is not UTF-8 becomes a lone surrogate, so it costs nothing but its own field.
     """
@@ -95,7 +98,7 @@ def _read_pipe(path: Path, size: int) -> bytes:
 
 
 def read_json(path: Path, limit: int) -> dict[str, Any]:
-    """The JSON object in a file."""
+    """Return the JSON object in a file."""
     text, _ = read_text(path, limit)
     try:
         value = json.loads(text)
@@ -186,5 +189,5 @@ def update_file(path: Path, merged_text: Callable[[], str], wait: float = LOCK_S
 
 
 def _destination(path: Path) -> Path:
-    """The file that a write to `path` reaches. `absent/../name` reaches `name`."""
+    """Return the file that a write to `path` reaches. `absent/../name` reaches `name`."""
     return path.absolute() if os.path.exists(path) else real_path(path)

@@ -32,7 +32,7 @@ _DISTRIBUTIONS = {  # each library, and the names that it is published under
 
 @functools.cache
 def missing(name: str) -> str | None:
-    """Why "library", "library[.module].function" or "library>=1.2.3" cannot be used, or None."""
+    """Return why "library[.module][.function]" or "library>=1.2.3" cannot be used, or None."""
     if ">=" in name:
         return _too_old(*name.split(">="))
     library, *path = name.split(".")
@@ -49,7 +49,10 @@ def missing(name: str) -> str | None:
 
 
 def _too_old(library: str, least: str) -> str | None:
-    """Why the installed release is too old. An untagged build states no release, and passes."""
+    """Return why the installed release is too old.
+
+    An untagged build states no release, and passes.
+    """
     version = installed_versions().get(library, "")
     found = re.match(r"(\d+\.\d+\.\d+)(\.?dev|rc)?", version)
     if not found or found[1] == "0.0.0":
@@ -89,7 +92,7 @@ def _load(library: str) -> ModuleType | str:
 
 
 def triton_interprets() -> bool:
-    """Whether Triton runs kernels in its interpreter, which takes CPU tensors."""
+    """Return whether Triton runs kernels in its interpreter, which takes CPU tensors."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 

@@ -10,7 +10,7 @@ import torch
 
 from ..planning.selection import Step
 from ..planning.self_check import SelfCheck, cycled
-from ..planning.timed_case import CANDIDATE_ROWS, Calls, Margin, Run, TimedCase, clearest, normal
+from ..planning.timed_case import CANDIDATE_ROWS, Calls, Margin, Run, TunedCase, clearest, normal
 from . import torch_backend
 from .dispatch import run_router
 from .problem import RouterProblem, Routing
@@ -114,7 +114,7 @@ def _margin(values: torch.Tensor, keep: int) -> torch.Tensor:
     return best[:, -2] - best[:, -1]
 
 
-class TimedRouter(TimedCase):
+class TimedRouter(TunedCase):
     forms = len(_DTYPES)
 
     def __init__(self, problem: RouterProblem, layouts: Sequence[str], where: torch.device) -> None:

@@ -83,7 +83,7 @@ def _kept_groups(
 def _top_k(
     key: tl.tensor, expert: tl.tensor, slot: tl.tensor, TOP_K: tl.constexpr, ID_BITS: tl.constexpr
 ) -> tl.tensor:
-    """The ids of the TOP_K smallest keys, best first, ties to the lower id.
+    """Return the ids of the TOP_K smallest keys, best first, ties to the lower id.
 
     Winners usually lie close to the best, so a key's distance from it leaves room for the id in
     the same 32 bits. Packed keys are distinct, and a pick is then one reduction: subtracting

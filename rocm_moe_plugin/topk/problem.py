@@ -106,7 +106,7 @@ class RouterProblem:
 
 
 def _aiter_refusal(routing: Routing, layout: str, host: Host) -> str | None:
-    """Why aiter cannot route. It checks little itself: it misroutes silently, or aborts."""
+    """Return why aiter cannot route. It checks little itself: it misroutes silently, or aborts."""
     kernel_refusal = _grouped_topk_refusal if routing.scoring == "sigmoid" else _topk_gating_refusal
     return kernel_refusal(routing, host) or _size_refusal(routing)
 

@@ -45,7 +45,7 @@ def group_scores(choice: torch.Tensor, routing: Routing) -> torch.Tensor:
 
 
 def kept_experts(choice: torch.Tensor, routing: Routing) -> torch.Tensor:
-    """A [tokens, experts] mask of the members of each token's best groups."""
+    """Return a [tokens, experts] mask of the members of each token's best groups."""
     rank = _descending(group_scores(choice, routing)).argsort(dim=1)
     return (rank < routing.topk_groups).repeat_interleave(routing.group_size, dim=1)
 

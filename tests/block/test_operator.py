@@ -1,20 +1,21 @@
 """The MoE block as the engines plan, check and tune it."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 import torch
 
 from rocm_moe_plugin.aiter_tables.installed import AiterTables
 from rocm_moe_plugin.block.dispatch import run_moe
-from rocm_moe_plugin.block.launch import MoeLaunch, rule
+from rocm_moe_plugin.block.launch import rule
 from rocm_moe_plugin.block.operator import MOE
 from rocm_moe_plugin.block.problem import MoeProblem
+from rocm_moe_plugin.experts.operator import EXPERTS
 from rocm_moe_plugin.experts.problem import ExpertsProblem
 from rocm_moe_plugin.formats.spec import BLOCK_FP8, FORMATS, MXFP4
+from rocm_moe_plugin.planning.choose import choose
 from rocm_moe_plugin.planning.operator import Context
 from rocm_moe_plugin.planning.selection import EngineKernel, Host, Plan
-from rocm_moe_plugin.planning.tuning import read_launch
 from rocm_moe_plugin.runtime.device import KNOWN_DEVICES, Device
 from rocm_moe_plugin.topk.problem import Routing
 from testing.machines import MI300X
@@ -40,11 +41,11 @@ ONE_RANK = problem(SMALL.routing, spec=MXFP4, experts=4, global_experts=16, has_
 
 @pytest.mark.parametrize("case", [SMALL, STACKED, ONE_RANK])
 def test_our_kernels_pass_the_self_check(case):
-    assert MOE.self_check(case, "plain", torch.device(DEVICE)).fault("triton", 2) is None
+    assert MOE.checks.self_check(case, "plain", torch.device(DEVICE)).fault("triton", 2) is None
 
 
 def test_the_self_check_finds_a_lost_shared_expert_scale_or_bias():
-    check = MOE.self_check(SMALL, "plain", torch.device(DEVICE))
+    check = MOE.checks.self_check(SMALL, "plain", torch.device(DEVICE))
     weights, routing = check.weights, SMALL.routing
     for wrong in [
         (weights._replace(shared=None), routing),
@@ -57,32 +58,25 @@ def test_the_self_check_finds_a_lost_shared_expert_scale_or_bias():
 
 def test_aiter_stays_without_a_measurement():
     def chosen(engine):
-        return MOE.choose(DEEPSEEK, Context(Host.assumed(MI300X), AiterTables(None), engine))
+        return choose(MOE, DEEPSEEK, Context(Host.assumed(MI300X), AiterTables(None), engine))
 
     assert chosen(EngineKernel("stock")).backend == "triton"
     assert chosen(EngineKernel("stock", is_aiter=True)).backend == "engine"
 
 
 def test_every_launch_that_serving_reaches_is_checked():
-    checked = {trial.kernel for trial in MOE.trials(DEEPSEEK, Plan("triton"), MI300X)}
+    checked = {trial.kernel for trial in MOE.checks.trials(DEEPSEEK, Plan("triton"), MI300X)}
     assert checked == {str(rule(DEEPSEEK, tokens, MI300X)) for tokens in range(1, 8193)}
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "fp8_channel", "int4_g128", "mxfp4"])
-def test_the_rule_fits_and_can_be_stored(name):
+def test_the_rule_gives_the_experts_a_valid_launch(name):
     for gpu in *KNOWN_DEVICES.values(), Device("H200", "sm_90", 132), Device("CPU", "cpu", 1):
         for hidden, top_k in (7168, 8), (2944, 31), (128, 1):
             case = problem(Routing(64, top_k), hidden, 256, FORMATS[name])
             for tokens in 1, 4, 16, 32, 8192:
-                launch = rule(case, tokens, gpu)
-                assert MOE.fits(launch, tokens, case), (gpu, case, launch)
-                assert read_launch(MoeLaunch, asdict(launch)) == launch
-
-
-def test_tune_is_offered_both_ways_to_run_a_few_tokens():
-    launch = rule(DEEPSEEK, 8, MI300X)
-    tiled = next(n for n in MOE.nearby_launches(launch, 8, DEEPSEEK, MI300X) if not n.experts.gemv)
-    assert launch.experts.gemv and launch in MOE.nearby_launches(tiled, 8, DEEPSEEK, MI300X)
+                launch = rule(case, tokens, gpu).experts
+                assert EXPERTS.search.fits(launch, tokens, case.all_experts), (gpu, case, launch)
 
 
 def test_a_router_that_does_not_fit_the_experts_is_refused():

@@ -120,7 +120,7 @@ def test_aiter_is_not_charged_for_transposing_scales_that_arrive_transposed(pret
     pretend(MI300X)
     for copies_scales in (False, True):
         problem = LinearProblem(n=128, k=256, fp8=MI300X.fp8, copies_scales=copies_scales)
-        case = LINEAR.timed_case()(problem, ["bpreshuffle"], torch.device("cpu"))
+        case = LINEAR.checks.timed_case()(problem, ["bpreshuffle"], torch.device("cpu"))
         call = case.calls(case.runs(Step(8, "aiter"), "bpreshuffle"), 8, 1)[0]
         assert call.args[-1].stride() == ((2, 1) if copies_scales else (1, 8))
 

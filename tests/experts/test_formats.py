@@ -144,10 +144,10 @@ def test_the_rule_gives_launches_that_tuning_accepts(spec):
     for gpu in AMD.values():
         for hidden, width in (7168, 256), (2944, 2944):
             p = problem(spec, experts=128, hidden=hidden, width=width, top_k=8)
-            for tokens in (span[-1] for span in EXPERTS.spans(p)):
-                (launch,) = EXPERTS.rule_launches(p, "plain", tokens, gpu)
-                assert EXPERTS.fits(launch, tokens, p), (gpu, tokens, launch)
-                assert EXPERTS.nearby_launches(launch, tokens, p, gpu)
+            for tokens in (span[-1] for span in EXPERTS.checks.spans(p)):
+                (launch,) = EXPERTS.checks.rule_launches(p, "plain", tokens, gpu)
+                assert EXPERTS.search.fits(launch, tokens, p), (gpu, tokens, launch)
+                assert EXPERTS.search.nearby_launches(launch, tokens, p, gpu)
 
 
 def test_sizes_that_the_format_cannot_have_are_refused_with_the_value():

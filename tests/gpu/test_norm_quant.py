@@ -30,8 +30,8 @@ def test_model_widths(gpu, k, has_residual):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_self_check_passes(gpu, dtype):
     problem = NormQuantProblem(hidden=7168, n=2112, fp8=gpu.fp8, dtype=dtype)
-    check = NORM_QUANT.self_check(problem, "plain", torch.device("cuda", 0))
-    trials = NORM_QUANT.trials(problem, Plan("triton"), gpu)
+    check = NORM_QUANT.checks.self_check(problem, "plain", torch.device("cuda", 0))
+    trials = NORM_QUANT.checks.trials(problem, Plan("triton"), gpu)
     assert [check.fault("triton", trial.tokens) for trial in trials] == [None, None]
 
 

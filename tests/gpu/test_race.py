@@ -19,7 +19,7 @@ from rocm_moe_plugin.gemm.linear.problem import LinearProblem
 from rocm_moe_plugin.measure.timer import cold_timer
 from rocm_moe_plugin.measure.tuning_file import read_tuning
 from rocm_moe_plugin.measure.verdict import BUSY_SLOWDOWN
-from rocm_moe_plugin.planning.selection import ENGINE, EngineKernel
+from rocm_moe_plugin.planning.selection import ENGINE, EngineKernel, Ownership
 from rocm_moe_plugin.runtime import device
 from rocm_moe_plugin.settings import Settings
 
@@ -27,6 +27,7 @@ pytestmark = pytest.mark.gpu
 N, K = 1024, 2048
 NEIGHBOUR = """
 import torch
+from rocm_moe_plugin.planning.selection import EITHER, FALLBACK, PRIVATE, Ownership
 a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
 (a @ a).sum().item()
 input("idle\\n")
@@ -46,7 +47,9 @@ def test_the_race_keeps_within_its_memory_and_gives_it_back(tmp_path):
     where = torch.device("cuda", 0)
     planner = Planner(Settings(cache=tmp_path, strict=True), "Toy 1.0", None)
     problem = LinearProblem(n=N, k=K, fp8=device.describe(where).fp8, max_tokens=32)
-    decision = planner.plan(LINEAR, problem, EngineKernel("Twice", layout="plain"), where)
+    decision = planner.plan(
+        LINEAR, problem, EngineKernel("Twice", weights=Ownership("shared", "plain")), where
+    )
     values = torch.randn(16, N, K, device=where).to(torch.float8_e4m3fn)
     scale = torch.ones(N // 128, K // 128, device=where)
     weights = [prepare_weight(each, scale, layout="plain") for each in values]
@@ -74,7 +77,9 @@ def test_experts_of_over_1_gib_are_checked_and_raced_within_it(tmp_path):
     planner = Planner(Settings(cache=tmp_path, strict=True), "Toy 1.0", None)
     fp8 = device.describe(where).fp8
     problem = ExpertsProblem(experts=256, hidden=7168, width=256, top_k=8, fp8=fp8, max_tokens=2)
-    stays = EngineKernel("Stock", is_aiter=True, layout="plain")  # so only the race checks ours
+    stays = EngineKernel(
+        "Stock", is_aiter=True, weights=Ownership("shared", "plain")
+    )  # so only the race checks ours
     decision = planner.plan(EXPERTS, problem, stays, where)
     weights = sample_weights(problem, "plain", range(256), torch.Generator(where))
 

@@ -61,3 +61,21 @@ def test_only_our_builds_are_mended_and_the_disk_cache_is_left_alone(tmp_path):
     assert "total (gfx942" in finding and "does not wait for LDS" in finding
     [finding] = faulty["findings with no assembly"]
     assert "TRITON_STORE_BINARY_ONLY" in finding
+
+
+KEYS = """
+import sys
+from rocm_moe_plugin.experts.kernels.tiled import down_kernel
+from rocm_moe_plugin.gemm.linear.kernels import blockscale_linear_kernel
+
+for kernel in (down_kernel, blockscale_linear_kernel)[:: int(sys.argv[1])]:
+    print(kernel.cache_key)
+"""
+
+
+def test_a_kernels_key_does_not_depend_on_which_was_compiled_first():
+    def keys(order):
+        env, root = os.environ | {"TRITON_INTERPRET": "0"}, Path(__file__).parents[2]
+        return subprocess.check_output([sys.executable, "-c", KEYS, order], env=env, cwd=root)
+
+    assert keys("1").split() == keys("-1").split()[::-1]

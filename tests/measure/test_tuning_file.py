@@ -18,7 +18,7 @@ from rocm_moe_plugin.models.config import load_config
 from rocm_moe_plugin.models.shard import shard_of
 from rocm_moe_plugin.operators import OPERATORS
 from rocm_moe_plugin.planning.operator import Context
-from rocm_moe_plugin.planning.selection import EngineKernel, Host
+from rocm_moe_plugin.planning.selection import FALLBACK, EngineKernel, Host
 from rocm_moe_plugin.planning.tuning import Tuning, read_launch
 from rocm_moe_plugin.runtime.device import Device
 from rocm_moe_plugin.runtime.files import InputError
@@ -139,7 +139,7 @@ def test_every_entry_of_the_version_1_file_is_found_and_followed():
     shard = shard_of(load_config("deepseek-v3"), tp=8)
     for name, problem in problems(shard, host.device, 8192):
         measurement = OPERATORS[name].measurement(problem, tuning, host.device)
-        engine = EngineKernel(measurement.engine_kernel, accepts_plain_weight=True)
+        engine = EngineKernel(measurement.engine_kernel, weights=FALLBACK)
         plan = OPERATORS[name].choose(
             problem, Context(host, AiterTables(None), engine, tuning=tuning)
         )

@@ -90,7 +90,7 @@ def test_a_row_that_would_not_fit_the_registers_is_refused():
 
 def test_the_trials_reach_every_build():
     problem = NormQuantProblem(hidden=7168, n=256, fp8=MI300X.fp8)
-    trials = NORM_QUANT.trials(problem, Plan("triton"), MI300X)
+    trials = NORM_QUANT.checks.trials(problem, Plan("triton"), MI300X)
     builds = {warps(MI300X, m, 7168) for m in range(1, 8193)}
     assert {warps(MI300X, trial.tokens, 7168) for trial in trials} == builds and len(builds) == 2
 
@@ -114,12 +114,15 @@ FAULTS = {
 
 
 def test_the_self_check_passes_the_kernel():
-    assert NORM_QUANT.self_check(PROBLEM, "plain", torch.device(DEVICE)).fault("triton", 33) is None
+    assert (
+        NORM_QUANT.checks.self_check(PROBLEM, "plain", torch.device(DEVICE)).fault("triton", 33)
+        is None
+    )
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_self_check_finds(name, monkeypatch):
     (wrong, where), right = FAULTS[name], triton_backend.norm_quant
     monkeypatch.setattr(triton_backend, "norm_quant", lambda *operands: wrong(right, *operands))
-    check = NORM_QUANT.self_check(PROBLEM, "plain", torch.device(DEVICE))
+    check = NORM_QUANT.checks.self_check(PROBLEM, "plain", torch.device(DEVICE))
     assert where in check.fault("triton", 8)

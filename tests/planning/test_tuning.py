@@ -23,7 +23,14 @@ from rocm_moe_plugin.gemm.linear.operator import LINEAR as LINEAR_OPERATOR
 from rocm_moe_plugin.gemm.linear.problem import LinearProblem
 from rocm_moe_plugin.kernels.launch import Launch
 from rocm_moe_plugin.planning.operator import Context
-from rocm_moe_plugin.planning.selection import ANY_SIZE, EngineKernel, Host
+from rocm_moe_plugin.planning.selection import (
+    ANY_SIZE,
+    FALLBACK,
+    PRIVATE,
+    EngineKernel,
+    Host,
+    Ownership,
+)
 from rocm_moe_plugin.planning.tuning import Tuning
 from rocm_moe_plugin.runtime import device
 from rocm_moe_plugin.settings import Settings
@@ -38,7 +45,7 @@ LINEAR = LinearProblem(n=128, k=256, fp8=MI300X.fp8, max_tokens=16)
 EXPERTS = ExpertsProblem(experts=2, hidden=256, width=128, top_k=2, fp8=MI300X.fp8, max_tokens=1)
 AITERS, OWN = (
     EngineKernel("AiterKernel", is_aiter=True),
-    EngineKernel("Cutlass", accepts_plain_weight=True),
+    EngineKernel("Cutlass", weights=FALLBACK),
 )
 TILE = Launch(16, 64, splits=2, stages=1)
 SHUFFLED = measured(
@@ -94,7 +101,7 @@ def test_a_weight_that_the_model_reads_is_not_shuffled_for_its_shapes_sake():
     ("engine", "at_16"),
     [
         (OWN, "engine"),
-        (replace(OWN, accepts_plain_weight=False), "triton"),
+        (replace(OWN, weights=PRIVATE), "triton"),
         (EngineKernel("X"), "triton"),
     ],
 )
@@ -299,7 +306,7 @@ def test_another_devices_entries_are_ignored_with_a_warning(planner, caplog):
 
 
 def test_a_tuned_router_is_checked_though_the_engine_has_the_longest_batches(planner, monkeypatch):
-    engine = EngineKernel("SGLang", layout="plain")
+    engine = EngineKernel("SGLang", weights=Ownership("shared", "plain"))
     entry = measured(SMALL_ROUTER, {2: "triton", 4: "engine"}, engine_kernel=engine.name)
     assert planner(entry).plan(ROUTER, SMALL_ROUTER, engine, CPU).plan.at(1).backend == "triton"
     monkeypatch.setattr(RouterCheck, "fault", lambda _, name, *__: {"triton": "off"}.get(name))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rocm_moe_plugin.aiter_tables.installed import AiterTables
+from rocm_moe_plugin.planning.choose import choose
 from rocm_moe_plugin.planning.operator import Context
 from rocm_moe_plugin.planning.selection import EngineKernel, Host
 from rocm_moe_plugin.topk.case import RouterCheck
@@ -40,10 +41,10 @@ def test_the_self_check_finds_a_wrong_shared_weight():
 
 def test_a_kernel_that_writes_them_is_preferred_unless_another_is_named():
     context = Context(Host.assumed(MI355X), AiterTables(None), EngineKernel("", vendor="aiter"))
-    assert ROUTER.choose(RouterProblem(routing=ROUTED), context).backend == "aiter"
-    assert ROUTER.choose(RouterProblem(routing=SHARED), context).backend == "triton"
+    assert choose(ROUTER, RouterProblem(routing=ROUTED), context).backend == "aiter"
+    assert choose(ROUTER, RouterProblem(routing=SHARED), context).backend == "triton"
     named = replace(context, prefer="aiter")
-    assert ROUTER.choose(RouterProblem(routing=SHARED), named).backend == "aiter"
+    assert choose(ROUTER, RouterProblem(routing=SHARED), named).backend == "aiter"
 
 
 def test_an_entry_tuned_without_them_is_still_found():

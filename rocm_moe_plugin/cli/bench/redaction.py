@@ -92,7 +92,7 @@ class Secrets:
 
 
 def is_secret(name: str) -> bool:
-    """Whether the value of an option, a variable or a field with this name is a secret."""
+    """Return whether the value of an option, a variable or a field with this name is a secret."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
     abbreviated = len(name) > 5 and any(
         option.startswith(name.replace("_", "-")) for option in _ABBREVIABLE

@@ -37,7 +37,7 @@ def _cases(work: Work, deployment: Deployment) -> Iterator[tuple[Case, str | Non
             if not reason and not _trials(case, deployment)[1]:
                 reason = "it has no tuned kernel for this shape, so serving would not call it"
             yield case, reason
-    if operator.launch_types and _trials(tuned := Case(work, None), deployment)[1]:
+    if operator.search.launch_types and _trials(tuned := Case(work, None), deployment)[1]:
         yield tuned, None
 
 
@@ -53,7 +53,7 @@ def _trials(case: Case, deployment: Deployment) -> tuple[str, list[Trial]]:
         # The engines call aiter's plain GEMM even where it is untuned.
         plan = operator.complete(plan, problem, Context(host, tables), forced=plan.layout == PLAIN)
     trials = {m: Trial(plan.at(m), m) for m in DECODE_SIZES if m <= problem.max_tokens}
-    trials |= {trial.tokens: trial for trial in operator.trials(problem, plan, host.device)}
+    trials |= {trial.tokens: trial for trial in operator.checks.trials(problem, plan, host.device)}
     return plan.layout, [trials[m] for m in sorted(trials) if trials[m].step.backend in wanted]
 
 
@@ -71,7 +71,7 @@ def run(case: Case, deployment: Deployment) -> Verdict:
     """Check one case, up to its first fault."""
     announce(f"preparing {case.work}")
     (layout, trials), verdict = _trials(case, deployment), Verdict()
-    check = case.work.operator.self_check(case.work.problem, layout, local_device())
+    check = case.work.operator.checks.self_check(case.work.problem, layout, local_device())
     for step, tokens, _ in trials:
         announce(f"{case.runs} for {case.work} at M={tokens}")
         verdict.tokens.append(tokens)

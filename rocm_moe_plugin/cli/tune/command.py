@@ -188,12 +188,12 @@ def _distinct(works: Iterable[Work]) -> list[Work]:
 
 
 def _needs_work(work: Work, earlier: Measurement | None) -> bool:
-    """Whether it lacks a complete search, up to this batch size and with these libraries."""
+    """Return whether it lacks a complete search, up to this batch size and with these libraries."""
     return (
         earlier is None
         or not earlier.complete
         or earlier.versions != installed_versions()
-        or earlier.steps[-1].tokens < work.operator.spans(work.problem)[-1][-1]
+        or earlier.steps[-1].tokens < work.operator.checks.spans(work.problem)[-1][-1]
     )
 
 

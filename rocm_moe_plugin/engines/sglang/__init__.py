@@ -4,8 +4,7 @@ import os
 import sys
 import traceback
 
-from ...settings import Settings, plugin_switch
-from .flags import is_on
+from ...settings import Settings, is_on, plugin_switch
 
 
 def register() -> None:
@@ -24,6 +23,6 @@ def register() -> None:
 
 
 def _on_rocm() -> bool:
-    """Whether the torch that SGLang has imported is a ROCm build."""
+    """Return whether the torch that SGLang has imported is a ROCm build."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.version.hip is not None

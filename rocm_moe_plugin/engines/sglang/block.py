@@ -8,7 +8,7 @@ their results, and the experts' call does all the work.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,15 +24,15 @@ from ...block.operator import MOE
 from ...forecast import fusion_rules
 from ...forecast.fusion_rules import Block, Part, Parts
 from ...models.families import served_family
-from ...planning.report import left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
-from ..attempt import attempt
+from ..discovery import Found, Planned
 from ..patches import Patch, applied, set_on, wrap
-from ..planner import PLANS, Decision, Gather, Planner
+from ..planner import PLANS, Gather, Planner
 from . import compat, expert_formats, policy
 from .experts_op import ServedExperts
 from .hooks import Wrappers
+from .protocols import Runner
 from .server_facts import architecture, compute_device
 
 # Nothing but the router reads their logits, and nothing but the experts their picks.
@@ -44,31 +44,17 @@ def wrappers(planner: Planner) -> Wrappers:
     return {}
 
 
-def plan_blocks(
-    planner: Planner, runner: Any, gather: Gather, off: str | None
-) -> list[ServedBlock]:
-    """Plan a model's blocks and enter them in the race. `off` is why none is to be fused."""
-    blocks = []
+def find(planner: Planner, runner: Runner, off: str | None) -> Iterator[Found]:
+    """Yield a model's blocks. `off` is why none is to be fused."""
     for name, module in () if runner.is_draft_worker else runner.model.named_modules():
-        if type(module).__name__ not in _MODULES:
-            continue
-        plan = functools.partial(_plan, planner, runner, module, off)
-        planned = attempt(planner, "the block", plan, gather)
-        if isinstance(planned, str):
-            planner.report.layers[name] = left_to_engine("block", fusion_rules.SHAPE, planned)
-        elif planned:
-            decision, block = planned
-            planner.report.layers[name] = decision.entry
-            blocks.append(block)
-            planner.enter(
-                decision, name, block.bind, compared=block.bind_module, margin=block.margins
-            )
-    return blocks
+        if type(module).__name__ in _MODULES:
+            plan = functools.partial(_plan, planner, runner, name, module, off)
+            yield Found(MOE.name, name, fusion_rules.SHAPE, plan)
 
 
 def _plan(
-    planner: Planner, runner: Any, module: Any, off: str | None, gather: Gather
-) -> tuple[Decision, ServedBlock] | str | None:
+    planner: Planner, runner: Runner, name: str, module: Any, off: str | None, gather: Gather
+) -> Planned | str | None:
     """Return a block's plan, or why its layers run apart, or None if its family is never fused."""
     if not served_family(architecture(runner), runner.model_config.hf_text_config).fused_gate:
         return None
@@ -76,7 +62,9 @@ def _plan(
     if isinstance(posed, str):
         return posed
     decision = planner.plan(MOE, posed.problem, posed.kernel, compute_device(runner), gather)
-    return decision, ServedBlock(module, posed, decision.key)
+    block = ServedBlock(module, posed, decision.key)
+    planner.enter(decision, name, block.bind, compared=block.bind_module, margin=block.margins)
+    return decision.entry, block
 
 
 def _refusal(module: Any) -> str | None:

@@ -127,7 +127,7 @@ def dp_rank(runner: Any) -> int:
 
 
 def dp_size_cuts_attention(options: Any) -> bool:
-    """Whether --dp-size counts attention groups, and not replicas. Retired by 0.5.22."""
+    """Return whether --dp-size counts attention groups, and not replicas. Retired by 0.5.22."""
     if release() < (0, 5, 22) and not hasattr(options, "attn_dp_size"):
         return read(options, "enable_dp_attention")
     return False
@@ -167,7 +167,7 @@ def with_shared_slots(topk: Any, slots: int) -> dict[str, Any]:
 
 
 def groups_are_always_softmax(topk: Any) -> bool:
-    """Whether the grouped gate with no bias ignores `scoring_func`. Retired by 0.5.16."""
+    """Return whether the grouped gate with no bias ignores `scoring_func`. Retired by 0.5.16."""
     if "scoring_func" in inspect.signature(topk.grouped_topk).parameters:
         return False
     if release() < (0, 5, 16):
@@ -194,7 +194,10 @@ def block_size(method: Any) -> list[int] | None:
 
 
 def producers_transpose_scales(fp8_utils: Any) -> bool:
-    """Whether the fused quantisers for shuffled GEMMs write scales by column. Retired by 0.5.13."""
+    """Return whether the fused quantisers for shuffled GEMMs write scales by column.
+
+    Retired by 0.5.13.
+    """
     return (
         release() >= (0, 5, 13)
         or hasattr(fp8_utils, "materialize_bpreshuffle_fp8_scale")
@@ -203,7 +206,10 @@ def producers_transpose_scales(fp8_utils: Any) -> bool:
 
 
 def has_experts_seams() -> bool:
-    """Whether MXFP4 experts and the refining of scale blocks can be hooked. Retired by 1.0."""
+    """Return whether MXFP4 experts and the refining of scale blocks can be hooked.
+
+    Retired by 1.0.
+    """
     return read(_FP8, "_tp_refined_moe_block_sizes") is not None
 
 

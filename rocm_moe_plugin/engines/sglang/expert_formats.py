@@ -44,7 +44,7 @@ def require_known_parameters(layer: Any) -> None:
 
 
 def asks_for_four_bit_inputs(layer: Any) -> bool:
-    """Whether the checkpoint was calibrated for FP4 activations."""
+    """Return whether the checkpoint was calibrated for FP4 activations."""
     return type(method_of(layer)).__name__ == "QuarkW4A4MXFp4MoE"
 
 

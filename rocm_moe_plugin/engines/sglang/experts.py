@@ -25,7 +25,7 @@ from ...planning.report import Entry, left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime import device
 from ...runtime.tensors import dtype_name
-from ..attempt import attempt
+from ..discovery import attempt
 from ..patches import Patch, set_item
 from ..planner import PLANS, Planner
 from . import compat, expert_formats, model_load, policy, weights
@@ -189,7 +189,7 @@ def _plan(load: ModelLoad, layer: Any) -> Entry:
         four_bit_inputs=expert_formats.asks_for_four_bit_inputs(layer),
     )
     decision = planner.plan(EXPERTS, problem, engine, where)
-    in_block = decision.plan.shared and planner.settings.preferred("block")
+    in_block = decision.plan.engine_layout and planner.settings.preferred("block")
     if decision.plan.backends != {ENGINE} or decision.race or in_block:
         layer.rocm_moe_decision = decision
         layer.quant_method.apply = ServedExperts(layer, decision.key, problem, runner, where)
@@ -267,7 +267,7 @@ def _shape(layer: Any, format: WeightFormat) -> tuple[int, ...]:
 
 
 def is_tuned(problem: ExpertsProblem, where: torch.device) -> bool:
-    """Whether SGLang has tuned its Triton experts for this AMD GPU, shape and format."""
+    """Return whether SGLang has tuned its Triton experts for this AMD GPU, shape and format."""
     if ROWS[problem.format].repacks or not device.describe(where).is_amd:
         return False
     width, dtype, block, by_channel = tuning_key(problem)

@@ -22,7 +22,7 @@ Wrappers = Mapping[str, Callable[..., Any]]  # dotted target: wrapper(original, 
 
 
 def find(target: str) -> Any:
-    """What a dotted name in SGLang refers to, or None if this SGLang lacks it."""
+    """Return what a dotted name in SGLang refers to, or None if this SGLang lacks it."""
     try:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError):
@@ -77,7 +77,7 @@ def stand_down_if_unapplied(planner: Planner, hooks: Mapping[str, list[Hook | Pa
 
 
 def by_name(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments by parameter name, however they were passed."""
+    """Return a call's arguments by parameter name, however they were passed."""
     return inspect.signature(function).bind(*args, **kwargs).arguments if args else kwargs
 
 

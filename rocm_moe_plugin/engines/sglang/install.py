@@ -13,11 +13,10 @@ from itertools import chain
 import sglang
 
 from ...operators import OPERATORS
-from ...settings import Settings
+from ...settings import Settings, is_on
 from ..patches import MissingSeamError, Patch
 from ..planner import Planner, warn_or_raise
 from .compat import FIRST_UNKNOWN, OLDEST, release
-from .flags import is_on
 from .hooks import Hook, HookRegistry, register, stand_down, stand_down_if_unapplied
 from .policy import GRAPH_TOKENS
 

@@ -19,10 +19,11 @@ from ...planning.report import Entry, left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.device import E4M3FN, E4M3FNUZ
 from ...runtime.tensors import dtype_name
-from ..attempt import attempt
+from ..discovery import attempt
 from ..planner import Planner
 from . import compat, linear_op, model_load, policy, stock, weights
 from .hooks import Wrappers
+from .protocols import Runner
 from .server_facts import architecture, max_tokens
 
 METHODS = (fp8.Fp8LinearMethod, CompressedTensorsW8A8Fp8)
@@ -184,7 +185,7 @@ def _plan(load: model_load.ModelLoad, method: Any, layer: Any) -> Entry:
     if decision.plan.backends == {ENGINE} and not decision.race:
         return decision.entry
     layer.rocm_moe_decision = decision
-    shared, key = decision.plan.shared, decision.key
+    shared, key = decision.plan.engine_layout, decision.key
     served = linear_op.share(key, kernel) if shared else linear_op.ServedLinear(key)
     method.w8a8_block_fp8_linear = served
     if not (shared and engine.is_aiter):
@@ -210,7 +211,7 @@ def _refusal(method: Any, layer: Any) -> str | None:
     return None
 
 
-def _keep_plain_reason(runner: Any, layer: Any) -> str | None:
+def _keep_plain_reason(runner: Runner, layer: Any) -> str | None:
     layers = 0 if runner.is_draft_worker else runner.model_config.hf_text_config.num_hidden_layers
     name = getattr(layer, "rocm_moe_name", "").removesuffix("_with_mqa")  # of fused_qkv_a_proj
     return allow_list.keep_plain_reason(architecture(runner), name, layers)

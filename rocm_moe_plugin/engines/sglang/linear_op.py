@@ -85,7 +85,7 @@ def _linear(
     plan, m = PLANS[key] if key else _ON_SGLANGS_TRITON, x.shape[0]
     _, backend, launch, _ = plan.at(m, quantized=x_scale is not None)
     operands = x, weight, [BLOCK, BLOCK], weight_scale
-    kernel = _shared_kernels[key] if key and plan.shared else stock.plain_linear
+    kernel = _shared_kernels[key] if key and plan.engine_layout else stock.plain_linear
     if m and backend == ENGINE and stock.name_of(kernel) == policy.AITER_LINEAR:
         extra = {"bpreshuffled": True} if bpreshuffled else {}
         return kernel(*operands, x_scale, bias, **extra)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -14,11 +14,12 @@ from sglang.srt.layers.moe.topk import TopK
 from torch import distributed
 
 from ...planning.report import Entry, left_to_engine
-from ..attempt import attempt
+from ..discovery import Found, attempt, plan_layers
 from ..patches import Patch
-from ..planner import Planner, warn_or_raise
+from ..planner import Gather, Planner, warn_or_raise
 from . import compat, model_load, policy, weights
 from .hooks import Hook, Wrappers, stand_down_if_unapplied
+from .protocols import Runner
 from .server_facts import compute_device, replica
 
 MISREAD = "SGLang's aiter kernel would read this plain weight as a shuffled one"
@@ -34,7 +35,7 @@ def _load_model(
     planner: Planner,
     hooks: Mapping[str, list[Hook | Patch]],
     load: Callable[[Any], None],
-    runner: Any,
+    runner: Runner,
 ) -> None:
     stand_down_if_unapplied(planner, hooks)
     token = model_load.current.set(this := model_load.ModelLoad(planner, runner))
@@ -43,20 +44,13 @@ def _load_model(
     finally:
         model_load.current.reset(token)
 
-    fused: list[Any] = []
-    if hooks.keys() >= {"linear", "norm_quant"}:  # before the linears enter the race
-        from .norm_quant import plan_norms
-
-        fused += plan_norms(planner, runner, this.off["norm_quant"])
-    (survey := _Survey(this, importable=hooks)).run()
-    if hooks.keys() >= {"router", "experts", "block"}:
-        from .block import plan_blocks
-
-        fused += plan_blocks(planner, runner, this.gather, this.off["block"])
+    model = _Model(this, importable=hooks)
+    fused = plan_layers(planner, model.discover(), this.gather)
+    model.warn_of_faults()
     # EPLB is recording already, and takes a call outside any layer for a call of all of them.
     with get_global_expert_distribution_recorder().disable_this_region():
         planner.race(this.gather)
-    survey.give_back_losers(needed=[served.attach() for served in fused])
+    model.give_back_losers(needed=[served.attach() for served in fused])
     weights.settle_exports(runner, this.gather, built_otherwise=this.built_otherwise)
 
     placed = attempt(planner, "the report's rank", lambda _: _place(runner))
@@ -66,45 +60,51 @@ def _load_model(
     planner.publish(log=logs)
 
 
-def _place(runner: Any) -> tuple[int, bool]:
+def _place(runner: Runner) -> tuple[int, bool]:
     """Return this rank's number over all replicas, and whether it is the first of its group."""
     rank = replica(runner) * distributed.get_world_size() + distributed.get_rank()
     return rank, compat.tp_group().rank_in_group == 0
 
 
-class _Survey:
-    """One pass over a loaded model: plans its routers and experts, and reports every layer.
+class _Model:
+    """A loaded model, and the faults of SGLang's that were found in it.
 
     An operator's module is imported only if SGLang has the seams that it imports.
     """
 
-    def __init__(self, load: model_load.ModelLoad, importable: Container[str]) -> None:
+    def __init__(self, load: model_load.ModelLoad, importable: Collection[str]) -> None:
         self._load, self._planner, self.off = load, load.planner, load.off
         self._importable = importable
         self._layers: dict[str, list[Any]] = {"router": [], "experts": [], "linear": []}
         self._notes: dict[str, str] = {}  # by layer, on a fault of SGLang's
         self._unrepaired: dict[str, str] = {}  # operator: the fault of SGLang's that remains
 
-    def run(self) -> None:
-        """Ranks that share tokens hold the same routers in the same order, as gathering needs."""
-        planner, runner = self._planner, self._load.runner
+    def discover(self) -> Iterator[Found]:
+        """Yield the layers, in the same order on all ranks that share tokens."""
+        planner, runner, hooked = self._planner, self._load.runner, self._importable
         planner.host(compute_device(runner))
+        if {"linear", "norm_quant"}.issubset(hooked):  # before the linears enter the race
+            yield from _adapter("norm_quant").find(planner, runner, self.off["norm_quant"])
         for path, layer in runner.model.named_modules():
             name = f"draft.{path}" if runner.is_draft_worker else path
             if isinstance(layer, TopK):
-                entry = self._router(layer, name)
+                plan = functools.partial(self._router, layer, name)
+                yield Found("router", name, type(layer).__name__, plan)
             elif hasattr(layer, "tid2eid"):
-                entry = self._try("router", _hash_router, layer)
+                yield self._found("router", _hash_router, layer, name)
             elif isinstance(layer, FusedMoE):
                 block = runner.model.get_submodule(path.rpartition(".")[0])
-                entry = self._try("experts", self._experts, layer, name, block)
+                yield self._found("experts", self._experts, layer, name, block)
             elif method := weights.block_fp8_method(layer):
-                entry = self._try("linear", self._linear, layer, name, method)
-            else:
-                continue
-            if note := self._notes.get(name):
-                entry = replace(entry, notes=(*entry.notes, note))
-            planner.report.layers[name] = entry
+                yield self._found("linear", self._linear, layer, name, method)
+        if {"router", "experts", "block"}.issubset(hooked):
+            yield from _adapter("block").find(planner, runner, self.off["block"])
+
+    def warn_of_faults(self) -> None:
+        """Note each of SGLang's faults in the report, and warn of those that remain."""
+        planner, entries = self._planner, self._planner.report.layers
+        for name, note in self._notes.items():
+            entries[name] = replace(entries[name], notes=(*entries[name].notes, note))
         for operator, fault in self._unrepaired.items():
             warn_or_raise(
                 planner.settings, f"wrong results ahead, as {self.off[operator]}: {fault}"
@@ -116,25 +116,29 @@ class _Survey:
             if layers:
                 _adapter(operator).give_back_losers([it for it in layers if it not in needed])
 
-    def _try(self, operator: str, step: Callable[..., Entry], layer: Any, *arguments: Any) -> Entry:
-        """Return a step's entry. If it raises, undo what we did to the layer, but for a repair.
+    def _found(
+        self, operator: str, step: Callable[..., Entry], layer: Any, name: str, *arguments: Any
+    ) -> Found:
+        """Return a layer that gets back to SGLang if its step raises, but for a repair.
 
         A step enters the race last, since that cannot be undone.
         """
-        entry = attempt(self._planner, f"the {operator}", lambda _: step(layer, *arguments))
-        if not isinstance(entry, str):
-            return entry
-        if operator != "router" and operator in self._importable:
-            _adapter(operator).give_back(layer)
-        return left_to_engine(operator, type(layer).__name__, entry)
 
-    def _router(self, layer: Any, name: str) -> Entry:
+        def undo(reason: str) -> None:
+            if operator != "router" and operator in self._importable:
+                _adapter(operator).give_back(layer)
+
+        return Found(
+            operator, name, type(layer).__name__, lambda _: step(layer, name, *arguments), undo
+        )
+
+    def _router(self, layer: Any, name: str, _: Gather) -> Entry | str:
         if "router" not in self._importable:
-            return left_to_engine("router", type(layer).__name__, self.off["router"] or "")
+            return self.off["router"] or ""
         from .router import plan_router
 
         self._layers["router"].append(layer)
-        load = self._load
+        load = self._load  # it gathers for itself, to change the layer only once all ranks agree
         return plan_router(load.planner, load.runner, layer, load.gather, name, self.off["router"])
 
     def _experts(self, layer: Any, name: str, block: Any) -> Entry:
@@ -165,7 +169,7 @@ class _Survey:
         return left_to_engine("linear", "x".join(map(str, layer.weight.shape)), reason)
 
     def _may_repair(self, operator: str, layer: str, fault: str) -> bool:
-        """A fault of SGLang's is repaired even where we stand aside, unless the user said off."""
+        """Return whether to repair a fault of SGLang's: always, unless the user said off."""
         may = self._planner.settings.mode(operator) != "off"
         if not may:
             self._unrepaired[operator] = fault
@@ -173,7 +177,7 @@ class _Survey:
         return may
 
 
-def _hash_router(layer: Any) -> Entry:
+def _hash_router(layer: Any, name: str) -> Entry:
     return left_to_engine("router", f"top-{layer.topk}", policy.HASH_ROUTER)
 
 

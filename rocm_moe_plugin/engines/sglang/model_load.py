@@ -10,16 +10,17 @@ from typing import Any
 
 from torch import distributed
 
-from ..attempt import attempt
+from ..discovery import attempt
 from ..planner import Gather, Planner, alone
 from . import compat, policy
+from .protocols import Runner
 from .server_facts import option
 
 
 class ModelLoad:
     """Its properties are lazy, as the runner picks its loader while loading."""
 
-    def __init__(self, planner: Planner, runner: Any) -> None:
+    def __init__(self, planner: Planner, runner: Runner) -> None:
         self.planner, self.runner = planner, runner  # SGLang's ModelRunner
         self.built_otherwise = False  # SGLang alone would not have created the same parameters
         found = attempt(planner, "every layer", lambda _: _gather_for(runner))
@@ -58,7 +59,7 @@ def serving(operator: str) -> ModelLoad | None:
     return load if load and not load.off[operator] else None
 
 
-def _gather_for(runner: Any) -> Gather:
+def _gather_for(runner: Runner) -> Gather:
     """A rank that joins an elastic deployment loads alone, and would wait for ever to gather."""
     if option(runner, "elastic_ep_backend") or (group := compat.tp_group()).world_size == 1:
         return alone

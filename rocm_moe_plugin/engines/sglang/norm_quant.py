@@ -7,7 +7,7 @@ between the two, and any other reader, needs to know nothing of it.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,13 +18,14 @@ from ...forecast.fusion_rules import Norm, Readers, feeding_norms
 from ...norm_quant.dispatch import operands_refusal, run_norm_quant
 from ...norm_quant.operator import NORM_QUANT
 from ...norm_quant.problem import NormQuantProblem
-from ...planning.report import Entry, left_to_engine
+from ...planning.report import left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
-from ..attempt import attempt
+from ..discovery import Found, Planned
 from ..planner import PLANS, Gather, Planner
 from . import compat, linear_op, policy
 from .hooks import Wrappers
+from .protocols import Runner
 from .server_facts import architecture, compute_device, max_tokens
 from .weights import block_fp8_method
 
@@ -40,24 +41,17 @@ def wrappers(planner: Planner) -> Wrappers:
     return {}
 
 
-def plan_norms(planner: Planner, runner: Any, off: str | None) -> list[ServedNorm]:
-    """Plan a model's norms and enter them in the race. `off` is why none is to be fused."""
-    norms: list[ServedNorm] = []
+def find(planner: Planner, runner: Runner, off: str | None) -> Iterator[Found]:
+    """Yield each norm that feeds an FP8 linear. `off` is why none is to be fused."""
     for name, module, readers in () if runner.is_draft_worker else feeding_norms(runner.model):
-        if not block_fp8_method(runner.model.get_submodule(readers.linears[0])):
-            continue
-        plan = functools.partial(_plan, planner, runner, name, readers, off)
-        planned = attempt(planner, "the norm_quant", plan)
-        if isinstance(planned, str):
-            planned = left_to_engine(NORM_QUANT.name, type(module).__name__, planned), None
-        planner.report.layers[name], served = planned
-        norms += [served] if served else []
-    return norms
+        if block_fp8_method(runner.model.get_submodule(readers.linears[0])):
+            plan = functools.partial(_plan, planner, runner, name, readers, off)
+            yield Found(NORM_QUANT.name, name, type(module).__name__, plan)
 
 
 def _plan(
-    planner: Planner, runner: Any, name: str, readers: Readers, off: str | None, _: Gather
-) -> tuple[Entry, ServedNorm | None]:
+    planner: Planner, runner: Runner, name: str, readers: Readers, off: str | None, _: Gather
+) -> Planned:
     module, linear = map(runner.model.get_submodule, (name, readers.linears[0]))
     where = compute_device(runner)
     problem = NormQuantProblem(

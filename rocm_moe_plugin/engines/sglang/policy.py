@@ -18,12 +18,20 @@ from ...models.allow_list import SHUFFLEABLE
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
 from ...norm_quant.problem import shape_refusal
-from ...planning.selection import ENGINE, EngineKernel, Host, Plan
+from ...planning.selection import (
+    EITHER,
+    ENGINE,
+    FALLBACK,
+    PRIVATE,
+    EngineKernel,
+    Host,
+    Ownership,
+    Plan,
+)
 from ...runtime.device import Device
-from ...settings import Settings
+from ...settings import SGLANG_TRUE_VALUES, Settings, is_on
 from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
 from . import formats
-from .flags import TRUE_VALUES, is_on
 from .formats import MXFP4_ARCHS, ROWS
 
 AITER_LINEAR, TRITON_LINEAR = "aiter_w8a8_block_fp8_linear", "triton_w8a8_block_fp8_linear"
@@ -168,7 +176,7 @@ def _loader_refusal(loader: object) -> str | None:
 
 
 def runs_aiter(host: Host) -> bool:
-    """Whether SGLang takes its aiter code paths."""
+    """Return whether SGLang takes its aiter code paths."""
     return host.device.is_amd and not host.aiter_off
 
 
@@ -193,14 +201,14 @@ def router_kernel(
             "shared experts are fused into this kind of routing; "
             "--disable-shared-experts-fusion lets the plugin route"
         )
-    kernel = EngineKernel("SGLang", accepts_plain_weight=True, layout=PLAIN)
+    kernel = EngineKernel("SGLang", weights=EITHER)
     on_aiter = aiter and routing.scoring != "sigmoid" and routing.num_groups == 1
     if keep := _specialised_router(routing, architecture, host, environ):
-        return replace(kernel, is_aiter=on_aiter, keep=keep, layout=None)
+        return replace(kernel, is_aiter=on_aiter, keep=keep, weights=FALLBACK)
     if not (aiter and routing.scoring == "sigmoid" and routing.has_bias):
         return replace(kernel, is_aiter=on_aiter)
     if aiter_groups_refusal(routing):  # SGLang sends these to aiter too, without our guards
-        return replace(kernel, is_wrong=True, layout=None)
+        return replace(kernel, is_wrong=True, weights=FALLBACK)
     return replace(kernel, vendor="aiter")
 
 
@@ -231,24 +239,21 @@ def linear_kernel(kernel: EngineKernel, architecture: str, *, shuffles: bool) ->
     allow-list may count on that, so its weights are only ever prepared by SGLang.
     """
     is_listed, kernel = architecture in SHUFFLEABLE, with_layout(kernel, shuffles)
-    if not (is_listed or kernel.layout):
+    if not (is_listed or kernel.weights.layout):
         return f"{architecture} is not on the allow-list, and may count on {kernel.name}"
-    return replace(kernel, prepares=kernel.is_aiter and not is_listed)
+    is_sglangs = kernel.is_aiter and not is_listed
+    return replace(kernel, weights=kernel.weights._replace(kind="engine")) if is_sglangs else kernel
 
 
 def with_layout(kernel: EngineKernel, shuffles: bool) -> EngineKernel:
     """Return SGLang's linear with the weight layout on which ours can share its calls."""
-    is_known = kernel.name in (AITER_LINEAR, TRITON_LINEAR)
-    return replace(
-        kernel,
-        accepts_plain_weight=kernel.name == TRITON_LINEAR,
-        keep=AITER_TRITON if kernel.is_aiter_triton else None,
-        layout=(BPRESHUFFLE if shuffles else PLAIN) if is_known else None,
-    )
+    known = {AITER_LINEAR: Ownership("shared", BPRESHUFFLE if shuffles else PLAIN)}
+    weights = (known | {TRITON_LINEAR: EITHER}).get(kernel.name, PRIVATE)
+    return replace(kernel, weights=weights, keep=AITER_TRITON if kernel.is_aiter_triton else None)
 
 
 def shuffles_linear(kernel: EngineKernel, n: int, device: Device) -> bool:
-    """Whether SGLang shuffles an `fp8` checkpoint's weight for this kernel, from 1.0 on."""
+    """Return whether SGLang shuffles an `fp8` checkpoint's weight for this kernel, from 1.0 on."""
     if not kernel.is_aiter or kernel.is_aiter_triton:
         return False
     return n % 64 == 0 if device.arch == "gfx942" else (device.rocm or (0, 0)) >= (7, 2)
@@ -277,8 +282,8 @@ def experts_kernel(
     if ROWS[problem.format].repacks:
         return EngineKernel(MXFP4_EXPERTS, caveat=SIXTEEN_BIT_INPUTS if four_bit_inputs else None)
     if runner == "aiter":
-        return EngineKernel(AITER_EXPERTS, is_aiter=True, layout=BPRESHUFFLE, prepares=True)
-    return EngineKernel(TRITON_EXPERTS, is_tuned=tuned, layout=PLAIN, prepares=True)
+        return EngineKernel(AITER_EXPERTS, is_aiter=True, weights=Ownership("engine", BPRESHUFFLE))
+    return EngineKernel(TRITON_EXPERTS, is_tuned=tuned, weights=Ownership("engine", PLAIN))
 
 
 def block_refusal(ep: int) -> str | None:
@@ -303,7 +308,7 @@ def norm_kernel(
         return "it feeds two linears, which may want their scales in different layouts"
     if {problem.dtype, norm.weight_dtype} != {"bfloat16"}:
         return "it is not in bf16, which SGLang's linears write from FP8 input"
-    kernel = EngineKernel("SGLang's norm", is_aiter=aiter, layout=PLAIN)
+    kernel = EngineKernel("SGLang's norm", is_aiter=aiter, weights=Ownership("shared", PLAIN))
     return shape_refusal(problem.hidden, problem.dtype) or kernel
 
 
@@ -315,7 +320,7 @@ class SglangPolicy(Policy):
     entry_points = "sglang.srt.plugins"
     plugin_filter = "SGLANG_PLUGINS"
     aiter_flag = "SGLANG_USE_AITER"
-    true_values = TRUE_VALUES
+    true_values = SGLANG_TRUE_VALUES
 
     def shared_layout(self, shared: SharedExperts, server: ServerFacts) -> SharedLayout:
         family, device = family_of(shared.architecture), server.host.device

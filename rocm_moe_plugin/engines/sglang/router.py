@@ -25,10 +25,11 @@ from ...topk.case import pick_margins
 from ...topk.dispatch import empty_outputs, run_router
 from ...topk.operator import ROUTER
 from ...topk.problem import RouterProblem, Routing
-from ..attempt import attempt
+from ..discovery import attempt
 from ..planner import PLANS, Decision, Gather, Planner
 from . import compat, policy
 from .hooks import Wrappers, by_name, hand_back
+from .protocols import Runner, TopKConfig
 from .server_facts import architecture, compute_device, max_tokens
 
 Routed = tuple[torch.Tensor, torch.Tensor]
@@ -80,7 +81,7 @@ def wrappers(planner: Planner) -> Wrappers:
 
 
 def plan_router(
-    planner: Planner, runner: Any, layer: Any, gather: Gather, name: str, off: str | None = None
+    planner: Planner, runner: Runner, layer: Any, gather: Gather, name: str, off: str | None = None
 ) -> Entry:
     """Choose a backend for a `TopK` layer. `off` is why no router is to be ours."""
     choose = functools.partial(_choose, planner, runner, layer, off)
@@ -104,7 +105,7 @@ def plan_router(
 
 
 def _choose(
-    planner: Planner, runner: Any, layer: Any, off: str | None, gather: Gather
+    planner: Planner, runner: Runner, layer: Any, off: str | None, gather: Gather
 ) -> tuple[RouterProblem, Decision] | Entry:
     """Return a router's problem and plan, or its entry if it is refused. No layer is changed."""
     config = layer.topk_config
@@ -156,12 +157,12 @@ def _unplanned(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         _unplanned_calls.pop()
 
 
-def _bind(config: Any, logits: torch.Tensor) -> Callable[[], Any]:
+def _bind(config: TopKConfig, logits: torch.Tensor) -> Callable[[], Any]:
     """Return a call for the race. No gate reads the hidden states, so the logits stand in."""
     return lambda: topk.select_experts(logits, logits, config, layer_id=0)
 
 
-def _routing(runner: Any, config: Any, shared: int) -> Routing:
+def _routing(runner: Runner, config: TopKConfig, shared: int) -> Routing:
     """Return what the gate computes, or raise ValueError if only SGLang can compute it."""
     if config.custom_routing_function is not None:
         raise ValueError("the model has a routing function of its own")
@@ -193,7 +194,7 @@ def _routing(runner: Any, config: Any, shared: int) -> Routing:
     )
 
 
-def _count_experts(runner: Any) -> int:
+def _count_experts(runner: Runner) -> int:
     for name in _EXPERT_COUNTS:
         if count := getattr(runner.model_config.hf_text_config, name, None):
             return count
@@ -206,7 +207,10 @@ def _shape(r: Routing) -> Shape:
 
 
 def _scale(biased_groups: bool, scoring: str, asked: bool | None, factor: float | None) -> float:
-    """The factor that the gate applies. With aiter on, two kinds of gate scale, asked or not."""
+    """Return the factor that the gate applies.
+
+    With aiter on, two kinds of gate scale, asked or not.
+    """
     scales = asked or (topk._use_aiter and (biased_groups or scoring == "sqrtsoftplus"))
     return float(factor) if scales and factor is not None else 1.0
 

@@ -18,7 +18,7 @@ from ...formats.block_fp8 import BlockScaleWeight
 from ...formats.layout import shuffle
 from ...formats.spec import BLOCK, PLAIN, SILU
 from ...gemm.linear.problem import LinearProblem
-from ...planning.selection import EngineKernel
+from ...planning.selection import EngineKernel, Ownership
 from ...topk.problem import RouterProblem
 from ..standalone import Standalone, as_in_a_checkpoint
 from . import compat, policy, stock
@@ -52,7 +52,9 @@ def router(problem: RouterProblem, bias: torch.Tensor | None) -> Standalone:
     def run(logits: torch.Tensor) -> Any:
         return topk.select_experts(logits, logits, config, layer_id=0)[:2]
 
-    return Standalone(EngineKernel("SGLang", layout=PLAIN), run, takes_every_form=True)
+    return Standalone(
+        EngineKernel("SGLang", weights=Ownership("shared", PLAIN)), run, takes_every_form=True
+    )
 
 
 def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:

@@ -52,7 +52,7 @@ def runs_aiter_triton(kernel: Linear, weight: torch.Tensor) -> bool:
 
 
 def shuffles(kernel: Linear, weight: torch.Tensor) -> bool:
-    """Whether `Fp8LinearMethod` is going to shuffle this weight for `kernel`."""
+    """Return whether `Fp8LinearMethod` is going to shuffle this weight for `kernel`."""
     on_ck = name_of(kernel) == policy.AITER_LINEAR and not runs_aiter_triton(kernel, weight)
     on_gfx942 = compat.read(fp8, "_use_aiter_gfx942") and len(weight) % 64 == 0
     return on_ck and (on_gfx942 or fp8_utils._use_aiter_bpreshuffle_gfx95)

@@ -20,6 +20,7 @@ from ...formats.spec import BPRESHUFFLE, PLAIN
 from ..planner import Gather
 from . import compat, expert_formats
 from .hooks import Wrappers
+from .protocols import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ def _update(update: Callable[..., Any], updater: Any, *args: Any, **kwargs: Any)
                 expert_formats.inspect_scales(layer)
 
 
-def settle_exports(runner: Any, gather: Gather, *, built_otherwise: bool) -> None:
+def settle_exports(runner: Runner, gather: Gather, *, built_otherwise: bool) -> None:
     """Decide whether weights may be exported. Every rank that `gather` reaches must call this.
 
     An export is made rank by rank, and of the draft model after the main one. So that no part of

@@ -25,10 +25,9 @@ from ...forecast.fusion_rules import Block, Part, Parts
 from ...formats.spec import BLOCK_FP8
 from ...formats.weight import Weight
 from ...models.families import served_family
-from ...planning.report import left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
-from ..attempt import attempt
+from ..discovery import Found, Planned
 from ..patches import Patch, applied, require, set_on
 from ..planner import PLANS, Gather, Planner
 from . import cache_key, compat, policy, weights
@@ -42,6 +41,7 @@ from .layer_facts import (
     routing_of,
     values_name,
 )
+from .protocols import VllmConfig
 from .router import padding_mask
 
 # Their forward is the gate, if the runner does not hold it, and then the runner.
@@ -55,39 +55,35 @@ def patches(planner: Planner) -> list[Patch]:
     return []
 
 
-def plan_blocks(
-    planner: Planner, model: torch.nn.Module, vllm_config: Any, gather: Gather, off: str | None
-) -> list[ServedBlock]:
-    """Plan a model's blocks and enter them in the race. `off` is why none is to be fused."""
-    model_config, blocks = vllm_config.model_config, []
-    if not served_family(model_config.architecture, model_config.hf_text_config).fused_gate:
-        return []
-    for name, module in model.named_modules():
-        if type(module).__name__ not in _MODULES:
-            continue
-        plan = functools.partial(_plan, planner, name, module, vllm_config, off)
-        if isinstance(block := attempt(planner, "the block", plan, gather), str):
-            planner.report.layers[name] = left_to_engine("block", fusion_rules.SHAPE, block)
-        else:
-            blocks.append(block)
-    return blocks
+def find(planner: Planner, model: Any, vllm_config: VllmConfig, off: str | None) -> Iterator[Found]:
+    """Yield a model's blocks. `off` is why none is to be fused."""
+    config = vllm_config.model_config
+    if served_family(config.architecture, config.hf_text_config).fused_gate:
+        for name, module in model.named_modules():
+            if type(module).__name__ in _MODULES:
+                plan = functools.partial(_plan, planner, name, module, vllm_config, off)
+                yield Found(MOE.name, name, fusion_rules.SHAPE, plan)
 
 
 def _plan(
-    planner: Planner, name: str, module: Any, vllm_config: Any, off: str | None, gather: Gather
-) -> ServedBlock | str:
+    planner: Planner,
+    name: str,
+    module: Any,
+    vllm_config: VllmConfig,
+    off: str | None,
+    gather: Gather,
+) -> Planned | str:
     if isinstance(posed := off or _refusal(module, vllm_config) or _pose(planner, module), str):
         return posed
     where = compute_device(module.gate.weight.device)
     decision = planner.plan(MOE, posed.problem, posed.kernel, where, gather)
-    planner.report.layers[name] = decision.entry
     block = ServedBlock(module, posed, decision.key, vllm_config)
     if is_resident(block.weights().w13.data):
         planner.enter(decision, name, block.bind, compared=block.bind_module, margin=block.margins)
-    return block
+    return decision.entry, block
 
 
-def _refusal(module: Any, vllm_config: Any) -> str | None:
+def _refusal(module: Any, vllm_config: VllmConfig) -> str | None:
     runner, parallel = module.experts, module.experts.moe_config.moe_parallel_config
     for part, plain in (runner, MoERunner), (runner.routed_experts, RoutedExperts):
         if type(part) is not plain:
@@ -139,7 +135,7 @@ def _linear_part(kernel: Any) -> Part | None:
 class ServedBlock:
     """Sends each call to the fused kernels or to vLLM's runner, by its batch size."""
 
-    def __init__(self, module: Any, block: Block, key: str, vllm_config: Any) -> None:
+    def __init__(self, module: Any, block: Block, key: str, vllm_config: VllmConfig) -> None:
         self.module, self.problem, self.key = module, block.problem, key
         self.runner, self.vllm_config = module.experts, vllm_config
         self.stock, self.scale = self.runner._forward_impl, self.runner.routed_scaling_factor

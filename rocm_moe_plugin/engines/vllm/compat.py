@@ -101,18 +101,18 @@ def choose_linear_kernel(config: Any, listed: dict[Any, list[type]]) -> type:
 
 
 def forbids_relayout(layer: Any) -> bool:
-    """Whether a linear has the mark that only 0.30 sets. Retired by 0.31."""
+    """Return whether a linear has the mark that only 0.30 sets. Retired by 0.31."""
     return getattr(layer, "skip_weight_relayout", False)
 
 
 def records_routing(vllm_config: Any) -> bool:
-    """Whether --enable-return-routed-experts is set. Retired by 0.31."""
+    """Return whether --enable-return-routed-experts is set. Retired by 0.31."""
     holder = read(vllm_config, "aux_output_config") or vllm_config.model_config
     return read(holder, "enable_return_routed_experts")
 
 
 def masks_padding(router: Any, module: Any, *, aiter: bool) -> bool:
-    """Whether a router, defined in `module`, gives padding rows id -1. Retired by 0.35."""
+    """Return whether a router, defined in `module`, gives padding rows id -1. Retired by 0.35."""
     if (masks := read(router, "masks_padding")) is not None:
         return masks
     if type(router).__name__ == "GroupedTopKRouter":
@@ -137,7 +137,7 @@ def experts_class(method: Any) -> type:
 
 
 def is_transposed(values: Any) -> bool:
-    """Whether INT4 values were loaded as [E, K / 8, N]. Retired by 0.31."""
+    """Return whether INT4 values were loaded as [E, K / 8, N]. Retired by 0.31."""
     return getattr(values, "is_transposed", False)  # a wrong guess fails the check of the shapes
 
 

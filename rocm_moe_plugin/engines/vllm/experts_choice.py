@@ -22,10 +22,10 @@ from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
 from ...formats.spec import BLOCK_FP8, WeightFormat
 from ...planning.report import Entry, left_to_engine
-from ...planning.selection import EngineKernel
+from ...planning.selection import PRIVATE, EngineKernel
 from ...runtime.device import Device
 from ...runtime.libraries import missing
-from ..attempt import attempt
+from ..discovery import attempt
 from ..planner import Planner
 from . import formats, policy, weights
 from .experts_kernel import ServedExperts, experts_class
@@ -58,19 +58,21 @@ def choose(
     if engine.is_aiter:  # it has vLLM send 16-bit tokens
         problem = replace(problem, quantized_input=False)
     if layer_of(config).apply_router_weight_on_input:  # each kernel wants that done its own way
-        engine = replace(engine, layout=None)
+        engine = replace(engine, weights=PRIVATE)
     if reason := relayout_refusal(get_current_vllm_config()):
-        if engine.layout is None or spec.is_packed:
+        if engine.weights.layout is None or spec.is_packed:
             decline(config, reason, spec)
             return None
-        engine = replace(engine, prepares=True)
+        engine = replace(engine, weights=engine.weights._replace(kind="engine"))
     decision = planner.plan(EXPERTS, problem, engine, where)
     config.rocm_moe_entry, config.rocm_moe_decision = decision.entry, decision
     if not decision.race:
         return None
-    if spec.is_packed or not decision.plan.shared:
+    if spec.is_packed or not decision.plan.engine_layout:
         weights.mark_relaid(layer_of(config), as_loaded=not formats.ROWS[spec].repacks)
-    return experts_class(stock if decision.plan.shared else TritonExperts, problem, decision.key)
+    return experts_class(
+        stock if decision.plan.engine_layout else TritonExperts, problem, decision.key
+    )
 
 
 def enter(planner: Planner, name: str, routed: Any) -> None:

@@ -46,7 +46,7 @@ class ServedExperts:
     def refusal(self) -> str | None:
         """Return why vLLM's kernel must run after all. Models ask for these things late."""
         if self._wants_each_result() and (
-            PLANS[self.plan].shared or self.problem.format.quantizes_inputs
+            PLANS[self.plan].engine_layout or self.problem.format.quantizes_inputs
         ):
             return "the model wants each expert's own result"
         return self._fp8_refusal if self.problem.format.quantizes_inputs else None

@@ -20,6 +20,7 @@ from ...models import allow_list
 from ...runtime.tensors import dtype_name
 from ...topk.problem import Routing
 from . import compat, formats, policy
+from .protocols import LinearConfig, VllmConfig
 from .release import shuffle_refusal
 
 # Loaders that hand over a checkpoint's own bytes. Others (sharded_state, tensorizer) store
@@ -38,7 +39,7 @@ _ROUTER_FIELDS = {  # by a router's class, the attribute that has each further f
 }
 
 
-def linear_problem(config: Any, layer: Any, vllm_config: Any) -> LinearProblem:
+def linear_problem(config: LinearConfig, layer: Any, vllm_config: VllmConfig) -> LinearProblem:
     name, compilation = layer.prefix, vllm_config.compilation_config
     tokens = vllm_config.scheduler_config.max_num_batched_tokens
     if name.endswith("kv_b_proj"):  # it also expands cached context, in chunks of its own
@@ -60,14 +61,14 @@ def linear_problem(config: Any, layer: Any, vllm_config: Any) -> LinearProblem:
     )
 
 
-def engine_refusal(vllm_config: Any) -> str | None:
+def engine_refusal(vllm_config: VllmConfig) -> str | None:
     """Return the option for which the plugin leaves every layer to vLLM, or None."""
     if compat.read(vllm_config.kernel_config, "monokernel"):
         return "--monokernel runs whole layers in kernels of its own, which read vLLM's weights"
     return None
 
 
-def sharing_refusal(vllm_config: Any) -> str | None:
+def sharing_refusal(vllm_config: VllmConfig) -> str | None:
     """Return why another process takes this one's weights for vLLM's, or the reverse, or None."""
     if compat.read(vllm_config, "model_share_config") is not None:
         return "--model-share-config shares weights in vLLM's own layout"
@@ -77,7 +78,7 @@ def sharing_refusal(vllm_config: Any) -> str | None:
     return None
 
 
-def linear_refusal(config: Any, vllm_config: Any) -> str | None:
+def linear_refusal(config: LinearConfig, vllm_config: VllmConfig) -> str | None:
     """Return why a linear with this kernel configuration is left to vLLM, or None."""
     # Whoever takes shared weights skips the hook that plans a layer.
     if reason := engine_refusal(vllm_config) or sharing_refusal(vllm_config):
@@ -94,7 +95,7 @@ def _scales_refusal(weight_key: Any, activation_key: Any) -> str | None:
     return "its scales are not dynamic 1x128 for inputs and 128x128 for weights"
 
 
-def relayout_refusal(vllm_config: Any) -> str | None:
+def relayout_refusal(vllm_config: VllmConfig) -> str | None:
     """Return why every weight must stay exactly as vLLM lays it out, or None."""
     if reason := sharing_refusal(vllm_config):
         return reason
@@ -106,7 +107,7 @@ def relayout_refusal(vllm_config: Any) -> str | None:
     return None
 
 
-def keep_plain_reason(vllm_config: Any, layer: Any) -> str | None:
+def keep_plain_reason(vllm_config: VllmConfig, layer: Any) -> str | None:
     if reason := relayout_refusal(vllm_config):
         return reason
     if getattr(layer, "is_bmm", False) or compat.forbids_relayout(layer):  # marks, set on few
@@ -116,7 +117,7 @@ def keep_plain_reason(vllm_config: Any, layer: Any) -> str | None:
     return allow_list.keep_plain_reason(_architecture(vllm_config), layer.prefix, num_layers)
 
 
-def is_compiled(vllm_config: Any) -> bool:
+def is_compiled(vllm_config: VllmConfig) -> bool:
     """Return whether the model is traced. The mode stays on for models that do not support it."""
     mode = vllm_config.compilation_config.mode
     if mode == CompilationMode.STOCK_TORCH_COMPILE:  # the runner compiles any model
@@ -124,7 +125,7 @@ def is_compiled(vllm_config: Any) -> bool:
     return bool(mode and compilation_counter.num_models_seen)
 
 
-def _architecture(vllm_config: Any) -> str:
+def _architecture(vllm_config: VllmConfig) -> str:
     return getattr(vllm_config.model_config, "architecture", None) or "an unnamed model"
 
 

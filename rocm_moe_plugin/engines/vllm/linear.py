@@ -19,11 +19,12 @@ from ...gemm.linear.problem import LinearProblem
 from ...planning.report import left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.libraries import missing
-from ..attempt import attempt
+from ..discovery import attempt
 from ..patches import Patch, require, set_item
 from ..planner import Decision, Planner
 from . import cache_key, compat, linear_op, quantize_pass, stock, transposed_producers, weights
 from .layer_facts import is_compiled, is_resident, linear_problem, linear_refusal
+from .protocols import LinearConfig
 
 Fp8BlockLinearKernel: Any = compat.linear_class("Fp8BlockLinearKernel")
 
@@ -64,7 +65,7 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
         return True, None
 
     @classmethod
-    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+    def can_implement(cls, config: LinearConfig) -> tuple[bool, str | None]:
         vllm_config = get_current_vllm_config()
         reason = attempt(cls.planner, "a linear", lambda _: linear_refusal(config, vllm_config))
         return reason is None, reason
@@ -81,14 +82,16 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
         assert self.problem is not None
         intended, plan = decision.intended, decision.plan
         planner.report.layers[name] = decision.entry
-        cache_key.traced[name] = f"{decision.key} {intended.backend} {intended.shared}"
-        if intended.backend == ENGINE and not intended.shared:
+        cache_key.traced[name] = f"{decision.key} {intended.backend} {intended.engine_layout}"
+        if intended.backend == ENGINE and not intended.engine_layout:
             self.stock.process_weights_after_loading(layer)
             return
 
         self.plan, self.decision, self.loaded[layer] = decision.key, decision, self
         fallback = linear_op.last_resorts[self.plan] = stock.last_resort(self.stock)
-        if intended.shared:  # the weight, and the traced quantiser, are as without the plugin
+        if (
+            intended.engine_layout
+        ):  # the weight, and the traced quantiser, are as without the plugin
             self.quant_fp8, self.use_triton = self.stock.quant_fp8, self.stock.use_triton
             convert = self.stock.process_weights_after_loading
             weights.prepare(layer, convert, plan.layout, keep_padding=True)

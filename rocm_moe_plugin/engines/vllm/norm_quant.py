@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.platforms import current_platform
 
@@ -16,12 +16,13 @@ from ...norm_quant.problem import NormQuantProblem
 from ...planning.report import Entry, left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
-from ..attempt import attempt
+from ..discovery import Found
 from ..patches import Patch, require, wrap
 from ..planner import Decision, Gather, Planner
 from . import cache_key, policy
 from .layer_facts import compute_device, is_compiled, linear_kernel
 from .norm_quant_pass import Feed, NormQuantPass, feeds
+from .protocols import VllmConfig
 
 _AFTER_A_FAULT = "runs the torch reference, which is slow; ROCM_MOE_NORM_QUANT=off gives vLLM's"
 
@@ -38,21 +39,18 @@ def patches(planner: Planner) -> list[Patch]:
     return [wrap(PostGradPassManager, "configure", configure)]
 
 
-def plan_norms(planner: Planner, model: torch.nn.Module, vllm_config: Any, off: str | None) -> None:
-    """Plan and report each norm that feeds an FP8 linear. `off` is why none is to be fused."""
+def find(planner: Planner, model: Any, vllm_config: VllmConfig, off: str | None) -> Iterator[Found]:
+    """Yield each norm that feeds an FP8 linear. `off` is why none is to be fused."""
     for name, module, readers in feeding_norms(model):
         linears: list[Any] = [model.get_submodule(linear) for linear in readers.linears]
         if any(map(linear_kernel, linears)):
             facts = planner, vllm_config, name, module, readers, linears, off
-            entry = attempt(planner, "a norm", functools.partial(_plan, *facts))
-            if isinstance(entry, str):
-                entry = left_to_engine(NORM_QUANT.name, "norm", entry)
-            planner.report.layers[name] = entry
+            yield Found(NORM_QUANT.name, name, "norm", functools.partial(_plan, *facts))
 
 
 def _plan(
     planner: Planner,
-    vllm_config: Any,
+    vllm_config: VllmConfig,
     name: str,
     module: Any,
     readers: Readers,
@@ -88,7 +86,7 @@ def _plan(
     return _feed(name, planner.plan(NORM_QUANT, problem, engine, where, gather), problem, served)
 
 
-def _graph_refusal(vllm_config: Any) -> str | None:
+def _graph_refusal(vllm_config: VllmConfig) -> str | None:
     """Return why our pass would find no norm in a graph, or None."""
     compilation = vllm_config.compilation_config
     if not is_compiled(vllm_config):

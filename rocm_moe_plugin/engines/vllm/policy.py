@@ -22,7 +22,7 @@ from ...gemm.linear.problem import LinearProblem
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
 from ...norm_quant.problem import shape_refusal
-from ...planning.selection import ENGINE, EngineKernel, Plan
+from ...planning.selection import EITHER, ENGINE, FALLBACK, PRIVATE, EngineKernel, Ownership, Plan
 from ...runtime.device import AITER_ARCHS, Device
 from ...settings import Settings
 from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
@@ -43,7 +43,7 @@ def router_kernel(
     routing: Routing, arch: str, *, grouped: bool, aiter: bool, dsv4: bool
 ) -> EngineKernel:
     """Return vLLM's router. `dsv4` says that it has a Triton kernel for DeepSeek-V4's shape."""
-    kernel = functools.partial(EngineKernel, "vLLM", accepts_plain_weight=True)
+    kernel = functools.partial(EngineKernel, "vLLM", weights=FALLBACK)
     if aiter and arch not in AITER_ARCHS:
         return kernel(is_aiter=True, keep=f"vLLM runs aiter's router on {arch}")
     if dsv4 and routing.scoring == "sqrtsoftplus":
@@ -55,7 +55,7 @@ def router_kernel(
         # vLLM's call. Only with shared columns does that one save launches.
         if (grouped or _invents_groups(routing)) and not routing.shared_experts:
             return kernel(vendor="aiter")
-    return kernel(is_aiter=aiter, layout=PLAIN)
+    return kernel(is_aiter=aiter, weights=EITHER)
 
 
 def _invents_groups(routing: Routing) -> bool:
@@ -97,11 +97,11 @@ def experts_kernel(
     keep = "vLLM has a HIP kernel for this GPU" if name.lower().startswith("rdna") else None
     is_plain_mlp = problem.activation == SILU and not problem.has_bias
     reads_ours = name == "TritonExperts" or (name == "TritonWNA16Experts" and is_plain_mlp)
-    layout = PLAIN if reads_ours else None
+    weights = Ownership("shared", PLAIN) if reads_ours else PRIVATE
     if is_aiter and BPRESHUFFLE in problem.format.layouts and device.facts.has_aiter:
-        layout = BPRESHUFFLE
+        weights = Ownership("shared", BPRESHUFFLE)
     caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
-    kernel = EngineKernel(name, is_aiter, is_tuned, keep=keep, layout=layout, caveat=caveat)
+    kernel = EngineKernel(name, is_aiter, is_tuned, keep=keep, weights=weights, caveat=caveat)
     return replace(kernel, other_names=compat.other_names(name))
 
 
@@ -218,7 +218,7 @@ class VllmPolicy(Policy):
         if _runs_aiter_triton(problem, server):
             kernel = EngineKernel(aiter, is_aiter=True, is_aiter_triton=True)
         other_names = compat.other_names(kernel.name)
-        return replace(kernel, accepts_plain_weight=True, layout=PLAIN, other_names=other_names)
+        return replace(kernel, weights=EITHER, other_names=other_names)
 
     def experts(self, problem: ExpertsProblem, server: ServerFacts) -> EngineKernel | str:
         spec, device, own = problem.format, server.host.device, self._for("experts", server)
@@ -257,7 +257,7 @@ class VllmPolicy(Policy):
             return INDUCTOR_QUANTIZES  # vLLM does not see that Quark's scales are by block
         return norm_kernel(
             norm,
-            feeds_ours=any(plan.backend != ENGINE or plan.shared for plan in linears),
+            feeds_ours=any(plan.backend != ENGINE or plan.engine_layout for plan in linears),
             aiter=not server.host.aiter_off,
             fuse_norm_quant=True,
             fuse_allreduce_rms=_fuses_all_reduce(server),

@@ -128,7 +128,7 @@ def plan_router(
     if problem.bias_dtype not in (None, "float32"):
         rounded = f"vLLM rounds the correction bias to {problem.bias_dtype}"
         entry = replace(entry, notes=(*entry.notes, rounded))
-    served = plan.shared or plan.backend != ENGINE
+    served = plan.engine_layout or plan.backend != ENGINE
     router.rocm_moe_plan = RouterPlan(
         entry, routing if served else None, decision.key, Part(problem, plan)
     )

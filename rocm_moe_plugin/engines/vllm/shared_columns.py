@@ -24,7 +24,8 @@ def refusal(router: Any, routing: Routing, vllm_config: Any) -> str | None:
         return None
     if vllm_config and _uses_ep(vllm_config.parallel_config):
         return policy.SHARED_UNDER_EP
-    if not rocm_aiter_ops.is_fused_moe_enabled():  # one class adds none; one spares them the mask
+    # Without aiter, routers omit the shared columns or leave them unmasked.
+    if not rocm_aiter_ops.is_fused_moe_enabled():
         return "shared experts are fused into the routing, and aiter's MoE is off"
     if router.global_num_experts != routing.experts:
         return "the fused shared experts' ids follow those of redundant experts"

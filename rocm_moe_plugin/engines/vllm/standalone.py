@@ -14,8 +14,9 @@ from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
 
 from ...experts.problem import ExpertsProblem
 from ...formats.block_fp8 import BlockScaleWeight
-from ...formats.spec import BLOCK, BLOCK_FP8, SILU
+from ...formats.spec import BLOCK, BLOCK_FP8, PLAIN, SILU
 from ...gemm.linear.problem import LinearProblem
+from ...planning.selection import Ownership
 from ...runtime import device
 from ...topk.dispatch import empty_outputs, with_shared_columns
 from ...topk.problem import RouterProblem
@@ -93,9 +94,10 @@ def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:
         return kernel.apply_block_scaled_mm(x, layer.weight, x_scale, layer.weight_scale_inv)
 
     # On a weight of ours it would lose the padding that ROCm gives its rows, and so some speed.
-    takes_plain = described.accepts_plain_weight
-    as_fast = takes_plain and layer.weight.is_contiguous()
-    return Standalone(replace(described, accepts_plain_weight=as_fast), run, takes_plain)
+    takes_plain = described.weights.takes_plain
+    if takes_plain and not layer.weight.is_contiguous():
+        described = replace(described, weights=Ownership("shared", PLAIN))
+    return Standalone(described, run, takes_plain)
 
 
 def experts(problem: ExpertsProblem, w13: BlockScaleWeight, w2: BlockScaleWeight) -> Standalone:

@@ -8,10 +8,10 @@ import vllm.model_executor.kernels.linear as kernels
 from vllm.model_executor.layers.quantization.utils.fp8_utils import get_w8a8_block_fp8_configs
 from vllm.platforms import current_platform
 
-from ...formats.spec import PLAIN
-from ...planning.selection import EngineKernel
+from ...planning.selection import EITHER, PRIVATE, EngineKernel
 from ...runtime.libraries import missing
 from . import compat
+from .protocols import LinearConfig
 
 # These multiply the checkpoint's own bytes by fp32 scales, so they can stand in at run time.
 _TAKE_PLAIN_WEIGHTS = _AITER, _CUTLASS, _TRITON = tuple(
@@ -19,7 +19,7 @@ _TAKE_PLAIN_WEIGHTS = _AITER, _CUTLASS, _TRITON = tuple(
 )
 
 
-def stock_kernel(config: Any, ours: type | None = None) -> Any:
+def stock_kernel(config: LinearConfig, ours: type | None = None) -> Any:
     """Return an instance of the kernel that vLLM chooses when `ours` is not among them."""
     listed = kernels._POSSIBLE_FP8_BLOCK_KERNELS.get(current_platform._enum, [])
     # vLLM's aiter kernel only looks for the package, and fails the start if it does not import.
@@ -54,9 +54,8 @@ def describe(stock: Any) -> EngineKernel:
         other_names=compat.other_names(type(stock).__name__),
         is_aiter=is_aiter,
         is_tuned=tuned,
-        accepts_plain_weight=last_resort(stock) is stock,
+        weights=EITHER if last_resort(stock) is stock else PRIVATE,
         is_aiter_triton=is_aiter and bool(stock.use_triton),
-        layout=PLAIN if last_resort(stock) is stock else None,
     )
 
 

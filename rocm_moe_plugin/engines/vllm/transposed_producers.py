@@ -22,6 +22,7 @@ from ...planning.self_check import worst_row_error
 from ..planner import Planner
 from .custom_ops import define_op
 from .layer_facts import is_compiled
+from .protocols import VllmConfig
 
 Outputs = tuple[torch.Tensor, ...]
 TOLERANCE = 0.08  # two FP8 roundings of the same row; a misplaced scale gives ten times this
@@ -141,7 +142,9 @@ def by_column(scale: torch.Tensor) -> torch.Tensor:
     return scale.new_empty_strided(scale.shape, (1, scale.shape[0])).copy_(scale)
 
 
-def check_producers(planner: Planner, vllm_config: Any, name: str, weight: torch.Tensor) -> None:
+def check_producers(
+    planner: Planner, vllm_config: VllmConfig, name: str, weight: torch.Tensor
+) -> None:
     """Self-check the variants that could feed this layer."""
     compilation = vllm_config.compilation_config
     for variant in VARIANTS.values() if is_compiled(vllm_config) else ():

@@ -12,10 +12,11 @@ from vllm.config import ParallelConfig
 from vllm.v1.worker import workspace
 from vllm.v1.worker.worker_base import WorkerBase
 
+from ..discovery import plan_layers
 from ..patches import MissingSeamError, Patch, require, wrap
 from ..planner import Gather, Planner
 from . import weights
-from .survey import survey
+from .discover import discover
 
 _PARALLEL_OPTIONS = "data_parallel_index", "enable_elastic_ep", "prefill_context_parallel_size"
 
@@ -40,7 +41,8 @@ def _hook(worker: Any, planner: Planner) -> None:
         result = load_model(*args, **kwargs)
         parallel = worker.vllm_config.parallel_config
         gather = functools.partial(_gather, parallel)
-        blocks = survey(planner, worker.get_model(), worker.vllm_config, gather)
+        layers = discover(planner, worker.get_model(), worker.vllm_config)
+        blocks = plan_layers(planner, layers, gather)
         race(planner, gather)
         for block in blocks:
             block.attach()

@@ -73,7 +73,7 @@ def weight_grad_kernel(
     BLOCK_G: tl.constexpr,
     RUN: tl.constexpr,  # tiles along K that share one pipeline: a small group is only a few steps
 ) -> None:
-    """grad[g] = dy[rows of g].T @ x[rows of g], which for an empty group is zero."""
+    """Store grad[g] = dy[rows of g].T @ x[rows of g], which for an empty group is zero."""
     row, n, k = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     dy_offsets, x_offsets = (
         row[None, :] * dy_stride + n[:, None],

@@ -54,7 +54,10 @@ class AiterCoverage:
         ]
 
     def repeatable(self, kernel: AiterKernel) -> bool:
-        """Whether the kernel gives the same bits each time. Split-K with atomics does not."""
+        """Return whether the kernel gives the same bits each time.
+
+        Split-K with atomics does not.
+        """
         if self._layout == PLAIN:
             return kernel.split_k < 1  # here it is a log2
         return kernel.library != "asm" or kernel.split_k < 2

@@ -31,7 +31,10 @@ def tile(kernel: AiterKernel) -> tuple[int, ...] | None:
 
 
 def fits(kernel: AiterKernel, problem: LinearProblem) -> bool:
-    """Whether aiter takes the kernel for this shape. Its asm launcher aborts if it does not."""
+    """Return whether aiter takes the kernel for this shape.
+
+    Its asm launcher aborts if it does not.
+    """
     if (
         (sizes := tile(kernel)) is None
         or 0 in sizes

@@ -21,7 +21,7 @@ from ...planning.timed_case import (
     Calls,
     Margin,
     Run,
-    TimedCase,
+    TunedCase,
     cache_bytes,
     exact_in_fp8,
     normal,
@@ -126,7 +126,7 @@ class _ByColumn(functools.partial[torch.Tensor]):
     """A kernel whose input comes with column-major scales."""
 
 
-class TimedLinear(TimedCase):
+class TimedLinear(TunedCase):
     forms = 2
 
     def __init__(self, problem: LinearProblem, layouts: Sequence[str], where: torch.device) -> None:

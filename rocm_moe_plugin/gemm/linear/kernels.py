@@ -17,7 +17,7 @@ from ...kernels.tiles import load_indices, scale_rows
 def _place_tile(
     tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP_M: tl.constexpr, NUM_XCDS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """This program's (m, n) tile, ordered so that programs sharing an L2 share operands."""
+    """Return this program's tile, ordered so that programs sharing an L2 share operands."""
     tile = tl.program_id(0)
     if GROUP_M == 1:
         return tile // tiles_n, tile % tiles_n

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ...aiter_tables.installed import AiterKernel, AiterTables, coarse_m, installed_tables, lookup
 from ...formats.spec import BLOCK, BPRESHUFFLE, LAYOUTS, PLAIN
 from ...kernels.launch import Launch
-from ...planning.operator import Context, Operator, TableRows, doubling_spans
+from ...planning.choose import choose
+from ...planning.operator import Checks, Context, Operator, Search, TableRows, doubling_spans
 from ...planning.report import batch_sizes
 from ...planning.selection import ANY_SIZE, ENGINE, Host, Plan, Step
 from ...planning.tuning import UnfitError
@@ -34,16 +35,58 @@ def linear_spans(limit: int) -> list[range]:
     return [span for span in (first[:1], first[1:], *rest) if span]
 
 
+class LinearChecks(Checks[LinearProblem]):
+    trials = staticmethod(trials.trials)  # type: ignore[assignment]
+
+    rule_launches = staticmethod(tuned.rule_launches)  # type: ignore[assignment]
+
+    def self_check(self, problem: LinearProblem, layout: str, where: torch.device) -> LinearCheck:
+        from .case import LinearCheck
+
+        return LinearCheck(problem, layout, where)
+
+    def compact_check_bytes(self, problem: LinearProblem, tokens: int) -> int:
+        n, k = problem.n, problem.k
+        reference = 10 * min(n, 8 * BLOCK) * k  # it widens a slice at a time
+        return 2 * n * k + reference + tokens * (5 * n + 4 * k)
+
+    def spans(self, problem: LinearProblem) -> list[range]:
+        return linear_spans(problem.max_tokens)
+
+    def timed_case(self) -> type[TimedLinear]:
+        from .case import TimedLinear
+
+        return TimedLinear
+
+    def bytes_per_token(self, problem: LinearProblem) -> int:
+        return 4 * (problem.n + problem.k)
+
+
+class LinearSearch(Search[LinearProblem]):
+    launch_types: ClassVar = {"triton": Launch, "aiter": AiterKernel}
+
+    nearby_launches = staticmethod(tuned.nearby_launches)  # type: ignore[assignment]
+
+    def fits(self, launch: Launch | AiterKernel, tokens: int, problem: LinearProblem) -> bool:
+        if isinstance(launch, AiterKernel):
+            return aiter_kernels.fits(launch, problem)
+        return tuned.fits(launch, tokens, problem.n, problem.k)
+
+    def vendor_launches(
+        self, backend: str, problem: LinearProblem, layout: str, tokens: int, context: Context
+    ) -> list[AiterKernel]:
+        if (backend, layout) != ("aiter", BPRESHUFFLE):
+            return []
+        return aiter_kernels.named_kernels(problem, tokens, context.host.device, context.tables)
+
+
 class LinearOperator(Operator[LinearProblem]):
     name = "linear"
     backends = BACKENDS
-    launch_types: ClassVar = {"triton": Launch, "aiter": AiterKernel}
+    checks = LinearChecks()
+    search = LinearSearch()
     owns_layout = True
     input_forms = ("16-bit", "FP8")
-
-    trials = staticmethod(trials.trials)  # type: ignore[assignment]
-    rule_launches = staticmethod(tuned.rule_launches)  # type: ignore[assignment]
-    nearby_launches = staticmethod(tuned.nearby_launches)  # type: ignore[assignment]
 
     def rule(self, backend: str, problem: LinearProblem, context: Context) -> str | None:
         layout, named = self.layout(backend, problem, context), backend == context.prefer
@@ -93,7 +136,7 @@ class LinearOperator(Operator[LinearProblem]):
     def best_layout(self, problem: LinearProblem, device: Device) -> str:
         """Return the layout that the API's preferred backend reads."""
         host = Host(device, interpreter=True)  # so that a CPU lays it out as Triton would
-        return self.choose(problem, Context(host, installed_tables())).layout
+        return choose(self, problem, Context(host, installed_tables())).layout
 
     def complete(
         self, plan: Plan, problem: LinearProblem, context: Context, *, forced: bool
@@ -120,7 +163,7 @@ class LinearOperator(Operator[LinearProblem]):
                 steps += coverage.steps(sizes.start, step.tokens)
         completed = replace(plan, steps=tuple(steps))
         notes = [*_aiter_notes(plan, completed, problem, coverage)]
-        if plan.layout == BPRESHUFFLE and not plan.shared:
+        if plan.layout == BPRESHUFFLE and not plan.engine_layout:
             notes += _losses(completed, coverage, _coverage(problem, PLAIN, context, False))
         return replace(completed, notes=(*plan.notes, *notes))
 
@@ -141,16 +184,6 @@ class LinearOperator(Operator[LinearProblem]):
         plan = BACKENDS.choose_for_call(problem, layout, device, named, veto)
         return self.complete(plan, problem, context, forced=bool(named))
 
-    def self_check(self, problem: LinearProblem, layout: str, where: torch.device) -> LinearCheck:
-        from .case import LinearCheck
-
-        return LinearCheck(problem, layout, where)
-
-    def compact_check_bytes(self, problem: LinearProblem, tokens: int) -> int:
-        n, k = problem.n, problem.k
-        reference = 10 * min(n, 8 * BLOCK) * k  # it widens a slice at a time
-        return 2 * n * k + reference + tokens * (5 * n + 4 * k)
-
     def layouts_to_check(
         self, backend: str, problem: LinearProblem, context: Context
     ) -> tuple[str, ...]:
@@ -161,29 +194,6 @@ class LinearOperator(Operator[LinearProblem]):
     def tuning_key(self, problem: LinearProblem) -> dict[str, Any]:
         names = "n", "k", "fp8", "out_dtype", "may_shuffle"
         return {name: getattr(problem, name) for name in names}
-
-    def spans(self, problem: LinearProblem) -> list[range]:
-        return linear_spans(problem.max_tokens)
-
-    def timed_case(self) -> type[TimedLinear]:
-        from .case import TimedLinear
-
-        return TimedLinear
-
-    def bytes_per_token(self, problem: LinearProblem) -> int:
-        return 4 * (problem.n + problem.k)
-
-    def fits(self, launch: Launch | AiterKernel, tokens: int, problem: LinearProblem) -> bool:
-        if isinstance(launch, AiterKernel):
-            return aiter_kernels.fits(launch, problem)
-        return tuned.fits(launch, tokens, problem.n, problem.k)
-
-    def vendor_launches(
-        self, backend: str, problem: LinearProblem, layout: str, tokens: int, context: Context
-    ) -> list[AiterKernel]:
-        if (backend, layout) != ("aiter", BPRESHUFFLE):
-            return []
-        return aiter_kernels.named_kernels(problem, tokens, context.host.device, context.tables)
 
     def tuning_priority(self, problem: LinearProblem) -> int:
         return problem.n * problem.k

@@ -24,7 +24,10 @@ def rule_launches(problem: LinearProblem, layout: str, m: int, device: Device) -
 
 
 def is_a_tile(launch: Launch) -> bool:
-    """Whether the kernels support this tile. For one, a tile must lie within one scale block."""
+    """Return whether the kernels support this tile.
+
+    For one, a tile must lie within one scale block.
+    """
     return (
         launch.block_m in _SIZES
         and launch.block_n in _SIZES
@@ -37,7 +40,7 @@ def is_a_tile(launch: Launch) -> bool:
 
 
 def is_a_gemv_tile(tile: Launch, terms: int, rows_each: int) -> bool:
-    """Whether a GEMV tile has a row of x for each term, and weight rows for two outputs."""
+    """Return whether a GEMV tile has a row of x for each term, and weight rows for two outputs."""
     return (
         is_a_tile(replace(tile, block_n=BLOCK))
         and tile.block_n in (16, 32, 64, 128, 256, 512, 1024)
@@ -47,7 +50,10 @@ def is_a_gemv_tile(tile: Launch, terms: int, rows_each: int) -> bool:
 
 
 def fits(launch: Launch, m: int, n: int, k: int) -> bool:
-    """Whether a launch is valid up to M rows. Each split-K tile needs a counter of its own."""
+    """Return whether a launch is valid up to M rows.
+
+    Each split-K tile needs a counter of its own.
+    """
     if launch.gemv:
         whole_chunks = launch.splits >= 1 and k % (launch.splits * BLOCK) == 0
         return m <= MAX_GEMV_TOKENS and whole_chunks and is_a_gemv_tile(launch, launch.splits, 1)
@@ -90,7 +96,7 @@ def nearby_tiles(tile: Launch, device: Device) -> Iterator[Launch]:
 
 
 def _is_half_empty(tile: Launch) -> bool:
-    """Whether a tile fills only 8 of a matrix instruction's 16 rows."""
+    """Return whether a tile fills only 8 of a matrix instruction's 16 rows."""
     return tile.block_m == 8 and not (tile.weight_left or tile.block_k > BLOCK)
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..fp8 import quantize_rows
 from ..operands import Rows
-from ..tiles import _head, _widen_operands, unshuffled, weight_offsets
+from ..tiles import head, unshuffled, weight_offsets, widen_operands
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def blockscale_tile(
     RAGGED_K: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
-    """x @ W.T over scale blocks `first` to `last`, as fp32 [BLOCK_M, BLOCK_N]."""
+    """Return x @ W.T over scale blocks `first` to `last`, as fp32 [BLOCK_M, BLOCK_N]."""
     BLOCK_M: tl.constexpr = x.offsets.shape[0]
     k = tl.arange(0, 128)[None, :]
     x_offsets = x.offsets[:, None] + k
@@ -47,10 +47,10 @@ def blockscale_tile(
             q, scale = quantize_rows(q, T.FP8, T.NATIVE)
         else:
             scale = tl.load(x.scale_ptr + block * x.scale_stride + x.scale_offsets)
-            scale = _head(scale, BLOCK_M)
+            scale = head(scale, BLOCK_M)
         scale *= tl.load(w_scale_ptr + block)
         if not T.NATIVE:
-            q, w = _widen_operands(q, w, T.FP8, W_SKIPS_LDS=T.CDNA and T.SHUFFLED and BLOCK_M <= 32)
+            q, w = widen_operands(q, w, T.FP8, W_SKIPS_LDS=T.CDNA and T.SHUFFLED and BLOCK_M <= 32)
         if T.WEIGHT_LEFT:
             acc += tl.dot(w, q.T) * scale[None, :]
         else:

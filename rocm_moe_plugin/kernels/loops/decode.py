@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ..fp8 import quantize_rows
 from ..operands import Rows
-from ..tiles import _head, _widen_operands, load_indices, unshuffled, weight_offsets
+from ..tiles import head, load_indices, unshuffled, weight_offsets, widen_operands
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def decode_tile(
         w_offsets = tl.minimum(n, columns - 1) * w_stride + k
     else:
         w_offsets = weight_offsets(w_stride, columns, T.SHUFFLED, T.BLOCK_N)
-    # With no mask, each scale of the weight would be waited for at once, as a scalar.
+    # The mask forces a vector load of the weight's scale; a scalar load would stall.
     scale_live = tl.broadcast_to(x.live[None, :], FOLD, BLOCK_M).reshape(ROWS)
 
     acc = tl.zeros((T.BLOCK_N, ROWS) if T.WEIGHT_LEFT else (ROWS, T.BLOCK_N), tl.float32)
@@ -57,7 +57,7 @@ def decode_tile(
             x_scale, w_scale = 1.0, 1.0
             if x.scale_ptr is not None:
                 x_scale = tl.load(
-                    x.scale_ptr + own * x.scale_stride + _head(x.scale_offsets, BLOCK_M)
+                    x.scale_ptr + own * x.scale_stride + head(x.scale_offsets, BLOCK_M)
                 )
             if w_scale_ptr is not None:
                 w_scale = tl.load(w_scale_ptr + own, scale_live, 0.0)
@@ -76,7 +76,7 @@ def decode_tile(
                 a, w = q, weights[i * FOLD + j]
                 w = unshuffled(w) if T.SHUFFLED or T.CDNA else w
                 if not T.NATIVE:
-                    a, w = _widen_operands(a, w, T.FP8, W_SKIPS_LDS=T.CDNA)
+                    a, w = widen_operands(a, w, T.FP8, W_SKIPS_LDS=T.CDNA)
                 factor = tl.where(fold == j, scale, 0.0)
                 if T.WEIGHT_LEFT:
                     acc += tl.dot(w, a.T) * factor[None, :]

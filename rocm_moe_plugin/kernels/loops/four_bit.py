@@ -113,7 +113,7 @@ def _decode_int4(
     values = _fma(codes, slope, _for_each_value(offset, offset))
     if DECODE == "bf16" or DTYPE == tl.float16:
         return values.to(DTYPE)
-    else:  # beside 2^16 times itself, a value keeps 8 bits: the adder rounds it to bf16
+    else:  # round to bf16 by adding and subtracting 2^16 times the value
         return _cut_to_bf16(tl.fma(values, -65536.0, tl.fma(values, 65536.0, values)))
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..fp8 import quantize_rows
 from ..operands import Matrix, Rows
-from ..tiles import _head, _widen_operands
+from ..tiles import head, widen_operands
 
 
 @triton.jit
@@ -57,9 +57,9 @@ def rowscale_tile(
                 q, scale = quantize_rows(q, T.FP8, T.NATIVE)
             else:
                 scale = tl.load(x.scale_ptr + step // STEPS * x.scale_stride + x.scale_offsets)
-                scale = _head(scale, BLOCK_M)
+                scale = head(scale, BLOCK_M)
             if not T.NATIVE:
-                q, values = _widen_operands(q, values, T.FP8, W_SKIPS_LDS=False)
+                q, values = widen_operands(q, values, T.FP8, W_SKIPS_LDS=False)
             product = tl.dot(values, q.T) if T.WEIGHT_LEFT else tl.dot(q, values.T)
             if T.GROUP is not None:
                 w_scale = tl.load(w_scale_ptrs + step * w.scale_stride_k, live, 0.0)

@@ -164,7 +164,7 @@ class Heats:
         """Return the times of the contender and of the baseline, once their outputs agree."""
         race, referee = entrant.race, self._referee
         count = min(MAX_CALLS, max(2, TOKENS_PER_REPLAY // tokens))
-        inputs = race.operator.timed_case().inputs(race.problem, tokens, form, self._rng)
+        inputs = race.operator.checks.timed_case().inputs(race.problem, tokens, form, self._rng)
         runs = [layer.timed(*next(inputs)) for layer in list(entrant.layers.values())[:count]]
         ours, theirs = pair = [
             [Call(referee.plans, entrant.key, plan, tokens, form, run) for run in runs]

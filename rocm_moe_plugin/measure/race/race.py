@@ -44,7 +44,7 @@ class Race:
     @property
     def baseline(self) -> str:
         """The backend that stays unless it is beaten."""
-        return ENGINE if self.plan.shared else self.plan.backend
+        return ENGINE if self.plan.engine_layout else self.plan.backend
 
     @property
     def title(self) -> str:
@@ -54,7 +54,7 @@ class Race:
         """Return the plan that gives every batch to one backend."""
         if backend == self.plan.backend and backend != ENGINE:
             return self.plan
-        return Plan(backend, layout=self.plan.layout, shared=self.plan.shared)
+        return Plan(backend, layout=self.plan.layout, engine_layout=self.plan.engine_layout)
 
     def key(self, form: int) -> dict[str, Any]:
         """Return what identifies the problem in the cache, for one form of input."""
@@ -80,14 +80,14 @@ class Race:
         if not self.plan.contenders:
             return []
         done = result.steps[-1].tokens if result else 0
-        spans = (s for s in self.operator.spans(self.problem) if done < s[-1])
+        spans = (s for s in self.operator.checks.spans(self.problem) if done < s[-1])
         return [range(max(s.start, done + 1), s.stop) for s in spans if self.fits(s[-1])]
 
     def fits(self, tokens: int) -> bool:
-        """Whether a batch can be raced within the memory limit."""
-        batch = tokens * self.operator.bytes_per_token(self.problem)
+        """Return whether a batch can be raced within the memory limit."""
+        batch = tokens * self.operator.checks.bytes_per_token(self.problem)
         unchecked = set(self.plan.contenders) - {self.plan.backend}
-        check = self.operator.compact_check_bytes(self.problem, tokens) if unchecked else 0
+        check = self.operator.checks.compact_check_bytes(self.problem, tokens) if unchecked else 0
         return batch <= MAX_BATCH_BYTES and batch + check <= MAX_BATCH_AND_CHECK_BYTES
 
     def outcome(self, results: Results, barred: Collection[str] = ()) -> Plan:
@@ -181,7 +181,7 @@ class Race:
     @property
     def rival(self) -> str:
         """The baseline's name in the report."""
-        return self.engine.name if self.plan.shared else self.baseline
+        return self.engine.name if self.plan.engine_layout else self.baseline
 
     def _lost(self) -> str:
         return f"in the race it was not {MARGIN:.0%} faster than {self.rival}"

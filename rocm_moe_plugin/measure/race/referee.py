@@ -62,7 +62,7 @@ class Referee:
         """Get the engine's answers. Its first call may build its kernel, which is not our cost."""
         if (entrant.key, form) not in self._agreements:
             race, run = entrant.race, functools.partial(self._runner, entrant, form)
-            case, layer = race.operator.timed_case(), next(iter(entrant.layers.values()))
+            case, layer = race.operator.checks.timed_case(), next(iter(entrant.layers.values()))
             rng = torch.Generator(self.where).manual_seed(0)  # the engine's own seed is left alone
             probe = case.probe(race.problem, form, rng, layer.margin)
             reference = run(race.plan_on(REFERENCE))
@@ -109,7 +109,9 @@ class Referee:
                 self.require_sound(entrant, step.backend, sizes)
             shorter = replace(race.problem, max_tokens=sizes[-1])
             ours = step.backend != ENGINE
-            trials = race.operator.trials(shorter, race.plan_on(step.backend), self._gpu) * ours
+            trials = (
+                race.operator.checks.trials(shorter, race.plan_on(step.backend), self._gpu) * ours
+            )
             batches = {t.tokens for t in trials if t.tokens in sizes and race.fits(t.tokens)}
             for tokens in sorted(batches) or [sizes[0]]:
                 if tokens == 1 or race.fits(tokens):

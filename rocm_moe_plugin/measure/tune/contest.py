@@ -108,7 +108,7 @@ class Contest:
     def __init__(
         self, bench: Bench, seconds: float, barred: Mapping[Candidate, str] | None = None
     ) -> None:
-        """The launch search may take `seconds`. `barred` candidates are never run."""
+        """Return the launch search may take `seconds`. `barred` candidates are never run."""
         self._bench, self._seconds = bench, seconds
         self._wrong = dict(barred or {})
         self._times: dict[range, dict[Candidate, float]] = {span: {} for span in bench.spans}
@@ -184,7 +184,7 @@ class Contest:
         return sorted(members, key=times.__getitem__)
 
     def _within_reach(self, group: str, slack: float) -> bool:
-        """Whether the group is within `slack` of the default at every size."""
+        """Return whether the group is within `slack` of the default at every size."""
         return all(
             any(times[c] <= times[self._defaults[span]] * slack for c in self._ranked(group, span))
             for span, times in self._times.items()
@@ -233,7 +233,8 @@ class Contest:
         ours = [candidate for candidate in ranked if candidate.backend == "triton"]
         if not ours or times[ours[0]] > times[ranked[0]] * slack:
             return None
-        if ours[0].launch and not self._passes_check(ours[0], span):  # nor would its neighbours be
+        # Skip a wrong launch, and do not search around it.
+        if ours[0].launch and not self._passes_check(ours[0], span):
             return self._leader(group, span, slack, explored)
         if any(times[c] * (1 - MARGIN) < times[ours[0]] for c in ours if (c, span) in explored):
             return None

@@ -258,7 +258,7 @@ def test_sglangs_fault_is_repaired_even_if_planning_raises(start, checkpoint, mo
 @pytest.mark.parametrize("ending", [KeyError("planted"), "refused"], ids=["raises", "refuses"])
 def test_ranks_stay_in_step_wherever_one_of_them_stops(ending, gathers):
     """Rank 1 stops the first layer after this many of its two gathers. The second is sound."""
-    from rocm_moe_plugin.engines.attempt import attempt
+    from rocm_moe_plugin.engines.discovery import attempt
 
     barrier, sent = threading.Barrier(3, timeout=60), [None] * 3
 

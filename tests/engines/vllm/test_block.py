@@ -11,7 +11,7 @@ from testing.launches import triton_launches
 from testing.machines import MI300X
 from testing.oracles import random_input, random_weight, worst_row
 from testing.racing import set_speeds
-from testing.vllm_layers import FUSED_SHARED, NO_AITER, load_experts, said
+from testing.vllm_layers import FUSED_SHARED, NO_AITER, load_experts, said, survey
 
 SIZE = replace(TINY, experts=8, top_k=2, width=128)
 ONE_GROUP = {"n_group": 1, "topk_group": 1}
@@ -67,7 +67,6 @@ def start(rocm, workspace, shared_buffer, aiter_experts, monkeypatch):
         from vllm.distributed import get_tp_group
         from vllm.forward_context import set_forward_context
 
-        from rocm_moe_plugin.engines.vllm.survey import survey
         from rocm_moe_plugin.engines.vllm.worker import race
 
         workspace()
@@ -79,7 +78,7 @@ def start(rocm, workspace, shared_buffer, aiter_experts, monkeypatch):
         monkeypatch.setattr("vllm.envs.VLLM_ROCM_USE_SKINNY_GEMM", False)  # compiled for a GPU
         module = build(vllm, family)
         monkeypatch.setattr(get_tp_group(), "all_reduce", lambda y: y)
-        blocks = survey(vllm.planner, torch.nn.ModuleDict({"mlp": module}), vllm.config, alone)
+        blocks = survey(vllm, torch.nn.ModuleDict({"mlp": module}))
         for key in [key for key in vllm.planner._entrants if not key.startswith("block")]:
             del vllm.planner._entrants[key]  # vLLM's own kernels do not run here
         race(vllm.planner, alone)

@@ -25,7 +25,7 @@ from testing.families import (
 from testing.machines import MI355X
 from testing.vllm_layers import AITER
 
-REAL_CONFIGS = Path(__file__).parents[3] / "shared/data/model-configs"
+REAL_CONFIGS = Path(__file__).parents[4] / "shared/data/model-configs"
 UNDER_VLLMS_NAMES = {
     "minimax_m3": {
         "architectures": ["MiniMaxM3SparseForCausalLM"],

@@ -6,13 +6,13 @@ vLLM then traces the same IR norms and the same `_C` quantiser on ROCm as on CUD
 import pytest
 import torch
 
-from rocm_moe_plugin.engines.planner import PLANS, alone
+from rocm_moe_plugin.engines.planner import PLANS
 from rocm_moe_plugin.norm_quant import triton_backend
 from testing.machines import MI300X, MI355X, write_table
 from testing.oracles import random_input, worst_row
 from testing.racing import set_speeds
 from testing.vllm_compiler import compile_layers
-from testing.vllm_layers import AITER, NO_AITER, said, warnings
+from testing.vllm_layers import AITER, NO_AITER, said, survey, warnings
 
 SAME_ARITHMETIC = 0.005  # FP8 inputs that were rounded afresh would give 0.06
 INPUT, QUERY, POST = (
@@ -64,11 +64,10 @@ def load(rocm, monkeypatch):
             pytest.skip("the stand-ins for vLLM's compiled ops follow the newest release")
         monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 1)
         monkeypatch.setattr("vllm.ir.op._ENABLE_TORCH_WRAP", True)
-        from rocm_moe_plugin.engines.vllm.survey import survey
 
         model = torch.nn.Module()
         model.layers = torch.nn.ModuleList([Layer(vllm, sparse, epsilon)])
-        survey(vllm.planner, model, vllm.config, alone)
+        survey(vllm, model)
         return vllm, model.layers[0]
 
     return start

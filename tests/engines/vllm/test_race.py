@@ -21,6 +21,7 @@ from testing.vllm_layers import (
     logits,
     make_experts,
     said,
+    survey,
 )
 
 TOKENS = {"max_num_batched_tokens": 4, "max_model_len": 4}
@@ -29,10 +30,9 @@ GROUPED = {"use_grouped_topk": True, "num_expert_group": 1, "topk_group": 1}
 
 
 def finish_start_up(vllm, *layers):
-    from rocm_moe_plugin.engines.vllm.survey import survey
     from rocm_moe_plugin.engines.vllm.worker import race
 
-    survey(vllm.planner, torch.nn.ModuleList(layers), vllm.config, alone)
+    survey(vllm, torch.nn.ModuleList(layers))
     race(vllm.planner, alone)
     return vllm.planner.report.layers
 

@@ -12,7 +12,7 @@ from rocm_moe_plugin.experts.problem import ExpertsProblem
 from rocm_moe_plugin.forecast.policy import ServerFacts
 from rocm_moe_plugin.gemm.linear.case import LinearCheck
 from rocm_moe_plugin.gemm.linear.problem import LinearProblem
-from rocm_moe_plugin.planning.selection import Host
+from rocm_moe_plugin.planning.selection import EITHER, Host
 from rocm_moe_plugin.settings import Settings
 from rocm_moe_plugin.topk.case import RouterCheck
 from rocm_moe_plugin.topk.problem import RouterProblem, Routing
@@ -81,7 +81,7 @@ def test_explain_expects_the_kernels_that_vllm_builds(gpu, env, shape, rocm, mon
     problem = LinearProblem(n=shape[0], k=shape[1], fp8=gpu.fp8)
     built = standalone.linear(problem, LinearCheck(problem, "plain", CPU).weight).kernel
     server = ServerFacts(host=host, settings=Settings(), environ=env, architecture="")
-    assert replace(built, accepts_plain_weight=True) == POLICY.linear(problem, server)
+    assert replace(built, weights=EITHER) == POLICY.linear(problem, server)
     if env is AITER and gpu is MI250X and vllm.is_older:
         pytest.skip("this vLLM refuses an MI250 its aiter experts")
     problem = ExpertsProblem(experts=4, hidden=256, width=128, top_k=2, fp8=gpu.fp8)

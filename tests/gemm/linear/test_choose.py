@@ -10,6 +10,7 @@ from rocm_moe_plugin.aiter_tables.installed import FAMILIES, AiterTables
 from rocm_moe_plugin.gemm.linear.aiter_coverage import AiterCoverage
 from rocm_moe_plugin.gemm.linear.operator import LINEAR
 from rocm_moe_plugin.gemm.linear.problem import LinearProblem
+from rocm_moe_plugin.planning.choose import choose
 from rocm_moe_plugin.planning.operator import Context
 from rocm_moe_plugin.planning.selection import EngineKernel, Host
 from rocm_moe_plugin.runtime.device import Device
@@ -23,7 +24,7 @@ SHUFFLED_AITER = ("aiter", "bpreshuffle")
 
 
 @pytest.fixture
-def choose(tables):
+def chosen(tables):
     def ask(
         gpu, n=2112, k=7168, engine=ITS_AITER, absent=(), aiter_off=None, prefer=None, **fields
     ):
@@ -32,7 +33,7 @@ def choose(tables):
         )
         paths = {FAMILIES[layout][1]: str(path) for layout, path in tables.items()}
         problem = LinearProblem(n=n, k=k, fp8=gpu.fp8, **fields)
-        return LINEAR.choose(problem, Context(host, AiterTables(None, paths), engine, prefer))
+        return choose(LINEAR, problem, Context(host, AiterTables(None, paths), engine, prefer))
 
     for gpu in (MI355X, MI308X):
         write_table(tables["bpreshuffle"], gpu, [(2112, 7168)])
@@ -70,40 +71,40 @@ def outcome(choice):
     ],
 )
 def test_by_gpu(gpu, engine, expected, reason, choose):
-    choice = choose(gpu, engine=engine)
+    choice = chosen(gpu, engine=engine)
     assert outcome(choice) == expected and reason in str(choice)
 
 
 @pytest.mark.parametrize(("n", "k", "reason"), [(2120, 7168, "N=2120"), (2112, 192, "K=192")])
 def test_a_shape_guard_hands_over_to_triton(n, k, reason, choose):
-    choice = choose(MI355X, n, k)
+    choice = chosen(MI355X, n, k)
     assert outcome(choice) == ("triton", "plain") and reason in str(choice)
 
 
 def test_a_row_for_one_n_does_not_cover_a_nearby_one(choose):
-    assert choose(MI355X, n=2176).backend == "engine"
+    assert chosen(MI355X, n=2176).backend == "engine"
 
 
 def test_with_aiter_off(choose):
-    assert outcome(choose(MI355X, engine=ITS_TRITON, aiter_off="off")) == ("triton", "bpreshuffle")
-    assert choose(MI300X, engine=ITS_TUNED_TRITON, aiter_off="off").backend == "engine"
+    assert outcome(chosen(MI355X, engine=ITS_TRITON, aiter_off="off")) == ("triton", "bpreshuffle")
+    assert chosen(MI300X, engine=ITS_TUNED_TRITON, aiter_off="off").backend == "engine"
     assert (
-        choose(MI300X, engine=ITS_TUNED_TRITON, aiter_off="off", prefer="triton").backend
+        chosen(MI300X, engine=ITS_TUNED_TRITON, aiter_off="off", prefer="triton").backend
         == "triton"
     )
-    assert choose(MI355X, engine=ITS_TRITON, aiter_off="off", prefer="aiter").passed_over == (
+    assert chosen(MI355X, engine=ITS_TRITON, aiter_off="off", prefer="aiter").passed_over == (
         ("aiter", "off"),
     )
 
 
 def test_the_hardware_is_blamed_before_a_switch(choose):
-    assert "gfx90a" in dict(choose(MI250X, aiter_off="off").passed_over)["aiter"]
+    assert "gfx90a" in dict(chosen(MI250X, aiter_off="off").passed_over)["aiter"]
 
 
 def test_past_triton(choose):
-    assert choose(H100, 2048, engine=ITS_TRITON, absent="triton").backend == "sgl_kernel"
-    assert choose(H100, 2048, engine=ITS_TRITON, absent=("triton", "sgl")).backend == "engine"
-    assert choose(MI250X, 2048, engine=None, absent="triton").backend == "torch"
+    assert chosen(H100, 2048, engine=ITS_TRITON, absent="triton").backend == "sgl_kernel"
+    assert chosen(H100, 2048, engine=ITS_TRITON, absent=("triton", "sgl")).backend == "engine"
+    assert chosen(MI250X, 2048, engine=None, absent="triton").backend == "torch"
 
 
 @pytest.mark.parametrize(
@@ -119,23 +120,23 @@ def test_past_triton(choose):
 )
 def test_the_tables_times_decide(plain_us, copies_scales, backend, choose, tables):
     write_table(tables["plain"], MI355X, [(2112, 7168)], us=plain_us)  # against 10; 0 is unmeasured
-    assert choose(MI355X, copies_scales=copies_scales).backend == backend
+    assert chosen(MI355X, copies_scales=copies_scales).backend == backend
 
 
 def test_a_weight_that_must_stay_plain(choose):
-    assert outcome(choose(MI355X, keep_plain="read directly")) == ("engine", "plain")
-    assert outcome(choose(MI355X, keep_plain="read directly", prefer="aiter")) == ("aiter", "plain")
+    assert outcome(chosen(MI355X, keep_plain="read directly")) == ("engine", "plain")
+    assert outcome(chosen(MI355X, keep_plain="read directly", prefer="aiter")) == ("aiter", "plain")
 
 
 def test_naming_aiter_allows_its_untuned_kernel_where_that_fits(choose):
-    assert outcome(choose(MI300X, prefer="aiter")) == SHUFFLED_AITER
-    assert choose(MI300X, n=2096, prefer="aiter").backend == "engine"
+    assert outcome(chosen(MI300X, prefer="aiter")) == SHUFFLED_AITER
+    assert chosen(MI300X, n=2096, prefer="aiter").backend == "engine"
 
 
 def test_fp16_on_rows_that_write_only_bf16(choose, tables):
     write_table(tables["bpreshuffle"], MI355X, [(256, 256)], library="asm")
-    assert choose(MI355X, 256, 256).backend == "aiter"
-    assert choose(MI355X, 256, 256, out_dtype="float16").backend == "engine"
+    assert chosen(MI355X, 256, 256).backend == "aiter"
+    assert chosen(MI355X, 256, 256, out_dtype="float16").backend == "engine"
 
 
 def test_aiters_triton_gemm_stays_where_only_its_compiled_ones_are_unsound(choose):
@@ -143,25 +144,25 @@ def test_aiters_triton_gemm_stays_where_only_its_compiled_ones_are_unsound(choos
         dataclasses.replace(MI355X, rocm=(7, 0)),
         dataclasses.replace(ITS_AITER, is_aiter_triton=True),
     )
-    assert choose(old, engine=engine).backend == "engine"
+    assert chosen(old, engine=engine).backend == "engine"
 
 
 def test_an_aiter_whose_shuffled_gemm_alone_is_unsound_leaves_the_engine_its_plain_one(choose):
-    choice = choose(MI355X, absent="aiter>=")
+    choice = chosen(MI355X, absent="aiter>=")
     assert choice.backend == "engine" and "get a few rows wrong" in str(choice)
 
 
 def test_a_kernel_that_the_engine_keeps_yields_only_to_a_name(choose):
     engine = dataclasses.replace(ITS_AITER, keep="it is specialised")
-    assert dict(choose(MI355X, engine=engine).passed_over)["aiter"] == "it is specialised"
-    assert outcome(choose(MI355X, engine=engine, prefer="aiter")) == SHUFFLED_AITER
+    assert dict(chosen(MI355X, engine=engine).passed_over)["aiter"] == "it is specialised"
+    assert outcome(chosen(MI355X, engine=engine, prefer="aiter")) == SHUFFLED_AITER
 
 
 @pytest.mark.parametrize(("layout", "note"), [("plain", True), ("bpreshuffle", False)])
 def test_the_plain_tables_split_k_is_a_log2(layout, note, choose, tables):
     write_table(tables[layout], MI355X, [(256, 256)], split_k=1)
     plain = "read directly" if layout == "plain" else None
-    notes = choose(MI355X, 256, 256, prefer="aiter", keep_plain=plain).notes
+    notes = chosen(MI355X, 256, 256, prefer="aiter", keep_plain=plain).notes
     assert any("not bitwise repeatable at M=1-16,33-64" in text for text in notes) == note
 
 
@@ -179,16 +180,16 @@ def test_a_plans_steps_are_aiters_own_lookup_at_every_m(seed, choose, tables):
     coverage = AiterCoverage(
         LinearProblem(n=n, k=256, fp8=MI355X.fp8), "bpreshuffle", MI355X, found
     )
-    plan = choose(MI355X, n, 256)
+    plan = chosen(MI355X, n, 256)
     assert [m for m in range(1, 20000) if plan.at(m).kernel != coverage.kernel(m)] == []
 
 
 def test_aiters_own_tables():
-    folder = Path(__file__).parents[3] / "shared/data/aiter-tables/head-bpreshuffle"
+    folder = Path(__file__).parents[4] / "shared/data/aiter-tables/head-bpreshuffle"
     if not folder.is_dir():
         pytest.skip("no copy of aiter's tables lies beside the repository")
     tables, problem = AiterTables(folder), LinearProblem(n=2112, k=7168, fp8=MI355X.fp8)
-    choice = LINEAR.choose(problem, Context(Host.assumed(MI355X), tables, ITS_AITER))
+    choice = choose(LINEAR, problem, Context(Host.assumed(MI355X), tables, ITS_AITER))
     assert outcome(choice) == SHUFFLED_AITER
     assert all(step.kernel for _, step in choice.spans(problem.max_tokens))
     assert not tables.rows("bpreshuffle", ("gfx942", 304, 2112, 7168))

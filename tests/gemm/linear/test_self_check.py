@@ -11,6 +11,7 @@ from rocm_moe_plugin.gemm.linear.case import LinearCheck
 from rocm_moe_plugin.gemm.linear.operator import LINEAR
 from rocm_moe_plugin.gemm.linear.problem import LinearProblem
 from rocm_moe_plugin.planning import self_check
+from rocm_moe_plugin.planning.choose import choose
 from rocm_moe_plugin.planning.operator import Context
 from rocm_moe_plugin.planning.selection import Host
 from testing.machines import MI355X, write_table
@@ -27,11 +28,11 @@ def check_aiter(tables, pretend):
         ms = [1 << power for power in range(4, 14)]
         write_table(tables["bpreshuffle"], MI355X, [(64, 128)], ms=ms, **table or {})
         pretend(MI355X, **faults)
-        choice = LINEAR.choose(
-            problem, Context(Host.local(MI355X), installed_tables(), prefer="aiter")
+        choice = choose(
+            LINEAR, problem, Context(Host.local(MI355X), installed_tables(), prefer="aiter")
         )
         operands = LinearCheck(problem, choice.layout, CPU)
-        kernels = LINEAR.trials(problem, choice, MI355X)
+        kernels = LINEAR.checks.trials(problem, choice, MI355X)
         assert {step.backend for step, _, _ in kernels} == {"aiter"}
         return {m: operands.fault("aiter", m) for _, m, _ in kernels}
 

@@ -13,13 +13,15 @@ from rocm_moe_plugin.gemm.linear import torch_backend, triton_backend
 from rocm_moe_plugin.gemm.linear.dispatch import run_linear
 from rocm_moe_plugin.gemm.linear.operator import LINEAR
 from rocm_moe_plugin.gemm.linear.problem import LinearProblem
-from rocm_moe_plugin.planning.selection import ENGINE, EngineKernel
+from rocm_moe_plugin.planning.selection import ENGINE, EngineKernel, Ownership
 from rocm_moe_plugin.settings import Settings
 from testing.machines import MI300X
 
 CPU = torch.device("cpu")
-AITER = EngineKernel("Stock", is_aiter=True, layout="plain")
-UNTUNED = EngineKernel("Stock", layout="plain")  # the rules prefer Triton to this one
+AITER = EngineKernel("Stock", is_aiter=True, weights=Ownership("shared", "plain"))
+UNTUNED = EngineKernel(
+    "Stock", weights=Ownership("shared", "plain")
+)  # the rules prefer Triton to this one
 
 
 @dataclass

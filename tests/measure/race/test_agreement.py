@@ -5,7 +5,7 @@ import torch
 
 from rocm_moe_plugin.engines.planner import StrictModeError
 from rocm_moe_plugin.gemm.linear import torch_backend, triton_backend
-from rocm_moe_plugin.planning.selection import EngineKernel
+from rocm_moe_plugin.planning.selection import EngineKernel, Ownership
 from testing.machines import MI300X, write_table
 from testing.racing import set_speeds
 
@@ -14,7 +14,7 @@ from .test_race import FAST_DECODE
 
 ENGINE_ONLY = [(64, "engine")]
 # vLLM's Triton GEMM, on a weight that must stay plain or on a GPU where we leave it so.
-TAKES_OUR_WEIGHT = EngineKernel("Stock", layout="plain", prepares=True)
+TAKES_OUR_WEIGHT = EngineKernel("Stock", weights=Ownership("engine", "plain"))
 
 
 @pytest.fixture

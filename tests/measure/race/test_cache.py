@@ -49,7 +49,7 @@ def test_the_cache_is_a_tuning_file(server, timed):
     path = server().start().planner.report.race.cache
     tuned = server(environ={"ROCM_MOE_TUNING": path, "ROCM_MOE_AUTOTUNE": "0"}).start()
     assert [backend for _, backend in tuned.runs()] == ["triton"] * 3 + ["engine"] * 2
-    assert tuned.decisions[128, 256].intended.shared
+    assert tuned.decisions[128, 256].intended.engine_layout
 
 
 CHANGES = "library", "kernels", "gpu", "engine's kernel", "its tuning", "a switch", "tables", "bias"

@@ -23,7 +23,7 @@ from rocm_moe_plugin.gemm.linear.operator import LINEAR
 from rocm_moe_plugin.gemm.linear.problem import LinearProblem
 from rocm_moe_plugin.gemm.operands import weight_arguments
 from rocm_moe_plugin.measure import timer
-from rocm_moe_plugin.planning.selection import EngineKernel
+from rocm_moe_plugin.planning.selection import EngineKernel, Ownership
 from rocm_moe_plugin.settings import Settings
 from rocm_moe_plugin.topk.problem import Routing
 from testing.machines import MI300X
@@ -68,7 +68,7 @@ def race(pretend, tables, monkeypatch, tmp_path):
 
     def run(problem):
         planner = Planner(Settings(cache=tmp_path, strict=True), "Toy 1.0", None)
-        engine = EngineKernel("Stock", is_aiter=True, layout="plain")
+        engine = EngineKernel("Stock", is_aiter=True, weights=Ownership("shared", "plain"))
         decision = planner.plan(EXPERTS, problem, engine, CPU)
         planner.report.layers["experts"] = decision.entry
         planner.enter(decision, "experts", lambda x, *routed: x.clone)
@@ -100,23 +100,23 @@ def test_building_a_check_takes_no_more_than_is_set_aside(operator, spec):
     experts = ExpertsProblem(experts=96, hidden=1024, width=512, top_k=2, fp8=FP8, format=spec)
     problem = experts if operator is EXPERTS else block_of(experts)
     with Memory() as memory:
-        operator.compact_check(problem, spec.layouts[-1], CPU)
-    assert memory.peak <= operator.compact_check_bytes(problem, 1) <= 3 * memory.peak
+        operator.checks.compact_check(problem, spec.layouts[-1], CPU)
+    assert memory.peak <= operator.checks.compact_check_bytes(problem, 1) <= 3 * memory.peak
 
 
 def test_building_a_linears_check_takes_no_more_than_is_set_aside():
     problem = LinearProblem(n=4096, k=2048, fp8=FP8)
     with Memory() as memory:
-        LINEAR.compact_check(problem, "bpreshuffle", CPU)
-    assert memory.peak <= LINEAR.compact_check_bytes(problem, 1) <= 3 * memory.peak
+        LINEAR.checks.compact_check(problem, "bpreshuffle", CPU)
+    assert memory.peak <= LINEAR.checks.compact_check_bytes(problem, 1) <= 3 * memory.peak
 
 
 @pytest.mark.parametrize("spec", QUANTIZED, ids=str)
 def test_our_kernels_pass_on_overlapping_experts_and_a_wrong_expert_fails(spec):
     experts = ExpertsProblem(experts=6, hidden=256, width=128, top_k=2, fp8=FP8, format=spec)
     where, layout = torch.device(DEVICE), spec.layouts[-1]
-    assert MOE.compact_check(block_of(experts), layout, where).fault("triton", 2) is None
-    check = EXPERTS.compact_check(experts, layout, where)
+    assert MOE.checks.compact_check(block_of(experts), layout, where).fault("triton", 2) is None
+    check = EXPERTS.checks.compact_check(experts, layout, where)
     assert check.fault("triton", 2) is None
     w13, w2 = check.weights
     check.weights = replace(w13, data=w13.data[:1].expand_as(w13.data)), w2

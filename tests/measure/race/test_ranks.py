@@ -10,6 +10,7 @@ import pytest
 from rocm_moe_plugin.gemm.linear import torch_backend, triton_backend
 from rocm_moe_plugin.gemm.linear.operator import LINEAR
 from rocm_moe_plugin.measure import timer
+from rocm_moe_plugin.planning.selection import Ownership
 from testing.racing import set_speeds
 
 from .conftest import UNTUNED
@@ -94,7 +95,9 @@ def test_what_ranks_must_agree_on_stays_with_the_engine_if_they_differ(
     timed, ranks = set_speeds(monkeypatch, FAST_DECODE), []
     for at in range(2):
         switch = {"ROCM_MOE_AUTOTUNE": str(int(at != odd_one))}
-        ranks.append(server(kernel=replace(UNTUNED, prepares=True), environ=switch))
+        ranks.append(
+            server(kernel=replace(UNTUNED, weights=Ownership("engine", "plain")), environ=switch)
+        )
     monkeypatch.setattr(type(LINEAR), "ranks_must_agree", True)
     assert race_together(ranks) == [[(64, "engine")]] * 2 and not timed
     assert all("the ranks differ" in dict(each.entry.passed_over)["triton"] for each in ranks)

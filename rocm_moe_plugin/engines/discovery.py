@@ -1,17 +1,59 @@
-"""Planning one layer, so that an exception costs only that layer and leaves no rank waiting."""
+"""Planning the layers that an adapter discovers in a loaded model.
+
+An exception costs only the layer that raised it, and leaves no rank waiting.
+"""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from ..operators import OPERATORS
+from ..planning.report import Entry, left_to_engine
 from .patches import MissingSeamError
 from .planner import Gather, Planner, StrictModeError, alone
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+class Fused(Protocol):
+    """Our kernel for several of a model's layers. The model changes only once it has won."""
+
+    def attach(self) -> Any: ...
+
+
+Planned = tuple[Entry, Fused | None]
+
+
+class Found(NamedTuple):
+    """One layer, as an adapter's `discover` yields it."""
+
+    operator: str
+    name: str
+    shape: str  # for the report, if it is refused with no problem posed
+    # Poses the problem and the engine's kernel to the planner, and binds the layer for the race.
+    # It returns a string to refuse, and None if the layer is not to be reported.
+    plan: Callable[[Gather], Planned | Entry | str | None]
+    undo: Callable[[str], Entry | None] = lambda reason: None  # after a refusal, on every rank
+
+
+def plan_layers(planner: Planner, layers: Iterable[Found], gather: Gather) -> list[Fused]:
+    """Plan and report each layer. Return the fused ones, to be attached after the race."""
+    fused = []
+    for operator, name, shape, plan, undo in layers:
+        ranks = gather if OPERATORS[operator].ranks_must_agree else alone
+        planned = attempt(planner, f"the {operator}", plan, ranks)
+        if isinstance(planned, str):
+            planned = undo(planned) or left_to_engine(operator, shape, planned)
+        if planned:
+            planner.report.layers[name], served = (
+                (planned, None) if isinstance(planned, Entry) else planned
+            )
+            fused += [served] if served else []
+    return fused
 
 
 class _Done(NamedTuple):
