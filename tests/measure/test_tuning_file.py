@@ -17,6 +17,7 @@ from rocm_moe_plugin.measure.tuning_file import load_tuning, read_tuning
 from rocm_moe_plugin.models.config import load_config
 from rocm_moe_plugin.models.shard import shard_of
 from rocm_moe_plugin.operators import OPERATORS
+from rocm_moe_plugin.planning.choose import choose
 from rocm_moe_plugin.planning.operator import Context
 from rocm_moe_plugin.planning.selection import FALLBACK, EngineKernel, Host
 from rocm_moe_plugin.planning.tuning import Tuning, read_launch
@@ -140,8 +141,8 @@ def test_every_entry_of_the_version_1_file_is_found_and_followed():
     for name, problem in problems(shard, host.device, 8192):
         measurement = OPERATORS[name].measurement(problem, tuning, host.device)
         engine = EngineKernel(measurement.engine_kernel, weights=FALLBACK)
-        plan = OPERATORS[name].choose(
-            problem, Context(host, AiterTables(None), engine, tuning=tuning)
+        plan = choose(
+            OPERATORS[name], problem, Context(host, AiterTables(None), engine, tuning=tuning)
         )
         assert plan.tuned, plan.notes
         for step in measurement.steps:

@@ -22,6 +22,7 @@ from rocm_moe_plugin.gemm.linear.launch import launch_settings
 from rocm_moe_plugin.gemm.linear.operator import LINEAR as LINEAR_OPERATOR
 from rocm_moe_plugin.gemm.linear.problem import LinearProblem
 from rocm_moe_plugin.kernels.launch import Launch
+from rocm_moe_plugin.planning.choose import choose
 from rocm_moe_plugin.planning.operator import Context
 from rocm_moe_plugin.planning.selection import (
     ANY_SIZE,
@@ -56,15 +57,15 @@ NO_TABLES = AiterTables(None)
 CPU = torch.device("cpu")
 
 
-def choose(measurement, problem=LINEAR, host=HOST, engine=AITERS, **options):
+def followed(measurement, problem=LINEAR, host=HOST, engine=AITERS, **options):
     tuning = Tuning((measurement,))
-    return LINEAR_OPERATOR.choose(
-        problem, Context(host, NO_TABLES, engine, tuning=tuning, **options)
+    return choose(
+        LINEAR_OPERATOR, problem, Context(host, NO_TABLES, engine, tuning=tuning, **options)
     )
 
 
 def test_an_mi300x_gets_the_shuffled_gemm():
-    choice = choose(SHUFFLED)
+    choice = followed(SHUFFLED)
     assert choice.layout == "bpreshuffle" and "1.25x the default" in choice.notes[0]
     assert [choice.at(m).backend for m in (1, 8, 9, 999)] == ["triton"] * 2 + ["aiter"] * 2
 
@@ -85,15 +86,15 @@ def test_an_mi300x_gets_the_shuffled_gemm():
     ],
 )
 def test_an_entry_that_does_not_hold_leaves_the_default_and_says_why(measurement, options, said):
-    choice = choose(measurement, **options)
+    choice = followed(measurement, **options)
     assert said in choice.notes[0]
-    assert replace(choice, notes=choice.notes[1:]) == choose(
+    assert replace(choice, notes=choice.notes[1:]) == followed(
         replace(measurement, operator=""), **options
     )
 
 
 def test_a_weight_that_the_model_reads_is_not_shuffled_for_its_shapes_sake():
-    choice = choose(SHUFFLED, replace(LINEAR, keep_plain="the model reads it directly"))
+    choice = followed(SHUFFLED, replace(LINEAR, keep_plain="the model reads it directly"))
     assert (choice.backend, choice.layout) == ("engine", "plain")
 
 
@@ -106,16 +107,16 @@ def test_a_weight_that_the_model_reads_is_not_shuffled_for_its_shapes_sake():
     ],
 )
 def test_the_engine_takes_the_sizes_that_it_won_only_with_the_kernel_that_won(engine, at_16):
-    assert [choose(MIXED, engine=engine).at(m).backend for m in (8, 16)] == ["triton", at_16]
+    assert [followed(MIXED, engine=engine).at(m).backend for m in (8, 16)] == ["triton", at_16]
 
 
 def test_experts_go_to_the_engine_where_it_won_however_it_maps_their_ids():
     shard = replace(EXPERTS, global_experts=16)
     tuning = Tuning((measured(shard, {1: "engine"}, engine_kernel=OWN.name),))
-    assert EXPERTS_OPERATOR.choose(shard, Context(HOST, NO_TABLES, OWN)).backend == "triton"
+    assert choose(EXPERTS_OPERATOR, shard, Context(HOST, NO_TABLES, OWN)).backend == "triton"
     for problem in (shard, EXPERTS):
         assert (
-            EXPERTS_OPERATOR.choose(problem, Context(HOST, NO_TABLES, OWN, tuning=tuning)).backend
+            choose(EXPERTS_OPERATOR, problem, Context(HOST, NO_TABLES, OWN, tuning=tuning)).backend
             == "engine"
         )
 
@@ -273,7 +274,7 @@ def test_two_linears_of_one_size_each_keep_their_own_launch(planner):
 def test_the_last_launch_takes_larger_batches_only_while_it_fits():
     launch = ExpertsLaunch(Launch(16, 128, splits=0), Launch(16, 128), search=16)
     context = Context(HOST, NO_TABLES, OWN, tuning=Tuning((measured(EXPERTS, {1: launch}),)))
-    plan = EXPERTS_OPERATOR.choose(EXPERTS, context)
+    plan = choose(EXPERTS_OPERATOR, EXPERTS, context)
     assert [plan.at(t).launch for t in (1, 8, 9, ANY_SIZE)] == [launch, launch, None, None]
 
 

@@ -13,17 +13,17 @@ up. These make the fault harder to find:
 `built` lists the CK kernels that can be called by name.
 """
 
-from tests.doubles.aiter import dtypes
-from tests.doubles.aiter.double import Abort, calls
-from tests.doubles.aiter.fused_moe import ActivationType
-from tests.doubles.aiter.gemm import (
+from . import dtypes
+from .double import Abort, calls
+from .fused_moe import ActivationType
+from .gemm import (
     gemm_a8w8_blockscale,
     gemm_a8w8_blockscale_bpreshuffle,
     gemm_a8w8_blockscale_bpreshuffle_asm,
     gemm_a8w8_blockscale_bpreshuffle_ck,
 )
-from tests.doubles.aiter.quant import QuantType, get_hip_quant
-from tests.doubles.aiter.topk import biased_grouped_topk, topk_gating, topk_gating_fwd
+from .quant import QuantType, get_hip_quant
+from .topk import biased_grouped_topk, topk_gating, topk_gating_fwd
 
 __all__ = [
     "Abort",

@@ -1,5 +1,6 @@
 import torch
-from tests.doubles.aiter.double import setting
+
+from .double import setting
 
 
 def __getattr__(name):

@@ -1,10 +1,11 @@
 import enum
 
 import torch
-from tests.doubles.aiter import dtypes
-from tests.doubles.aiter.double import kernel, raw, require
-from tests.doubles.aiter.gemm import unshuffled
-from tests.doubles.aiter.quant import QuantType, quantized
+
+from . import dtypes
+from .double import kernel, raw, require
+from .gemm import unshuffled
+from .quant import QuantType, quantized
 
 
 class ActivationType(enum.Enum):

@@ -3,8 +3,9 @@ import math
 import os
 
 import torch
-from tests.doubles.aiter import dtypes
-from tests.doubles.aiter.double import calls, kernel, raw, require, setting
+
+from . import dtypes
+from .double import calls, kernel, raw, require, setting
 
 TILE_ROWS = 16
 ASM_TILES = {

@@ -1,7 +1,8 @@
 import enum
 
 import torch
-from tests.doubles.aiter.double import kernel, raw, require
+
+from .double import kernel, raw, require
 
 
 class QuantType(enum.Enum):

@@ -1,5 +1,6 @@
 import torch
-from tests.doubles.aiter.double import kernel, raw, require, setting
+
+from .double import kernel, raw, require, setting
 
 
 @kernel

@@ -70,22 +70,22 @@ def outcome(choice):
         (H100, ITS_TRITON, ("triton", "plain"), "not sm_90"),
     ],
 )
-def test_by_gpu(gpu, engine, expected, reason, choose):
+def test_by_gpu(gpu, engine, expected, reason, chosen):
     choice = chosen(gpu, engine=engine)
     assert outcome(choice) == expected and reason in str(choice)
 
 
 @pytest.mark.parametrize(("n", "k", "reason"), [(2120, 7168, "N=2120"), (2112, 192, "K=192")])
-def test_a_shape_guard_hands_over_to_triton(n, k, reason, choose):
+def test_a_shape_guard_hands_over_to_triton(n, k, reason, chosen):
     choice = chosen(MI355X, n, k)
     assert outcome(choice) == ("triton", "plain") and reason in str(choice)
 
 
-def test_a_row_for_one_n_does_not_cover_a_nearby_one(choose):
+def test_a_row_for_one_n_does_not_cover_a_nearby_one(chosen):
     assert chosen(MI355X, n=2176).backend == "engine"
 
 
-def test_with_aiter_off(choose):
+def test_with_aiter_off(chosen):
     assert outcome(chosen(MI355X, engine=ITS_TRITON, aiter_off="off")) == ("triton", "bpreshuffle")
     assert chosen(MI300X, engine=ITS_TUNED_TRITON, aiter_off="off").backend == "engine"
     assert (
@@ -97,11 +97,11 @@ def test_with_aiter_off(choose):
     )
 
 
-def test_the_hardware_is_blamed_before_a_switch(choose):
+def test_the_hardware_is_blamed_before_a_switch(chosen):
     assert "gfx90a" in dict(chosen(MI250X, aiter_off="off").passed_over)["aiter"]
 
 
-def test_past_triton(choose):
+def test_past_triton(chosen):
     assert chosen(H100, 2048, engine=ITS_TRITON, absent="triton").backend == "sgl_kernel"
     assert chosen(H100, 2048, engine=ITS_TRITON, absent=("triton", "sgl")).backend == "engine"
     assert chosen(MI250X, 2048, engine=None, absent="triton").backend == "torch"
@@ -118,28 +118,28 @@ def test_past_triton(choose):
         (0, True, "engine"),
     ],
 )
-def test_the_tables_times_decide(plain_us, copies_scales, backend, choose, tables):
+def test_the_tables_times_decide(plain_us, copies_scales, backend, chosen, tables):
     write_table(tables["plain"], MI355X, [(2112, 7168)], us=plain_us)  # against 10; 0 is unmeasured
     assert chosen(MI355X, copies_scales=copies_scales).backend == backend
 
 
-def test_a_weight_that_must_stay_plain(choose):
+def test_a_weight_that_must_stay_plain(chosen):
     assert outcome(chosen(MI355X, keep_plain="read directly")) == ("engine", "plain")
     assert outcome(chosen(MI355X, keep_plain="read directly", prefer="aiter")) == ("aiter", "plain")
 
 
-def test_naming_aiter_allows_its_untuned_kernel_where_that_fits(choose):
+def test_naming_aiter_allows_its_untuned_kernel_where_that_fits(chosen):
     assert outcome(chosen(MI300X, prefer="aiter")) == SHUFFLED_AITER
     assert chosen(MI300X, n=2096, prefer="aiter").backend == "engine"
 
 
-def test_fp16_on_rows_that_write_only_bf16(choose, tables):
+def test_fp16_on_rows_that_write_only_bf16(chosen, tables):
     write_table(tables["bpreshuffle"], MI355X, [(256, 256)], library="asm")
     assert chosen(MI355X, 256, 256).backend == "aiter"
     assert chosen(MI355X, 256, 256, out_dtype="float16").backend == "engine"
 
 
-def test_aiters_triton_gemm_stays_where_only_its_compiled_ones_are_unsound(choose):
+def test_aiters_triton_gemm_stays_where_only_its_compiled_ones_are_unsound(chosen):
     old, engine = (
         dataclasses.replace(MI355X, rocm=(7, 0)),
         dataclasses.replace(ITS_AITER, is_aiter_triton=True),
@@ -147,19 +147,19 @@ def test_aiters_triton_gemm_stays_where_only_its_compiled_ones_are_unsound(choos
     assert chosen(old, engine=engine).backend == "engine"
 
 
-def test_an_aiter_whose_shuffled_gemm_alone_is_unsound_leaves_the_engine_its_plain_one(choose):
+def test_an_aiter_whose_shuffled_gemm_alone_is_unsound_leaves_the_engine_its_plain_one(chosen):
     choice = chosen(MI355X, absent="aiter>=")
     assert choice.backend == "engine" and "get a few rows wrong" in str(choice)
 
 
-def test_a_kernel_that_the_engine_keeps_yields_only_to_a_name(choose):
+def test_a_kernel_that_the_engine_keeps_yields_only_to_a_name(chosen):
     engine = dataclasses.replace(ITS_AITER, keep="it is specialised")
     assert dict(chosen(MI355X, engine=engine).passed_over)["aiter"] == "it is specialised"
     assert outcome(chosen(MI355X, engine=engine, prefer="aiter")) == SHUFFLED_AITER
 
 
 @pytest.mark.parametrize(("layout", "note"), [("plain", True), ("bpreshuffle", False)])
-def test_the_plain_tables_split_k_is_a_log2(layout, note, choose, tables):
+def test_the_plain_tables_split_k_is_a_log2(layout, note, chosen, tables):
     write_table(tables[layout], MI355X, [(256, 256)], split_k=1)
     plain = "read directly" if layout == "plain" else None
     notes = chosen(MI355X, 256, 256, prefer="aiter", keep_plain=plain).notes
@@ -167,7 +167,7 @@ def test_the_plain_tables_split_k_is_a_log2(layout, note, choose, tables):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_plans_steps_are_aiters_own_lookup_at_every_m(seed, choose, tables):
+def test_a_plans_steps_are_aiters_own_lookup_at_every_m(seed, chosen, tables):
     rng, n = random.Random(seed), (256, 7168)[seed % 2]
     sizes = [rng.randrange(1, 80) * rng.choice((1, 16, 32, 64, 128)) for _ in range(20)]
     write_table(

@@ -1,5 +1,5 @@
-from tests.doubles.aiter.double import kernel
-from tests.doubles.aiter.ops.triton.fused_fp8_quant import rms_norm
+from ..double import kernel
+from .triton.fused_fp8_quant import rms_norm
 
 
 def _fused_qk_rmsnorm(*, q_out, q, k_out, **arguments):

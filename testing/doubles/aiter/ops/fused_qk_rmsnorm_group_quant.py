@@ -1,6 +1,6 @@
-from tests.doubles.aiter.double import kernel
-from tests.doubles.aiter.ops.triton.fused_fp8_quant import rms_norm
-from tests.doubles.aiter.quant import quantized
+from ..double import kernel
+from ..quant import quantized
+from .triton.fused_fp8_quant import rms_norm
 
 
 def fused_qk_rmsnorm_group_quant(*, q, **arguments):

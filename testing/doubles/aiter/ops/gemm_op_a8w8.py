@@ -2,7 +2,7 @@
 
 import os
 
-from tests.doubles.aiter.double import setting
+from ..double import setting
 
 
 class _Configs:

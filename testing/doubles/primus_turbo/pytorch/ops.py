@@ -1,5 +1,6 @@
 import torch
-from tests.doubles.primus_turbo import Fault, calls, checked_groups
+
+from .. import Fault, calls, checked_groups
 
 
 def grouped_gemm(a, b, group_lens, group_offs=None, trans_b=False, num_cu=None):

@@ -1,6 +1,7 @@
 import torch
-from tests.doubles.aiter.double import kernel
-from tests.doubles.aiter.quant import quantized
+
+from ...double import kernel
+from ...quant import quantized
 
 
 def rms_norm(x, weight, epsilon):

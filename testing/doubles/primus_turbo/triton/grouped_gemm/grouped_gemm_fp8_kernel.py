@@ -1,5 +1,6 @@
 import torch
-from tests.doubles.primus_turbo import calls, checked_groups
+
+from ... import calls, checked_groups
 
 
 def grouped_gemm_fp8_blockwise_triton_kernel(
