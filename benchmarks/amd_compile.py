@@ -1,6 +1,6 @@
 """Compile every kernel as production would for an AMD GPU, with no GPU, and read the result.
 
-    python -m benchmarks.amd_compile             write the table in docs/amd.md
+    python -m benchmarks.amd_compile             write benchmarks/results/amd.md
     python -m benchmarks.amd_compile gfx942      one target's kernels, as JSON
 
 The real launch code runs on meta tensors, against a Triton driver that only names the target.
@@ -308,4 +308,4 @@ if __name__ == "__main__":
         print(json.dumps(_compile_here(TARGETS[sys.argv[1]])))
     else:
         caption = f"By Triton {triton.__version__}:"
-        markdown.fill(markdown.DOCS / "amd.md", {"resources": f"{caption}\n\n{table()}"})
+        markdown.fill(markdown.RESULTS / "amd.md", {"resources": f"{caption}\n\n{table()}"})

@@ -1,4 +1,4 @@
-"""Writing tables into the docs."""
+"""Writing generated tables into Markdown pages."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int) -> str:

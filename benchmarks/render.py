@@ -1,6 +1,6 @@
-"""Make the tables and the plot of docs/performance.md from a benchmark's JSON.
+"""Write a benchmark's tables and plot to benchmarks/results, and its summary to the manual.
 
-python -m benchmarks.render [docs/benchmark.json]
+python -m benchmarks.render [benchmarks/results/benchmark.json]
 """
 
 from __future__ import annotations
@@ -17,7 +17,10 @@ from . import expert_formats
 from .blockscale_linear import HELD_OUT
 from .fused_experts import SHARDS
 from .grouped_gemm import TRAINING
-from .markdown import DOCS, fill, table
+from .markdown import RESULTS, ROOT, fill, table
+
+RECORDED = RESULTS / "benchmark.json"
+PAGES = (RESULTS / "README.md", ROOT / "docs/performance.md", ROOT / "README.md")
 
 Result = dict[str, Any]
 OURS, SHUFFLED = "ours", "ours, shuffled"
@@ -215,6 +218,26 @@ def _summary(results: Result) -> str:
     return table(["work", "against", "cells", "geometric mean", "worst cell"], rows, 2)
 
 
+def _serving_runs(engines: Sequence[Result]) -> dict[tuple[str, str], Result]:
+    return {(run["shard"], run["mode"]): run for run in engines if "failed" not in run}
+
+
+def _headline(engines: Sequence[Result]) -> str:
+    """Return the plugin's speed-up in a step, over each mode that lacks the plugin."""
+    steps = {
+        "decode, batch 1": "decode_elapsed_us_batch_1",
+        "decode, batch 16": "decode_elapsed_us_batch_16",
+        "prefill, 4096 tokens": "prefill_elapsed_us",
+    }
+    runs = _serving_runs(engines)
+    rows = [
+        [shard, mode, *(f"{run[key] / runs[shard, 'plugin'][key]:.2f}x" for key in steps.values())]
+        for (shard, mode), run in runs.items()
+        if mode != "plugin" and (shard, "plugin") in runs
+    ]
+    return table(["shard", "against", *steps], rows, 2)
+
+
 def _serving(engines: Sequence[Result]) -> str:
     measures = {
         "decode_elapsed_us_batch_1": "decode step, batch 1, µs",
@@ -225,7 +248,7 @@ def _serving(engines: Sequence[Result]) -> str:
         "tokens_per_s_batch_1": "wall-clock tokens/s, batch 1",
         "tokens_per_s_batch_16": "wall-clock tokens/s, batch 16",
     }
-    runs = {(run["shard"], run["mode"]): run for run in engines if "failed" not in run}
+    runs = _serving_runs(engines)
     shards, modes = (list(dict.fromkeys(names)) for names in zip(*runs, strict=True))
 
     def figure(shard: str, mode: str, key: str) -> str:
@@ -277,7 +300,7 @@ def _overheads(entries: Sequence[Result]) -> str:
 
 
 def sections(results: Result) -> dict[str, str]:
-    """Return the page's generated sections by name. One that was not measured says so."""
+    """Return the pages' generated sections by name. One that was not measured says so."""
 
     def bandwidth(part: str) -> Callable[[Result], str]:
         rate = next(run["copy_bytes_per_s"] for run in results["runs"] if part in run["parts"])
@@ -319,6 +342,7 @@ def sections(results: Result) -> dict[str, str]:
     return {
         "provenance": _provenance(results),
         "summary": _summary(results),
+        "headline": section("serving", _headline),
         "serving": section("serving", _serving),
         "trained": section("trained_layer", _trained_layer),
         "router": section("select_experts", router),
@@ -358,6 +382,7 @@ def plot(results: Result, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    loaded = json.loads(Path(sys.argv[1] if sys.argv[1:] else DOCS / "benchmark.json").read_text())
-    fill(DOCS / "performance.md", sections(loaded))
-    plot(loaded, DOCS / "performance.png")
+    loaded = json.loads(Path(sys.argv[1] if sys.argv[1:] else RECORDED).read_text())
+    for page in PAGES:
+        fill(page, sections(loaded))
+    plot(loaded, RESULTS / "speedups.png")

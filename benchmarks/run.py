@@ -35,7 +35,7 @@ from . import (
     serving,
     trained_layer,
 )
-from .results import Results
+from .result_file import Results
 from .timing import copy_bandwidth, graph_us
 
 OPERATORS = {

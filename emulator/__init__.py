@@ -1,4 +1,4 @@
-"""An emulator of the gfx942 and gfx950 assembly that Triton emits. See docs/amd.md.
+"""An emulator of the gfx942 and gfx950 assembly that Triton emits. See docs/kernels.md.
 
     from emulator import install
     gpu = install("gfx950")      # for the rest of the process; TRITON_INTERPRET must be unset

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from benchmarks import render
-from benchmarks.markdown import DOCS, filled
-from benchmarks.results import Results
+from benchmarks.markdown import ROOT, filled
+from benchmarks.result_file import Results
 from benchmarks.spans import Kernel, idle_share, profile_kernels, span_us, step_replays
 
 
@@ -85,7 +85,7 @@ def test_other_formats_show_the_best_swept_tile_and_keep_held_out_shards_apart()
     swept = {"vLLM Triton (16, 32, 64, 4)": 50, "vLLM Triton (16, 64, 64, 4)": 40}
     cell = {"tokens": 1, "bytes_moved": 10**7}
     results = {
-        "runs": json.loads((DOCS / "benchmark.json").read_text())["runs"][:1],
+        "runs": json.loads(render.RECORDED.read_text())["runs"][:1],
         "expert_formats": [
             cell | {"shard": "Kimi-K2.5 TP8", "us": {"ours": 20, "vLLM Triton": 100} | swept},
             cell | {"shard": "Kimi-K2.5 EP8", "us": {"ours": 40, "vLLM Triton": 80}},
@@ -99,6 +99,13 @@ def test_other_formats_show_the_best_swept_tile_and_keep_held_out_shards_apart()
     assert "| INT4 experts, decode, held out | vLLM Triton | 1 | **2.00x** |" in sections["summary"]
 
 
-def test_the_performance_page_shows_the_recorded_figures():
-    page = (DOCS / "performance.md").read_text()
-    assert filled(page, render.sections(json.loads((DOCS / "benchmark.json").read_text()))) == page
+@pytest.mark.parametrize("path", render.PAGES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_each_page_shows_the_recorded_figures(path):
+    page = path.read_text()
+    assert filled(page, render.sections(json.loads(render.RECORDED.read_text()))) == page
+
+
+def test_every_generated_section_is_on_a_page():
+    pages = "".join(path.read_text() for path in render.PAGES)
+    names = render.sections(json.loads(render.RECORDED.read_text()))
+    assert [name for name in names if f"<!-- {name} -->" not in pages] == []

@@ -1,7 +1,7 @@
 """Launch settings for the Triton experts: a small rule on the device and sizes. Needs no torch.
 
 NVIDIA's rule is fitted to sweeps on Hopper. AMD's is reasoned from wave size, CU count and the
-compiled kernels' registers and LDS (docs/amd.md), and has not been timed.
+compiled kernels' registers and LDS (docs/kernels.md), and has not been timed.
 """
 
 from __future__ import annotations

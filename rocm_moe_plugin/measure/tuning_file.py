@@ -1,4 +1,4 @@
-"""The file that `rocm-moe tune` writes and ROCM_MOE_TUNING names. docs/tuning.md has its format.
+"""The file that `rocm-moe tune` writes and ROCM_MOE_TUNING names. docs/cli.md has its format.
 
 Every later release must open it. So fields and operators that are not known here are passed over
 and kept, and `FORMAT_VERSION` rises only when an older release would misread the file.
