@@ -71,14 +71,25 @@ def pretend(monkeypatch):
 @pytest.fixture
 def tables(tmp_path, monkeypatch):
     """Paths at which aiter, and so the plugin, looks for its tables, by layout."""
-    from rocm_moe_plugin.aiter_tables.installed import FAMILIES
+    from rocm_moe_plugin.aiter_tables.installed import GEMM_FAMILIES
     from testing.machines import TABLE_HEADER
 
-    paths = {layout: tmp_path / f"{layout}.csv" for layout in FAMILIES}
+    paths = {layout: tmp_path / f"{layout}.csv" for layout in GEMM_FAMILIES}
     for layout, path in paths.items():
         path.write_text(TABLE_HEADER + "\n")
-        monkeypatch.setenv(FAMILIES[layout][1], str(path))
+        monkeypatch.setenv(GEMM_FAMILIES[layout].variable, str(path))
     return paths
+
+
+@pytest.fixture
+def hub_cache(monkeypatch, tmp_path):
+    """An empty Hugging Face cache, with the Hub out of this process's reach."""
+    from huggingface_hub import constants
+
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))  # the library reads it on import
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return tmp_path / "hub"
 
 
 @pytest.fixture(autouse=True)

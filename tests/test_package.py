@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+DEPENDENCIES = ["charset-normalizer", "filelock", "huggingface-hub", "packaging", "psutil"]
 
 
 def modules_after(code, **switches):
@@ -28,6 +29,7 @@ def test_off_the_entry_point_imports_no_library(switches):
         "from rocm_moe_plugin.engines.vllm import register; register()", **switches
     )
     assert not loaded & {"torch", "triton", "aiter", "vllm"}
+    assert not loaded & {name.replace("-", "_") for name in DEPENDENCIES}
 
 
 def test_choosing_needs_no_torch():
@@ -39,11 +41,7 @@ def test_choosing_needs_no_torch():
 
 def test_a_plain_install_requires_only_what_engines_do_and_is_pure_python():
     wheel = metadata.distribution("rocm-moe-plugin")
-    assert [line for line in wheel.requires if "extra ==" not in line] == [
-        "filelock",
-        "packaging",
-        "psutil",
-    ]
+    assert [line for line in wheel.requires if "extra ==" not in line] == DEPENDENCIES
     assert not [line for line in wheel.requires if "aiter" in line or "vllm" in line]
     assert not [file for file in wheel.files if "testing" in str(file) or file.suffix == ".so"]
     groups = sorted(entry.group for entry in wheel.entry_points)

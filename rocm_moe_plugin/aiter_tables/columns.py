@@ -8,11 +8,11 @@ from enum import Enum, auto
 
 from .numerals import is_number, plain_integer, plain_real
 
-_SPACES = " \t\u00a0\udca0"  # the last is a no-break space from a file that is not UTF-8
+_SPACES = " \t\u00a0"
 _FLAGS = {"true": "True", "1": "True", "false": "False", "0": "False"}
 _FORMULA = re.compile(r"\s*[=+@-]\s*\S")
 _UNGROUPED_INTEGER = re.compile(r"[+-]?[0-9]+(\.00?)?")
-UNDECODED = re.compile("[\ud800-\udfff]")
+NOT_ASCII = re.compile("[^\0-\x7f]")
 FILLERS = ("", "0", "0.0", "nan", "None")  # what aiter's own merging leaves under a name
 
 
@@ -44,7 +44,7 @@ def _one_of(prefix: str, names: str) -> Column:
 
 
 def libraries(names: str, old: str | None = None) -> Column:
-    """A `libtype` column. `old` is the library of tables from before there was one."""
+    """Return a `libtype` column. `old` is the library of tables from before there was one."""
     return replace(_one_of("", names), default=old)
 
 
@@ -93,9 +93,13 @@ def _flawed(text: str, flaw: Flaw, message: str) -> FlawedCell:
     return cell
 
 
-def as_text(cell: str) -> str:
-    """Free text in a form that is valid UTF-8, and that a spreadsheet does not run."""
-    cell = UNDECODED.sub(lambda byte: f"\\x{ord(byte[0]) & 0xFF:02x}", cell)
+def as_text(cell: str, code_page: str | None) -> str:
+    """Return free text in a form that a spreadsheet does not run.
+
+    No file says which code page it is in, so a code page's letters become the escapes of its bytes.
+    """
+    if code_page:
+        cell = NOT_ASCII.sub(lambda letter: f"\\x{letter[0].encode(code_page).hex()}", cell)
     cell = re.sub("\r\n?", "\n", cell)  # older `csv` modules leave a lone CR unquoted
     return f"'{cell}" if is_formula(cell) else cell
 
@@ -116,6 +120,7 @@ class CellReader(dict[str, str]):
     is_key: bool
     decimal_commas: bool  # the file's habit
     pandas: bool  # or else aiter reads the file with `csv`
+    code_page: str | None
 
     def __missing__(self, written: str) -> str:
         if len(self) > 1 << 16:
@@ -130,7 +135,8 @@ class CellReader(dict[str, str]):
         try:
             plain = self._plain(bare)
         except ValueError as fault:
-            return _flawed(as_text(bare), Flaw.WRONG_TYPE, f"{self._describe(bare)}, {fault}")
+            message = f"{self._describe(bare)}, {fault}"
+            return _flawed(as_text(bare, self.code_page), Flaw.WRONG_TYPE, message)
         if plain == written and self.column.pattern is None:
             return plain
         return self._checked(written, bare, plain)
@@ -160,10 +166,10 @@ class CellReader(dict[str, str]):
                 raise ValueError("not a name")
             case Type.NAME if is_number(bare) and bare not in FILLERS:
                 raise ValueError("not a name")
-        return as_text(bare)
+        return as_text(bare, self.code_page)
 
     def _checked(self, written: str, bare: str, plain: str) -> str:
-        """`plain`, as a `FlawedCell` if aiter would not get that value from what was written."""
+        """Return `plain`, as a `FlawedCell` if aiter would not get it from what was written."""
         column, said = self.column, self._describe(bare)
         numeric = column.type in (Type.INTEGER, Type.REAL)
         if column.pattern is not None and not re.fullmatch(column.pattern, plain):

@@ -88,7 +88,7 @@ def _only_for(column: Column, *libtypes: str) -> Column:
 
 
 def _tiled_kernel(position: int) -> Column:
-    """A kernel name from which aiter parses the tile, at that position between underscores."""
+    """Return a column of kernel names whose tile is at that position between underscores."""
     pattern = rf"[a-z]([a-z0-9]*_){{{position}}}\d+(x\d+){{3}}(_\w*)?"
     return replace(KERNEL, pattern=pattern, wanted="a kernel's name with its tile in it")
 
@@ -271,7 +271,6 @@ GDN = Family(
     loader="csv",
 )
 
-FMOE_SHAPE = FMOE.shape
 FAMILIES = {family.name: family for family in (GEMM, BPRESHUFFLE, FMOE)}  # those serving reads
 ALL_FAMILIES = FAMILIES | {
     family.name: family

@@ -35,7 +35,7 @@ def gather(
 
 
 def folder_files(folder: Path, families: Iterable[Family]) -> list[tuple[Path, Family]]:
-    """The files that aiter would load from a folder like `aiter/configs` or its `model_configs`."""
+    """Return the files that aiter would load from a `configs` or `model_configs` folder."""
     everything = [(path, f) for f in ALL_FAMILIES.values() for path in f.files(folder)]
     loose = [path for path in sorted(folder.glob("*.csv")) if path.is_file()]
     everything = everything or [(path, f) for path in loose for f in families_named(path)]
@@ -49,7 +49,7 @@ def families_named(path: Path) -> list[Family]:
 
 
 def unread_files(paths: Sequence[Path], read: Iterable[Path]) -> list[Path]:
-    """Everything in the folders among `paths`, and in their `model_configs`, that is not `read`."""
+    """Return what is not `read` in the folders among `paths`, and in their `model_configs`."""
     skip = {*map(_entry, read)}
     folders = [f for path in paths for f in (path, path / "model_configs") if f.is_dir()]
     skip |= {_entry(folder) for folder in folders}
@@ -83,7 +83,7 @@ def _open_group(
 
 
 def _families(source: Source, only: Family | None) -> list[Family]:
-    """The families that a table may belong to: by its name or `only`, or else by its content."""
+    """Return the families that a table may be of: by its name or `only`, or else its content."""
     named = families_named(source.path)
     if len(named) > 1:
         raise InputError(f"{source.path} has the name of a {either(named)} table; rename it")
@@ -96,7 +96,7 @@ def _families(source: Source, only: Family | None) -> list[Family]:
 
 
 def _decide(source: Source, families: Sequence[Family], certain: set[Family]) -> Family:
-    """A table that fits several families goes with the tables named beside it, if they agree."""
+    """Return a table's family. One that fits several goes with the tables named beside it."""
     beside = [family for family in families if family in certain]
     if len(beside) == 1:
         return beside[0]

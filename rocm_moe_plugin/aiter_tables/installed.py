@@ -22,7 +22,6 @@ from .table import Table
 logger = logging.getLogger(__name__)
 
 GEMM_FAMILIES = {"plain": families.GEMM, "bpreshuffle": families.BPRESHUFFLE}  # by weight layout
-FAMILIES = {layout: (family.stem, family.variable) for layout, family in GEMM_FAMILIES.items()}
 
 Shape = tuple[str, int, int, int]  # gfx, CUs, N, K
 
@@ -60,7 +59,7 @@ class AiterTables:
         return family.files(self.folder) if self.folder else []
 
     def tables(self, family: families.Family) -> list[Table]:
-        """Only what aiter can read counts: a row that it cannot find is not a tuned shape."""
+        """Return the family's tables, without the files and rows that aiter could not use."""
         return [table for path in self.family_files(family) if (table := _usable(path, family))]
 
     def rows(self, layout: str, shape: Shape) -> Mapping[int, Row]:
@@ -100,7 +99,7 @@ def coarse_m(m: int, n: int) -> int:
 
 
 def fmoe_tokens(m: int) -> int:
-    """The `token` that aiter's fused MoE looks up for M; from 131072 it tries that one first."""
+    """Return the `token` that aiter's fused MoE looks up for M. From 131072 it tries that first."""
     return min(1 << (m - 1).bit_length(), 32768)
 
 

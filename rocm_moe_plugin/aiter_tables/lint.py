@@ -9,7 +9,7 @@ from .table import ERROR_LIMIT, Finding, FindingKind, Row, Table, best_rows, key
 
 
 def lint(tables: Sequence[Table]) -> list[Finding]:
-    """All findings, by file and line. A collision is reported at each row that loses it."""
+    """Return all findings, by file and line. A collision is reported at each row that loses it."""
     rows = [row for table in tables for row in table.rows]
     winners, losers = best_rows(map(_as_aiter_merges, rows) if len(tables) > 1 else rows)
     findings = [finding for table in tables for finding in table.findings]

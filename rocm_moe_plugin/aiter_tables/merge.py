@@ -58,7 +58,7 @@ def _filled(family: Family, columns: Sequence[str], rows: Sequence[Row]) -> Iter
 
 
 def _columns(family: Family, tables: Sequence[Table], rows: Sequence[Row]) -> list[str]:
-    """The inputs' columns, each after the one that it followed, and any other that aiter needs."""
+    """Return the inputs' columns in their order, and any other that aiter needs."""
     columns: list[str] = []
     for table in tables:
         at = 0

@@ -6,11 +6,11 @@ import re
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,15}(?=([.,]00?)?\Z)")  # "1.000" may be a thousand
 _PLAIN = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?%?")
-_SEPARATOR = "[.,' \u00a0\u202f\u2019\udca0\udc92]"  # the last two: from a file that is not UTF-8
+_SEPARATOR = "[.,' \u00a0\u202f\u2019]"
 _GROUPED = re.compile(rf"[1-9][0-9]{{0,2}}({_SEPARATOR})[0-9]{{3}}(\1[0-9]{{3}})*([.,]\d+)?")
 _EITHER = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _ONLY_A_DECIMAL_COMMA = r"(?<![\d.,])(0,\d+|\d+,(\d\d?|\d{4,}))(?![\d.,])"
-NO_VALUE = ("", "nan", "inf", "-inf", "n/a", "na", "none", "null")
+_NO_VALUE = ("", "nan", "inf", "-inf", "n/a", "na", "none", "null")
 
 
 def has_decimal_commas(text: str, delimiter: str) -> bool:
@@ -31,7 +31,7 @@ def plain_integer(cell: str, decimal_commas: bool) -> str:
 
 def plain_real(cell: str, decimal_commas: bool) -> str:
     """Return the number with a decimal point and no grouping."""
-    if (not decimal_commas and _PLAIN.fullmatch(cell)) or cell.lower() in NO_VALUE:
+    if (not decimal_commas and _PLAIN.fullmatch(cell)) or cell.lower() in _NO_VALUE:
         return cell
     if _EITHER.fullmatch(cell) and ("," in cell) != decimal_commas:
         raise ValueError("which may be thousands or a fraction")
@@ -48,7 +48,7 @@ def real(plain: str) -> float:
     try:
         return float(plain)
     except ValueError:
-        return 0.0 if plain.lower() in NO_VALUE else float(plain.removesuffix("%")) / 100
+        return 0.0 if plain.lower() in _NO_VALUE else float(plain.removesuffix("%")) / 100
 
 
 def is_number(cell: str) -> bool:

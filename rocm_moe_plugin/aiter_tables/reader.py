@@ -12,13 +12,11 @@ from operator import getitem, itemgetter
 from pathlib import Path
 
 from ..runtime.files import InputError
-from .columns import TEXT, UNDECODED, CellReader, Column, Flaw, FlawedCell, as_text, is_formula
+from .columns import NOT_ASCII, TEXT, CellReader, Column, Flaw, FlawedCell, as_text, is_formula
 from .families import ALL_FAMILIES, FALLBACK_TAG, GFX_BY_CUS, Family
 from .numerals import has_decimal_commas, real
-from .source import MAX_BYTES, Source, open_source, spellings, squeezed
+from .source import Source, open_source, spellings, squeezed
 from .table import Finding, FindingKind, Row, Table
-
-__all__ = ["MAX_BYTES", "parse", "read_table"]
 
 _MAY_SLIP = {"xbf16", "flat", "tflops", "bw"}  # a row is of use whatever these hold
 _MAY_LACK = {"bw", "errRatio", "_tag"}  # cut any shorter, it may have half a kernel's name
@@ -85,7 +83,9 @@ class _Parser:
         keys = {*family.key_columns} if family.gfx == "inferred" else {"gfx", *family.key_columns}
         habits = has_decimal_commas(source.text, source.delimiter), family.loader == "pandas"
         self._readers = [
-            CellReader(name, family.columns.get(name, TEXT), name in keys, *habits)
+            CellReader(
+                name, family.columns.get(name, TEXT), name in keys, *habits, source.code_page
+            )
             for name in names
         ]
         at = {name: index for index, name in enumerate(names)}
@@ -101,7 +101,8 @@ class _Parser:
         self._skips_spaces = family.loader == "pandas" and not re.search('"[ \t]*"', source.text)
 
     def _canonical_name(self, name: str) -> str:
-        return spellings(self._family).get(squeezed(name)) or as_text(name.strip())
+        known = spellings(self._family).get(squeezed(name))
+        return known or as_text(name.strip(), self._source.code_page)
 
     def _find(self, kind: FindingKind, line: int, message: str) -> Finding:
         self.table.findings.append(finding := Finding(kind, self.table.path, line, message))
@@ -119,11 +120,11 @@ class _Parser:
     def _check_header(self, header: list[str]) -> None:
         source, line = self._source, self._source.header_line
         pandas = self._family.loader == "pandas"
-        if source.encoding != "utf-8" and not (pandas and source.encoding == "utf-8-sig"):
-            self._note_format_error(line, f"it is saved as {source.encoding}, not plain utf-8")
-        elif not source.text.isascii() and (byte := UNDECODED.search(source.text)):
-            where = source.text.count("\n", 0, byte.start()) + 1
+        if source.code_page and (letter := NOT_ASCII.search(source.text)):
+            where = source.text.count("\n", 0, letter.start()) + 1
             self._note_format_error(where, "it is not saved as utf-8")
+        elif source.encoding != "utf-8" and not (pandas and source.encoding == "utf-8-sig"):
+            self._note_format_error(line, f"it is saved as {source.encoding}, not plain utf-8")
         if source.above and ((title := "".join(source.above).strip(" \t\r\n")) or not pandas):
             self._note_format_error(line, f"there are lines above the header ({title!r:.60})")
         if source.delimiter != ",":

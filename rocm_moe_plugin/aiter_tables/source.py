@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from pathlib import Path
 
-from ..runtime.files import MIB, InputError, read_text
+from ..runtime.files import CODE_PAGES, MIB, InputError, read_text
 from .families import ALL_FAMILIES, BPRESHUFFLE, GEMM, Family
 
 MAX_BYTES = 256 * MIB  # over a million rows; aiter's largest family has 40,000
@@ -20,7 +20,7 @@ TITLE_LINES = 100
 
 def squeezed(name: str) -> str:
     """Return a column's name without what people change in it: case, spaces and punctuation."""
-    return re.sub('[\\s_"\ufeff\udca0-]', "", name).lower()
+    return re.sub('[\\s_"\ufeff-]|ï»¿', "", name).lower()  # a BOM, also as a code page shows it
 
 
 @functools.cache
@@ -43,8 +43,13 @@ class Source:
     def header_line(self) -> int:
         return len(self.above) + 1
 
+    @property
+    def code_page(self) -> str | None:
+        """The encoding, if the file is not Unicode. It may have been saved in any other."""
+        return self.encoding if self.encoding in CODE_PAGES else None
+
     def families_by_header(self) -> list[Family]:
-        """The families whose key is in the header, and that have all of aiter's columns in it."""
+        """Return the families whose key the header has, and that know all its aiter columns."""
         known = {name for family in ALL_FAMILIES.values() for name in spellings(family)}
         names = known.intersection(map(squeezed, self.header))
         keyed = [f for f in ALL_FAMILIES.values() if not _absent_key(f, self.header)]
@@ -79,7 +84,7 @@ class Source:
         return shown or fitting
 
     def _unknown_key_columns(self, family: Family) -> list[str]:
-        """Unknown columns between the key and the results, where a tuner puts only its key."""
+        """Return the unknown columns before the results, where a tuner puts only its key."""
         results = {squeezed(name) for name in family.value_columns}
         names = list(takewhile(lambda name: name not in results, map(squeezed, self.header)))
         first = next((at for at, name in enumerate(names) if name in spellings(family)), 0)
@@ -96,8 +101,8 @@ def either(families: Sequence[Family]) -> str:
 def open_source(path: Path) -> Source:
     """Read a file and find its header: the first line that has some family's key."""
     text, encoding = read_text(path, MAX_BYTES)
-    data = io.BytesIO(text.encode("utf-8", "surrogatepass"))  # a quarter of a StringIO's size
-    lines = io.TextIOWrapper(data, "utf-8", "surrogatepass", newline="")
+    data = io.BytesIO(text.encode())  # a quarter of a StringIO's size
+    lines = io.TextIOWrapper(data, "utf-8", newline="")
     above: list[str] = []
     nearest = None
     for line in islice(lines, TITLE_LINES):

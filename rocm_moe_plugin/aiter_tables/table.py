@@ -78,7 +78,7 @@ class Row(NamedTuple):
 
 
 def rank(row: Row) -> tuple[bool, bool, float]:
-    """A sort key, best first. aiter goes by `us` alone, so a failed run's -1 wins there."""
+    """Return a sort key, best first. aiter goes by `us` alone, so a failed run's -1 wins there."""
     return row.is_unmeasured, row.error > ERROR_LIMIT, row.time
 
 

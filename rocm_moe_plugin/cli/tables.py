@@ -16,7 +16,7 @@ from ..aiter_tables.families import ALL_FAMILIES, ANY_BLOCKSCALE, BLOCKSCALE_FAM
 from ..aiter_tables.gather import Tables, families_named, folder_files, gather, unread_files
 from ..aiter_tables.lint import lint
 from ..aiter_tables.merge import merge
-from ..aiter_tables.reader import MAX_BYTES
+from ..aiter_tables.source import MAX_BYTES
 from ..aiter_tables.table import ERROR_LIMIT, Finding, Row, key_text, rank, why_it_lost
 from ..planning.report import counted
 from ..runtime.files import (
@@ -209,14 +209,10 @@ def _merge(arguments: argparse.Namespace) -> Outcome:
         *(f"read all the same: {finding}" for finding in findings),
         f"wrote {counted(len(merged.winners), 'row')} and dropped {len(merged.dropped)}",
     ]
-    if file_identity(output) == file_identity(Path("/dev/stdout")):
-        for line in lines:  # they must not end up in the table
-            progress(line)
-        return Outcome(OK, data, [])
     if family is ANY_BLOCKSCALE:
         choices = ", ".join(each.name for each in BLOCKSCALE_FAMILIES)
         lines.append(f"the rows may be for any of {choices}; with --family, the variable is named")
-    elif output.is_file() and merged.winners:  # an empty table would only hide aiter's own
+    elif merged.winners:  # an empty table would only hide aiter's own
         lines += ["to use it:", f"  export {family.variable}={shell_command(real_path(output))}"]
     return Outcome(OK, data, lines)
 
@@ -224,7 +220,7 @@ def _merge(arguments: argparse.Namespace) -> Outcome:
 def _check_aiter_can_load(family: Family, output: Path, inputs: Sequence[Path]) -> None:
     """Refuse a path that aiter would misread, or load together with the inputs' equal keys."""
     target = real_path(output)
-    if os.pathsep in str(target) and (output.is_file() or not output.exists()):
+    if os.pathsep in str(target):
         raise InputError(f"aiter would split {target} at the {os.pathsep!r}; name another file")
     if target.suffix.lower() in _ARCHIVES:
         raise InputError(f"aiter would take {target} for an archive; name a .csv file")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import json
+import math
 import os
 import select
 import shlex
@@ -16,8 +17,8 @@ from typing import Any
 MIB = 1 << 20
 LOCK_SECONDS = 60.0
 _PIPE_WAIT_SECONDS = 1.0  # for a writer that was started together with this process
-_STREAMS = ("/dev/std", "/dev/fd/", "/proc/")  # these may lead to a log that is being written
-_NOT_TEXT = {b"PK\x03\x04": "a workbook or zip archive", b"\x1f\x8b": "compressed with gzip"}
+CODE_PAGES = ("cp1252", "latin-1")  # the second takes the five bytes that the first lacks
+_ENCODINGS = ("utf-8", "utf-16", "utf-32", *CODE_PAGES)
 
 
 class InputError(ValueError):
@@ -51,22 +52,33 @@ def shell_command(*words: object) -> str:
 
 
 def read_text(path: Path, limit: int) -> tuple[str, str]:
-    """Return the text and the encoding of a file or pipe of at most `limit` bytes.
+    """Return the text of a file or pipe of at most `limit` bytes, and the name of its encoding."""
+    from charset_normalizer import from_bytes
 
-    A byte that is not UTF-8 becomes a lone surrogate, so it costs nothing but its own field.
-    """
     try:
         data = _read_bytes(path, limit)
     except OSError as error:
         raise UnreadableError(f"cannot read {path}: {error.strerror}") from None
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding, "surrogateescape")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not text: {error}") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not text")
-    return text, encoding
+    # Its statistics are made for prose, and misjudge tables. With no sample to judge, it goes by
+    # the byte-order mark, and then by the first encoding in which every byte is valid.
+    match = from_bytes(
+        data,
+        steps=1,
+        chunk_size=0,
+        threshold=math.inf,
+        cp_isolation=list(_ENCODINGS),
+        preemptive_behaviour=False,
+    ).best()
+    assert match is not None  # every byte is valid in Latin-1
+    text = str(match)
+    if (nul := text.find("\0")) >= 0:
+        line = text.count("\n", 0, nul) + 1
+        raise InputError(
+            f"{path} is not text: line {line} has a NUL byte. If it is a workbook, an archive, or "
+            "UTF-16 that is cut short or has no byte-order mark, save it as plain UTF-8"
+        )
+    encoding = match.encoding.replace("_", "-")
+    return text, "utf-8-sig" if encoding == "utf-8" and match.bom else encoding
 
 
 def _read_bytes(path: Path, limit: int) -> bytes:
@@ -77,14 +89,15 @@ def _read_bytes(path: Path, limit: int) -> bytes:
         with path.open("rb") as file:
             data = file.read(limit + 1 if status.st_size <= limit else 0)
     else:
-        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or socket"
-        raise InputError(f"{path} is {kind}, not a file")
+        raise InputError(f"{path} is {_kind(path)}, not a file")
     if max(status.st_size, len(data)) > limit:
         raise InputError(f"{path} is over the limit of {limit // MIB} MiB")
-    for magic, kind in _NOT_TEXT.items():
-        if data.startswith(magic):
-            raise InputError(f"{path} is {kind}, not plain text")
     return data
+
+
+def _kind(path: Path) -> str:
+    """Return what a path is, given that it is not a regular file."""
+    return "a folder" if path.is_dir() else "a pipe" if path.is_fifo() else "a device or socket"
 
 
 def _read_pipe(path: Path, size: int) -> bytes:
@@ -124,10 +137,9 @@ def _json_fault(error: json.JSONDecodeError) -> str:
 
 def check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
     """Raise InputError if `output` cannot be a file, or is one of `inputs` by any spelling."""
+    if fault := _why_irreplaceable(output):
+        raise InputError(fault)
     destination = _destination(output)
-    if destination.is_dir() or destination.is_block_device():
-        kind = "a folder" if destination.is_dir() else "a disk"
-        raise InputError(f"{output} is {kind}; name a file to write")
     if destination.is_symlink() and not destination.exists():
         raise InputError(f"cannot write {output}: its links form a loop")
     if not (folder := next(filter(os.path.exists, destination.parents))).is_dir():
@@ -138,9 +150,8 @@ def check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
 
 def write_atomically(path: Path, text: str) -> None:
     """Write a file so that readers see the old text or the new, even after a crash."""
-    destination = _destination(path)
-    if str(path).startswith(_STREAMS) or (destination.exists() and not destination.is_file()):
-        return _write_stream(destination, text)
+    if fault := _why_irreplaceable(path):
+        raise OSError(fault)
     path = real_path(path)  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{path.name:.50}.{os.urandom(6).hex()}.tmp")
@@ -156,16 +167,14 @@ def write_atomically(path: Path, text: str) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-def _write_stream(path: Path, text: str) -> None:
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
-    except OSError as error:
-        if error.errno == errno.ENXIO:
-            raise OSError(f"cannot write {path}: nothing is reading from it") from None
-        raise
-    os.set_blocking(descriptor, True)
-    with open(descriptor, "w", encoding="utf-8", newline="") as stream:
-        stream.write(text)
+def _why_irreplaceable(path: Path) -> str | None:
+    """Return why a new file must not take this path's place, or None."""
+    destination = _destination(path)
+    if destination.exists() and not destination.is_file():
+        return f"{path} is {_kind(destination)}; name a regular file to write"
+    if file_identity(path) in (file_identity(Path("/dev", name)) for name in ("stdout", "stderr")):
+        return f"{path} is where this process prints; name another file to write"
+    return None
 
 
 def update_file(path: Path, merged_text: Callable[[], str], wait: float = LOCK_SECONDS) -> None:
@@ -175,11 +184,11 @@ def update_file(path: Path, merged_text: Callable[[], str], wait: float = LOCK_S
     returns the new text. If it raises, the file stays as it was. Raises `TimeoutError` if another
     process keeps the lock for `wait` seconds.
     """
-    import filelock  # late, since `explain` runs on a bare Python
+    import filelock
 
+    if fault := _why_irreplaceable(path):
+        raise InputError(fault)
     target = real_path(path)
-    if str(path).startswith(_STREAMS) or (target.exists() and not target.is_file()):
-        raise InputError(f"{path} is not a regular file, so it cannot be updated")
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         with filelock.FileLock(target.with_name(f".{target.name:.50}.lock"), wait):

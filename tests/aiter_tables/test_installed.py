@@ -1,9 +1,12 @@
+"""Serving counts a row as tuned only if aiter itself would find it, and says why not."""
+
 import pytest
 
-from rocm_moe_plugin.aiter_tables.installed import FAMILIES, AiterTables, lookup
+from rocm_moe_plugin.aiter_tables.families import BPRESHUFFLE
+from rocm_moe_plugin.aiter_tables.installed import AiterTables, lookup
 from testing.machines import MI355X, TABLE_HEADER, write_table
 
-FAMILY, VARIABLE = FAMILIES["bpreshuffle"]
+FAMILY, VARIABLE = BPRESHUFFLE.stem, BPRESHUFFLE.variable
 SHAPE = ("gfx950", 256, 512, 4096)
 ROW = "gfx950,256,16,512,4096,ck,7,0,9.5,tile,1,1,0"
 
@@ -56,8 +59,9 @@ def test_a_folder_merges_model_files_and_is_never_written_to(tmp_path):
         f"\n{TABLE_HEADER}\n{ROW.removesuffix(',0')}\n,,,\n",
         f"{TABLE_HEADER}\n{ROW.replace(',16,', ',16.0,')}",
         "cu_num,M,N,K,kernelId,splitK,us,kernelName\n256,16,512,4096,7,0,9.5,tile",
+        f"{TABLE_HEADER},note\n{ROW},1\u2019234 €",
     ],
-    ids=["BOM and CRLF", "blank lines, short row", "floats", "no gfx or libtype"],
+    ids=["BOM and CRLF", "blank lines, short row", "floats", "no gfx or libtype", "UTF-8"],
 )
 def test_forms_that_aiter_reads_too(text, tmp_path, caplog):
     row = read(tmp_path, text)[16]
@@ -74,8 +78,28 @@ def test_forms_that_aiter_reads_too(text, tmp_path, caplog):
         (f"{TABLE_HEADER}\n{ROW.removeprefix('gfx950,')}", "first on line 2"),
         (f"{TABLE_HEADER}\n{ROW.replace('9.5', '9,5')}", "first on line 2"),
         (f"{TABLE_HEADER}\n{ROW}".encode("utf-16"), "utf-8"),
+        (f"{TABLE_HEADER},by\n{ROW},Zoë".encode("cp1252"), "not saved as utf-8"),
     ],
 )
 def test_what_aiter_cannot_read_is_untuned_with_a_warning(text, cause, tmp_path, caplog):
     assert not read(tmp_path, text)
     assert cause in caplog.text and "table.csv" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "ms", "said"),
+    [
+        (
+            lambda text: text.replace("gfx950,256,16", "256,16"),
+            [64],
+            "line 2 (12 fields under 13 columns",
+        ),
+        (lambda text: text.replace(",64,", ",#REF!,"), [16], "M is '#REF!'"),
+        (lambda text: text.replace(",ck,", ",CK,", 1), [64], "libtype is 'CK'"),
+    ],
+)
+def test_a_bad_row_costs_no_other_and_its_fault_is_named(change, ms, said, tmp_path, caplog):
+    path = write_table(tmp_path / f"{BPRESHUFFLE.stem}.csv", MI355X, [(256, 384)])
+    path.write_bytes(change(path.read_text()).encode())
+    assert list(AiterTables(tmp_path).rows("bpreshuffle", ("gfx950", 256, 256, 384))) == ms
+    assert said in caplog.text

@@ -79,6 +79,13 @@ def test_an_odd_file_is_named(command, kind, rocm_moe):
     assert "odd" in refusal(rocm_moe(*command.split()))
 
 
+@pytest.mark.parametrize("kind", ["pipe", "loop"])
+@pytest.mark.parametrize("command", [f"{EXPLAIN} model --untuned-csv", "tables merge configs -o"])
+def test_an_odd_output_is_named(command, kind, rocm_moe):
+    ODD_FILES[kind](Path("odd"))
+    assert "odd" in refusal(rocm_moe(*command.split(), "odd"))
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

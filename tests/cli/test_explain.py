@@ -8,6 +8,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+import charset_normalizer
 import pytest
 
 from rocm_moe_plugin.aiter_tables.families import BPRESHUFFLE, FMOE, GEMM
@@ -326,6 +327,7 @@ def test_it_reads_the_switches_as_serving_would(explain, rocm_moe, monkeypatch, 
     ],
 )
 def test_without_torch(arguments, status, said, configs):
+    (configs.parent / "charset_normalizer").symlink_to(*charset_normalizer.__path__)
     no_site_packages = [sys.executable, "-S", "-m", "rocm_moe_plugin", *arguments]
     environ = {"PYTHONPATH": str(Path(__file__).parents[2])}
     result = subprocess.run(

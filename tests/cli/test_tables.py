@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from rocm_moe_plugin.aiter_tables.families import ALL_FAMILIES, BPRESHUFFLE, FMOE, FMOE_SHAPE, GEMM
-from rocm_moe_plugin.aiter_tables.reader import MAX_BYTES
+from rocm_moe_plugin.aiter_tables.families import ALL_FAMILIES, BPRESHUFFLE, FMOE, GEMM
+from rocm_moe_plugin.aiter_tables.source import MAX_BYTES
 from testing.aiter_loader import SAMPLES
 from testing.machines import TABLE_HEADER
 
 FMOE_HEADER = (
-    f"cu_num,{','.join(FMOE_SHAPE)},block_m,ksplit,kernelName1,kernelName2,err1,us,run_1stage,bw"
+    f"cu_num,{','.join(FMOE.shape)},block_m,ksplit,kernelName1,kernelName2,err1,us,run_1stage,bw"
 )
 TYPES = "ActivationType.Silu,torch.bfloat16,torch.int8,torch.int8,QuantType.per_1x128"
 
@@ -191,7 +191,9 @@ SAVED = {  # the text, and the cause that lint gives where aiter could not use i
     "float splitK": (CLEAN.replace(",7,0,", ",7,0.0,"), "read as floats"),
     "blank splitK": (CLEAN.replace(",7,0,", ",7,,"), "splitK is blank"),
     "no-break space": (CLEAN.replace(",16,", ",\xa016,"), r"M is '\xa016'"),
-    "UTF-16 with no BOM": (CLEAN.encode("utf-16-be"), "utf-16"),
+    "big-endian UTF-16": (f"\ufeff{CLEAN}".encode("utf-16-be"), "utf-16"),
+    "Chinese title": (f"调优结果\n{CLEAN}".encode("gbk"), "not saved as utf-8"),
+    "BOM, then Windows": (f"\ufeff{CLEAN}".encode() + b"# \xe9\n", ":4: format: aiter cannot"),
     "Windows title": (f"Mesuré\n{CLEAN}".encode("cp1252"), "not saved as utf-8"),
     "Windows grouping": (EUROPEAN.replace(";1234,", ";1\xa0234,").encode("cp1252"), "grouped"),
     "whole floats": (CLEAN.replace(",512,", ",512.0,"), None),
@@ -230,8 +232,8 @@ def test_tables_as_people_save_them_merge_to_the_clean_one(text, cause, rocm_moe
     [
         ("", "it is empty"),
         ("M,N,K\n1,2,3\n", "lacks cu_num (is it a tuner's input?)"),
-        ("PK\x03\x04", "workbook"),
-        ("ab\0\0\0", "not text"),
+        ("PK\x03\x04\x14\0", "workbook"),
+        (CLEAN.replace("tile9.5", "tile\0"), "not text: line 2 has a NUL byte"),
         (CLEAN.replace("bw", "US"), "'us' twice"),
         (CLEAN.replace("tile9", '"tile9'), "in.csv:2: unexpected end of data"),
         (CLEAN.replace(",9.5,", ',"1,234",'), "'1,234', which may be thousands or a fraction"),

@@ -13,7 +13,7 @@ from rocm_moe_plugin.aiter_tables.installed import AiterTables
 from rocm_moe_plugin.forecast.deployment import problems
 from rocm_moe_plugin.gemm.linear.problem import LinearProblem
 from rocm_moe_plugin.kernels.launch import Launch
-from rocm_moe_plugin.measure.tuning_file import load_tuning, read_tuning
+from rocm_moe_plugin.measure.tuning_file import FORMAT, load_tuning, read_tuning
 from rocm_moe_plugin.models.config import load_config
 from rocm_moe_plugin.models.shard import shard_of
 from rocm_moe_plugin.operators import OPERATORS
@@ -44,8 +44,9 @@ def edit(path, change):
 
 
 def test_the_manuals_example_of_version_1_is_read(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/tuning.md").read_text()
-    (tmp_path / "v1.json").write_text(re.search(r"```json\n(.*?)```", manual, re.S)[1])
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    [example] = [text for text in re.findall(r"```json\n(.*?)```", manual, re.S) if FORMAT in text]
+    (tmp_path / "v1.json").write_text(example)
     found = read_tuning(tmp_path / "v1.json").find("linear", KEY, MI300X)
     assert (found.layout, found.backends) == ("bpreshuffle", ["triton", "aiter"])
     assert read_launch(Launch, found.steps[0].launch) == Launch(16, 64, 8, quantizes=True)

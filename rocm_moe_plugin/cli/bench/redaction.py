@@ -173,6 +173,8 @@ def _places(text: str) -> Iterator[tuple[int, int]]:
 def _forms(secret: str) -> set[str]:
     """Return a secret, and what a program may make of it: its parts, and its Base64."""
     whole = {secret.strip(), unquote(secret.strip())}
+    with suppress(UnicodeError):  # as a log shows a secret that is not UTF-8
+        whole.add(os.fsencode(secret.strip()).decode(errors="replace"))
     # A user's name, or a scheme such as Bearer, comes first and is short.
     passwords = {re.split("[: ]", value, maxsplit=1)[-1] for value in whole}
     parts = {part for value in whole for part in re.split(r"[\s:,;&]", value) if len(part) >= 8}

@@ -100,10 +100,10 @@ def serving(
 
 def _save(output: IO[bytes], file: IO[bytes], secrets: Secrets) -> None:
     """Copy a server's output to its log by whole lines, so that no secret is ever on the disk."""
-    with file, io.TextIOWrapper(output, "utf-8", "surrogateescape", newline="") as lines:
+    with file, io.TextIOWrapper(output, "utf-8", errors="replace", newline="") as lines:
         for line in lines:
             with suppress(OSError):  # a full disk must not block the server
-                file.write(secrets.hide(line).encode(errors="surrogateescape"))
+                file.write(secrets.hide(line).encode())
 
 
 def log_tail(log: Path, count: int) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any
 from vllm import envs
 
 from ... import __version__
-from ...aiter_tables.installed import FAMILIES, installed_tables
+from ...aiter_tables.installed import GEMM_FAMILIES, installed_tables
 from ...settings import SWITCHES
 from ..patches import Patch, set_item
 from ..planner import Planner
@@ -37,7 +37,7 @@ def patches(planner: Planner) -> list[Patch]:
 def fingerprint(tuning: str) -> str:
     """Return a hash of all that a compiled graph depends on: our code, plans and tables."""
     digest = hashlib.sha256(repr((__version__, tuning, sorted(traced.items()))).encode())
-    tables = [path for layout in FAMILIES for path in installed_tables().files(layout)]
+    tables = [path for layout in GEMM_FAMILIES for path in installed_tables().files(layout)]
     for path in (*sorted(Path(__file__).parent.glob("*.py")), *tables):
         if os.access(path, os.R_OK) and path.is_file():
             digest.update(path.read_bytes())

@@ -86,6 +86,11 @@ def test_a_secret_in_a_variable_is_hidden(name, value):
     assert Secrets([], {name: value}).hide(f"got {SECRET}.") == "got HIDDEN."
 
 
+def test_a_secret_that_is_not_utf8_is_hidden_as_a_log_shows_it():
+    secrets = Secrets([], {"HF_TOKEN": f"{SECRET}\udce9{SECRET}"})
+    assert secrets.hide(f"got {SECRET}\ufffd{SECRET}.") == "got HIDDEN."
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "text",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rocm_moe_plugin.aiter_tables.installed import FAMILIES, AiterTables
+from rocm_moe_plugin.aiter_tables.installed import GEMM_FAMILIES, AiterTables
 from rocm_moe_plugin.gemm.linear.aiter_coverage import AiterCoverage
 from rocm_moe_plugin.gemm.linear.operator import LINEAR
 from rocm_moe_plugin.gemm.linear.problem import LinearProblem
@@ -31,7 +31,7 @@ def chosen(tables):
         host = Host(
             gpu, lambda name: "absent" if name.startswith(absent) else None, aiter_off=aiter_off
         )
-        paths = {FAMILIES[layout][1]: str(path) for layout, path in tables.items()}
+        paths = {GEMM_FAMILIES[layout].variable: str(path) for layout, path in tables.items()}
         problem = LinearProblem(n=n, k=k, fp8=gpu.fp8, **fields)
         return choose(LINEAR, problem, Context(host, AiterTables(None, paths), engine, prefer))
 
@@ -176,7 +176,7 @@ def test_a_plans_steps_are_aiters_own_lookup_at_every_m(seed, chosen, tables):
         [(n, 256)],
         ms={*sizes, *rng.sample([2**p for p in range(15)], 6)},
     )
-    found = AiterTables(None, {FAMILIES["bpreshuffle"][1]: str(tables["bpreshuffle"])})
+    found = AiterTables(None, {GEMM_FAMILIES["bpreshuffle"].variable: str(tables["bpreshuffle"])})
     coverage = AiterCoverage(
         LinearProblem(n=n, k=256, fp8=MI355X.fp8), "bpreshuffle", MI355X, found
     )
