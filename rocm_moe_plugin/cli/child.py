@@ -14,13 +14,10 @@ from contextlib import suppress
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from ..runtime.files import InputError
 from .output import progress
-
-if TYPE_CHECKING:
-    from .process_tree import ProcessTree
 
 T = TypeVar("T")
 PATIENCE = 30.0  # seconds of silence before the user is told what is taking so long
@@ -48,7 +45,6 @@ class Child:
     def __init__(self, timeout: float, environ: Mapping[str, str] | None = None) -> None:
         self.timeout, self._environ = timeout, dict(environ or {})
         self._process: Any = None
-        self._tree: ProcessTree | None = None
 
     def __enter__(self) -> Child:
         return self
@@ -92,6 +88,8 @@ class Child:
         raise self._failure(fate, *doing, self._log_tail())
 
     def _start(self) -> None:
+        from .process_tree import ProcessTree
+
         descriptor, self._log_name = tempfile.mkstemp(prefix="rocm-moe-", suffix=".log")
         self._log = os.fdopen(descriptor, "rb")
         context = multiprocessing.get_context("spawn")
@@ -103,11 +101,8 @@ class Child:
         process.start()
         self._process = process
         theirs.close()
-        with suppress(ImportError):  # `explain` needs no psutil: its child starts nothing
-            from .process_tree import ProcessTree
-
-            assert process.pid
-            self._tree = ProcessTree(process.pid)
+        assert process.pid
+        self._tree = ProcessTree(process.pid)
 
     def _wait(self, doing: str) -> bool:
         """Wait for a message, and return False on a timeout. aiter's build time does not count."""
@@ -145,10 +140,10 @@ class Child:
         return ChildFailedError(fate, doing, token, details.strip())
 
     def _held_locks(self) -> list[Path]:
-        """The lock files of the aiter builds that the child is running: it keeps them open."""
+        """Return the lock files of the child's aiter builds, which it keeps open."""
         return [
             path
-            for path in (self._tree.open_files() if self._tree else ())
+            for path in self._tree.open_files()
             if (path.match("build/lock_*") or path.match("build/lock")) and path.exists()
         ]
 
@@ -160,15 +155,14 @@ class Child:
         if self._process is None:
             return
         try:
-            if self._tree and self._held_locks():
+            if self._held_locks():
                 self._tree.send(signal.SIGINT)
                 deadline = time.monotonic() + GRACE
                 while self._held_locks() and time.monotonic() < deadline:
                     time.sleep(0.05)
         finally:  # a second Ctrl-C only cuts the wait short
             locks = self._held_locks()
-            if self._tree:
-                self._tree.kill()
+            self._tree.kill()
             self._process.kill()
             self._process.join()
             self._process = None
@@ -179,10 +173,7 @@ class Child:
 
 
 def _aiter_build_locks() -> list[Path]:
-    """Return the build locks of any process, in the folders where aiter may build.
-
-    It is not imported.
-    """
+    """Return the build locks of any process, in aiter's folders, without importing aiter."""
     if folder := os.environ.get("AITER_JIT_DIR"):
         folders = [Path(folder)]
     else:

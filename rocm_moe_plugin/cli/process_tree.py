@@ -1,4 +1,4 @@
-"""A process and all that it started. It needs psutil and `explain` does not, so import it late.
+"""A process and all that it started. It needs psutil, so import it late.
 
 Run as a script, this file is the watchdog, so it imports nothing of the package.
 """

@@ -49,17 +49,20 @@ def missing(name: str) -> str | None:
 
 
 def _too_old(library: str, least: str) -> str | None:
-    """Return why the installed release is too old.
+    """Return why the installed release is too old, or None.
 
-    An untagged build states no release, and passes.
+    An untagged build, such as 0.0.0 or 0.1.dev1, states no release and passes.
     """
-    version = installed_versions().get(library, "")
-    found = re.match(r"(\d+\.\d+\.\d+)(\.?dev|rc)?", version)
-    if not found or found[1] == "0.0.0":
+    from packaging.version import InvalidVersion, Version
+
+    stated = installed_versions().get(library, "")
+    try:
+        version = Version(stated)
+    except InvalidVersion:
         return None
-    release, needed = ([*map(int, text.split("."))] for text in (found[1], least))
-    if release < needed or (release == needed and found[2]):
-        return f"{library} {version} is older than {least}"
+    is_tagged = len(version.release) >= 3 and any(version.release)
+    if is_tagged and version < Version(least):
+        return f"{library} {stated} is older than {least}"
     return None
 
 
@@ -97,7 +100,7 @@ def triton_interprets() -> bool:
 
 
 def aiter_compute_units(device: Device) -> int:
-    """The CU count by which aiter picks kernels: `CU_NUM` if that is set, or else the GPU's."""
+    """Return the CU count by which aiter picks kernels: `CU_NUM` if set, or else the GPU's."""
     return cu_num() or device.compute_units
 
 
@@ -110,6 +113,7 @@ def cu_num() -> int:
 
 
 def installed_versions() -> dict[str, str]:
+    """Return the version of this package, and of each library that is installed."""
     versions = {"rocm-moe-plugin": __version__}
     for library, names in _DISTRIBUTIONS.items():
         for name in names:

@@ -71,17 +71,6 @@ def test_what_a_crashed_child_started_is_ended():
     assert ends(compiler)
 
 
-def test_without_psutil_a_child_still_answers_and_is_still_ended(monkeypatch):
-    monkeypatch.setitem(sys.modules, "psutil", None)
-    monkeypatch.delitem(sys.modules, "rocm_moe_plugin.cli.process_tree", raising=False)
-    with Child(60) as child:
-        pid = child.call(os.getpid)
-        child.timeout = 0.2
-        with pytest.raises(ChildFailedError, match="no answer"):
-            child.call(time.sleep, 600)
-    assert not is_running(pid)
-
-
 def test_it_does_not_outlive_a_parent_that_is_killed():
     code = (
         "import os; from rocm_moe_plugin.cli.child import Child; child = Child(60)\n"

@@ -21,9 +21,13 @@ from testing.machines import MI300X, MI355X
         (MI355X, "bpreshuffle", "0.1.16.post6", True),
         (MI355X, "bpreshuffle", "0.1.9", True),
         (MI355X, "bpreshuffle", "0.1.19.dev12+g1a2b3c", True),
+        (MI355X, "bpreshuffle", "0.1.19rc1", True),
         (MI355X, "bpreshuffle", "0.1.19", False),
+        (MI355X, "bpreshuffle", "0.1.19+rocm7.2", False),
         (MI355X, "bpreshuffle", "0.1.20.dev3+rocm7.2", False),
         (MI355X, "bpreshuffle", "0.1.dev1+g1a2b3c", False),  # untagged: left to the self-check
+        (MI355X, "bpreshuffle", "0.0.0", False),
+        (MI355X, "bpreshuffle", "nightly", False),
         (MI355X, "plain", "0.1.17", False),
         (MI300X, "bpreshuffle", "0.1.17", False),
     ],
