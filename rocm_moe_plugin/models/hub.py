@@ -23,23 +23,21 @@ def find_config(model: str) -> Path:
 
 
 def _cached(model: str) -> Path | None:
-    """Look in the cache without `huggingface_hub`, which a bare Python lacks."""
-    environ = os.environ
-    home = environ.get("HF_HOME") or f"{environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    cache = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    folder = Path(os.path.expanduser(cache), f"models--{model.replace('/', '--')}")
-    paths = sorted(filter(os.path.isfile, folder.glob("snapshots/*/config.json")))
-    with suppress(OSError, ValueError):  # a download of one commit leaves no refs/main
-        main = (folder / "refs/main").read_text().strip()
-        paths = [path for path in paths if path.parent.name == main] or paths
+    """Return the cached file of the main branch, or else of the commit that was fetched last."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    with suppress(OSError, ValueError):  # an unreadable cache, or an id that the Hub forbids
+        if isinstance(path := try_to_load_from_cache(model, "config.json"), str):
+            return Path(path)
+    # A download of one commit records no branch, and the library finds it only by its hash.
+    folder = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+    paths = filter(os.path.isfile, folder.glob("snapshots/*/config.json"))
     return max(paths, key=os.path.getmtime, default=None)
 
 
 def _downloaded(model: str) -> Path:
-    try:
-        from huggingface_hub import constants, hf_hub_download
-    except ImportError:
-        raise NotFoundError("huggingface_hub is not installed to fetch it") from None
+    from huggingface_hub import constants, hf_hub_download
+
     if constants.HF_HUB_OFFLINE:
         raise NotFoundError("HF_HUB_OFFLINE is set")
     try:

@@ -1,6 +1,5 @@
 import json
 import os
-import sys
 from functools import partial
 from pkgutil import resolve_name
 from types import SimpleNamespace
@@ -13,9 +12,8 @@ from rocm_moe_plugin.cli import child, main
 
 
 @pytest.fixture(autouse=True)
-def _no_hub(monkeypatch, tmp_path):
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+def _no_hub(hub_cache):
+    """No command sees the user's cache, or reaches the Hub."""
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """MODEL as a Hugging Face id."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -20,24 +21,18 @@ def operators(data):
     return {entry["operator"] for entry in data["entries"]}
 
 
-@pytest.mark.parametrize(
-    ("variable", "below"),
-    [("HF_HUB_CACHE", "."), ("HF_HOME", "hub"), ("XDG_CACHE_HOME", "huggingface/hub")],
-)
-def test_the_cached_main_revision_comes_before_a_built_in(
-    variable, below, rocm_moe, monkeypatch, tmp_path
+@pytest.mark.parametrize(("main", "fetched_last"), [("bbb", "aaa"), (None, "bbb")])
+def test_the_cached_main_branch_or_else_the_last_commit_comes_before_a_built_in(
+    main, fetched_last, rocm_moe, hub_cache
 ):
-    for name in "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME":
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv(variable, str(tmp_path))
-    folder = tmp_path / below / "models--zai-org--GLM-5"
-    for name, text in {
-        "refs/main": "bbb",
-        "snapshots/bbb/config.json": json.dumps(BF16),
-        "snapshots/aaa/config.json": json.dumps(BUILTIN_MODELS["glm-5"]),
-    }.items():
-        (folder / name).parent.mkdir(parents=True)
-        (folder / name).write_text(text)
+    folder = hub_cache / "models--zai-org--GLM-5"
+    for commit, config in {"aaa": BUILTIN_MODELS["glm-5"], "bbb": BF16}.items():
+        (path := folder / "snapshots" / commit / "config.json").parent.mkdir(parents=True)
+        path.write_text(json.dumps(config))
+        os.utime(path, None if commit == fetched_last else (0, 0))
+    if main:
+        (folder / "refs").mkdir()
+        (folder / "refs/main").write_text(main)
     data = rocm_moe("explain", "zai-org/GLM-5", *FLAGS).json
     assert data["model"] == "zai-org/GLM-5" and operators(data) == WITHOUT_FP8
     cached = folder / "snapshots/bbb/config.json"
@@ -52,12 +47,13 @@ def test_a_built_in_never_stands_in_silently(rocm_moe):
     assert "built-in" not in json.dumps(rocm_moe("explain", "qwen3-30b-a3b", *FLAGS).json)
 
 
-def test_an_id_that_cannot_be_fetched_says_why(rocm_moe):
-    result = rocm_moe("explain", "deepseek-ai/DeepSeek-R1-0528")
-    assert result.status == 2 and "huggingface_hub is not installed" in result.err
+@pytest.mark.parametrize("model", ["deepseek-ai/DeepSeek-R1-0528", "no--such/id.."])
+def test_an_id_that_cannot_be_fetched_says_why(model, rocm_moe):
+    result = rocm_moe("explain", model)
+    assert result.status == 2 and "HF_HUB_OFFLINE is set" in result.err
 
 
-def test_only_the_config_is_fetched_and_then_found_without_the_library(tmp_path):
+def test_only_the_config_is_fetched_and_then_found_offline(tmp_path):
     """With the real huggingface_hub, against a hub of our own on loopback."""
     body, asked = json.dumps(BF16).encode(), set()
 
@@ -82,8 +78,9 @@ def test_only_the_config_is_fetched_and_then_found_without_the_library(tmp_path)
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }
-        for python in [sys.executable], [sys.executable, "-S"]:
-            command = [*python, "-m", "rocm_moe_plugin", "explain", "zai-org/GLM-5", *FLAGS]
+        command = [sys.executable, "-m", "rocm_moe_plugin", "explain", "zai-org/GLM-5", *FLAGS]
+        for offline in "0", "1":
+            environ["HF_HUB_OFFLINE"] = offline
             result = subprocess.run(command, env=environ, capture_output=True, check=True)
             assert operators(json.loads(result.stdout)) == WITHOUT_FP8
         server.shutdown()

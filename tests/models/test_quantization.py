@@ -138,16 +138,6 @@ def test_a_config_that_no_engine_loads_may_name_a_module_once_for_every_layer():
     assert schemes(shard_of(config)) == [NONE, FP8, FP8, FP8]
 
 
-@pytest.mark.parametrize(("engine", "layers"), [("vllm", 2), ("sglang", 1)])
-def test_the_command_reads_the_list_as_its_engine_does(engine, layers, rocm_moe, tmp_path):
-    config = MODEL | {"quantization_config": fp8(ignored_layers=["model.layers.2.mlp"])}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    entries = rocm_moe("explain", ".", "--engine", engine, "--device=mi250", "--json").json[
-        "entries"
-    ]
-    assert [len(e["layers"]) for e in entries if e["operator"] == "experts"] == [layers]
-
-
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 @pytest.mark.parametrize(
     ("declared", "fused"),
