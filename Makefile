@@ -16,10 +16,13 @@ PYTEST := pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder --dura
 KERNEL_TESTS := $(addprefix tests/,kernels formats topk gemm experts block norm_quant amd \
     test_api_edges.py)
 
+QUICK_TESTS := $(addprefix tests/,runtime planning models aiter_tables measure/tune norm_quant \
+    measure/race/test_race.py gemm/linear/test_choose.py test_settings.py test_structure.py)
+
 # Without cached bytecode, each engine process takes a minute longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint environments test test-slow test-sglang test-stacks test-older-vllm \
+.PHONY: demo lint environments test test-quick test-slow test-sglang test-stacks test-older-vllm \
     test-older-sglang test-trained
 
 demo: .venv/.plugin
@@ -32,6 +35,10 @@ lint: .venv/.requirements
 
 test: .venv/.plugin
 	$(BIN)/$(PYTEST) -m "not engine and not slow" $(ARGS)
+
+# The rules, the race and the files: little that runs a kernel, and no engine.
+test-quick: .venv/.plugin
+	$(BIN)/$(PYTEST) -m "not slow" $(QUICK_TESTS) $(ARGS)
 
 # What `test` leaves out: whole vLLM engines, and the builds for gfx90a and Radeons.
 test-slow: .venv/.plugin
@@ -90,7 +97,8 @@ environments: .venv/.requirements .venv-sglang/.requirements $(STACK_ENVIRONMENT
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	echo triton==$(lastword $(subst -, ,$*)) > $(@D)/overrides.txt
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --overrides $(@D)/overrides.txt \
-	    torch==$(firstword $(subst -, ,$*)) triton 'numpy<2.4' pytest pytest-xdist
+	    torch==$(firstword $(subst -, ,$*)) triton 'numpy<2.4' pytest pytest-xdist \
+	    charset-normalizer filelock huggingface-hub packaging psutil
 	touch $@
 
 # Engines find the plugin as a user's would: installed from its wheel.

@@ -256,10 +256,11 @@ def _compile_here(gpu: Device) -> list[dict[str, Any]]:
     def compile_only(function: Any, *args: Any, warmup: bool, **settings: Any) -> None:
         kernel = run(function, *args, warmup=True, **settings)
         settings["programs"] = math.prod(settings.pop("grid"))
-        settings = {k: v for k, v in settings.items() if k not in ("DTYPE", "ACT", "SHARED")}
+        scales = args[1] if args else settings.get("x_scale_ptr", settings.get("h_scale_ptr"))
+        settings = {k: v for k, v in settings.items() if isinstance(v, int | str) or k == "T"}
         settings |= settings.pop("T")._asdict() if "T" in settings else {}
         if "SHUFFLED" in settings:
-            settings["QUANTIZES"] = args[1] is None
+            settings["QUANTIZES"] = scales is None
         compiled.setdefault((kernel.hash, *case.values()), case | _facts(kernel, settings))
 
     with (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
@@ -22,7 +22,7 @@ from .kernel import Buffer, Kernel
 
 GPUS = {gpu.arch: gpu for gpu in (KNOWN_DEVICES["mi300x"], KNOWN_DEVICES["mi355x"])}
 _decode = functools.lru_cache(maxsize=64)(Kernel)
-_run = triton.JITFunction.run
+ORDINARY_RUN = triton.JITFunction.run
 
 
 class AbsentDriver:
@@ -50,20 +50,22 @@ class EmulatedGpu:
 
     def launch(self, function: Any, *args: Any, grid: Any, warmup: bool, **named: Any) -> Any:
         """Stands in for `JITFunction.run`."""
-        build = _run(function, *args, grid=grid, warmup=True, **named)
+        build = ORDINARY_RUN(function, *args, grid=grid, warmup=True, **named)
         if not warmup:
-            self.builds.append(build)
             bound = {name: p.default for name, p in function.signature.parameters.items()}
             bound |= dict(zip(function.arg_names, args, strict=False)) | named
             kinds = build.src.signature
-            _decode(self.edit(build.asm["amdgcn"]), self.device.arch).launch(
+            self.run(
+                build,
                 grid(bound) if callable(grid) else grid,
                 [value for name in kinds for value in _arguments(name, kinds[name], bound[name])],
-                waves=build.metadata.num_warps,
-                lds=build.metadata.shared,
-                seed=self.seed,
             )
         return build
+
+    def run(self, build: Any, grid: Sequence[int], arguments: Sequence[Buffer | float]) -> None:
+        self.builds.append(build)
+        kernel, facts = _decode(self.edit(build.asm["amdgcn"]), self.device.arch), build.metadata
+        kernel.launch(grid, arguments, waves=facts.num_warps, lds=facts.shared, seed=self.seed)
 
 
 def _arguments(name: str, kind: str | tuple[Any, ...], value: Any) -> Iterator[Buffer | float]:

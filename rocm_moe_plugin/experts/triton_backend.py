@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import astuple, replace
-from typing import NamedTuple
+from collections.abc import Hashable
+from dataclasses import astuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -13,10 +14,11 @@ import triton.language as tl
 from ..formats.spec import BLOCK, BPRESHUFFLE, SILU, Activation, blocks
 from ..formats.weight import Weight
 from ..gemm.counters import split_k_counters
-from ..gemm.operands import Constants, as_operand, conversion, kind_of, quantize, weight_arguments
-from ..kernels.launch import compiler_options
+from ..gemm.operands import Constants, Quantizer, as_operand, conversion, kind_of, weight_arguments
+from ..kernels.bound import Bindings, Bound, traits
+from ..kernels.launch import Launch, compiler_options
 from ..kernels.operands import Tile
-from ..kernels.product import WeightKind, tile_constants
+from ..kernels.product import tile_constants
 from ..runtime import device
 from ..runtime.tensors import dense, dtype_name
 from .kernels.activation import ActivationConstants
@@ -30,23 +32,18 @@ from .shared import Pair
 SUM_COLUMNS = 1024
 PREPARE_WARPS = 8
 QUANTIZE_ROWS = 64
+TALLEST_TILE = 256
+
+_bindings = Bindings()
 
 
-class _Settings(NamedTuple):
-    """A launch, and the constants of its kernels."""
+class _Layer(NamedTuple):
+    """A layer's weights. Each pair is for w13 and w2."""
 
-    launch: ExpertsLaunch
-    prepare: Constants
-    gate_up: Constants
-    down: Constants
-
-
-class _Operands(NamedTuple):
-    w13: Stack
-    w2: Stack
-    ids: Ids
-    topk_weights: torch.Tensor
-    out: torch.Tensor
+    routed: Pair
+    shared: Pair | None
+    biases: tuple[torch.Tensor | None, torch.Tensor | None]
+    activation: Activation
 
 
 def fused_experts(
@@ -69,154 +66,121 @@ def fused_experts(
 
     `shared` is an expert that passes `is_one_more_expert`. Its id follows the last routed one's.
     """
-    (tokens, top_k), (experts, hidden, width) = topk_ids.shape, w2.shape
-    if tokens > (step := chunk_tokens(hidden, width, top_k)):
-        for rows in (slice(start, start + step) for start in range(0, tokens, step)):
+    (tokens, top_k), (experts, rows, _), hidden = topk_ids.shape, w13.data.shape, x.shape[1]
+    if tokens > (step := chunk_tokens(hidden, width := rows // 2, top_k)):
+        for part in (slice(start, start + step) for start in range(0, tokens, step)):
             fused_experts(
-                x[rows], None if x_scale is None else x_scale[rows], w13, w2,
-                topk_weights[rows], topk_ids[rows], expert_map, out[rows], launch,
+                x[part], None if x_scale is None else x_scale[part], w13, w2,
+                topk_weights[part], topk_ids[part], expert_map, out[part], launch,
                 activation=activation, w13_bias=w13_bias, w2_bias=w2_bias, shared=shared,
             )  # fmt: skip
         return
 
-    routed = experts if expert_map is None else expert_map.shape[0]
-    sizes = bucket(tokens), experts + bool(shared), routed + bool(shared), hidden, width, top_k
-    kinds = kind_of(w13), kind_of(w2)
-    shared_kinds = (kind_of(shared[0]), kind_of(shared[1])) if shared else kinds
-    settings = _settings(x.device, sizes, kinds, shared_kinds, out.dtype, activation, launch)
-    operands = _Operands(
-        _stack(w13, w13_bias, shared[0] if shared else None, settings.gate_up),
-        _stack(w2, w2_bias, shared[1] if shared else None, settings.down),
-        Ids(dense(topk_ids), _dense(expert_map), routed, experts, routed if shared else None),
-        dense(topk_weights),
-        out,
-    )
-    x, launch = dense(x), settings.launch
-    fp8 = w13.data.dtype if w13.spec.quantizes_inputs and x_scale is None else None
-    fp8 = None if launch.gate_up.quantizes else fp8  # what x has yet to be quantised to
-    if fp8 and (launch.search or launch.gemv):  # there is no sort whose launch could do that
-        (x, x_scale), fp8 = quantize(x, fp8), None
-    if launch.gemv:
-        _run_gemv(
-            x, x_scale, operands, settings, torch.float32 if w2.spec.quantizes_inputs else out.dtype
-        )
-    else:
-        _run_tiles(
-            x, x_scale, operands, settings, fp8, w2.data.dtype if w2.spec.quantizes_inputs else None
+    x, weights, biases = dense(x), dense(topk_weights), (_dense(w13_bias), _dense(w2_bias))
+    known = experts if expert_map is None else expert_map.shape[0]
+    ids = Ids(dense(topk_ids), _dense(expert_map), known, experts, known if shared else None)
+    key = (
+        w13.identity(), w2.identity(), shared and (shared[0].identity(), shared[1].identity()),
+        _place(biases[0]), _place(biases[1]), activation, launch, bucket(tokens), top_k, known,
+        traits(x), traits(x_scale), traits(ids.ptr), traits(ids.map_ptr), traits(weights),
+        traits(out),
+    )  # fmt: skip
+
+    def bind() -> Bound:
+        sizes = bucket(tokens), experts + bool(shared), known + bool(shared), hidden, width, top_k
+        chosen = launch or launch_settings(device.describe(x.device), *sizes, w13.spec, w2.spec)
+        layer = _Layer((w13, w2), shared, biases, activation)
+        return (_Gemv if chosen.gemv else _Tiled)(
+            layer, chosen, sizes, x, x_scale is None, out.dtype
         )
 
-
-def _run_gemv(
-    x: torch.Tensor,
-    x_scale: torch.Tensor | None,
-    operands: _Operands,
-    settings: _Settings,
-    h_dtype: torch.dtype,
-) -> None:
-    (w13, w2, ids, topk_weights, out), (_, _, gate_up, down) = operands, settings
-    (tokens, hidden), picks, width = out.shape, topk_weights.numel(), down["WIDTH"]
-    h = x.new_empty((picks, width), dtype=h_dtype)
-    gate_up_gemv_kernel[(picks, math.ceil(width / gate_up["COLUMNS"]))](
-        as_operand(x, gate_up["T"].NATIVE), x_scale, w13, ids, h, *_strides(x_scale), **gate_up
-    )
-    down_gemv_kernel[(tokens, math.ceil(hidden / down["COLUMNS"]))](
-        h, w2, ids, topk_weights, out, **down
-    )
-
-
-def _run_tiles(
-    x: torch.Tensor,
-    x_scale: torch.Tensor | None,
-    operands: _Operands,
-    settings: _Settings,
-    x_fp8: torch.dtype | None,
-    h_fp8: torch.dtype | None,
-) -> None:
-    """Run the kernels of `kernels.tiled`, quantising x and h to these types, if any."""
-    (w13, w2, ids, topk_weights, out), (launch, prepare, gate_up, down) = operands, settings
-    (tokens, top_k), hidden, width = topk_weights.shape, down["HIDDEN"], down["WIDTH"]
-    picks, experts = tokens * top_k, ids.num_experts + (ids.shared_id is not None)
-    tiles, block_m = launch.tiles(picks, experts), launch.down.block_m
-    table = x.new_empty(tiles, dtype=torch.int32), x.new_empty(tiles * block_m, dtype=torch.int32)
-    if not launch.search:
-        x, x_scale = _prepare(x, x_scale, x_fp8, ids, table, picks, prepare)
-
-    programs, splits = tiles * launch.column_blocks(width), launch.gate_up.splits
-    h = as_operand(
-        x.new_empty((tiles * block_m, width), dtype=h_fp8 or out.dtype), down["T"].NATIVE
-    )
-    h_scale = x.new_empty(programs * block_m, dtype=torch.float32) if h_fp8 else None
-    partials = counters = None
-    if splits:
-        size = programs * 2 * splits * block_m * launch.gate_up.block_n
-        partials = x.new_empty(size, dtype=torch.float32)
-        counters = None if launch.gate_up.sums_apart else split_k_counters(programs, partials)
-    x = as_operand(x, gate_up["T"].NATIVE)
-    arguments = x, x_scale, w13, h, h_scale, ids, *table, partials, counters, picks, hidden
-    strides = _strides(x_scale)
-    gate_up_kernel[(programs, 2 * splits or 1)](*arguments, *strides, SUMS=False, **gate_up)
-    if splits and counters is None:
-        gate_up_kernel[(programs,)](*arguments, *strides, SUMS=True, **gate_up)
-
-    y = out.new_empty((picks, hidden))
-    down_kernel[(tiles * math.ceil(hidden / (launch.down.block_n * launch.run)),)](
-        h, h_scale, w2, ids, topk_weights, y, *table, **down
-    )
-    sum_picks_kernel[(tokens, math.ceil(hidden / SUM_COLUMNS))](
-        y, out, ids, picks, HIDDEN=hidden, TOP_K=top_k, BLOCK=SUM_COLUMNS
-    )
-
-
-def _prepare(
-    x: torch.Tensor,
-    x_scale: torch.Tensor | None,
-    fp8: torch.dtype | None,
-    ids: Ids,
-    table: tuple[torch.Tensor, torch.Tensor],
-    picks: int,
-    constants: Constants,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Fill the tile table, and return x and its scales, quantised to `fp8` if that is given."""
-    (tokens, hidden), tiles = x.shape, len(table[0])
-    programs = chunks = math.ceil(picks / constants["CHUNK"])
-    scratch = (table[0].new_empty(chunks * constants[side]) for side in ("BLOCK_E", "CHUNK"))
-    operands, source = (ids, Sort(*table, *scratch), picks, tiles, tokens), None
-    if not constants["RANKS"]:
-        first_pass = constants | {"RANKS": True, "PLACES": False}
-        prepare_kernel[(chunks,)](None, None, None, *operands, **first_pass)
-    if fp8:
-        source, x = x, x.new_empty(x.shape, dtype=fp8)
-        x_scale = x.new_empty((tokens, blocks(hidden)), dtype=torch.float32)
-        programs += math.ceil(tokens / QUANTIZE_ROWS) * blocks(hidden)
-    prepare_kernel[(programs,)](
-        source, as_operand(x, constants["NATIVE"]), x_scale, *operands, **constants
-    )
-    return x, x_scale
+    # A search gives each pick a tile, and a sort pads each expert's picks to whole tiles.
+    tile_rows = tokens * top_k + TALLEST_TILE * max(experts + 1, min(tokens * top_k, 1024))
+    largest = max(tokens * top_k * hidden, tile_rows * width) * out.itemsize
+    _bindings.call(key, largest, bind, x, x_scale, ids, weights, out)
 
 
 def _dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if tensor is None else dense(tensor)
 
 
-def _strides(scale: torch.Tensor | None) -> tuple[int, ...]:
-    return (0, 0) if scale is None else scale.stride()
+def _place(tensor: torch.Tensor | None) -> Hashable:
+    return None if tensor is None else (tensor.data_ptr(), traits(tensor))
 
 
-def _stack(
-    weight: Weight, bias: torch.Tensor | None, shared: Weight | None, constants: Constants
-) -> Stack:
-    routed = weight_arguments(weight, constants["T"])
-    fields = *routed[:5], *map(_constexpr, routed[5:]), _dense(bias)
-    stack = Stack(*fields)
-    if shared is None:
-        return stack
-    data, parts = shared.data, shared.parts()
-    return stack._replace(
-        shared_ptr=data.view(stack.ptr.dtype),
-        shared_scale_ptr=parts["scale"],
-        shared_global_scale_ptr=parts.get("global_scale"),
-        shared_stride=None if shared.spec.is_packed else data.stride(0),
-    )
+class _Experts(Bound):
+    """What both ways of running the experts fix: the weights, and the two GEMMs' constants."""
+
+    def __init__(
+        self,
+        layer: _Layer,
+        launch: ExpertsLaunch,
+        sizes: tuple[int, ...],
+        x: torch.Tensor,
+        is_16_bit: bool,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        (w13, w2), self._gpu, self._launch = layer.routed, device.describe(x.device), launch
+        self._bucket, self._experts, _, self._hidden, self._width, self._top_k = sizes
+        aligned = self._width % BLOCK == 0
+        first = tile_constants(self._gpu, launch.gate_up, kind_of(w13), aligned=aligned)
+        second = tile_constants(self._gpu, launch.down, kind_of(w2))
+        if not w13.spec.quantizes_inputs:  # only the quantising of h reads these
+            first = first._replace(FP8=second.FP8, NATIVE=second.NATIVE)
+        self._native = first.NATIVE
+        gate_up = self._gemm(layer, 0, first, launch.gate_up)
+        gate_up |= {"TOP_K": self._top_k, "DTYPE": getattr(tl, dtype_name(dtype))}
+        gate_up["ACT"] = ActivationConstants(*astuple(layer.activation))
+
+        # x is quantised by gate_up itself, by the sort's launch, or by a launch of its own.
+        unquantized = is_16_bit and w13.spec.quantizes_inputs and not launch.gate_up.quantizes
+        self._fp8 = w13.data.dtype if unquantized else None
+        self._quantize = None
+        if self._fp8 and (launch.search or launch.gemv):
+            self._quantize = Quantizer(self, x, self._hidden, self._fp8)
+        self._bind(layer, gate_up, self._gemm(layer, 1, second, launch.down), dtype)
+
+    def _bind(self, layer: _Layer, gate_up: Constants, down: Constants, dtype: torch.dtype) -> None:
+        raise NotImplementedError
+
+    def _gemm(self, layer: _Layer, index: int, tile: Tile, launch: Launch) -> Constants:
+        """Return the fixed arguments of the GEMM on w13 (index 0) or on w2."""
+        weight, shared = layer.routed[index], layer.shared and layer.shared[index]
+        tile = tile._replace(SMALL_SCALES=tile.SMALL_SCALES and (shared or weight).small_scales)
+        routed = weight_arguments(weight, tile)
+        own = {part.data_ptr() for part in weight.parts().values()}
+        self.holds_copies |= any(t is not None and t.data_ptr() not in own for t in routed[:3])
+        stack = Stack(*(*routed[:5], *map(_constexpr, routed[5:]), layer.biases[index]))
+        if shared:
+            stack = stack._replace(
+                shared_ptr=shared.data.view(stack.ptr.dtype),
+                shared_scale_ptr=shared.parts()["scale"],
+                shared_global_scale_ptr=shared.parts().get("global_scale"),
+                shared_stride=None if shared.spec.is_packed else shared.data.stride(0),
+            )
+        fixed = {"w": stack, "HIDDEN": self._hidden, "WIDTH": self._width, "T": tile}
+        fixed["SHARED"] = tile._replace(SHUFFLED=(shared or weight).layout == BPRESHUFFLE)
+        return fixed | compiler_options(self._gpu, launch)
+
+    def _input_buffers(self, tokens: int, dtype: torch.dtype) -> tuple[tuple[int, Any], ...]:
+        """Return the buffers for x in FP8 and for its scales, which are empty if not needed."""
+        rows = tokens if self._fp8 else 0
+        return (rows * self._hidden, dtype), (rows * blocks(self._hidden), torch.float32)
+
+    def _input(self, x: torch.Tensor, x_scale: Any, q: Any, q_scale: Any) -> tuple[Any, ...]:
+        """Return gate_up's x, its scales and their two strides, once the sort has run."""
+        if q is None:
+            strides = (0, 0) if x_scale is None else x_scale.stride()
+            return as_operand(x, self._native), x_scale, *strides
+        strides = blocks(self._hidden), 1
+        if self._quantize:
+            self._quantize(x, q, q_scale, x.shape[0], *strides)
+        return (
+            (q if isinstance(q, int) or not self._native else q.view(self._fp8)),
+            q_scale,
+            *strides,
+        )
 
 
 @functools.cache
@@ -225,60 +189,113 @@ def _constexpr(stride: int) -> tl.constexpr:
     return tl.constexpr(stride)
 
 
-@functools.cache
-def _settings(
-    where: torch.device,
-    sizes: tuple[int, int, int, int, int, int],
-    kinds: tuple[WeightKind, WeightKind],
-    shared_kinds: tuple[WeightKind, WeightKind],
-    dtype: torch.dtype,
-    activation: Activation,
-    launch: ExpertsLaunch | None,
-) -> _Settings:
-    tokens, experts, _, hidden, width, top_k = sizes
-    gpu, (w13, w2) = device.describe(where), kinds
-    launch = launch or launch_settings(gpu, *sizes, w13.spec, w2.spec)
-    first = tile_constants(gpu, launch.gate_up, w13, aligned=width % BLOCK == 0)
-    second = tile_constants(gpu, launch.down, w2)
-    if not w13.spec.quantizes_inputs:  # only the quantising of h reads these
-        first = first._replace(FP8=second.FP8, NATIVE=second.NATIVE)
-    gate_up, down = (
-        {"HIDDEN": hidden, "WIDTH": width} | _tiles(tile, shared) | compiler_options(gpu, own)
-        for tile, shared, own in zip(
-            (first, second), shared_kinds, (launch.gate_up, launch.down), strict=True
-        )
-    )
-    gate_up |= {"TOP_K": top_k, "DTYPE": getattr(tl, dtype_name(dtype))}
-    gate_up["ACT"] = ActivationConstants(*astuple(activation))
-    if launch.gemv:
-        chunks = launch.gate_up.splits
-        gate_up |= _columns(gemv_columns(launch.gate_up, 2 * chunks, w13.spec))
-        down |= _columns(gemv_columns(launch.down, top_k, w2.spec))
-        return _Settings(launch, {}, gate_up | {"CHUNKS": chunks}, down | {"TOP_K": top_k})
+class _Gemv(_Experts):
+    """The kernels of `kernels.gemv`."""
 
-    gate_up |= {"SEARCH": launch.search, "SPLITS": launch.gate_up.splits}
-    if second.FORMAT == "block":  # its loop masks no rows, so no tile may lie past the edge
-        launch = replace(launch, run=math.gcd(launch.run, math.ceil(hidden / launch.down.block_n)))
-    chunk = 512 if tokens * top_k <= 1 << 14 else 2048  # each program reads every chunk's counts
-    prepare = conversion(gpu, getattr(torch, w13.dtype)) | {
-        "HIDDEN": hidden,
-        "QUANTIZE_ROWS": QUANTIZE_ROWS,
-        "RANKS": tokens * top_k <= chunk,
-        "PLACES": True,
-        "BLOCK_M": launch.down.block_m,
-        "BLOCK_E": 1 << (experts - 1).bit_length(),
-        "CHUNK": chunk,
-        "CDNA": gpu.is_cdna,
-        "num_warps": PREPARE_WARPS,
-    }
-    return _Settings(launch, prepare, gate_up, down | {"RUN": launch.run})
+    def _bind(self, layer: _Layer, gate_up: Constants, down: Constants, dtype: torch.dtype) -> None:
+        launch, (w13, w2) = self._launch, layer.routed
+        gate_up |= _columns(gemv_columns(launch.gate_up, 2 * launch.gate_up.splits, w13.spec))
+        down |= _columns(gemv_columns(launch.down, self._top_k, w2.spec))
+        self._gate_up = self.kernel(gate_up_gemv_kernel, CHUNKS=launch.gate_up.splits, **gate_up)
+        self._down = self.kernel(down_gemv_kernel, TOP_K=self._top_k, **down)
+        self._h_dtype = torch.float32 if w2.spec.quantizes_inputs else dtype
+        self._q_dtype = self._quantize.dtype if self._quantize else torch.uint8
+        self._programs = -(-self._width // gate_up["COLUMNS"]), -(-self._hidden // down["COLUMNS"])
 
-
-def _tiles(tile: Tile, shared: WeightKind) -> Constants:
-    """Return a GEMM's constants for the routed experts and for the shared one."""
-    tile = tile._replace(SMALL_SCALES=tile.SMALL_SCALES and shared.small_scales)
-    return {"T": tile, "SHARED": tile._replace(SHUFFLED=shared.layout == BPRESHUFFLE)}
+    def __call__(
+        self, x: torch.Tensor, x_scale: Any, ids: Ids, weights: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        picks = (tokens := x.shape[0]) * self._top_k
+        inputs = self._input_buffers(tokens, self._q_dtype)
+        _owner, q, q_scale, h = self.scratch(out, *inputs, (picks * self._width, self._h_dtype))
+        x, x_scale, *strides = self._input(x, x_scale, q, q_scale)
+        self._gate_up(picks, self._programs[0], x, x_scale, ids, h, *strides)
+        self._down(tokens, self._programs[1], h, ids, weights, out)
 
 
 def _columns(count: int) -> Constants:
     return {"COLUMNS": count, "BLOCK_COLUMNS": 1 << (count - 1).bit_length()}
+
+
+class _Tiled(_Experts):
+    """The kernels of `kernels.tiled`."""
+
+    def _bind(self, layer: _Layer, gate_up: Constants, down: Constants, dtype: torch.dtype) -> None:
+        launch, hidden, (w13, w2) = self._launch, self._hidden, layer.routed
+        constants = conversion(self._gpu, w13.data.dtype)
+        self._q_dtype = w13.data.dtype if constants["NATIVE"] else torch.uint8
+        self._chunk = self._block_e = 0
+        if not launch.search:
+            self._bind_sort(constants)
+
+        gate_up |= {"x_stride": hidden, "SEARCH": launch.search, "SPLITS": launch.gate_up.splits}
+        self._gate_up = self.kernel(gate_up_kernel, SUMS=False, **gate_up)
+        if launch.gate_up.splits and launch.gate_up.sums_apart:
+            self._sum_parts = self.kernel(gate_up_kernel, SUMS=True, **gate_up)
+        self._h_is_fp8, self._h_dtype = w2.spec.quantizes_inputs, dtype
+        if self._h_is_fp8:
+            self._h_dtype = w2.data.dtype if down["T"].NATIVE else torch.uint8
+
+        run, columns = launch.run, math.ceil(hidden / launch.down.block_n)
+        if down["T"].FORMAT == "block":  # its loop masks no rows, so no tile may lie past the edge
+            run = math.gcd(run, columns)
+        self._down, self._runs = self.kernel(down_kernel, RUN=run, **down), math.ceil(columns / run)
+        self._sum = self.kernel(
+            sum_picks_kernel, HIDDEN=hidden, TOP_K=self._top_k, BLOCK=SUM_COLUMNS
+        )
+
+    def _bind_sort(self, conversion: Constants) -> None:
+        picks = self._bucket * self._top_k
+        self._chunk = 512 if picks <= 1 << 14 else 2048  # each program reads every chunk's counts
+        self._block_e = 1 << (self._experts - 1).bit_length()
+        prepare = functools.partial(
+            self.kernel,
+            prepare_kernel,
+            HIDDEN=self._hidden,
+            QUANTIZE_ROWS=QUANTIZE_ROWS,
+            BLOCK_M=self._launch.down.block_m,
+            BLOCK_E=self._block_e,
+            CHUNK=self._chunk,
+            CDNA=self._gpu.is_cdna,
+            num_warps=PREPARE_WARPS,
+            **conversion,
+        )
+        self._rank = prepare(RANKS=True, PLACES=False) if picks > self._chunk else None
+        self._place = prepare(RANKS=not self._rank, PLACES=True)
+
+    def __call__(
+        self, x: torch.Tensor, x_scale: Any, ids: Ids, weights: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        launch, hidden, int32, fp32 = self._launch, self._hidden, torch.int32, torch.float32
+        picks, splits = (tokens := x.shape[0]) * self._top_k, launch.gate_up.splits
+        tiles, block_m = launch.tiles(picks, self._experts), launch.down.block_m
+        programs = tiles * launch.column_blocks(self._width)
+        chunks = -(-picks // self._chunk) if self._chunk else 0
+        _owner, q, q_scale, *sort, h, h_scale, partials, y = self.scratch(
+            out,
+            *self._input_buffers(tokens, self._q_dtype),
+            (tiles, int32),
+            (tiles * block_m, int32),
+            (chunks * self._block_e, int32),
+            (chunks * self._chunk, int32),
+            (tiles * block_m * self._width, self._h_dtype),
+            (programs * block_m * self._h_is_fp8, fp32),
+            (programs * 2 * splits * block_m * launch.gate_up.block_n, fp32),
+            (picks * hidden, out.dtype),
+        )
+        if chunks:
+            operands = ids, Sort(*sort), picks, tiles, tokens
+            if self._rank:
+                self._rank(chunks, 1, None, None, None, *operands)
+            quantizing = 0 if q is None else -(-tokens // QUANTIZE_ROWS) * blocks(hidden)
+            self._place(chunks + quantizing, 1, x if quantizing else None, q, q_scale, *operands)
+
+        x, x_scale, *strides = self._input(x, x_scale, q, q_scale)
+        counts = splits and not launch.gate_up.sums_apart
+        counters, table = split_k_counters(programs, partials, out) if counts else None, sort[:2]
+        arguments = x, x_scale, h, h_scale, ids, *table, partials, counters, picks, *strides
+        self._gate_up(programs, 2 * splits or 1, *arguments)
+        if splits and not counts:
+            self._sum_parts(programs, 1, *arguments)
+        self._down(tiles * self._runs, 1, h, h_scale, ids, weights, y, *table)
+        self._sum(tokens, -(-hidden // SUM_COLUMNS), y, out, ids, picks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, ClassVar, TypeVar
@@ -63,6 +63,12 @@ class Weight(ABC):
         """Return the tensors by name, without an optional one that is absent."""
         found = {name: getattr(self, name) for name in self.spec.parts}
         return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+    def identity(self) -> Hashable:
+        """Return a key that is equal for views of the same bytes as the same kind of weight."""
+        parts = [getattr(self, name) for name in self.DTYPES]
+        places = [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in parts if t is not None]
+        return self.spec.name, self.layout, self.small_scales, *places
 
     def check(self, name: str) -> None:
         """Raise unless the fields fit one another, as those of a hand-built weight may not."""

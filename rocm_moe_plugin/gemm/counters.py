@@ -43,13 +43,17 @@ _reserves: dict[torch.device, Reserve] = {}
 _lock = threading.Lock()
 
 
-def split_k_counters(tiles: int, partials: torch.Tensor) -> torch.Tensor:
-    """Return at least `tiles` int32 zeros, for the launch that writes `partials`."""
-    where, zeros = partials.device, None
+def split_k_counters(tiles: int, partials: torch.Tensor | int, like: torch.Tensor) -> torch.Tensor:
+    """Return at least `tiles` int32 zeros, for a launch on the device of `like`.
+
+    `partials` is the tensor that it writes its partial sums to, or that tensor's address.
+    """
+    where, zeros = like.device, None
     if where.type == "cuda" and tiles <= MAX_COUNTERS:
+        address = partials if isinstance(partials, int) else partials.data_ptr()
         with _lock:
-            zeros = _reserved(where, tiles, partials.data_ptr())
-    return partials.new_zeros(tiles, dtype=torch.int32) if zeros is None else zeros
+            zeros = _reserved(where, tiles, address)
+    return like.new_zeros(tiles, dtype=torch.int32) if zeros is None else zeros
 
 
 def _reserved(where: torch.device, tiles: int, address: int) -> torch.Tensor | None:

@@ -9,6 +9,7 @@ import torch
 
 from ..formats.spec import PLAIN, blocks
 from ..formats.weight import Weight
+from ..kernels.bound import Bindings, Bound, traits
 from ..kernels.operands import Tile
 from ..kernels.product import WeightKind
 from ..kernels.quantize import quantize_kernel
@@ -19,6 +20,7 @@ Constants = dict[str, Any]
 MAX_ROW_STRIDE = 1 << 21
 
 QUANTIZE_ROWS = 16
+_bindings = Bindings()
 
 
 def kind_of(weight: Weight) -> WeightKind:
@@ -73,15 +75,40 @@ def quantize(
     strides = (1, m) if column_major else (blocks(k), 1)
     scale = x.new_empty_strided((m, blocks(k)), strides, dtype=torch.float32)
     if m and k:
-        constants = _quantize_constants(x.device, dtype, gated)
-        target, programs = as_operand(q, constants["NATIVE"]), -(-m // QUANTIZE_ROWS) * blocks(k)
-        quantize_kernel[(programs,)](x, target, scale, m, k, x.stride(0), *strides, **constants)
+        key = x.get_device(), k, x.stride(0), dtype, gated, traits(x)
+        bind = functools.partial(_Quantize, x, k, dtype, gated)
+        _bindings.call(key, 4 * m * k, bind, x, q, scale, m, *strides)
     return q, scale
 
 
-@functools.cache
-def _quantize_constants(where: torch.device, dtype: torch.dtype, gated: bool) -> dict[str, object]:
-    return conversion(device.describe(where), dtype) | {"GATED": gated, "BLOCK_M": QUANTIZE_ROWS}
+class _Quantize(Bound):
+    def __init__(self, x: torch.Tensor, k: int, dtype: torch.dtype, gated: bool) -> None:
+        super().__init__()
+        self._quantize = Quantizer(self, x, k, dtype, gated=gated)
+
+    def __call__(self, x: torch.Tensor, q: torch.Tensor, *rest: Any) -> None:
+        self._quantize(x, as_operand(q, self._quantize.dtype != torch.uint8), *rest)
+
+
+class Quantizer:
+    """The quantiser's launch as a part of a bound call, for rows of K values like those of x."""
+
+    def __init__(
+        self, bound: Bound, x: torch.Tensor, k: int, dtype: torch.dtype, *, gated: bool = False
+    ) -> None:
+        constants = conversion(device.describe(x.device), dtype)
+        self.dtype, self.blocks = dtype if constants["NATIVE"] else torch.uint8, blocks(k)
+        self._kernel = bound.kernel(
+            quantize_kernel,
+            K=k,
+            x_stride=x.stride(0),
+            GATED=gated,
+            BLOCK_M=QUANTIZE_ROWS,
+            **constants,
+        )
+
+    def __call__(self, x: torch.Tensor, q: Any, scale: Any, m: int, *scale_strides: int) -> None:
+        self._kernel(-(-m // QUANTIZE_ROWS) * self.blocks, 1, x, q, scale, m, *scale_strides)
 
 
 @functools.cache

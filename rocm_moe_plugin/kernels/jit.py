@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
+import triton.language as tl
 from triton._C.libtriton import llvm
 
 from ..runtime.libraries import triton_interprets
@@ -28,8 +29,11 @@ class Kernel(triton.JITFunction):
             _hash_helpers(self)
         return super().cache_key
 
-    def _do_compile(self, *args: Any, **kwargs: Any) -> Any:
-        build = super()._do_compile(*args, **kwargs)
+    def _do_compile(
+        self, key: str, signature: Any, device: Any, constants: dict[Any, Any], *rest: Any
+    ) -> Any:
+        constants = {path: _with_constant_fields(value) for path, value in constants.items()}
+        build = super()._do_compile(key, signature, device, constants, *rest)
         if build is not None and (assembly := build.asm.get("amdgcn")):
             mended = add_missing_waits(assembly)
             if mended != assembly:
@@ -82,3 +86,8 @@ def _hash_helpers(function: Any) -> None:
         if isinstance(helper, triton.JITFunction) and helper is not function and not helper.hash:
             _hash_helpers(helper)
             _ = helper.cache_key
+
+
+def _with_constant_fields(value: Any) -> Any:
+    """Return a record with each field a constexpr, as Triton 3.8 reads it. Retired by that."""
+    return value._make(map(tl.constexpr, value)) if hasattr(value, "_make") else value

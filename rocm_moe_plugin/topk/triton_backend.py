@@ -6,6 +6,7 @@ import functools
 
 import torch
 
+from ..kernels.bound import Bindings, Bound, traits
 from ..runtime import device
 from ..runtime.tensors import dense_rows
 from .dispatch import empty_outputs
@@ -13,6 +14,7 @@ from .kernels import select_experts_kernel
 from .problem import Routing
 
 PROGRAMS_PER_CU = 64  # past this, starting a program costs more than looping in one
+_bindings = Bindings()
 
 
 def select_experts(
@@ -24,25 +26,35 @@ def select_experts(
     """Route logits [T, E], or the sums of their dense fp32 parts [T, parts, E]."""
     logits, parts = (dense_rows(logits), 1) if logits.dim() == 2 else (logits, logits.shape[1])
     weights, ids = empty_outputs(logits, routing.columns)
-    tokens = logits.shape[0]
-    programs = min(tokens, PROGRAMS_PER_CU * device.describe(logits.device).compute_units)
-    select_experts_kernel[(programs,)](
-        logits,
-        None if bias is None else bias.contiguous(),
-        None if padding is None else padding.contiguous(),
-        weights,
-        ids,
-        tokens,
-        logits.stride(0),
-        routing.scale,
-        routing.shared_weight,
-        parts,
-        **_constants(routing),
-    )
+    bias = None if bias is None else bias.contiguous()
+    padding = None if padding is None else padding.contiguous()
+    key = (
+        logits.get_device(), routing, parts, logits.stride(0),
+        traits(logits), traits(bias), traits(padding),
+    )  # fmt: skip
+    bind, tokens = functools.partial(_Router, logits, parts, routing), logits.shape[0]
+    operands = logits, bias, padding, weights, ids
+    _bindings.call(key, 4 * tokens * routing.columns, bind, operands, tokens)
     return weights, ids
 
 
-@functools.lru_cache(maxsize=256)
+class _Router(Bound):
+    def __init__(self, logits: torch.Tensor, parts: int, routing: Routing) -> None:
+        super().__init__()
+        self._programs = PROGRAMS_PER_CU * device.describe(logits.device).compute_units
+        self._kernel = self.kernel(
+            select_experts_kernel,
+            token_stride=logits.stride(0),
+            scale=routing.scale,
+            shared_weight=routing.shared_weight,
+            PARTS=parts,
+            **_constants(routing),
+        )
+
+    def __call__(self, operands: tuple[torch.Tensor | None, ...], tokens: int) -> None:
+        self._kernel(min(tokens, self._programs), 1, *operands, tokens)
+
+
 def _constants(routing: Routing) -> dict[str, object]:
     return {
         "GROUPS": routing.num_groups,

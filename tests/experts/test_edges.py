@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rocm_moe_plugin import grouped_gemm, prepare_channel_weight, prepare_int4_weight
+from rocm_moe_plugin.formats.weight import unflatten
 from testing.formats import Layer, make_weight
 from testing.launches import launches
 from testing.machines import MI300X
@@ -49,7 +50,7 @@ def test_hand_built_weights_with_any_strides(kind):
     tensors, options = weight.flatten()
     for dim, stride in (1, 3 * 64 + 1), (2, 3 * 32):
         others = [spread(tensor, 0, 2 * tensor[0].numel()) for tensor in tensors[1:]]
-        odd = weight.unflatten(weight.spec, [spread(weight.data, dim, stride), *others], options)
+        odd = unflatten(weight.spec.name, [spread(weight.data, dim, stride), *others], options)
         assert torch.equal(grouped(odd), grouped(weight))
 
 

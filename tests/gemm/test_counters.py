@@ -25,14 +25,10 @@ def gpu(monkeypatch):
         active = SimpleNamespace(get_current_stream=lambda index: stream)
         monkeypatch.setattr(split_k, "driver", SimpleNamespace(active=active))
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: bool(captured_at))
-        partials = SimpleNamespace(
-            device=torch.device("cuda", 0),
-            data_ptr=lambda: captured_at,
-            new_zeros=state.zeros.new_zeros,
-        )
-        counters = split_k.split_k_counters(tiles, partials)
+        like = SimpleNamespace(device=torch.device("cuda", 0), new_zeros=state.zeros.new_zeros)
+        counters = split_k.split_k_counters(tiles, captured_at or 0, like)
         assert len(counters) >= tiles and not counters.any() and counters.data_ptr() % 16 == 0
-        return counters.storage_offset() if split_k._base is state.zeros else None
+        return counters.storage_offset() if counters._base is state.zeros else None
 
     monkeypatch.setattr(split_k, "_reserves", {})
     monkeypatch.setattr(split_k, "_allocate_reserve", allocate)

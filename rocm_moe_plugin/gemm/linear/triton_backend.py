@@ -1,21 +1,27 @@
-"""Launching our Triton quantiser and GEMM."""
+"""Launching our Triton GEMM."""
 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 
 from ...formats.block_fp8 import BlockScaleWeight
 from ...formats.spec import BLOCK_FP8, BPRESHUFFLE
+from ...kernels.bound import Bindings, Bound, traits
 from ...kernels.launch import Launch, compiler_options
 from ...kernels.product import WeightKind, tile_constants
 from ...runtime import device
 from ...runtime.tensors import dense_rows, dtype_name
 from ..counters import split_k_counters
-from ..operands import Constants, as_operand, quantize
+from ..operands import Quantizer, as_operand, quantize
 from .kernels import blockscale_linear_kernel, linear_gemv_kernel
 from .launch import bucket, launch_settings
+
+__all__ = ["blockscale_linear", "quantize"]
+
+_bindings = Bindings()
 
 
 def blockscale_linear(
@@ -26,59 +32,68 @@ def blockscale_linear(
     out_dtype: torch.dtype,
     launch: Launch | None = None,
 ) -> torch.Tensor:
-    w, where = weight.data, x.device
+    x, w, bias = dense_rows(x), weight.data, None if bias is None else bias.contiguous()
     m, (n, k) = x.shape[0], w.shape
-    launch, constants = _linear_constants(
-        where, bucket(m), n, k, w.dtype, weight.layout, x_scale is not None, launch
-    )
-    if x_scale is None and not launch.quantizes:
-        x, x_scale = quantize(x, w.dtype, column_major=True)
-    else:
-        x = dense_rows(x)
-    x, w = (as_operand(each, constants["T"].NATIVE) for each in (x, w))
-
+    key = (
+        x.get_device(), bucket(m), n, k, x.stride(0), w.stride(0), weight.layout, out_dtype, launch,
+        traits(x), traits(x_scale), traits(w), traits(weight.scale), traits(bias),
+    )  # fmt: skip
+    bind = functools.partial(_Linear, x, x_scale is not None, weight, launch)
     y = x.new_empty((m, n), dtype=out_dtype)
-    operands = x, x_scale, w, weight.scale, None if bias is None else bias.contiguous(), y
-    strides = x.stride(0), *((0, 0) if x_scale is None else x_scale.stride()), w.stride(0)
-    if launch.gemv:
-        programs = -(-n // (launch.block_n // launch.splits))
-        linear_gemv_kernel[(programs, m)](*operands, n, *strides, **constants)
-        return y
-
-    tiles = launch.tiles(m, n)
-    partials = counters = None
-    if launch.splits > 1:
-        size = tiles * launch.splits * launch.block_m * launch.block_n
-        partials = x.new_empty(size, dtype=torch.float32)
-        counters = None if launch.sums_apart else split_k_counters(tiles, partials)
-    arguments = *operands, partials, counters, m, n, k, *strides
-    blockscale_linear_kernel[(tiles, launch.splits)](*arguments, SUMS=False, **constants)
-    if partials is not None and counters is None:
-        blockscale_linear_kernel[(tiles,)](*arguments, SUMS=True, **constants)
+    _bindings.call(key, 4 * m * max(n, k), bind, x, x_scale, w, weight.scale, bias, y, m)
     return y
 
 
-@functools.cache
-def _linear_constants(
-    where: torch.device,
-    m: int,
-    n: int,
-    k: int,
-    dtype: torch.dtype,
-    layout: str,
-    quantized: bool,
-    launch: Launch | None,
-) -> tuple[Launch, Constants]:
-    gpu, shuffled = device.describe(where), layout == BPRESHUFFLE
-    launch = launch or launch_settings(gpu, m, n, k, shuffled=shuffled, quantized=quantized)
-    tile = tile_constants(gpu, launch, WeightKind(BLOCK_FP8, dtype_name(dtype), layout))
-    constants = {"T": tile, **compiler_options(gpu, launch)}
-    if launch.gemv:
-        columns = 1 << (launch.block_n // launch.splits - 1).bit_length()
-        return launch, constants | {"K": k, "CHUNKS": launch.splits, "BLOCK_COLUMNS": columns}
-    return launch, constants | {
-        "RAGGED_K": k % launch.block_k != 0,
-        "SPLITS": launch.splits,
-        "GROUP_M": launch.group_m,
-        "NUM_XCDS": gpu.num_xcds,
-    }
+class _Linear(Bound):
+    """A linear for one bucket of batch sizes: a quantiser if it needs one, the GEMM, and a sum."""
+
+    def __init__(
+        self, x: torch.Tensor, quantized: bool, weight: BlockScaleWeight, launch: Launch | None
+    ) -> None:
+        super().__init__()
+        gpu, (n, k), fp8 = device.describe(x.device), weight.data.shape, weight.data.dtype
+        options = {"shuffled": weight.layout == BPRESHUFFLE, "quantized": quantized}
+        launch = launch or launch_settings(gpu, bucket(len(x)), n, k, **options)
+        tile = tile_constants(gpu, launch, WeightKind(BLOCK_FP8, dtype_name(fp8), weight.layout))
+        self._launch, self._native, self._n, self._k = launch, tile.NATIVE, n, k
+        self._quantize = None if quantized or launch.quantizes else Quantizer(self, x, k, fp8)
+
+        fixed = {"N": n, "K": k, "T": tile, **compiler_options(gpu, launch)}
+        fixed |= {"x_stride": k if self._quantize else x.stride(0)}
+        fixed |= {"w_stride": weight.data.stride(0)}
+        if launch.gemv:
+            columns = 1 << (launch.block_n // launch.splits - 1).bit_length()
+            fixed |= {"CHUNKS": launch.splits, "BLOCK_COLUMNS": columns}
+            self._gemm = self.kernel(linear_gemv_kernel, **fixed)
+            return
+        fixed |= {"RAGGED_K": k % launch.block_k != 0, "SPLITS": launch.splits}
+        fixed |= {"GROUP_M": launch.group_m, "NUM_XCDS": gpu.num_xcds}
+        self._gemm = self.kernel(blockscale_linear_kernel, SUMS=False, **fixed)
+        if launch.splits > 1 and launch.sums_apart:
+            self._sum = self.kernel(blockscale_linear_kernel, SUMS=True, **fixed)
+
+    def __call__(self, x: Any, x_scale: Any, w: torch.Tensor, *rest: Any) -> None:
+        (w_scale, bias, y, m), launch, quantize = rest, self._launch, self._quantize
+        if quantize:
+            buffers = (m * self._k, quantize.dtype), (m * quantize.blocks, torch.float32)
+            _owner, q, x_scale = self.scratch(y, *buffers)
+            quantize(x, q, x_scale, m, *(strides := (1, m)))
+            x = q if isinstance(q, int) or not self._native else q.view(w.dtype)
+        else:
+            x, strides = (
+                as_operand(x, self._native),
+                (0, 0) if x_scale is None else x_scale.stride(),
+            )
+        operands = x, x_scale, as_operand(w, self._native), w_scale, bias, y
+        if launch.gemv:
+            self._gemm(-(-self._n // (launch.block_n // launch.splits)), m, *operands, *strides)
+            return
+
+        tiles, partials, counters = launch.tiles(m, self._n), None, None
+        if launch.splits > 1:
+            size = tiles * launch.splits * launch.block_m * launch.block_n
+            _parts_owner, partials = self.scratch(y, (size, torch.float32))
+            counters = None if launch.sums_apart else split_k_counters(tiles, partials, y)
+        self._gemm(tiles, launch.splits, *operands, partials, counters, m, *strides)
+        if partials is not None and counters is None:
+            self._sum(tiles, 1, *operands, partials, None, m, *strides)
