@@ -32,6 +32,7 @@ from rocm_moe_plugin import (
     ChannelScaleWeight,
     prepare_fp4_weight,
     prepare_int4_weight,
+    prepare_mxfp8_weight,
     prepare_weight,
 )
 from rocm_moe_plugin.block.dispatch import MoeWeights, run_moe
@@ -62,6 +63,11 @@ WIDE_LOAD = r"(?:buffer|global)_load_\w*(?:dwordx4|b128)"
 NON_TEMPORAL_LOAD = r"load_(?:lds_)?dwordx4 .* nt\b"
 # Cache write-backs and invalidations, atomics, and full waits for memory.
 FENCE = r"(?:buffer|global)_(?:wb|inv|gl\d_inv)\w*(?: sc1)?|atomic_add|vmcnt\(0\)"
+# What follows a kernel's name, by its K loop.
+SUFFIXES = dict.fromkeys(("int4", "mxfp4", "nvfp4"), "_four_bit") | {
+    "mxfp8": "_mxfp8",
+    "dense": "_dense",
+}
 BF16, new = torch.bfloat16, partial(torch.empty, device="meta")
 Call = tuple[dict[str, Any], Callable[[], object]]  # what it stands for, and the call
 
@@ -113,7 +119,19 @@ def _expert_calls(gpu: Device) -> Iterator[Call]:
 
 
 def _other_format_calls(gpu: Device) -> Iterator[Call]:
-    """Shards of Kimi-K2.5 in INT4, gpt-oss-120b in MXFP4 and GLM-4.6 in per-channel FP8."""
+    """Shards of Kimi-K2.5, gpt-oss-120b, GLM-4.6 and Qwen3-30B, in their formats."""
+
+    def awq(e: int, n: int, k: int) -> Weight:
+        packed, scale = new(e, n, k // 8, dtype=torch.int32), new(e, n, k // 128, dtype=BF16)
+        return prepare_int4_weight(packed, scale, zero=scale.byte())
+
+    def mxfp8(e: int, n: int, k: int) -> Weight:
+        values = new(e, n, k, dtype=getattr(torch, gpu.fp8))
+        return prepare_mxfp8_weight(values, new(e, n, k // 32, dtype=torch.uint8))
+
+    def dense(*shape: int) -> Weight:
+        layout = "bpreshuffle" if gpu.facts.has_aiter else "plain"
+        return UnquantizedWeight(new(shape, dtype=BF16), layout)
 
     def mxfp4(e: int, n: int, k: int) -> Weight:
         parts = (new(e, n, k // share, dtype=torch.uint8) for share in (2, 32))
@@ -130,6 +148,10 @@ def _other_format_calls(gpu: Device) -> Iterator[Call]:
         (mxfp4, (128, 2880, 1440), 16, gpt_oss),
         (mxfp4, (128, 2880, 1440), 4096, gpt_oss),
         (channel, (160, 5120, 192), 16, {}),
+        (awq, (128, 2048, 768), 16, {}),
+        (mxfp8, (128, 2048, 768), 16, {}),
+        (dense, (128, 2048, 768), 16, {}),
+        (dense, (128, 2048, 768), 4096, {}),
     ]:
         x, routed = new(m, hidden, dtype=BF16), (new(m, 8), new(m, 8, dtype=torch.int32), None)
         weights = make(e, 2 * width, hidden), make(e, hidden, width)
@@ -225,9 +247,9 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
     # The compiler may put a loop's last product at the top, so take the first stretch that loads.
     stretches = re.split("v_mfma|v_wmma", _in_execution_order(code))[:-1] or [code]
     wide_loads = (len(re.findall(WIDE_LOAD, part)) for part in stretches)
-    four_bit = settings.get("FORMAT") in ("int4", "mxfp4", "nvfp4")
     return {
-        "kernel": kernel.name.removesuffix("_kernel") + ("_four_bit" if four_bit else ""),
+        "kernel": kernel.name.removesuffix("_kernel")
+        + SUFFIXES.get(settings.get("FORMAT", ""), ""),
         "settings": settings,
         "vgprs": number(r"\.vgpr_count"),
         "spills": number(r"\.vgpr_spill_count") + number("ScratchSize"),

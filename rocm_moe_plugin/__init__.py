@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .formats.channel_fp8 import ChannelScaleWeight, prepare_channel_weight
     from .formats.fp4 import Fp4Weight, prepare_fp4_weight
     from .formats.int4 import Int4Weight, prepare_int4_weight
+    from .formats.mxfp8 import Mxfp8Weight, prepare_mxfp8_weight
     from .formats.spec import Activation
     from .gemm.grouped.api import grouped_gemm
     from .gemm.linear.api import blockscale_linear, prepare_weight
@@ -28,6 +29,7 @@ __all__ = [
     "ChannelScaleWeight",
     "Fp4Weight",
     "Int4Weight",
+    "Mxfp8Weight",
     "blockscale_linear",
     "fused_experts",
     "fused_moe",
@@ -35,6 +37,7 @@ __all__ = [
     "prepare_channel_weight",
     "prepare_fp4_weight",
     "prepare_int4_weight",
+    "prepare_mxfp8_weight",
     "prepare_weight",
     "quantize",
     "select_experts",
@@ -47,6 +50,7 @@ _HOMES = {
     "ChannelScaleWeight": ".formats.channel_fp8",
     "Fp4Weight": ".formats.fp4",
     "Int4Weight": ".formats.int4",
+    "Mxfp8Weight": ".formats.mxfp8",
     "blockscale_linear": ".gemm.linear.api",
     "fused_experts": ".experts.api",
     "fused_moe": ".block.api",
@@ -54,6 +58,7 @@ _HOMES = {
     "prepare_channel_weight": ".formats.channel_fp8",
     "prepare_fp4_weight": ".formats.fp4",
     "prepare_int4_weight": ".formats.int4",
+    "prepare_mxfp8_weight": ".formats.mxfp8",
     "prepare_weight": ".gemm.linear.api",
     "quantize": ".gemm.linear.quantize",
     "select_experts": ".topk.api",

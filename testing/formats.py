@@ -13,8 +13,10 @@ from rocm_moe_plugin import (
     prepare_channel_weight,
     prepare_fp4_weight,
     prepare_int4_weight,
+    prepare_mxfp8_weight,
     prepare_weight,
 )
+from rocm_moe_plugin.formats.weight import UnquantizedWeight
 
 from . import oracles
 from .oracles import DEVICE, FN
@@ -23,6 +25,7 @@ E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 FOUR_BIT = ("int4_g32", "int4_g64", "int4_g128", "mxfp4", "nvfp4")
 # The first two are block FP8 in its layouts.
 FP8 = ("plain", "bpreshuffle", "fp8_block64", "fp8_block32", "fp8_channel", "fp8_channel_shuffled")
+GELU, GELU_TANH, RELU2 = map(Activation, ("gelu", "gelu_tanh", "relu2"))
 GPT_OSS = Activation("swigluoai", limit=1.5, interleaved=True)
 
 
@@ -34,15 +37,16 @@ def fp4_values(packed, scale, kind):
     return values * (scale.double() - 127).exp2().repeat_interleave(32, -1)
 
 
-def int4_values(packed, scale):
+def int4_values(packed, scale, zero=None):
     codes = torch.stack([(packed.long() >> shift) % 16 for shift in range(0, 32, 4)], -1)
     group = 8 * packed.shape[-1] // scale.shape[-1]
-    return (codes.flatten(-2) - 8) * scale.double().repeat_interleave(group, -1)
+    zero = 8 if zero is None else zero.repeat_interleave(group, -1)
+    return (codes.flatten(-2) - zero) * scale.double().repeat_interleave(group, -1)
 
 
 def aiter_shuffle(data):
-    """aiter's (16, 16) layout, by the offset at which it stores each value."""
-    rows, columns = data.shape[-2:]
+    """aiter's (16, 16) layout, by the offset at which it stores each byte."""
+    rows, columns = data.view(torch.uint8).shape[-2:]
     n, k = torch.arange(rows)[:, None], torch.arange(columns)
     offsets = n // 16 * 16 * columns + k // 16 * 256 + n % 16 * 16 + k % 16
     flat = data.view(torch.uint8).flatten(-2)
@@ -55,16 +59,21 @@ def choose(values, *shape, device=DEVICE):
 
 def make_weight(kind, count, n, k, dtype=torch.bfloat16, device=DEVICE, few_bits=False):
     """Return a weight and its float64 values. With `few_bits`, an FP8 one's sums are exact."""
-    if kind == "16-bit":
-        weight = torch.randn(count, n, k, device=device, dtype=dtype) * k**-0.5
-        return weight, weight.double()
-    if kind in FP8:
+    if kind.startswith("16-bit"):
+        weight = values = torch.randn(count, n, k, device=device, dtype=dtype) * k**-0.5
+        if kind.endswith("padded"):  # as vLLM pads rows on ROCm
+            weight = torch.nn.functional.pad(values, (0, 128), value=torch.nan)[..., :k]
+        elif kind.endswith("shuffled"):
+            weight = UnquantizedWeight(aiter_shuffle(values), "bpreshuffle")
+        return weight, values.double()
+    if kind in (*FP8, "fp8_tensor", "mxfp8"):
         return _fp8_weight(kind, count, n, k, device, few_bits)
     packed = torch.randint(256, (count, n, k // 2), dtype=torch.uint8, device=device)
     if kind.startswith("int4"):
-        packed, groups = packed.view(torch.int32), k // int(kind.removeprefix("int4_g"))
+        packed, groups = packed.view(torch.int32), k // int(kind.split("_")[1][1:])
         scale = (torch.randn(count, n, groups, device=device) * k**-0.5 / 4).to(dtype)
-        return prepare_int4_weight(packed, scale), int4_values(packed, scale)
+        zero = torch.randint(16, scale.shape, device=device) if kind.endswith("zero") else None
+        return prepare_int4_weight(packed, scale, zero=zero), int4_values(packed, scale, zero)
     group, low, high = (16, 1, 127) if kind == "nvfp4" else (32, 120, 131)
     scale = torch.randint(low, high, (count, n, k // group), dtype=torch.uint8, device=device)
     values = fp4_values(packed, scale, kind)
@@ -76,6 +85,7 @@ def make_weight(kind, count, n, k, dtype=torch.bfloat16, device=DEVICE, few_bits
 def _fp8_weight(kind, count, n, k, device, few_bits):
     block = {"fp8_block64": 64, "fp8_block32": 32}.get(kind, 128)
     rows, columns = (1, k) if "channel" in kind else (block, block)
+    rows, columns = {"fp8_tensor": (n, k), "mxfp8": (1, 32)}.get(kind, (rows, columns))
     grid = count, -(-n // rows), -(-k // columns)
     if few_bits:
         data = choose([-1.5, -1, -0.5, 0, 0.5, 1, 1.5], count, n, k, device=device).to(FN)
@@ -83,8 +93,14 @@ def _fp8_weight(kind, count, n, k, device, few_bits):
     else:
         data = oracles.random_weights(count, n, k, device=device)[0]
         scale = (torch.rand(grid, device=device) + 0.1) / (20 * k**0.5)
+    if kind == "mxfp8":
+        scale = scale.log2().round().exp2()
     spread = scale.double().repeat_interleave(rows, 1).repeat_interleave(columns, 2)[:, :n, :k]
-    if "channel" in kind:
+    if kind == "mxfp8":
+        weight = prepare_mxfp8_weight(data, (scale.log2().round() + 127).to(torch.uint8))
+    elif kind == "fp8_tensor":
+        weight = prepare_channel_weight(data, scale.flatten())
+    elif "channel" in kind:
         weight = prepare_channel_weight(data, scale)
         if "shuffled" in kind and n % 16 == 0 and k % 32 == 0:
             weight = ChannelScaleWeight(aiter_shuffle(weight.data), weight.scale, "bpreshuffle")
@@ -97,12 +113,18 @@ def _fp8_weight(kind, count, n, k, device, few_bits):
 
 
 def activated(both, a):
+    if a.kind == "relu2":
+        return both.clamp(0, a.limit) ** 2
     gate, up = (both[:, 0::2], both[:, 1::2]) if a.interleaved else both.chunk(2, 1)
     if a.limit:
         gate, up = gate.clamp(max=a.limit), up.clamp(-a.limit, a.limit)
     if a.kind == "situ":
         up = a.linear_beta * (up / a.linear_beta).tanh() if a.linear_beta else up
         return a.beta * (gate / a.beta).tanh() / (1 + (-gate).exp()) * up
+    if a.kind == "gelu":
+        return gate * torch.special.ndtr(gate) * up
+    if a.kind == "gelu_tanh":
+        return gate / 2 * (1 + ((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)).tanh()) * up
     if a.kind == "swigluoai":
         return gate / (1 + (-a.alpha * gate).exp()) * (up + 1)
     return gate / (1 + (-gate).exp()) * up
@@ -117,15 +139,17 @@ class Layer:
         dtype=torch.bfloat16, device=DEVICE,
     ):  # fmt: skip
         self.experts, self.hidden, self.dtype, self.device = experts, hidden, dtype, device
-        self.w13, self._w13 = make_weight(kind, experts, 2 * width, hidden, dtype, device, True)
+        self.is_fp8 = kind in FP8 or "fp8" in kind
+        rows = width if activation and activation.kind == "relu2" else 2 * width
+        self.w13, self._w13 = make_weight(kind, experts, rows, hidden, dtype, device, True)
         self.w2, self._w2 = make_weight(kind, experts, hidden, width, dtype, device)
         self.options = {"activation": activation}
-        for name, n in (("w13_bias", 2 * width), ("w2_bias", hidden)) if bias else ():
+        for name, n in (("w13_bias", rows), ("w2_bias", hidden)) if bias else ():
             self.options[name] = choose([-1, -0.25, 0.5, 2], experts, n, device=device).to(dtype)
 
     def inputs(self, tokens, top_k=2):
         x = torch.randn(tokens, self.hidden, device=self.device)
-        if self.w13.spec.quantizes_inputs:
+        if self.is_fp8:
             x = choose([-1.75, -0.875, 0.875, 1.75], *x.shape, device=self.device)
         return x.to(self.dtype), *oracles.random_picks(tokens, self.experts, top_k, self.device)
 
@@ -141,10 +165,10 @@ class Layer:
             both = x[tokens].double() @ self._w13[expert].T + (
                 0 if first is None else first[expert]
             )
-            if self.w13.spec.quantizes_inputs:
+            if self.is_fp8:
                 both = both.to(x.dtype).double()
             h = activated(both, self.options["activation"] or Activation())
-            if self.w13.spec.quantizes_inputs:
+            if self.is_fp8:
                 h = oracles.dequantized(*oracles.quantized(h, self.w2.data.dtype, nudge))
             result = h @ self._w2[expert].T + (0 if second is None else second[expert])
             y.index_add_(0, tokens, result * weights[tokens, slots, None].double())
@@ -155,9 +179,7 @@ class Layer:
         Four-bit: up to seven roundings of 0.0017 each in bf16, two of which the activation doubles.
         """
         low, high = (self.oracle(x, weights, ids, nudge) for nudge in (-2e-6, 2e-6))
-        limit = (
-            0.006 if self.w13.spec.quantizes_inputs else {torch.bfloat16: 0.012}.get(x.dtype, 0.002)
-        )
+        limit = 0.006 if self.is_fp8 else {torch.bfloat16: 0.012}.get(x.dtype, 0.002)
         excess = (y - low).norm(dim=1) - limit * low.norm(dim=1) - (high - low).norm(dim=1)
         assert y.dtype == x.dtype and (excess <= 0).all(), oracles.worst_row(y, low)
 

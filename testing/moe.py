@@ -7,6 +7,10 @@ from rocm_moe_plugin import fused_moe, select_experts
 from .formats import Layer
 
 
+def _first(stack):
+    return stack[0] if isinstance(stack, torch.Tensor) else stack.expert(0)
+
+
 class Block:
     """Routed experts of one `kind`, and a shared expert of the kind `shared`, if that is given."""
 
@@ -24,16 +28,14 @@ class Block:
         self.bias = torch.randn(known, device=routed.device) / 20
 
     def inputs(self, tokens):
-        is_fp8 = (
-            self.shared and self.shared.w13.spec.quantizes_inputs
-        )  # and so it needs x of few bits
+        is_fp8 = self.shared and self.shared.is_fp8  # and so it needs x of few bits
         return (self.shared if is_fp8 else self.routed).inputs(tokens, 1)[0]
 
     def arguments(self):
         """Those of `fused_moe` after x: the positional ones, and the keywords."""
         routed, shared = self.routed, self.shared
         keywords = {"expert_map": self.expert_map, **self.routing, **routed.options}
-        keywords["shared"] = (shared.w13.expert(0), shared.w2.expert(0)) if shared else None
+        keywords["shared"] = (_first(shared.w13), _first(shared.w2)) if shared else None
         return (self.gate, self.bias, routed.w13, routed.w2, self.top_k), keywords
 
     def __call__(self, x, backend="triton", **changes):
@@ -55,9 +57,7 @@ class Block:
     def assert_right(self, y, x):
         """Within the limits of `Layer.assert_right`."""
         low, high = (self.oracle(x, nudge) for nudge in (-2e-6, 2e-6))
-        is_fp8 = all(
-            layer.w13.spec.quantizes_inputs for layer in (self.routed, self.shared) if layer
-        )
+        is_fp8 = all(layer.is_fp8 for layer in (self.routed, self.shared) if layer)
         limit = 0.006 if is_fp8 else {torch.bfloat16: 0.012}.get(x.dtype, 0.002)
         excess = (y - low).norm(dim=1) - limit * low.norm(dim=1) - (high - low).norm(dim=1)
         assert y.dtype == x.dtype and (excess <= 0).all(), (y - low).norm(dim=1) / low.norm(dim=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -11,10 +12,10 @@ import torch
 from ..experts.api import check_experts
 from ..experts.problem import ExpertsProblem
 from ..experts.shared import Pair
-from ..formats.spec import PLAIN, SILU, UNQUANTIZED, Activation, WeightFormat
-from ..formats.weight import Weight, unflatten
+from ..formats.spec import PLAIN, SILU, Activation, WeightFormat
+from ..formats.weight import Weight, as_weight, unflatten
 from ..runtime import device
-from ..runtime.tensors import FLOATS, HALVES, check_tensor, dtype_name
+from ..runtime.tensors import FLOATS, check_tensor, dtype_name
 from ..topk.problem import Routing
 from .dispatch import MoeWeights, run_moe
 from .problem import BACKENDS, MoeProblem
@@ -24,11 +25,11 @@ def fused_moe(
     x: torch.Tensor,
     gate: torch.Tensor,
     bias: torch.Tensor | None,
-    w13: Weight,
-    w2: Weight,
+    w13: torch.Tensor | Weight,
+    w2: torch.Tensor | Weight,
     top_k: int,
     *,
-    shared: Pair | None = None,
+    shared: Sequence[torch.Tensor | Weight] | None = None,
     num_groups: int = 1,
     topk_groups: int = 1,
     renormalize: bool = True,
@@ -44,23 +45,23 @@ def fused_moe(
 
     The logits are x @ `gate`.T in fp32, with `gate` [E, H]. They are routed as by `select_experts`,
     and the picks run as in `fused_experts`; the keywords are theirs. `shared` is the (w13, w2) of
-    an expert that every token uses with weight 1, not multiplied by `scale`: two 2-D prepared
-    weights, with the same activation and no biases. The same input gives the same bits each time.
+    an expert that every token uses with weight 1, not multiplied by `scale`: two 2-D weights,
+    with the same activation and no biases. The same input gives the same bits each time.
     """
+    w13, w2 = as_weight("w13", w13), as_weight("w2", w2)
     check_experts(x, w13, w2, expert_map, activation, w13_bias, w2_bias)
     experts = w13.shape[0] if expert_map is None else expert_map.shape[0]
     check_tensor("gate", gate, FLOATS, shape=(experts, x.shape[1]), device=x.device)
     if bias is not None:
         check_tensor("bias", bias, FLOATS, shape=(experts,), device=x.device)
-    if shared is not None:
-        _check_shared(x, shared)
+    pair = None if shared is None else _checked_shared(x, shared, activation or SILU)
     BACKENDS.check_name(backend)
 
     a, routing = activation or SILU, (top_k, num_groups, topk_groups, renormalize, scale, scoring)
     if not torch.compiler.is_compiling():
-        weights = MoeWeights(gate, bias, w13, w2, shared, expert_map, a, w13_bias, w2_bias)
+        weights = MoeWeights(gate, bias, w13, w2, pair, expert_map, a, w13_bias, w2_bias)
         return _run(x, weights, routing, backend)
-    matrices = w13, w2, *(shared or ())
+    matrices = w13, w2, *(pair or ())
     flat = [each.flatten() for each in matrices]
     with torch.no_grad():  # there is no backward pass, though an input may be a parameter
         return _op(
@@ -73,24 +74,25 @@ def fused_moe(
         )  # fmt: skip
 
 
-def _check_shared(x: torch.Tensor, shared: Pair) -> None:
+def _checked_shared(
+    x: torch.Tensor, shared: Sequence[torch.Tensor | Weight], activation: Activation
+) -> Pair:
     if not isinstance(shared, (tuple, list)) or len(shared) != 2:  # torch 2.9 traces no `|`
         raise TypeError(f"shared must be None or a pair (w13, w2); got {shared!r:.60}")
-    for name, weight in zip(("shared[0]", "shared[1]"), shared, strict=True):
-        if not isinstance(weight, Weight) or weight.spec == UNQUANTIZED:
-            raise TypeError(
-                f"{name} must come from a prepare_*weight function; got a {type(weight).__name__}"
-            )
-        weight.check(name)
-        check_tensor("x", x, FLOATS if weight.spec.quantizes_inputs else HALVES)
+    w13, w2 = as_weight("shared[0]", shared[0]), as_weight("shared[1]", shared[1])
+    for name, weight in ("shared[0]", w13), ("shared[1]", w2):
+        check_tensor("x", x, weight.input_dtypes())
         check_tensor(name, weight.data, [weight.data.dtype], device=x.device)
-    (w13, w2), hidden = shared, x.shape[1]
-    if len(w13.shape) != 2 or w13.shape[0] % 2 or w13.shape[1] != hidden:
-        raise ValueError(f"shared[0] must have shape (2 * width, {hidden}); got {w13.shape}")
-    if w2.shape != (hidden, w13.shape[0] // 2):
-        raise ValueError(f"shared[1] must have shape {(hidden, w13.shape[0] // 2)}; got {w2.shape}")
+    hidden, projections = x.shape[1], activation.projections
+    if len(w13.shape) != 2 or w13.shape[0] % projections or w13.shape[1] != hidden:
+        height = "2 * width" if projections == 2 else "width"
+        raise ValueError(f"shared[0] must have shape ({height}, {hidden}); got {w13.shape}")
+    shape = hidden, w13.shape[0] // projections
+    if w2.shape != shape:
+        raise ValueError(f"shared[1] must have shape {shape}; got {w2.shape}")
     if w13.spec.quantizes_inputs and w2.spec.quantizes_inputs:
         check_tensor("shared[1]", w2.data, [w13.data.dtype])
+    return w13, w2
 
 
 def _run(

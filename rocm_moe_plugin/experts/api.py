@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from ..formats.spec import BLOCK_FP8, PLAIN, SILU, UNQUANTIZED, Activation, WeightFormat
-from ..formats.weight import Weight, unflatten
+from ..formats.spec import BLOCK_FP8, PLAIN, SILU, Activation, WeightFormat
+from ..formats.weight import Weight, as_weight, unflatten
 from ..runtime import device
-from ..runtime.tensors import FLOATS, HALVES, INTEGERS, check_tensor, dtype_name
+from ..runtime.tensors import FLOATS, INTEGERS, check_tensor, dtype_name
 from .dispatch import run_experts
 from .problem import AITER_MIN_TOKENS, BACKENDS, ExpertsProblem, unpadded_refusal
 
 
 def fused_experts(
     x: torch.Tensor,
-    w13: Weight,
-    w2: Weight,
+    w13: torch.Tensor | Weight,
+    w2: torch.Tensor | Weight,
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
     *,
@@ -31,12 +31,14 @@ def fused_experts(
     """Return, for each token of `x` [T, H], the sum of its experts' MLPs times `topk_weights`.
 
     `w13` [E, 2I, H] has the gate's rows and then the up projection's, unless `activation` says
-    that they are interleaved; `w2` is [E, H, I]. Both come from a `prepare_*weight` function.
-    `activation=None` is silu(gate) * up. The biases are [E, 2I] and [E, H], and `w2_bias` is added
+    that they are interleaved, or that there is no gate and it is [E, I, H]. `w2` is [E, H, I].
+    Each is a tensor of x's 16-bit type, or comes from a `prepare_*weight` function.
+    `activation=None` is silu(gate) * up. A bias has a value for each row, and `w2_bias` is added
     before the routing weight. `expert_map` gives each id of `topk_ids` [T, k] its index among the
     E, or -1. An id of -1, or any that names none of the E, adds exactly zero.
     `backend=None` chooses; a named backend runs or raises.
     """
+    w13, w2 = as_weight("w13", w13), as_weight("w2", w2)
     check_experts(x, w13, w2, expert_map, activation, w13_bias, w2_bias)
     check_tensor("topk_ids", topk_ids, INTEGERS, device=x.device)
     if topk_ids.dim() != 2 or topk_ids.shape[0] != x.shape[0] or topk_ids.shape[1] == 0:
@@ -67,22 +69,21 @@ def check_experts(
     w2_bias: torch.Tensor | None,
 ) -> None:
     """Raise, quoting the value, unless these arguments of `fused_experts` fit one another."""
-    for name, weight in ("w13", w13), ("w2", w2):
-        if not isinstance(weight, Weight) or weight.spec == UNQUANTIZED:
-            raise TypeError(
-                f"{name} must come from prepare_weight, prepare_channel_weight, "
-                f"prepare_int4_weight or prepare_fp4_weight; got a {type(weight).__name__}"
-            )
-        weight.check(name)
-    if len(w13.shape) != 3 or w13.shape[1] % 2:
-        raise ValueError(f"w13 must have shape (experts, 2 * width, hidden); got {w13.shape}")
+    if activation is not None and not isinstance(activation, Activation):
+        raise TypeError(f"activation must be None or an Activation; got {activation!r:.60}")
+    projections = (activation or SILU).projections
+    if len(w13.shape) != 3 or w13.shape[1] % projections:
+        height = "2 * width" if projections == 2 else "width"
+        raise ValueError(f"w13 must have shape (experts, {height}, hidden); got {w13.shape}")
     (experts, rows, hidden), where = w13.shape, w13.data.device
-    if w2.shape != (experts, hidden, rows // 2):
-        raise ValueError(f"w2 must have shape {(experts, hidden, rows // 2)}; got {w2.shape}")
+    shape = experts, hidden, rows // projections
+    if w2.shape != shape:
+        raise ValueError(f"w2 must have shape {shape}; got {w2.shape}")
     both_fp8 = w13.spec.quantizes_inputs and w2.spec.quantizes_inputs
     check_tensor("w2", w2.data, [(w13 if both_fp8 else w2).data.dtype], device=where)
 
-    check_tensor("x", x, FLOATS if both_fp8 else HALVES, device=where)
+    for weight in w13, w2:
+        check_tensor("x", x, weight.input_dtypes(), device=where)
     if x.dim() != 2 or x.shape[1] != hidden:
         raise ValueError(f"x must have shape (tokens, {hidden}); got {tuple(x.shape)}")
     if expert_map is not None:
@@ -91,8 +92,6 @@ def check_experts(
             raise ValueError(
                 f"expert_map must have an entry for each id; got shape {tuple(expert_map.shape)}"
             )
-    if activation is not None and not isinstance(activation, Activation):
-        raise TypeError(f"activation must be None or an Activation; got {activation!r:.60}")
     for name, bias, n in ("w13_bias", w13_bias, rows), ("w2_bias", w2_bias, hidden):
         if bias is not None:
             check_tensor(name, bias, FLOATS, shape=(experts, n), device=where)

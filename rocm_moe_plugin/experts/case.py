@@ -57,8 +57,8 @@ def sample_weights(
         return holder(p.format).sample(p.format, draw)
 
     spread = (p.activation.limit or p.activation.beta or 2.0) / 2
-    w13 = sample(2 * p.width, p.hidden, spread, few_bits=True)
-    return w13, sample(p.hidden, p.width, 1 / spread, few_bits=False)
+    w13, w2 = p.shapes
+    return sample(*w13, spread, few_bits=True), sample(*w2, 1 / spread, few_bits=False)
 
 
 class ExpertsCheck(SelfCheck):
@@ -85,7 +85,7 @@ class ExpertsCheck(SelfCheck):
         filled = range(p.experts) if like_a_model else used
         self.weights = sample_weights(p, layout, None if compact else filled, self._rng)
         self.biases: dict[str, torch.Tensor] = {}  # by the name of `run_experts`' argument
-        for name, n in (("w13_bias", 2 * p.width), ("w2_bias", p.hidden)) if p.has_bias else ():
+        for name, n in (("w13_bias", p.shapes[0][0]), ("w2_bias", p.hidden)) if p.has_bias else ():
             self.biases[name] = (self._powers_of_two(p.experts, n) * 2 - 1.5).to(self._dtype)
         x = self._powers_of_two(DISTINCT_TOKENS, p.hidden) * 1.75  # as 224 and 448 are
         sizes = self._powers_of_two(DISTINCT_TOKENS, blocks(p.hidden))

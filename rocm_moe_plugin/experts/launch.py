@@ -66,8 +66,9 @@ def launch_settings(
     """Return the launch for a bucket of `tokens`, on a rank with `experts` of `all_experts`."""
     specs = spec, w2_spec or spec
     # One token's few tiles of a narrow expert would split K many ways, and sum as many parts.
-    narrow = tokens == 1 and experts == all_experts and width <= 512 and hidden % 1024 == 0
-    if narrow and (device.is_nvidia or (device.is_cdna and spec.is_packed)):
+    narrow = (width <= 512 and hidden % 1024 == 0) or spec.bits == 16  # which has nothing to decode
+    has_gemv = device.is_nvidia or (device.is_cdna and not spec.quantizes_inputs)
+    if tokens == 1 and experts == all_experts and narrow and has_gemv:
         return gemv_settings(device, tokens, hidden, width, top_k, *specs)
     return tile_settings(device, tokens, experts, all_experts, hidden, width, top_k, *specs)
 
@@ -87,14 +88,17 @@ def tile_settings(
     picks = tokens * top_k
     rows = picks / all_experts  # to an expert, on average
     busy = math.ceil(experts * (1 - (1 - 1 / all_experts) ** picks))
-    if spec.is_packed and w2_spec.is_packed:
+    if spec.bits == w2_spec.bits != 8:
         search = search_length(picks) if tokens <= DECODE_TOKENS and picks <= 512 else 0
-        return _four_bit(device, picks, experts, busy, rows, hidden, width, search)
+        rule = _four_bit if spec.is_packed else _sixteen_bit
+        return rule(device, picks, experts, busy, rows, hidden, width, search)
 
     search = search_length(picks) if picks <= 256 and rows <= 4 else 0
     columns = blocks(width)
     if device.is_nvidia:
         gate_up, down = _nvidia(device, rows, bool(search), busy * columns)
+        if spec.size_step > 1:  # with scales for each row and group, it spills on the right
+            gate_up, down = replace(gate_up, weight_left=True), replace(down, weight_left=True)
         if gate_up.block_m <= 16 and not can_quantize_in_loop(spec):
             gate_up = replace(gate_up, stages=4)  # small scale blocks make several loads a step
         elif gate_up.block_m == 16 and (spec != BLOCK_FP8 or width % BLOCK):
@@ -109,6 +113,9 @@ def tile_settings(
 
     if not can_quantize_in_loop(spec):
         gate_up = replace(gate_up, quantizes=False)
+    # Beside another format, a step of 16-bit weights takes as many bytes as one of FP8.
+    gate_up = replace(gate_up, block_k=64) if spec.bits == 16 else gate_up
+    down = replace(down, block_k=64) if w2_spec.bits == 16 else down
 
     # Only NVIDIA's compiler flattens a run's loops. It pays on tall tiles of few steps, if many.
     spare = busy * math.ceil(rows / down.block_m) * (hidden // BLOCK) // (8 * device.compute_units)
@@ -186,8 +193,52 @@ def _four_bit(
     )
     run = _round_down(max(run, 1)) if device.is_nvidia else 1
     launch = ExpertsLaunch(replace(gate_up, splits=0), down, search, run)
+    return _split_to_fill(device, launch, picks, experts, busy, hidden, width)
 
-    columns = launch.column_blocks(width)
+
+def _sixteen_bit(
+    device: Device,
+    picks: int,
+    experts: int,
+    busy: int,
+    rows: float,
+    hidden: int,
+    width: int,
+    search: int,
+) -> ExpertsLaunch:
+    block_m = 16 if rows <= 10 or search else 32 if rows <= 24 else 64 if rows <= 96 else 128
+    gate_up, down = (_sixteen_bit_tile(device, block_m, k) for k in (hidden, width))
+    # As with FP8, only NVIDIA's compiler gains from a run of short K loops.
+    spare = (
+        busy * math.ceil(rows / block_m) * (hidden // down.block_n) // (8 * device.compute_units)
+    )
+    run = max(1, min(16 // down.steps(width), spare, 8)) if device.is_nvidia else 1
+    launch = ExpertsLaunch(replace(gate_up, splits=0), down, search, _round_down(run))
+    return _split_to_fill(device, launch, picks, experts, busy, hidden, width)
+
+
+def _sixteen_bit_tile(device: Device, block_m: int, k: int) -> Launch:
+    if not device.is_gpu:  # the interpreter's time goes by steps, not by their size
+        return Launch(min(block_m, 64), 128, block_k=256)
+    stages = 2 if device.is_amd else 4 if device.facts.has_large_shared_memory else 3
+    if device.is_amd and not device.is_cdna:  # RDNA 3 holds each operand twice
+        return Launch(min(block_m, 64), 64, weight_left=block_m == 16, block_k=64)
+    if block_m <= 32:
+        return Launch(block_m, 64, stages=stages, weight_left=True, block_k=64 if k % 128 else 128)
+    return Launch(block_m, 128, warps=block_m // 16, stages=stages, block_k=64)
+
+
+def _split_to_fill(
+    device: Device,
+    launch: ExpertsLaunch,
+    picks: int,
+    experts: int,
+    busy: int,
+    hidden: int,
+    width: int,
+) -> ExpertsLaunch:
+    """Return the launch with gate_up's K split, evenly if it can be, until the GPU is busy."""
+    gate_up, columns, waves = launch.gate_up, launch.column_blocks(width), 16 * device.compute_units
     if gate_up.block_m > 16 or launch.tiles(picks, experts) * columns > MAX_COUNTERS:
         return launch
     most = min(hidden // gate_up.block_k // 2, MAX_SPLITS // 2)
@@ -281,5 +332,7 @@ def _tile(device: Device, terms: int, k: int, spec: WeightFormat, splits: int = 
     if not device.is_gpu:  # the interpreter's time depends on the number of programs
         return Launch(block_m, 1024, splits, weight_left=True, quantizes=True, block_k=block_k)
     block_n = 128 if device.is_nvidia or (device.is_cdna and spec.quantizes_inputs) else 64
+    if spec.bits == 16:  # as many bytes as a step of FP8, at most
+        block_n, block_k = 64, 64 if k % 128 else 128
     stages = 3 if device.is_nvidia else 2
     return Launch(block_m, block_n, splits, 4, stages, True, quantizes=True, block_k=block_k)

@@ -54,9 +54,8 @@ class ExpertsChecks(Checks[ExpertsProblem]):
         return ExpertsCheck(problem, where, layout, compact=True)
 
     def compact_check_bytes(self, problem: ExpertsProblem, tokens: int) -> int:
-        p, spec = problem, problem.format
-        shapes = (2 * p.width, p.hidden), (p.hidden, p.width)
-        values = sum(map(math.prod, shapes))  # of one expert
+        p, spec, shapes = problem, problem.format, problem.shapes
+        values = sum(map(math.prod, shapes)) * max(spec.bits // 8, 1)  # of one expert
         # Scales do not overlap, since their strides are compiled in. Each is drawn as a byte.
         scales = sum(math.prod(spec.scale_shape(n, k)) for n, k in shapes)
         scales *= spec.scale_bytes + (spec.scale_bytes > 1)

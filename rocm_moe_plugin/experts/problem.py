@@ -10,7 +10,6 @@ from ..formats.spec import (
     BPRESHUFFLE,
     LAYOUTS,
     SILU,
-    UNQUANTIZED,
     Activation,
     WeightFormat,
 )
@@ -26,9 +25,9 @@ MAX_TOP_K = 32
 class ExpertsProblem:
     experts: int  # on this rank
     hidden: int
-    width: int  # on this rank: w13 is [experts, 2 * width, hidden], w2 [experts, hidden, width]
+    width: int  # on this rank
     top_k: int
-    fp8: str  # the type of FP8 weights; four-bit formats ignore it
+    fp8: str  # the type of FP8 weights; other formats ignore it
     dtype: str = "bfloat16"
     max_tokens: int = 8192
     global_experts: int | None = None  # the length of the expert map, if there is one
@@ -36,6 +35,11 @@ class ExpertsProblem:
     format: WeightFormat = BLOCK_FP8
     activation: Activation = SILU
     has_bias: bool = False  # on both GEMMs
+
+    @property
+    def shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """[N, K] of an expert's w13 and of its w2."""
+        return (self.activation.projections * self.width, self.hidden), (self.hidden, self.width)
 
     def __str__(self) -> str:
         share = f" of {self.global_experts}" if self.global_experts else ""
@@ -70,11 +74,9 @@ def _aiter_refusal(problem: ExpertsProblem, layout: str, host: Host) -> str | No
 
 def _triton_refusal(problem: ExpertsProblem, layout: str, host: Host) -> str | None:
     spec = problem.format
-    if spec == UNQUANTIZED:
-        return f"has no kernel for {spec} experts"
     if layout not in spec.layouts:
         return f"reads {spec} weights only in the plain layout"
-    if spec.is_packed and problem.dtype == "float32":
+    if not spec.quantizes_inputs and problem.dtype == "float32":
         return f"takes bfloat16 or float16 with {spec} weights, not float32"
     return _size_refusal(problem) or host.triton_refusal()
 
@@ -83,7 +85,7 @@ def format_refusal(problem: ExpertsProblem, layout: str) -> str | None:
     """Return why no weights of these sizes exist in the problem's format and this layout."""
     spec = problem.format
     for name, size in _sizes(problem):
-        if spec.is_packed and size % (spec.group or 1):
+        if size % spec.size_step:
             return f"a {name} of {size} cuts a scale group of {spec}"
         if layout == BPRESHUFFLE and size % spec.shuffle_step:
             return f"a {name} of {size} cannot be shuffled: {spec.shuffle_step} must divide it"

@@ -14,7 +14,7 @@ Pair = tuple[Weight, Weight]  # w13 and w2
 def is_one_more_expert(routed: Pair, shared: Pair) -> bool:
     """Return whether the shared expert has the routed ones' sizes, format and order of scales.
 
-    Its layout may differ, and so may the stride of its FP8 rows, which engines pad.
+    Its layout may differ, and so may the stride of its 8- or 16-bit rows, which engines pad.
     """
     return _matches(routed[0], shared[0]) and _matches(routed[1], shared[1])
 
@@ -23,16 +23,18 @@ def _matches(stack: Weight, one: Weight) -> bool:
     if stack.spec != one.spec or stack.shape[1:] != one.shape:
         return False
     (data, *scales), (own_data, *own_scales) = stack.parts().values(), one.parts().values()
-    if stack.spec.quantizes_inputs:
-        same_rows = data.dtype == own_data.dtype and own_data.stride(1) == 1
-    else:
+    if stack.spec.is_packed:
         same_rows = _laid_out_alike(data, own_data)
+    else:
+        same_rows = data.dtype == own_data.dtype and own_data.stride(1) == 1
+    selected = (w.parts().get(part) for w in (stack, one) for part in ("data", "scale", "zero"))
     return (
         same_rows
         and len(scales) == len(own_scales)
         and all(map(_laid_out_alike, scales, own_scales))
-        and (stack.spec.is_packed or scales[0].is_contiguous())
-        and not any(each.data_ptr() % 16 for each in (data, own_data, scales[0], own_scales[0]))
+        and (stack.spec.is_packed or all(scale.is_contiguous() for scale in scales))
+        and ("zero" not in one.parts() or one.parts()["zero"].mT.is_contiguous())
+        and not any(each.data_ptr() % 16 for each in selected if each is not None)
     )
 
 

@@ -6,6 +6,7 @@ Each product is rounded to the output's type, as in both engines. It synchronise
 from __future__ import annotations
 
 import torch
+from torch.nn.functional import gelu, silu
 
 from ..formats.spec import SILU, Activation
 from ..formats.weight import Weight
@@ -21,15 +22,20 @@ def local_ids(ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int) 
 
 
 def activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
-    """Return the activation [..., I], in fp32, of the first GEMM's result [..., 2I]."""
+    """Return the activation [..., I], in fp32, of the first GEMM's result [..., 2I] or [..., I]."""
     a, both = activation, gate_up.float()
-    gate, up = (both[..., ::2], both[..., 1::2]) if a.interleaved else both.chunk(2, -1)
+    halves = (both[..., ::2], both[..., 1::2]) if a.interleaved else both.chunk(a.projections, -1)
+    gate, up = halves[0], halves[-1]
     if a.limit is not None:
         gate, up = gate.clamp(max=a.limit), up.clamp(-a.limit, a.limit)
     if a.kind == "silu":
-        return torch.nn.functional.silu(gate) * up
+        return silu(gate) * up
     if a.kind == "swigluoai":
         return gate * torch.sigmoid(a.alpha * gate) * (up + 1)
+    if a.kind in ("gelu", "gelu_tanh"):
+        return gelu(gate, approximate="none" if a.kind == "gelu" else "tanh") * up
+    if a.kind == "relu2":
+        return up.relu().square()
     return _soft_cap(gate, a.beta) * torch.sigmoid(gate) * _soft_cap(up, a.linear_beta)
 
 

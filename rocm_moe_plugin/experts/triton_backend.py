@@ -14,7 +14,15 @@ import triton.language as tl
 from ..formats.spec import BLOCK, BPRESHUFFLE, SILU, Activation, blocks
 from ..formats.weight import Weight
 from ..gemm.counters import split_k_counters
-from ..gemm.operands import Constants, Quantizer, as_operand, conversion, kind_of, weight_arguments
+from ..gemm.operands import (
+    Constants,
+    Quantizer,
+    as_operand,
+    conversion,
+    kind_of,
+    weight_arguments,
+    zero_words,
+)
 from ..kernels.bound import Bindings, Bound, traits
 from ..kernels.launch import Launch, compiler_options
 from ..kernels.operands import Tile
@@ -67,7 +75,7 @@ def fused_experts(
     `shared` is an expert that passes `is_one_more_expert`. Its id follows the last routed one's.
     """
     (tokens, top_k), (experts, rows, _), hidden = topk_ids.shape, w13.data.shape, x.shape[1]
-    if tokens > (step := chunk_tokens(hidden, width := rows // 2, top_k)):
+    if tokens > (step := chunk_tokens(hidden, width := rows // activation.projections, top_k)):
         for part in (slice(start, start + step) for start in range(0, tokens, step)):
             fused_experts(
                 x[part], None if x_scale is None else x_scale[part], w13, w2,
@@ -123,6 +131,7 @@ class _Experts(Bound):
         super().__init__()
         (w13, w2), self._gpu, self._launch = layer.routed, device.describe(x.device), launch
         self._bucket, self._experts, _, self._hidden, self._width, self._top_k = sizes
+        self._projections = layer.activation.projections
         aligned = self._width % BLOCK == 0
         first = tile_constants(self._gpu, launch.gate_up, kind_of(w13), aligned=aligned)
         second = tile_constants(self._gpu, launch.down, kind_of(w2))
@@ -131,7 +140,7 @@ class _Experts(Bound):
         self._native = first.NATIVE
         gate_up = self._gemm(layer, 0, first, launch.gate_up)
         gate_up |= {"TOP_K": self._top_k, "DTYPE": getattr(tl, dtype_name(dtype))}
-        gate_up["ACT"] = ActivationConstants(*astuple(layer.activation))
+        gate_up["ACT"] = ActivationConstants._make((*astuple(layer.activation), self._projections))
 
         # x is quantised by gate_up itself, by the sort's launch, or by a launch of its own.
         unquantized = is_16_bit and w13.spec.quantizes_inputs and not launch.gate_up.quantizes
@@ -150,13 +159,14 @@ class _Experts(Bound):
         tile = tile._replace(SMALL_SCALES=tile.SMALL_SCALES and (shared or weight).small_scales)
         routed = weight_arguments(weight, tile)
         own = {part.data_ptr() for part in weight.parts().values()}
-        self.holds_copies |= any(t is not None and t.data_ptr() not in own for t in routed[:3])
-        stack = Stack(*(*routed[:5], *map(_constexpr, routed[5:]), layer.biases[index]))
+        self.holds_copies |= any(t is not None and t.data_ptr() not in own for t in routed[:4])
+        stack = Stack(*(*routed[:6], *map(_constexpr, routed[6:]), layer.biases[index]))
         if shared:
             stack = stack._replace(
                 shared_ptr=shared.data.view(stack.ptr.dtype),
-                shared_scale_ptr=shared.parts()["scale"],
+                shared_scale_ptr=shared.parts().get("scale"),
                 shared_global_scale_ptr=shared.parts().get("global_scale"),
+                shared_zero_ptr=zero_words(shared),
                 shared_stride=None if shared.spec.is_packed else shared.data.stride(0),
             )
         fixed = {"w": stack, "HIDDEN": self._hidden, "WIDTH": self._width, "T": tile}
@@ -194,7 +204,8 @@ class _Gemv(_Experts):
 
     def _bind(self, layer: _Layer, gate_up: Constants, down: Constants, dtype: torch.dtype) -> None:
         launch, (w13, w2) = self._launch, layer.routed
-        gate_up |= _columns(gemv_columns(launch.gate_up, 2 * launch.gate_up.splits, w13.spec))
+        segments = self._projections * launch.gate_up.splits
+        gate_up |= _columns(gemv_columns(launch.gate_up, segments, w13.spec))
         down |= _columns(gemv_columns(launch.down, self._top_k, w2.spec))
         self._gate_up = self.kernel(gate_up_gemv_kernel, CHUNKS=launch.gate_up.splits, **gate_up)
         self._down = self.kernel(down_gemv_kernel, TOP_K=self._top_k, **down)
@@ -267,7 +278,10 @@ class _Tiled(_Experts):
         self, x: torch.Tensor, x_scale: Any, ids: Ids, weights: torch.Tensor, out: torch.Tensor
     ) -> None:
         launch, hidden, int32, fp32 = self._launch, self._hidden, torch.int32, torch.float32
-        picks, splits = (tokens := x.shape[0]) * self._top_k, launch.gate_up.splits
+        picks, parts = (
+            (tokens := x.shape[0]) * self._top_k,
+            self._projections * launch.gate_up.splits,
+        )
         tiles, block_m = launch.tiles(picks, self._experts), launch.down.block_m
         programs = tiles * launch.column_blocks(self._width)
         chunks = -(-picks // self._chunk) if self._chunk else 0
@@ -280,7 +294,7 @@ class _Tiled(_Experts):
             (chunks * self._chunk, int32),
             (tiles * block_m * self._width, self._h_dtype),
             (programs * block_m * self._h_is_fp8, fp32),
-            (programs * 2 * splits * block_m * launch.gate_up.block_n, fp32),
+            (programs * parts * block_m * launch.gate_up.block_n, fp32),
             (picks * hidden, out.dtype),
         )
         if chunks:
@@ -291,11 +305,11 @@ class _Tiled(_Experts):
             self._place(chunks + quantizing, 1, x if quantizing else None, q, q_scale, *operands)
 
         x, x_scale, *strides = self._input(x, x_scale, q, q_scale)
-        counts = splits and not launch.gate_up.sums_apart
+        counts = parts and not launch.gate_up.sums_apart
         counters, table = split_k_counters(programs, partials, out) if counts else None, sort[:2]
         arguments = x, x_scale, h, h_scale, ids, *table, partials, counters, picks, *strides
-        self._gate_up(programs, 2 * splits or 1, *arguments)
-        if splits and not counts:
+        self._gate_up(programs, parts or 1, *arguments)
+        if parts and not counts:
             self._sum_parts(programs, 1, *arguments)
         self._down(tiles * self._runs, 1, h, h_scale, ids, weights, y, *table)
         self._sum(tokens, -(-hidden // SUM_COLUMNS), y, out, ids, picks)

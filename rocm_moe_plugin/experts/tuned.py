@@ -25,7 +25,7 @@ from .problem import ExpertsProblem
 
 MAX_SEARCH = 1024
 MAX_GEMV_TOKENS = 64
-FOUR_BIT_STEPS = (128, 256, 512)
+STEPS_BY_BITS = {4: (128, 256, 512), 16: (64, 128, 256)}  # of K, where inputs are not quantised
 
 
 def longest_launch(p: ExpertsProblem) -> int:
@@ -53,7 +53,7 @@ def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
     programs = launch.tiles(picks, p.experts) * launch.column_blocks(p.width)
     return (
         gate_up.block_m == down.block_m
-        and (gate_up.block_n == BLOCK or p.format.is_packed)  # it quantises a whole block
+        and (gate_up.block_n == BLOCK or not p.format.quantizes_inputs)  # a whole scale block
         and gate_up.block_k in _steps(gate_up, p.format, p.width, p.hidden)
         and down.block_k in _steps(down, p.format, BLOCK, p.width)
         and (not gate_up.quantizes or can_quantize_in_loop(p.format))
@@ -66,13 +66,13 @@ def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:
 
 def _steps(tile: Launch, spec: WeightFormat, n: int, k: int) -> tuple[int, ...]:
     """Return the steps that a tile's K loop takes."""
-    if spec.is_packed:
-        return FOUR_BIT_STEPS
+    if not spec.quantizes_inputs:
+        return STEPS_BY_BITS[spec.bits]
     return FP8_STEPS if tile.block_m <= 32 and takes_long_steps(spec, n, k) else (BLOCK,)
 
 
 def _gemv_fits(gate_up: Launch, down: Launch, p: ExpertsProblem) -> bool:
-    steps = FOUR_BIT_STEPS if p.format.is_packed else (BLOCK,)
+    steps = STEPS_BY_BITS.get(p.format.bits, (BLOCK,))
     return (
         gate_up.splits in chunk_counts(p.hidden, p.format, gate_up.block_m)
         and is_a_gemv_tile(gate_up, gate_up.splits, 2)

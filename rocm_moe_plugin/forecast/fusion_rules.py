@@ -70,7 +70,7 @@ def block_problem(parts: Parts, settings: Settings) -> Block | str:
         return SHARED_APART
     if len(shared) < len(parts.shared):
         return "its shared expert is left to the engine"
-    if shared and shapes != [(2 * p.width, p.hidden), (p.hidden, p.width)]:
+    if shared and shapes != list(p.shapes):
         return SHARED_APART
     for operator in ("router", "experts", "linear")[: 3 if shared else 2]:
         if settings.preferred(operator) not in (None, "triton") and not named:

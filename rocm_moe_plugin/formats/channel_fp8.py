@@ -1,4 +1,4 @@
-"""An FP8 weight with a scale for each output channel (row)."""
+"""An FP8 weight with a scale for each output channel (row), or one for all of them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..runtime.tensors import check_tensor, dense
 from .draw import Draw
 from .fp8 import FP8_LIMITS, SCALE_DTYPES, sample_fp8, to_native_fp8
 from .layout import unshuffle
-from .spec import BPRESHUFFLE, CHANNEL_FP8, PLAIN, WeightFormat
+from .spec import BPRESHUFFLE, CHANNEL_FP8, PLAIN, TENSOR_FP8, WeightFormat
 from .weight import Parts, Weight, check_layout, check_matrices
 
 
@@ -48,20 +48,44 @@ class ChannelScaleWeight(Weight):
 
     def to(self, device: torch.device | str | int) -> ChannelScaleWeight:
         moved = to_native_fp8(self.data.to(device), self.scale.to(device))
-        return ChannelScaleWeight(*moved, self.layout)
+        return type(self)(*moved, self.layout)
+
+
+class TensorScaleWeight(ChannelScaleWeight):
+    """An engine's per-tensor FP8: a view that repeats each matrix's one scale for all its rows."""
+
+    spec = TENSOR_FP8
+
+    @classmethod
+    def from_parts(
+        cls, spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
+    ) -> TensorScaleWeight:
+        data, scale = parts["data"], parts["scale"]
+        scale = scale[..., None] if scale.dim() == data.dim() - 2 else scale
+        return cls(data, scale.expand(data.shape[:-1]), layout)
+
+    @classmethod
+    def sample(cls, spec: WeightFormat, draw: Draw) -> TensorScaleWeight:
+        data, scale = sample_fp8(spec, draw)
+        parts: Parts = {"data": data, "scale": scale[:, 0, 0].clone()}
+        return cls.from_parts(spec, parts, draw.layout, False)
 
 
 def prepare_channel_weight(weight: torch.Tensor, scale: torch.Tensor) -> ChannelScaleWeight:
     """Prepare a checkpoint's FP8 `weight` [E, N, K] and its `scale`, [E, N] or [E, N, 1].
 
-    The weight is converted to its GPU's FP8 type. The inputs are never written to, and are
-    shared, not copied, where nothing about them has to change.
+    A `scale` of [E] has one for each matrix. The weight is converted to its GPU's FP8 type. The
+    inputs are never written to, and are shared, not copied, where nothing has to change.
     """
     check_tensor("weight", weight, FP8_LIMITS)
     check_matrices("weight", weight, "K")
     check_tensor("scale", scale, SCALE_DTYPES, device=weight.device)
     rows = tuple(weight.shape[:-1])
+    if scale.shape == rows[:-1]:
+        scale = scale[..., None].expand(rows)
     if scale.shape not in (rows, (*rows, 1)):
-        raise ValueError(f"scale must have shape {rows} or {(*rows, 1)}; got {tuple(scale.shape)}")
+        raise ValueError(
+            f"scale must have shape {rows[:-1]}, {rows} or {(*rows, 1)}; got {tuple(scale.shape)}"
+        )
     data, scale = to_native_fp8(weight, scale.reshape(rows))
     return ChannelScaleWeight(dense(data), dense(scale))

@@ -11,7 +11,8 @@ import torch
 from .layout import shuffle
 from .spec import PLAIN, WeightFormat
 
-STEP = 256  # bytes between two experts: as aligned as a real stack's, so the same kernels compile
+BYTE = torch.uint8
+STEP = 256  # units between two experts: as aligned as a real stack's, so the same kernels compile
 
 
 class OverlappingStack(torch.Tensor):
@@ -43,23 +44,28 @@ class Draw:
     fp8: str
     dtype: str  # the activations'
 
-    def bytes(self, shape: tuple[int, ...], keep: int = 0xFF, force: int = 0) -> torch.Tensor:
-        """Return random bytes with only the bits of `keep`, and with all those of `force`."""
-        drawn = torch.empty(shape, dtype=torch.uint8, device=self.rng.device)
-        return drawn.random_(256, generator=self.rng).bitwise_and_(keep).bitwise_or_(force)
+    def bytes(
+        self, shape: tuple[int, ...], keep: int = 0xFF, force: int = 0, unit: torch.dtype = BYTE
+    ) -> torch.Tensor:
+        """Return random integers with only the bits of `keep`, and with all those of `force`."""
+        drawn = torch.empty(shape, dtype=unit, device=self.rng.device)
+        drawn.view(BYTE).random_(256, generator=self.rng)
+        return drawn.bitwise_and_(keep).bitwise_or_(force)
 
     def scale_bytes(self, spec: WeightFormat, keep: int, force: int = 0) -> torch.Tensor:
         """Return a byte for each scale, dense along N."""
         return self.bytes((self.experts, *spec.scale_shape(self.n, self.k)[::-1]), keep, force).mT
 
-    def values(self, row_bytes: int, keep: int = 0xFF, force: int = 0) -> torch.Tensor:
-        """Return the stack's bytes, in its layout. No two experts are alike."""
-        shape = self.experts, self.n, row_bytes
+    def values(
+        self, row: int, keep: int = 0xFF, force: int = 0, unit: torch.dtype = BYTE
+    ) -> torch.Tensor:
+        """Return the stack, in its layout, with `row` units to a row. No two experts are alike."""
+        shape = self.experts, self.n, row
         if self.filled is None:
-            run = self.bytes((self.n * row_bytes + (self.experts - 1) * STEP,), keep, force)
-            return run.as_strided(shape, (STEP, row_bytes, 1)).as_subclass(OverlappingStack)
-        data = torch.zeros(shape, dtype=torch.uint8, device=self.rng.device)
+            run = self.bytes((self.n * row + (self.experts - 1) * STEP,), keep, force, unit)
+            return run.as_strided(shape, (STEP, row, 1)).as_subclass(OverlappingStack)
+        data = torch.zeros(shape, dtype=unit, device=self.rng.device)
         for expert in self.filled:  # one at a time, so that shuffling needs no second stack
-            matrix = self.bytes(shape[1:], keep, force)
+            matrix = self.bytes(shape[1:], keep, force, unit)
             data[expert] = matrix if self.layout == PLAIN else shuffle(matrix)
         return data

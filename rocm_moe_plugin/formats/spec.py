@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Final, Literal, get_args
 
 Part = Literal["data", "scale", "zero", "global_scale"]
-ActivationKind = Literal["silu", "swigluoai", "situ"]
+ActivationKind = Literal["silu", "swigluoai", "situ", "gelu", "gelu_tanh", "relu2"]
 
 BLOCK: Final = 128  # FP8 activations have one scale for this many values
 PLAIN: Final = "plain"
@@ -43,6 +43,11 @@ class WeightFormat:
         return self.bits < 8
 
     @property
+    def size_step(self) -> int:
+        """What must divide K. Only square scale blocks may be cut short by a weight's edge."""
+        return self.group if self.group and self.scale_rows == 1 else 1
+
+    @property
     def shuffle_step(self) -> int:
         """What must divide K in the shuffled layout: aiter's 32, or a whole scale block."""
         return self.group or 32
@@ -50,6 +55,13 @@ class WeightFormat:
     def scale_shape(self, n: int, k: int) -> tuple[int, int]:
         """Return the shape of the scales of an [n, k] weight."""
         return math.ceil(n / self.scale_rows), math.ceil(k / (self.group or k))
+
+    def part_shape(self, part: Part, n: int, k: int) -> tuple[int, ...]:
+        """Return the shape of a part, other than the values, of an [n, k] weight."""
+        rows, groups = self.scale_shape(n, k)
+        if part == "zero":  # two rows to a byte, in whole 32-bit words
+            return math.ceil(n / 8) * 4, groups
+        return () if part == "global_scale" else (rows, groups) if self.group else (rows,)
 
     def __str__(self) -> str:
         return self.title
@@ -63,6 +75,8 @@ UNQUANTIZED = WeightFormat(
     bits=16,
     inputs="16-bit",
     loop="dense",
+    scale_bytes=0,
+    layouts=LAYOUTS,
 )
 # By the side of a scale block. Checkpoints have 128. Where tensor parallelism cuts those blocks,
 # an engine repeats their scales onto a finer grid.
@@ -89,6 +103,19 @@ CHANNEL_FP8 = WeightFormat(
     inputs="fp8",
     loop="row",
     layouts=LAYOUTS,
+)
+TENSOR_FP8 = replace(
+    CHANNEL_FP8, name="fp8_tensor", title="per-tensor FP8", holder="channel_fp8.TensorScaleWeight"
+)
+MXFP8 = WeightFormat(
+    name="mxfp8",
+    title="MXFP8",
+    holder="mxfp8.Mxfp8Weight",
+    bits=8,
+    inputs="fp8",
+    loop="mxfp8",
+    group=32,
+    scale_bytes=1,
 )
 MXFP4, NVFP4 = (
     WeightFormat(
@@ -117,15 +144,27 @@ INT4_BY_GROUP = {
     )
     for group in (32, 64, 128)
 }
+ASYMMETRIC_INT4_BY_GROUP = {
+    group: replace(
+        spec,
+        name=f"{spec.name}_zero",
+        title=f"INT4 (groups of {group}, zero points)",
+        parts=("data", "scale", "zero"),
+    )
+    for group, spec in INT4_BY_GROUP.items()
+}
 FORMATS = {
     spec.name: spec
     for spec in (
         UNQUANTIZED,
         *BLOCK_FP8_BY_SIZE.values(),
         CHANNEL_FP8,
+        TENSOR_FP8,
+        MXFP8,
         MXFP4,
         NVFP4,
         *INT4_BY_GROUP.values(),
+        *ASYMMETRIC_INT4_BY_GROUP.values(),
     )
 }
 
@@ -140,6 +179,9 @@ class Activation:
         "swigluoai"  g * sigmoid(alpha * g) * (u + 1)
         "situ"       beta * tanh(g / beta) * sigmoid(g) * linear_beta * tanh(u / linear_beta),
                      with plain u as the last factor if `linear_beta` is None
+        "gelu"       g * Phi(g) * u, with Phi the normal distribution function
+        "gelu_tanh"  the same, with Phi by the tanh formula
+        "relu2"      max(u, 0) ** 2. There is no gate, so w13 has only the up projection's rows
 
     `interleaved` means that the rows of w13, and its bias, alternate gate, up.
     """
@@ -170,6 +212,13 @@ class Activation:
             object.__setattr__(self, name, float(value))  # 7 and 7.0 compile to one kernel
         if self.kind == "situ" and self.beta is None:
             raise ValueError("kind='situ' needs beta; got beta=None")
+        if self.interleaved and self.projections == 1:
+            raise ValueError(f"interleaved=True needs a gate, which kind={self.kind!r} lacks")
+
+    @property
+    def projections(self) -> int:
+        """How many projections w13 holds: the gate and the up projection, or only the latter."""
+        return 1 if self.kind == "relu2" else 2
 
     def __str__(self) -> str:
         details = {

@@ -11,8 +11,9 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..runtime.tensors import HALVES, check_tensor, dense
+from ..runtime.tensors import FLOATS, HALVES, check_tensor, dense
 from .draw import Draw
+from .layout import unshuffle
 from .spec import FORMATS, LAYOUTS, PLAIN, UNQUANTIZED, Part, WeightFormat
 
 W = TypeVar("W", bound="Weight")
@@ -82,14 +83,19 @@ class Weight(ABC):
                 f"{name} is in layout {self.layout!r}, for which 16 must divide N and "
                 f"{spec.shuffle_step} must divide K; got shape {self.shape}"
             )
-        if spec.is_packed and k % (spec.group or 1):
-            raise ValueError(f"{name}'s K must be a multiple of {spec.group}; got {k}")
-        grid = (*stack, *spec.scale_shape(n, k)[: 2 if spec.group else 1])
+        if k % spec.size_step:
+            raise ValueError(f"{name}'s K must be a multiple of {spec.size_step}; got {k}")
         for part in spec.parts[1:]:
-            tensor, shape = getattr(self, part), tuple(stack) if part == "global_scale" else grid
+            tensor, shape = getattr(self, part), (*stack, *spec.part_shape(part, n, k))
             if tensor is not None or part == "scale":
                 dtypes, where = self.DTYPES[part], self.data.device
                 check_tensor(f"{name}.{part}", tensor, dtypes, shape=shape, device=where)
+
+    def input_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Return the types of the activations that the weight multiplies."""
+        if self.spec.quantizes_inputs:
+            return FLOATS
+        return HALVES if self.spec.is_packed else (self.data.dtype,)
 
     def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
         """Return the parts, and the other fields as integers, for a custom op."""
@@ -114,24 +120,45 @@ class Weight(ABC):
 
 @dataclass(frozen=True, eq=False)
 class UnquantizedWeight(Weight):
-    """A bf16 or fp16 weight."""
+    """A bf16 or fp16 weight. An engine's is "bpreshuffle" where aiter may read it too."""
 
     data: torch.Tensor
+    layout: str = PLAIN
     spec = UNQUANTIZED
     DTYPES: ClassVar = {"data": HALVES}
+
+    def __post_init__(self) -> None:
+        check_layout(self.layout)
 
     @classmethod
     def from_parts(
         cls, spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
     ) -> UnquantizedWeight:
-        return cls(parts["data"])
+        return cls(parts["data"], layout)
 
     @classmethod
     def sample(cls, spec: WeightFormat, draw: Draw) -> UnquantizedWeight:
-        raise NotImplementedError(f"no operator is checked on {spec} weights")
+        dtype = getattr(torch, draw.dtype)
+        digits, bias = (7, 127) if dtype == torch.bfloat16 else (10, 15)
+        exponent = (bias + max(draw.exponent - 1, 1 - bias)) << digits
+        keep = -0x8000 | (1 << digits) - 1  # the sign and the mantissa
+        return cls(draw.values(draw.k, keep, exponent, torch.int16).view(dtype), draw.layout)
 
     def dequantize(self) -> torch.Tensor:
-        return self.data.float()
+        return (self.data if self.layout == PLAIN else unshuffle(self.data)).float()
+
+
+def as_weight(name: str, weight: torch.Tensor | Weight) -> Weight:
+    """Return an argument as a checked weight: a 16-bit tensor, or one that is prepared."""
+    if isinstance(weight, torch.Tensor) and weight.dtype in HALVES:
+        weight = UnquantizedWeight(weight)
+    if not isinstance(weight, Weight):
+        raise TypeError(
+            f"{name} must come from prepare_weight or another prepare_*_weight function, or be a "
+            f"bfloat16 or float16 tensor; got {getattr(weight, 'dtype', type(weight).__name__)}"
+        )
+    weight.check(name)
+    return weight
 
 
 @functools.cache

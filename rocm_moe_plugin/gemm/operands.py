@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..formats.spec import PLAIN, blocks
-from ..formats.weight import Weight
+from ..formats.weight import Weight, column_major
 from ..kernels.bound import Bindings, Bound, traits
 from ..kernels.operands import Tile
 from ..kernels.product import WeightKind
@@ -30,22 +30,31 @@ def kind_of(weight: Weight) -> WeightKind:
 
 
 def weight_arguments(weight: Weight, tile: Tile) -> tuple[Any, ...]:
-    """Return a stack's values, scales and global scales (or None), and their strides.
+    """Return a stack's values, scales, global scales and zero points, and five strides.
 
-    Those are the values' between matrices and between rows, and the scales' three.
+    A part that the weight lacks is None. The strides are the values' between matrices and between
+    rows, and the scales' three. Zero points are dense: int32 [E, groups, N / 8].
     """
     parts = weight.parts()
-    data, scale, global_scale = weight.data, parts["scale"], parts.get("global_scale")
+    data, scale, global_scale = weight.data, parts.get("scale"), parts.get("global_scale")
     if not _is_addressable(weight):  # it was built by hand
         data = data.clone(memory_format=torch.contiguous_format)
-    if tile.FORMAT == "block" or _span(scale) >= 1 << 31:
+    if scale is not None and (tile.FORMAT == "block" or _span(scale) >= 1 << 31):
         scale = scale.contiguous()
     if weight.spec.is_packed:
         data = data.view(torch.uint8 if tile.DECODE == "scaled" else torch.int32)
     data = as_operand(data, tile.NATIVE)
     dense_words = weight.spec.is_packed and data.stride(1) == data.shape[2]
-    strides = data.stride(0), None if dense_words else data.stride(1), *scale.stride(), 1
-    return data, scale, None if global_scale is None else global_scale.contiguous(), *strides[:5]
+    scale_strides = (0, 0, 0) if scale is None else (*scale.stride(), 1)[:3]
+    strides = data.stride(0), None if dense_words else data.stride(1), *scale_strides
+    global_scale = None if global_scale is None else global_scale.contiguous()
+    return data, scale, global_scale, zero_words(weight), *strides
+
+
+def zero_words(weight: Weight) -> torch.Tensor | None:
+    """Return a weight's zero points as kernels read them. Only a hand-built one's are copied."""
+    zero = weight.parts().get("zero")
+    return None if zero is None else column_major(zero).mT.flatten().view(torch.int32)
 
 
 def _span(stack: torch.Tensor) -> int:

@@ -22,6 +22,17 @@ def widen(byte: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def scale_value(scale: tl.tensor) -> tl.tensor:
+    """Return fp32 scales as they are, and e8m0 bytes as fp32."""
+    if scale.dtype == tl.uint8:
+        byte = scale.to(tl.int32)
+        is_extreme = (byte + 1) & 0xFE == 0  # 2^-127 and NaN both have the mantissa's top bit
+        return (byte << 23 | tl.where(is_extreme, 1 << 22, 0)).to(tl.float32, bitcast=True)
+    else:
+        return scale
+
+
+@triton.jit
 def _encode(value: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     """Convert fp32 within the type's range to e4m3 bytes, rounding to nearest even."""
     BIAS: tl.constexpr = 7 if FP8 == "float8_e4m3fn" else 8

@@ -10,7 +10,7 @@ A row of the tile is a *segment*: part of one row of a weight. The linear's term
 import triton
 import triton.language as tl
 
-from .fp8 import quantize_rows
+from .fp8 import quantize_rows, scale_value
 from .operands import Rows
 from .tiles import load_indices, unshuffled, widen_operands
 
@@ -71,7 +71,7 @@ def fp8_segments(
             if not T.NATIVE:
                 a, b = widen_operands(a, b, T.FP8, W_SKIPS_LDS=T.CDNA)
             index = tl.minimum(step * (128 // SIDE) + group, (LENGTH - 1) // SIDE)
-            scale = tl.load(scale_ptrs + index * scale_step)
+            scale = scale_value(tl.load(scale_ptrs + index * scale_step))
             if x.scale_ptr is None:
                 acc += tl.dot(b, a.T) * (scale[:, None] * x_scale[None, :])
             else:

@@ -16,24 +16,36 @@ class Rows(NamedTuple):
     scale_stride: tl.tensor  # from one 128-wide block to the next
 
 
+class Zeros(NamedTuple):
+    """One expert's zero points: for each group along K, int32 words of eight rows."""
+
+    ptr: tl.tensor
+    stride: tl.tensor  # from one group to the next
+    first_row: tl.tensor  # the weight's row n is at first_row + n * row_step
+    row_step: tl.tensor
+
+
 class Matrix(NamedTuple):
     """One expert's weight [N, K]. Four-bit values come eight to an int32."""
 
     ptr: tl.tensor
     stride: tl.tensor  # None: four-bit rows are dense, so their offsets and alignment are constants
-    scale_ptr: tl.tensor
+    scale_ptr: tl.tensor  # None: the weight is not quantised
     scale_stride_n: tl.tensor
     scale_stride_k: tl.tensor
     global_scale: tl.tensor  # a number that multiplies the whole weight, or None
+    zeros: Zeros | None
 
 
 class Tile(NamedTuple):
     """The compile-time constants of a tile's product. Kernels take it as the constexpr `T`."""
 
     FORMAT: str  # the K loop: a `WeightFormat.loop`
+    BITS: int
     GROUP: int | None  # values to a scale along K; None: one scale for each row
+    SCALE_ROWS: int  # rows that share a scale
     SMALL_SCALES: bool  # `Fp4Weight.small_scales`
-    DECODE: str  # what the GPU offers for four-bit values; see `loops.four_bit`
+    DECODE: str  # what the GPU offers for decoding values; see `loops.four_bit`
     LANE: int  # consecutive values along K that each lane feeds the matrix unit
     FP8: str  # the FP8 type's name
     NATIVE: bool  # the matrix unit multiplies that type

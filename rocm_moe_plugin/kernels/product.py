@@ -1,4 +1,4 @@
-"""One tile of a product with a quantised weight of any format, for experts and the grouped GEMM.
+"""One tile of a product with a weight of any format, for experts and the grouped GEMM.
 
 The format's K loop is picked at compile time. `tile_constants` gives the kernel its `T`.
 """
@@ -14,9 +14,11 @@ from ..runtime.libraries import triton_interprets
 from .launch import Launch
 from .loops.blockscale import blockscale_tile
 from .loops.decode import decode_tile
+from .loops.dense import dense_tile
 from .loops.four_bit import four_bit_tile
+from .loops.mxfp8 import mxfp8_tile
 from .loops.rowscale import rowscale_tile
-from .operands import Matrix, Rows, Tile
+from .operands import Matrix, Rows, Tile, Zeros
 
 
 class WeightKind(NamedTuple):
@@ -32,11 +34,14 @@ def tile_constants(gpu: Device, launch: Launch, kind: WeightKind, *, aligned: bo
     """Return a product's constants. `aligned` says that no tile starts inside a scale block."""
     loop = "row" if kind.spec.loop == "block" and not aligned else kind.spec.loop
     decode = "bf16" if gpu.is_nvidia else "fp32"
-    if loop == "mxfp4" and gpu.arch == "gfx950" and not triton_interprets():
+    is_mx = loop == "mxfp4" or (loop == "mxfp8" and gpu.has_fp8_matmul(kind.dtype))
+    if is_mx and gpu.arch == "gfx950" and not triton_interprets():
         decode = "scaled"
     return Tile(
         FORMAT=loop,
+        BITS=kind.spec.bits,
         GROUP=kind.spec.group,
+        SCALE_ROWS=kind.spec.scale_rows,
         SMALL_SCALES=kind.small_scales,
         DECODE=decode,
         LANE=_lane(gpu, launch, loop),
@@ -63,6 +68,15 @@ def _lane(gpu: Device, launch: Launch, loop: str) -> int:
     if gpu.arch == "sm_90" and rows >= 64 and launch.block_m >= 16 and launch.warps >= 4:
         return 2  # wgmma
     return 4 if loop == "int4" else 8
+
+
+@triton.jit
+def zeros_of(
+    stack_ptr: tl.tensor, index: tl.tensor, N: tl.tensor, K: tl.constexpr, T: tl.constexpr
+) -> Zeros:
+    """Return the zero points of one matrix [N, K] of a stack."""
+    words = (N + 7) // 8
+    return Zeros(stack_ptr + index.to(tl.int64) * words * (K // T.GROUP), words, 0, 1)
 
 
 @triton.jit
@@ -97,5 +111,9 @@ def product_tile(
         )
     elif T.FORMAT == "row":
         return rowscale_tile(x, w, n0, columns, first, last, K, T)
+    elif T.FORMAT == "mxfp8":
+        return mxfp8_tile(x, w, n0, columns, first, last, K, T)
+    elif T.FORMAT == "dense":
+        return dense_tile(x, w, n0, columns, first, last, K, T)
     else:
         return four_bit_tile(x, w, n0, columns, first, last, K, T)

@@ -7,7 +7,7 @@ import re
 import pytest
 import triton
 
-from benchmarks.amd_compile import RAGGED, TARGETS, compile_for
+from benchmarks.amd_compile import RAGGED, SUFFIXES, TARGETS, compile_for
 from testing.emulated import ARCHS, package_kernels
 
 MATRIX_INSTRUCTIONS = {  # for FP8 weights, and for bf16 and FP4 ones
@@ -53,7 +53,9 @@ def variants(arch, names, **settings):
 
 
 def test_every_kernel_fits_its_registers_and_lds(arch):
-    assert {k["kernel"].removesuffix("_four_bit") for k in kernels(arch)} == package_kernels()
+    assert {
+        re.sub("|".join(SUFFIXES.values()), "", k["kernel"]) for k in kernels(arch)
+    } == package_kernels()
     assert [k for k in kernels(arch) if k["spills"]] == []
     assert max(k["lds"] for k in kernels(arch)) <= (160 if arch == "gfx950" else 64) * 1024
 
@@ -167,6 +169,24 @@ def test_mxfp4_is_decoded_by_the_hardware_that_can(arch):
         if valu > 50 * steps:  # a step is 16 rows by 128 weights, for one wave
             over[kernel["kernel"], kernel["m"]] = round(valu / steps)
     assert not over
+
+
+def test_mxfp8_is_scaled_by_the_matrix_unit_that_can(arch):
+    scaled = "v_mfma_scale_f32_16x16x128_f8f6f4"
+    instruction = scaled if arch == "gfx950" else MATRIX_INSTRUCTIONS[arch][0]
+    for kernel in variants(arch, ("gate_up_mxfp8", "down_mxfp8")):
+        assert kernel["matrix_instructions"] == [instruction], kernel
+
+
+def test_16_bit_experts_load_128_bits_at_a_time_and_decode_bypasses_the_lds(arch):
+    for kernel in variants(arch, ("gate_up_dense", "down_dense")):
+        settings = kernel["settings"]
+        weight = 2 * settings["BLOCK_N"] * settings["BLOCK_K"]
+        assert kernel["matrix_instructions"] == [MATRIX_INSTRUCTIONS[arch][1]], kernel
+        a_load = 16 * settings["num_warps"] * TARGETS[arch].wave_size
+        assert kernel["loads_of_128_bits"] * a_load >= weight, kernel
+        if TARGETS[arch].is_cdna and kernel["m"] <= 16:
+            assert kernel["lds"] < weight and kernel["non_temporal"], kernel
 
 
 def test_split_k_stores_are_waited_for_then_released_and_acquired(arch):

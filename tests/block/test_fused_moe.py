@@ -10,7 +10,7 @@ from rocm_moe_plugin.block.dispatch import MoeWeights, run_moe
 from rocm_moe_plugin.block.triton_backend import gate_logits
 from rocm_moe_plugin.kernels.launch import Launch
 from rocm_moe_plugin.topk.problem import Routing
-from testing.formats import FOUR_BIT, FP8, GPT_OSS
+from testing.formats import FOUR_BIT, FP8, GELU, GELU_TANH, GPT_OSS, RELU2
 from testing.moe import Block
 from testing.oracles import DEVICE
 
@@ -45,6 +45,23 @@ def test_a_token_takes_four_launches_in_every_format(kind, launched):
 )
 def test_the_shared_expert_is_one_more_pick_in_any_layout(kind, shared, tokens, launched):
     Block(kind, shared, experts=3).check(tokens)
+    assert sum(name.startswith("gate_up") for name in launched) == 1
+
+
+@pytest.mark.parametrize("tokens", [2, 17], ids=["decode", "batch"])
+@pytest.mark.parametrize(
+    ("kind", "shared", "activation"),
+    [
+        ("int4_g32_zero", "int4_g32_zero", RELU2),
+        ("mxfp8", "mxfp8", GELU),
+        ("fp8_tensor", "fp8_tensor", RELU2),
+        ("16-bit_shuffled", "16-bit_padded", GELU_TANH),
+        ("16-bit", "16-bit", RELU2),
+    ],
+    ids=str,
+)
+def test_each_format_and_activation_has_it_as_a_pick(kind, shared, activation, tokens, launched):
+    Block(kind, shared, experts=3, width=96, activation=activation, bias=True).check(tokens)
     assert sum(name.startswith("gate_up") for name in launched) == 1
 
 

@@ -9,14 +9,13 @@ from rocm_moe_plugin import Activation, BackendUnavailableError, fused_experts
 from rocm_moe_plugin.experts.case import ExpertsCheck
 from rocm_moe_plugin.experts.operator import EXPERTS
 from rocm_moe_plugin.experts.problem import ExpertsProblem
-from rocm_moe_plugin.formats.spec import FORMATS, UNQUANTIZED
+from rocm_moe_plugin.formats.spec import FORMATS
 from rocm_moe_plugin.planning.selection import Host
-from testing.formats import FOUR_BIT, FP8, GPT_OSS, Layer, make_weight
+from testing.formats import FOUR_BIT, FP8, GELU, GELU_TANH, GPT_OSS, RELU2, Layer, make_weight
 from testing.machines import AMD, MI300X
 from testing.oracles import DEVICE
 
 SITU = Activation("situ", beta=1.5, linear_beta=2)
-QUANTIZED = [spec for spec in FORMATS.values() if spec != UNQUANTIZED]
 
 
 def problem(spec, **fields):
@@ -42,22 +41,39 @@ def problem(spec, **fields):
         ("fp8_channel", 200, 72, Activation("swigluoai", alpha=1.3), 2),
         ("fp8_channel_shuffled", 384, 192, None, 2),
         ("fp8_channel_shuffled", 160, 96, GPT_OSS, 40),
+        ("fp8_tensor", 200, 72, GELU, 2),
+        ("mxfp8", 352, 96, GELU_TANH, 2),
+        ("mxfp8", 256, 160, RELU2, 70),
+        ("int4_g32_zero", 544, 96, GPT_OSS, 2),
+        ("int4_g128_zero", 256, 128, GELU, 70),
+        ("int4_g64_zero", 1024, 64, RELU2, 2),
+        ("plain", 768, 192, RELU2, 2),
+        ("16-bit", 300, 75, RELU2, 70),
+        ("16-bit_padded", 1024, 72, GELU_TANH, 2),
+        ("16-bit_shuffled", 288, 160, GPT_OSS, 2),
     ],
     ids=str,
 )
 def test_formats_sizes_and_activations(kind, hidden, width, activation, tokens):
-    layer = Layer(kind, 3, hidden, width, activation, bias=activation == GPT_OSS)
+    layer = Layer(kind, 3, hidden, width, activation, bias=activation in (GPT_OSS, RELU2))
     layer.check(tokens)
     layer.check(tokens, backend="torch")
 
 
-@pytest.mark.parametrize("kind", ["int4_g32", "mxfp4"])
+@pytest.mark.parametrize("kind", ["int4_g32", "int4_g32_zero", "mxfp4", "16-bit"])
 def test_fp16(kind):
     Layer(kind, dtype=torch.float16).check(2)
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [("int4_g128", "mxfp4"), ("plain", "int4_g32"), ("mxfp4", "fp8_channel")]
+    ("first", "second"),
+    [
+        ("int4_g128", "mxfp4"),
+        ("plain", "int4_g32"),
+        ("mxfp4", "fp8_channel"),
+        ("16-bit", "mxfp8"),
+        ("plain", "16-bit"),
+    ],
 )
 def test_the_two_weights_may_differ_in_format(first, second):
     layer = Layer(first)
@@ -67,7 +83,7 @@ def test_the_two_weights_may_differ_in_format(first, second):
     assert ((y - right).norm(dim=1) < 0.012 * right.norm(dim=1)).all()
 
 
-@pytest.mark.parametrize("kind", ["int4_g32", "mxfp4", "fp8_channel"])
+@pytest.mark.parametrize("kind", ["int4_g32_zero", "mxfp4", "fp8_channel", "16-bit"])
 def test_it_compiles_as_one_graph_with_parameters_as_inputs(kind):
     layer = Layer(kind, 2, 128, 64, GPT_OSS, bias=True)
     layer.options["w2_bias"] = torch.nn.Parameter(layer.options["w2_bias"])
@@ -104,6 +120,30 @@ def test_a_hand_built_weight_whose_scales_do_not_fit_is_refused(kind):
         layer(*layer.inputs(1))
 
 
+def test_16_bit_weights_must_have_the_type_of_x():
+    layer = Layer("16-bit", dtype=torch.float16)
+    x, *picks = layer.inputs(1)
+    with pytest.raises(TypeError, match=r"one of torch.float16; got torch.bfloat16"):
+        layer(x.bfloat16(), *picks)
+
+
+def test_an_ungated_activation_takes_no_gate():
+    layer = Layer("16-bit")
+    with pytest.raises(ValueError, match=r"w2 must have shape \(4, 256, 256\); got \(4, 256, 128"):
+        layer(*layer.inputs(1), activation=RELU2)
+    with pytest.raises(ValueError, match="interleaved=True needs a gate, which kind='relu2'"):
+        Activation("relu2", interleaved=True)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(("activation", "right"), [(GELU, -0.00405), (GELU_TANH, -0.00364)])
+def test_the_two_gelus_are_told_apart(activation, right, backend):
+    one = torch.ones(1, 1, 1, dtype=torch.float16, device=DEVICE)
+    w13, ids = one.new_tensor([[[-3], [1]]]), torch.zeros(1, 1, dtype=torch.int32, device=DEVICE)
+    y = fused_experts(one[0], w13, one, one[0], ids, activation=activation, backend=backend)
+    assert y.item() == pytest.approx(right, abs=1e-5)
+
+
 def test_a_weight_that_aiter_shuffled_is_not_read_as_plain():
     layer = Layer("fp8_channel")
     layer.w13.data.is_shuffled = True
@@ -126,7 +166,7 @@ def test_aiter_is_not_given_what_its_call_would_ignore(kind, options, reason, pr
         layer(*layer.inputs(80), backend="aiter")
 
 
-@pytest.mark.parametrize("spec", QUANTIZED, ids=str)
+@pytest.mark.parametrize("spec", FORMATS.values(), ids=str)
 def test_the_self_check_passes_the_kernel_and_fails_one_with_no_clamp_or_bias(spec):
     p = problem(spec, activation=Activation(limit=10), has_bias=True)
     check = ExpertsCheck(p, torch.device(DEVICE), spec.layouts[-1])
@@ -139,7 +179,15 @@ def test_the_self_check_passes_the_kernel_and_fails_one_with_no_clamp_or_bias(sp
         assert "off by" in check.judge(run, 13)
 
 
-@pytest.mark.parametrize("spec", QUANTIZED, ids=str)
+@pytest.mark.parametrize("name", ["16-bit", "fp8_block", "int4_g32_zero"])
+def test_the_self_check_knows_an_expert_with_no_gate(name):
+    check = ExpertsCheck(
+        problem(FORMATS[name], activation=RELU2, has_bias=True), torch.device(DEVICE)
+    )
+    assert check.weights[0].shape == (3, 128, 256) and check.fault("triton", 2) is None
+
+
+@pytest.mark.parametrize("spec", FORMATS.values(), ids=str)
 def test_the_rule_gives_launches_that_tuning_accepts(spec):
     for gpu in AMD.values():
         for hidden, width in (7168, 256), (2944, 2944):

@@ -3,7 +3,12 @@
 import pytest
 import torch
 
-from rocm_moe_plugin import grouped_gemm, prepare_fp4_weight, prepare_int4_weight
+from rocm_moe_plugin import (
+    grouped_gemm,
+    prepare_fp4_weight,
+    prepare_int4_weight,
+    prepare_mxfp8_weight,
+)
 from testing.grouped import backends
 from testing.oracles import DEVICE
 
@@ -11,17 +16,20 @@ N, K = 24, 256
 
 
 def as_multiplied(weight, backend, dtype=torch.bfloat16):
-    """The weight's values [N, K], by multiplying the identity."""
-    identity, sizes = torch.eye(K, dtype=dtype, device=DEVICE), torch.tensor([K], device=DEVICE)
+    """The last matrix's values [N, K], by multiplying the identity."""
+    identity = torch.eye(K, dtype=dtype, device=DEVICE)
+    sizes = torch.tensor([0] * (weight.shape[0] - 1) + [K], device=DEVICE)
     return grouped_gemm(identity, weight.to(DEVICE), sizes, backend=backend).T.cpu()
 
 
-def dequantize(values, scale, type, strategy, global_scale=None):
+def dequantize(values, scale, type, strategy, global_scale=None, zero=None, bits=4):
     from compressed_tensors import quantization
 
     size = K // scale.shape[1]
-    args = quantization.QuantizationArgs(num_bits=4, type=type, strategy=strategy, group_size=size)
-    return quantization.dequantize(values, scale, args=args, global_scale=global_scale)
+    args = quantization.QuantizationArgs(
+        num_bits=bits, type=type, strategy=strategy, group_size=size
+    )
+    return quantization.dequantize(values, scale, zero, args=args, global_scale=global_scale)
 
 
 @backends
@@ -35,6 +43,30 @@ def test_int4(group, dtype, backend):
     weight = prepare_int4_weight(compressors.pack_to_int32(codes, 4)[None], scale[None])
     right = dequantize(codes, scale, "int", "group")
     assert torch.equal(as_multiplied(weight, backend, dtype), right)
+
+
+@backends
+@pytest.mark.parametrize(
+    ("rows", "group", "dtype"), [(N, 32, torch.bfloat16), (13, 128, torch.float16)]
+)
+def test_int4_with_zero_points(rows, group, dtype, backend):
+    compressors = pytest.importorskip("compressed_tensors.compressors")
+    codes, zero = (torch.randint(-8, 8, (2, rows, k), dtype=torch.int8) for k in (K, K // group))
+    scale = (torch.randn(zero.shape) / 50).to(dtype)
+    packed = torch.stack([compressors.pack_to_int32(matrix, 4) for matrix in codes])
+    weight = prepare_int4_weight(packed, scale, zero=zero + 8)
+    right = dequantize(codes[1], scale[1], "int", "group", zero=zero[1])
+    assert torch.equal(as_multiplied(weight, backend, dtype), right)
+
+
+@backends
+def test_mxfp8(backend):
+    mx = pytest.importorskip("compressed_tensors.compressors.mx_utils")
+    values = torch.randn(N, K).mul(50).to(torch.float8_e4m3fn)
+    scale = torch.randint(110, 140, (N, K // 32), dtype=torch.uint8)
+    right = dequantize(values, mx.decompress_mx_scale(scale), "float", "group", bits=8)
+    weight = prepare_mxfp8_weight(values[None], scale[None])
+    assert torch.equal(as_multiplied(weight, backend), right)
 
 
 @backends

@@ -7,7 +7,7 @@ import triton.language as tl
 
 
 class ActivationConstants(NamedTuple):
-    """The fields of `Activation`. Kernels take it as the constexpr `ACT`."""
+    """The fields of `Activation`, and its `projections`. Kernels take it as the constexpr `ACT`."""
 
     KIND: str
     LIMIT: float | None
@@ -15,6 +15,7 @@ class ActivationConstants(NamedTuple):
     BETA: float | None
     LINEAR_BETA: float | None
     INTERLEAVED: bool
+    PROJECTIONS: int
 
 
 @triton.jit
@@ -32,7 +33,7 @@ def activate(
     up: tl.tensor,
     ACT: tl.constexpr,
 ) -> tl.tensor:
-    """Return the activation in fp32. It is zero where gate and up are."""
+    """Return the activation in fp32. "relu2" reads only up."""
     gate, up = gate.to(tl.float32), up.to(tl.float32)
     if ACT.LIMIT is not None:  # by comparisons, which keep a NaN
         gate = tl.where(gate > ACT.LIMIT, ACT.LIMIT, gate)
@@ -41,6 +42,12 @@ def activate(
         return gate * tl.sigmoid(gate) * up
     elif ACT.KIND == "swigluoai":
         return gate * tl.sigmoid(ACT.ALPHA * gate) * (up + 1)
+    elif ACT.KIND == "gelu":
+        return gate * (0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)) * up
+    elif ACT.KIND == "gelu_tanh":  # (1 + tanh(t)) / 2 is sigmoid(2t)
+        return gate * tl.sigmoid(1.5957691216057308 * gate * (1 + 0.044715 * gate * gate)) * up
+    elif ACT.KIND == "relu2":
+        return tl.where(up < 0, 0.0, up * up)
     else:
         if ACT.LINEAR_BETA is not None:
             up = _soft_cap(up, ACT.LINEAR_BETA)

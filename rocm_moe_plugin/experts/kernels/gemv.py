@@ -16,11 +16,12 @@ import triton.language as tl
 from ...kernels.fp8 import narrow
 from ...kernels.gemv import fp8_segments, segment_pointers, sum_terms
 from ...kernels.jit import jit_kernel
+from ...kernels.loops.dense import dense_indices, dense_product
 from ...kernels.loops.four_bit import four_bit_tile
-from ...kernels.operands import Matrix, Rows
+from ...kernels.operands import Matrix, Rows, Zeros
 from ...kernels.tiles import load_indices
 from .activation import activate
-from .operands import Ids, Stack, either, expert_start, global_scale, local_experts
+from .operands import Ids, Stack, either, expert_start, global_scale, local_experts, zero_points
 
 
 class Segments(NamedTuple):
@@ -37,11 +38,47 @@ def _tile_rows(
     T: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the tile's rows in the order and shape of its loads: of values, and of scales."""
-    if T.FORMAT == "block" or T.FORMAT == "row":
+    if T.BITS == 8:
         return load_indices(T.BLOCK_N, 256, 128, T.SHUFFLED or T.CDNA)[0], tl.arange(0, T.BLOCK_N)
+    elif T.BITS == 16:
+        return dense_indices(T)[0], tl.arange(0, T.BLOCK_N)
     else:
         row = load_indices(T.BLOCK_N, T.BLOCK_K, T.BLOCK_K, T.CDNA and T.DECODE != "scaled")[0]
         return row, row
+
+
+@triton.jit
+def _addressing(
+    w: Stack, rows: Segments, SHARED_SHUFFLED: tl.constexpr, T: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return the start, row stride and panel of each segment's matrix, in 8 or 16 bits."""
+    stride = w.stride
+    if w.shared_stride is not None:
+        stride = either(rows.is_shared, w.shared_stride, stride)
+    SHARED_PANEL: tl.constexpr = 16 if SHARED_SHUFFLED else 1
+    panel = 16 if T.SHUFFLED else 1
+    if SHARED_SHUFFLED != T.SHUFFLED:
+        panel = tl.where(rows.is_shared, SHARED_PANEL, panel)
+    start = expert_start(rows.expert, rows.is_shared, w.ptr, w.stride_expert, w.shared_ptr)
+    return start, stride, panel
+
+
+@triton.jit
+def _dense_segments(
+    x: Rows,
+    w: Stack,
+    rows: Segments,
+    LENGTH: tl.constexpr,
+    SHARED_SHUFFLED: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Return the product of x's rows and 16-bit segments, as fp32 [BLOCK_M, BLOCK_N]."""
+    STEPS: tl.constexpr = (LENGTH + T.BLOCK_K - 1) // T.BLOCK_K
+    start, stride, panel = _addressing(w, rows, SHARED_SHUFFLED, T)
+    inner = rows.n & (panel - 1)
+    ptrs = start + ((rows.n - inner).to(tl.int64) * stride + (inner * 8 + rows.k * panel))
+    panels = panel if T.SHUFFLED or SHARED_SHUFFLED else None
+    return dense_product(x, ptrs, 0, panels, 0, STEPS, LENGTH, T)
 
 
 @triton.jit
@@ -57,14 +94,7 @@ def _fp8_segments(
     """Return the product of x's rows and FP8 segments, as fp32 [BLOCK_M, BLOCK_N]."""
     BLOCK_N: tl.constexpr = scales.n.shape[0]
     SIDE: tl.constexpr = 128 if T.GROUP is None else T.GROUP
-    stride = w.stride
-    if w.shared_stride is not None:
-        stride = either(values.is_shared, w.shared_stride, stride)
-    SHARED_PANEL: tl.constexpr = 16 if SHARED_SHUFFLED else 1
-    panel = 16 if T.SHUFFLED else 1
-    if SHARED_SHUFFLED != T.SHUFFLED:
-        panel = tl.where(values.is_shared, SHARED_PANEL, panel)
-    start = expert_start(values.expert, values.is_shared, w.ptr, w.stride_expert, w.shared_ptr)
+    start, stride, panel = _addressing(w, values, SHARED_SHUFFLED, T)
     w_ptrs = segment_pointers(
         start, values.n, values.k, stride, panel, BLOCK_N, T.SHUFFLED or T.CDNA
     )
@@ -73,7 +103,7 @@ def _fp8_segments(
         scales.expert, scales.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
     )
     scale_step = 0 if T.GROUP is None else w.scale_stride_k
-    scale_ptrs += (scales.n if T.GROUP is None else scales.n // T.GROUP) * w.scale_stride_n
+    scale_ptrs += scales.n // T.SCALE_ROWS * w.scale_stride_n
     scale_ptrs += scales.k // SIDE * scale_step
     return fp8_segments(x, w_ptrs, panel, scale_ptrs, scale_step, LENGTH, SIDE, T)
 
@@ -83,6 +113,7 @@ def _four_bit_segments(
     x: Rows,
     w: Stack,
     rows: Segments,
+    N: tl.constexpr,
     K: tl.constexpr,
     LENGTH: tl.constexpr,
     T: tl.constexpr,
@@ -94,10 +125,14 @@ def _four_bit_segments(
     scale_ptrs = expert_start(
         rows.expert, rows.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
     )
+    group, zeros = rows.k // T.GROUP, None
+    if w.zero_ptr is not None:
+        whole = zero_points(w, rows.expert, rows.is_shared, N, K // T.GROUP)
+        zeros = Zeros(whole.ptr + group * whole.stride, whole.stride, rows.n, 0)
     tile = Matrix(  # a pointer for each row, and so no stride from one to the next
         ptrs + (rows.n.to(tl.int64) * stride + rows.k // PACKED), 0,
-        scale_ptrs + (rows.n * w.scale_stride_n + rows.k // T.GROUP * w.scale_stride_k),
-        0, w.scale_stride_k, None,
+        scale_ptrs + (rows.n * w.scale_stride_n + group * w.scale_stride_k),
+        0, w.scale_stride_k, None, zeros,
     )  # fmt: skip
     STEPS: tl.constexpr = (LENGTH + T.BLOCK_K - 1) // T.BLOCK_K
     return four_bit_tile(x, tile, tl.zeros((), tl.int32), T.BLOCK_N, 0, STEPS, LENGTH, T)
@@ -120,12 +155,12 @@ def _chunk_segments(
     WIDTH: tl.constexpr,
     CHUNKS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    ACT: tl.constexpr,
 ) -> Segments:
     """Return gate_up's rows, ordered by chunk, half and column. Spare rows repeat the first."""
-    column, half = tl.program_id(1) * COLUMNS + row % COLUMNS, row // COLUMNS % 2
-    k = row // (2 * COLUMNS) % CHUNKS * (HIDDEN // CHUNKS)
-    return Segments(expert, is_shared, _w13_row(column, half, WIDTH, INTERLEAVED), k)
+    column, half = tl.program_id(1) * COLUMNS + row % COLUMNS, row // COLUMNS % ACT.PROJECTIONS
+    k = row // (ACT.PROJECTIONS * COLUMNS) % CHUNKS * (HIDDEN // CHUNKS)
+    return Segments(expert, is_shared, _w13_row(column, half, WIDTH, ACT.INTERLEAVED), k)
 
 
 @jit_kernel(do_not_specialize=["x_scale_stride_m", "x_scale_stride_k"])
@@ -149,6 +184,7 @@ def gate_up_gemv_kernel(
     T: tl.constexpr,
 ) -> None:
     LENGTH: tl.constexpr = HIDDEN // CHUNKS
+    HALVES: tl.constexpr = ACT.PROJECTIONS
     pick = tl.program_id(0)
     expert = local_experts(ids, pick, tl.num_programs(0))
     if expert < 0:
@@ -156,33 +192,37 @@ def gate_up_gemv_kernel(
 
     is_shared, token, chunk = expert == ids.num_experts, pick // TOP_K, tl.arange(0, T.BLOCK_M)
     value_row, scale_row = _tile_rows(T)
-    values = _chunk_segments(
-        value_row, expert, is_shared, HIDDEN, WIDTH, CHUNKS, COLUMNS, ACT.INTERLEAVED
-    )
-    scales = _chunk_segments(
-        scale_row, expert, is_shared, HIDDEN, WIDTH, CHUNKS, COLUMNS, ACT.INTERLEAVED
-    )
+    values = _chunk_segments(value_row, expert, is_shared, HIDDEN, WIDTH, CHUNKS, COLUMNS, ACT)
+    scales = _chunk_segments(scale_row, expert, is_shared, HIDDEN, WIDTH, CHUNKS, COLUMNS, ACT)
     x = Rows(
         x_ptr + token * HIDDEN, chunk * LENGTH, chunk < CHUNKS,
         x_scale_ptr, token * x_scale_stride_m + scales.k // 128 * x_scale_stride_k,
         x_scale_stride_k,
     )  # fmt: skip
-    if T.FORMAT == "block" or T.FORMAT == "row":
+    if T.BITS == 8:
         product = _fp8_segments(x, w, values, scales, LENGTH, SHARED.SHUFFLED, T)
+    elif T.BITS == 16:
+        product = _dense_segments(x, w, values, LENGTH, SHARED.SHUFFLED, T)
     else:
-        product = _four_bit_segments(x, w, values, HIDDEN, LENGTH, T)
+        product = _four_bit_segments(x, w, values, HALVES * WIDTH, HIDDEN, LENGTH, T)
 
-    row, output = tl.arange(0, T.BLOCK_N), tl.arange(0, 2 * BLOCK_COLUMNS)  # gate and up alternate
-    term = tl.where(row < 2 * COLUMNS * CHUNKS, row // (2 * COLUMNS), -1)
-    both = sum_terms(product, term, row % COLUMNS * 2 + row // COLUMNS % 2, 2 * BLOCK_COLUMNS)
+    OUTPUTS: tl.constexpr = HALVES * BLOCK_COLUMNS  # gate and up alternate
+    row, output = tl.arange(0, T.BLOCK_N), tl.arange(0, OUTPUTS)
+    term = tl.where(row < HALVES * COLUMNS * CHUNKS, row // (HALVES * COLUMNS), -1)
+    both = sum_terms(product, term, row % COLUMNS * HALVES + row // COLUMNS % HALVES, OUTPUTS)
     first = tl.program_id(1) * COLUMNS
     if w.global_scale_ptr is not None:
         both *= global_scale(w, expert, is_shared)
     if w.bias_ptr is not None:
-        n = _w13_row(first + output // 2, output % 2, WIDTH, ACT.INTERLEAVED)
-        bias_ptr = w.bias_ptr + expert.to(tl.int64) * 2 * WIDTH
-        both += tl.load(bias_ptr + n, n < tl.where(is_shared, 0, 2 * WIDTH), 0.0).to(tl.float32)
-    gate, up = narrow(both, DTYPE).reshape(BLOCK_COLUMNS, 2).split()
+        n = _w13_row(first + output // HALVES, output % HALVES, WIDTH, ACT.INTERLEAVED)
+        bias_ptr = w.bias_ptr + expert.to(tl.int64) * HALVES * WIDTH
+        both += tl.load(bias_ptr + n, n < tl.where(is_shared, 0, HALVES * WIDTH), 0.0).to(
+            tl.float32
+        )
+    up = narrow(both, DTYPE)
+    gate = up
+    if HALVES == 2:
+        gate, up = up.reshape(BLOCK_COLUMNS, 2).split()
     h = narrow(activate(gate, up, ACT), h_ptr.dtype.element_ty)
     column = first + tl.arange(0, BLOCK_COLUMNS)
     tl.store(h_ptr + pick * WIDTH + column, h, column < tl.minimum(first + COLUMNS, WIDTH))
@@ -223,11 +263,13 @@ def down_gemv_kernel(
     value_row, scale_row = _tile_rows(T)
     values = _pick_segments(value_row, ids, HIDDEN, TOP_K, COLUMNS)
     h = Rows(h_ptr, picks * WIDTH, slot < TOP_K, None, 0, 0)
-    if T.FORMAT == "block" or T.FORMAT == "row":
+    if T.BITS == 8:
         scales = _pick_segments(scale_row, ids, HIDDEN, TOP_K, COLUMNS)
         product = _fp8_segments(h, w, values, scales, WIDTH, SHARED.SHUFFLED, T)
+    elif T.BITS == 16:
+        product = _dense_segments(h, w, values, WIDTH, SHARED.SHUFFLED, T)
     else:
-        product = _four_bit_segments(h, w, values, WIDTH, WIDTH, T)
+        product = _four_bit_segments(h, w, values, HIDDEN, WIDTH, WIDTH, T)
 
     if w.global_scale_ptr is not None:
         product *= global_scale(w, tl.maximum(expert, 0), is_shared)[:, None]

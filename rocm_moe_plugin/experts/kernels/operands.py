@@ -9,6 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...kernels.operands import Zeros
+
 
 class Ids(NamedTuple):
     """Each pick's id, and what makes it an index among this rank's experts."""
@@ -24,8 +26,9 @@ class Stack(NamedTuple):
     """One projection's weights [E, N, K]. The shared expert has the same format and no bias."""
 
     ptr: tl.tensor
-    scale_ptr: tl.tensor
+    scale_ptr: tl.tensor  # or None
     global_scale_ptr: tl.tensor  # or None
+    zero_ptr: tl.tensor  # dense int32 [E, groups, N / 8], or None
     stride_expert: tl.tensor
     stride: tl.tensor  # None: four-bit rows are dense
     scale_stride_expert: tl.constexpr
@@ -35,6 +38,7 @@ class Stack(NamedTuple):
     shared_ptr: tl.tensor = None
     shared_scale_ptr: tl.tensor = None
     shared_global_scale_ptr: tl.tensor = None
+    shared_zero_ptr: tl.tensor = None
     shared_stride: tl.tensor = None  # None: the same as `stride`
 
 
@@ -80,6 +84,16 @@ def expert_start(
         to_stack, to_shared = ((stack - base) >> 4) * UNIT, ((shared - base) >> 4) * UNIT
         base_ptr = tl.multiple_of(base.to(stack_ptr.dtype), 16)
         return base_ptr + either(is_shared, to_shared, to_stack + offset)
+
+
+@triton.jit
+def zero_points(
+    w: Stack, expert: tl.tensor, is_shared: tl.tensor, N: tl.constexpr, GROUPS: tl.constexpr
+) -> Zeros:
+    """Return an expert's zero points."""
+    WORDS: tl.constexpr = (N + 7) // 8
+    start = expert_start(expert, is_shared, w.zero_ptr, GROUPS * WORDS, w.shared_zero_ptr)
+    return Zeros(start, WORDS, 0, 1)
 
 
 @triton.jit

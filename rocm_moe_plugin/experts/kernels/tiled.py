@@ -21,7 +21,7 @@ from ...kernels.quantize import quantize_tile
 from ...kernels.sync import is_last_split, release_lds, sum_parts, wait_for_stores
 from ...kernels.tiles import scale_rows
 from .activation import activate
-from .operands import Ids, Stack, expert_start, global_scale, local_experts
+from .operands import Ids, Stack, expert_start, global_scale, local_experts, zero_points
 from .sort import Sort, picks_from, place_picks, rank_picks, search_tile
 
 
@@ -100,13 +100,19 @@ def _expert_tile(
     T: tl.constexpr,
 ) -> tl.tensor:
     """Return `product_tile` with an expert's weight, plus its bias if `first` is 0."""
+    scale_ptr = None
+    if w.scale_ptr is not None:
+        scale_ptr = expert_start(
+            expert, is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
+        )
     matrix = Matrix(
         expert_start(expert, is_shared, w.ptr, w.stride_expert, w.shared_ptr),
         w.stride if w.shared_stride is None else tl.where(is_shared, w.shared_stride, w.stride),
-        expert_start(expert, is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr),
+        scale_ptr,
         w.scale_stride_n,
         w.scale_stride_k,
         None if w.global_scale_ptr is None else global_scale(w, expert, is_shared),
+        None if w.zero_ptr is None else zero_points(w, expert, is_shared, N, K // T.GROUP),
     )
     if SHARED.SHUFFLED != T.SHUFFLED and is_shared:
         tile = product_tile(x, matrix, n0, columns, first, last, K, SHARED)
@@ -145,7 +151,7 @@ def _half_product(
     n0, columns = _half_rows(half, block.index, WIDTH, T.BLOCK_N, ACT.INTERLEAVED)
     return _expert_tile(
         block.x, block.w, block.expert, block.is_shared, n0, columns, first, last,
-        2 * WIDTH, HIDDEN, SHARED, T,
+        ACT.PROJECTIONS * WIDTH, HIDDEN, SHARED, T,
     )  # fmt: skip
 
 
@@ -159,12 +165,15 @@ def _both_products(
     SHARED: tl.constexpr,
     T: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return a block's two products. One follows the other, which takes half the registers."""
+    """Return a block's two products. One follows the other, which takes half the registers.
+
+    With no gate there is only the second.
+    """
     STEPS: tl.constexpr = (HIDDEN + T.BLOCK_K - 1) // T.BLOCK_K
     # Allocate these separately: if they alias, Triton does not treat `first` as loop-carried.
     first = tl.zeros((T.BLOCK_M, T.BLOCK_N), DTYPE)
     second = tl.zeros((T.BLOCK_M, T.BLOCK_N), DTYPE)
-    for half in range(2):
+    for half in range(ACT.PROJECTIONS):
         product = _half_product(block, half, 0, STEPS, HIDDEN, WIDTH, ACT, SHARED, T)
         first, second = second, narrow(product, DTYPE)
         release_lds()
@@ -194,6 +203,8 @@ def _store_activation(
         tl.store(h_ptr + (row[:, None] * WIDTH + column), narrow(h, first.dtype), mask=inside)
     else:
         tl.static_assert(T.BLOCK_N == 128)
+        if WIDTH % 128:  # what lies past the edge must not set the scale
+            h = tl.where(column < columns, h, 0.0)
         h, scale = quantize_rows(h, T.FP8, T.NATIVE)
         tl.store(h_ptr + (row[:, None] * WIDTH + column), h, mask=inside)
         tl.store(h_scale_ptr + row, scale)  # `down` reads every row's
@@ -209,7 +220,7 @@ def gate_up_kernel(
     ids: Ids,
     tile_experts_ptr: tl.tensor,
     tile_picks_ptr: tl.tensor,
-    partials_ptr: tl.tensor,  # fp32 [programs, 2 * SPLITS, BLOCK_M, BLOCK_N], if SPLITS
+    partials_ptr: tl.tensor,  # fp32 [programs, parts, BLOCK_M, BLOCK_N], if SPLITS
     arrivals_ptr: tl.tensor,  # int32 [programs], zero before and after the launch; or None
     num_picks: tl.tensor,
     x_stride: tl.tensor,
@@ -220,7 +231,7 @@ def gate_up_kernel(
     TOP_K: tl.constexpr,
     DTYPE: tl.constexpr,  # what products are rounded to
     SEARCH: tl.constexpr,  # 0, or a bound on num_picks: the tile table is then made here
-    SPLITS: tl.constexpr,  # split-K programs for each of the two products; 0: one does both
+    SPLITS: tl.constexpr,  # split-K programs for each product; 0: one does them all
     SUMS: tl.constexpr,  # with no `arrivals_ptr`, a second launch only adds up the parts
     ACT: tl.constexpr,
     SHARED: tl.constexpr,  # `T` for the shared expert
@@ -261,16 +272,19 @@ def gate_up_kernel(
 
     if SPLITS:
         SIZE: tl.constexpr = T.BLOCK_M * T.BLOCK_N
-        parts = partials_ptr + program * 2 * SPLITS * SIZE
+        PARTS: tl.constexpr = ACT.PROJECTIONS * SPLITS
+        parts = partials_ptr + program * PARTS * SIZE
         parts += row[:, None] * T.BLOCK_N + tl.arange(0, T.BLOCK_N)[None, :]
         if not SUMS:
             half, split = part // SPLITS, part % SPLITS
             start, stop = split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS
             product = _half_product(block, half, start, stop, HIDDEN, WIDTH, ACT, SHARED, T)
             tl.store(parts + part * SIZE, product, mask=live[:, None])
-        if is_last_split(arrivals_ptr, 2 * SPLITS, SUMS, T.CDNA):
+        if is_last_split(arrivals_ptr, PARTS, SUMS, T.CDNA):
             first = narrow(sum_parts(parts, live[:, None], SPLITS), DTYPE)
-            second = narrow(sum_parts(parts + SPLITS * SIZE, live[:, None], SPLITS), DTYPE)
+            second = first
+            if ACT.PROJECTIONS == 2:
+                second = narrow(sum_parts(parts + SPLITS * SIZE, live[:, None], SPLITS), DTYPE)
             _store_activation(first, second, h_ptr, h_scale_ptr, live, columns, WIDTH, ACT, T)
     else:
         first, second = _both_products(block, HIDDEN, WIDTH, DTYPE, ACT, SHARED, T)

@@ -6,7 +6,7 @@ from numbers import Integral
 
 import torch
 
-from ...formats.spec import UNQUANTIZED
+from ...formats.spec import PLAIN, UNQUANTIZED
 from ...formats.weight import UnquantizedWeight, Weight
 from ...runtime.tensors import FLOATS, HALVES, INTEGERS, check_tensor
 from . import ops
@@ -66,10 +66,13 @@ def _checked(weight: torch.Tensor | Weight) -> Weight:
     if not isinstance(weight, Weight):
         raise TypeError(
             "weight must be a bfloat16 or float16 tensor, or come from prepare_weight, "
-            "prepare_channel_weight, prepare_int4_weight or prepare_fp4_weight; "
+            "prepare_channel_weight, prepare_int4_weight, prepare_fp4_weight or "
+            "prepare_mxfp8_weight; "
             f"got {getattr(weight, 'dtype', type(weight).__name__)}"
         )
     if len(weight.shape) != 3 or 0 in weight.shape:
         raise ValueError(f"weight must have shape (G, N, K), none of them 0; got {weight.shape}")
+    if weight.spec == UNQUANTIZED and weight.layout != PLAIN:
+        raise ValueError(f"a 16-bit weight must be plain; got layout {weight.layout!r}")
     weight.check("weight")
     return weight

@@ -5,7 +5,7 @@ import triton.language as tl
 from ...kernels.fp8 import dot_16_bit
 from ...kernels.jit import jit_kernel
 from ...kernels.operands import Matrix, Rows
-from ...kernels.product import product_tile
+from ...kernels.product import product_tile, zeros_of
 from ...kernels.sync import release_lds
 from ...kernels.tiles import scale_rows
 from .group_tiles import find_tile, group_rows, store_tile, work_at
@@ -116,6 +116,7 @@ def grouped_gemm_quantized_kernel(
     w_ptr: tl.tensor,
     w_scale_ptr: tl.tensor,
     global_scale_ptr: tl.tensor,  # or None
+    zero_ptr: tl.tensor,  # or None
     w_stride_group: tl.tensor,
     w_stride: tl.tensor,
     scale_stride_group: tl.tensor,
@@ -146,6 +147,7 @@ def grouped_gemm_quantized_kernel(
                 w_ptr + group * w_stride_group, w_stride,
                 w_scale_ptr + group * scale_stride_group, scale_stride_n, scale_stride_k,
                 None if global_scale_ptr is None else tl.load(global_scale_ptr + group, real, 0.0),
+                None if zero_ptr is None else zeros_of(zero_ptr, group, N, K, T),
             )  # fmt: skip
             steps = tl.where(real, (K + T.BLOCK_K - 1) // T.BLOCK_K, 0)
             acc = product_tile(x, w, n0.to(tl.int32), tl.where(real, columns, 0), 0, steps, K, T)

@@ -99,9 +99,12 @@ def _cut_to_bf16(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _decode_int4(
-    word: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr, DECODE: tl.constexpr
+    word: tl.tensor, scale: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, DECODE: tl.constexpr
 ) -> tl.tensor:
-    """Return (code - 8) * scale, by one fma of the subnormal code that rounds only once."""
+    """Return (code - zero) * scale, by an fma of the subnormal code that rounds only once.
+
+    With no `zero` it is 8. Any other times the scale is inexact in bf16, which subtracts it first.
+    """
     SLOPE: tl.constexpr = 2.0 ** (133 - HEADROOM) if DECODE == "bf16" else 2.0**24
     OFFSET: tl.constexpr = -(2.0 ** (3 - HEADROOM)) if DECODE == "bf16" else -8.0
     if DECODE == "bf16":
@@ -109,6 +112,16 @@ def _decode_int4(
     else:
         codes, scale = _unpack(word, "int4", tl.float16).to(tl.float32), scale.to(tl.float32)
     slope, offset = _times(scale, SLOPE), _times(scale, OFFSET)
+    if zero is not None:
+        if DECODE == "bf16":
+            even, odd = (
+                _as_half(zero | 0x8000, tl.bfloat16),
+                _as_half(zero << 4 | 0x8000, tl.bfloat16),
+            )
+            codes = _fma(codes, tl.full(codes.shape, 1, tl.bfloat16), _for_each_value(even, odd))
+            offset = tl.zeros_like(scale)
+        else:
+            offset = -zero.to(tl.float32) * scale
     slope = _for_each_value(slope, _times(scale, SLOPE / 16))
     values = _fma(codes, slope, _for_each_value(offset, offset))
     if DECODE == "bf16" or DTYPE == tl.float16:
@@ -222,6 +235,9 @@ def four_bit_tile(
     group = load_indices(T.BLOCK_N, T.BLOCK_K, SCALES, BY_LANE)[1] * PER_SCALE // T.GROUP
     scale_ptr = w.scale_ptr + n0 * w.scale_stride_n
     scale_offsets = row * w.scale_stride_n + group * w.scale_stride_k
+    if w.zeros is not None:  # each row loads the word that it shares with seven others
+        zero_row = w.zeros.first_row + (n0 + row) * w.zeros.row_step
+        zero_offsets, zero_shift = (zero_row >> 3) + group * w.zeros.stride, (zero_row & 7) * 4
 
     acc = tl.zeros((T.BLOCK_N, BLOCK_M) if T.WEIGHT_LEFT else (BLOCK_M, T.BLOCK_N), tl.float32)
     for step in tl.range(first, last, num_stages=T.STAGES):
@@ -234,12 +250,17 @@ def four_bit_tile(
         b = tl.load(b_ptrs, live & (word < words), 0, cache_modifier=CACHING)
         scale_ptrs = scale_ptr + step * (T.BLOCK_K // T.GROUP) * w.scale_stride_k + scale_offsets
         scale = tl.load(scale_ptrs, live & (group < left // T.GROUP), 0)
+        zero = None
+        if w.zeros is not None:
+            zero_ptrs = w.zeros.ptr + step * (T.BLOCK_K // T.GROUP) * w.zeros.stride + zero_offsets
+            zero = tl.load(zero_ptrs, live & (group < left // T.GROUP), 0) >> zero_shift & 15
+            zero = _as_words(zero, T.BLOCK_N, WORDS, BY_LANE)
 
         if T.DECODE != "scaled":
             b = _as_words(b, T.BLOCK_N, WORDS, BY_LANE)
             scale = _as_words(scale, T.BLOCK_N, WORDS, BY_LANE)
             if T.FORMAT == "int4":
-                b = _decode_int4(b, scale, DTYPE, DECODING)
+                b = _decode_int4(b, scale, zero, DTYPE, DECODING)
             else:
                 b = _decode_fp4(b, scale, T.FORMAT, T.SMALL_SCALES, T.DECODE)
             if DECODING == "bf16":  # the pairs stay packed, and x follows

@@ -5,7 +5,7 @@ import torch
 
 from rocm_moe_plugin import Activation
 from testing.emulated import emulated
-from testing.formats import GPT_OSS, Layer
+from testing.formats import GELU, GELU_TANH, GPT_OSS, RELU2, Layer
 
 slow = pytest.mark.slow
 
@@ -18,6 +18,12 @@ slow = pytest.mark.slow
         ("mxfp4", 352, 96, 5, GPT_OSS, torch.bfloat16),
         ("fp8_channel_shuffled", 384, 192, 5, None, torch.bfloat16),
         ("fp8_channel_shuffled", 128, 160, 5, GPT_OSS, torch.bfloat16),  # a tile past the last row
+        ("int4_g64_zero", 768, 64, 5, GELU_TANH, torch.float16),
+        ("mxfp8", 384, 96, 5, RELU2, torch.bfloat16),
+        ("16-bit_shuffled", 384, 96, 5, GELU, torch.bfloat16),
+        pytest.param("int4_g32_zero", 384, 96, 40, RELU2, torch.bfloat16, marks=slow),
+        pytest.param("mxfp8", 256, 128, 40, None, torch.bfloat16, marks=slow),
+        pytest.param("16-bit_padded", 320, 72, 100, None, torch.float16, marks=slow),
         pytest.param("int4_g128", 384, 128, 40, Activation(limit=1), torch.bfloat16, marks=slow),
         pytest.param("int4_g64", 256, 64, 5, None, torch.float16, marks=slow),
         pytest.param("mxfp4", 384, 160, 40, GPT_OSS, torch.bfloat16, marks=slow),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from testing.emulated import emulated
-from testing.formats import GPT_OSS
+from testing.formats import GELU, GPT_OSS, RELU2
 from testing.moe import Block
 
 DECODE = "gate_logits", "select_experts", "gate_up_gemv", "down_gemv"
@@ -24,6 +24,22 @@ def test_one_token_in_block_fp8(gpu, kind, shared, hidden, width):
 def test_one_token_in_other_formats_with_ragged_edges(gpu, kind):
     options = {"activation": GPT_OSS, "bias": True, "device": "cpu"}
     Block(kind, kind, experts=2, top_k=1, hidden=160, width=32, **options).check(1)
+
+
+@emulated(*DECODE)
+@pytest.mark.parametrize(
+    ("kind", "shared", "activation"),
+    [
+        ("int4_g32_zero", "int4_g32_zero", RELU2),
+        pytest.param("mxfp8", "mxfp8", GELU, marks=pytest.mark.slow),
+        pytest.param("fp8_tensor", "fp8_tensor", RELU2, marks=pytest.mark.slow),
+        pytest.param("16-bit_shuffled", "16-bit", GELU, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_one_token_with_other_activations(gpu, kind, shared, activation):
+    options = {"activation": activation, "device": "cpu"}
+    Block(kind, shared, experts=2, top_k=1, hidden=160, width=32, **options).check(1)
 
 
 @emulated("gate_logits", "select_experts", "prepare", "gate_up", "down", "sum_picks")

@@ -33,7 +33,6 @@ from testing.racing import set_speeds
 CPU = torch.device("cpu")
 FP8 = "float8_e4m3fn"
 DEEPSEEK = ExpertsProblem(experts=256, hidden=7168, width=256, top_k=8, fp8=MI300X.fp8)  # 1.3 GiB
-QUANTIZED = [spec for spec in FORMATS.values() if spec.quantizes_inputs or spec.is_packed]
 
 
 class Memory(TorchDispatchMode):
@@ -94,7 +93,7 @@ def test_a_layer_whose_check_cannot_fit_is_not_raced_and_the_report_says_so(race
     assert entry.notes[-1] == "not raced: that would take over 1 GiB"
 
 
-@pytest.mark.parametrize("spec", QUANTIZED, ids=str)
+@pytest.mark.parametrize("spec", FORMATS.values(), ids=str)
 @pytest.mark.parametrize("operator", [EXPERTS, MOE], ids=lambda operator: operator.name)
 def test_building_a_check_takes_no_more_than_is_set_aside(operator, spec):
     experts = ExpertsProblem(experts=96, hidden=1024, width=512, top_k=2, fp8=FP8, format=spec)
@@ -111,7 +110,7 @@ def test_building_a_linears_check_takes_no_more_than_is_set_aside():
     assert memory.peak <= LINEAR.checks.compact_check_bytes(problem, 1) <= 3 * memory.peak
 
 
-@pytest.mark.parametrize("spec", QUANTIZED, ids=str)
+@pytest.mark.parametrize("spec", FORMATS.values(), ids=str)
 def test_our_kernels_pass_on_overlapping_experts_and_a_wrong_expert_fails(spec):
     experts = ExpertsProblem(experts=6, hidden=256, width=128, top_k=2, fp8=FP8, format=spec)
     where, layout = torch.device(DEVICE), spec.layouts[-1]
@@ -132,7 +131,7 @@ def test_overlapping_experts_compile_the_kernel_that_a_real_layer_runs(spec, wid
 
     def specialisation(weight):
         constants = SimpleNamespace(FORMAT="row", DECODE="fp32", NATIVE=False)
-        data, _, _, between_experts, *strides = weight_arguments(weight, constants)
+        data, _, _, _, between_experts, *strides = weight_arguments(weight, constants)
         return HIPBackend.is_within_2gb(data), data.dtype, between_experts % 16, strides
 
     assert specialisation(sample) == specialisation(replace(sample, data=whole))

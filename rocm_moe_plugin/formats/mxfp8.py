@@ -1,0 +1,64 @@
+"""An MXFP8 weight: e4m3 values, with a power of two for each 32 of a row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from ..runtime.tensors import check_tensor, dense
+from .draw import Draw
+from .fp8 import E8M0, FP8_LIMITS, sample_fp8, scale_to_fp32, to_native_fp8
+from .spec import MXFP8, WeightFormat
+from .weight import Parts, Weight, check_matrices, viewed
+
+
+@dataclass(frozen=True, eq=False)
+class Mxfp8Weight(Weight):
+    """FP8 `data` [..., N, K] and e8m0 `scale` [..., N, K / 32]. See `prepare_mxfp8_weight`."""
+
+    data: torch.Tensor
+    scale: torch.Tensor
+    spec = MXFP8
+    DTYPES: ClassVar = {"data": tuple(FP8_LIMITS), "scale": (torch.uint8,)}
+
+    def dequantize(self) -> torch.Tensor:
+        groups = self.data.float().unflatten(-1, (-1, MXFP8.group))
+        return groups.mul_(scale_to_fp32(self.scale)[..., None]).flatten(-2)
+
+    @classmethod
+    def from_parts(
+        cls, spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
+    ) -> Mxfp8Weight:
+        return cls(parts["data"], viewed(parts["scale"], torch.uint8))
+
+    @classmethod
+    def sample(cls, spec: WeightFormat, draw: Draw) -> Mxfp8Weight:
+        data, scale = sample_fp8(spec, draw)
+        return cls(data, _exponents(scale))
+
+    def to(self, device: torch.device | str | int) -> Mxfp8Weight:
+        scale = self.scale.to(device)
+        data, converted = to_native_fp8(self.data.to(device), scale)
+        return Mxfp8Weight(data, scale if data.dtype == self.data.dtype else _exponents(converted))
+
+
+def _exponents(powers_of_two: torch.Tensor) -> torch.Tensor:
+    return powers_of_two.to(torch.float8_e8m0fnu).view(torch.uint8)
+
+
+def prepare_mxfp8_weight(weight: torch.Tensor, scale: torch.Tensor) -> Mxfp8Weight:
+    """Prepare a checkpoint's e4m3 `weight` [E, N, K] and its `scale` [E, N, K / 32], not swizzled.
+
+    `scale` is e8m0, or uint8 that stands for it. The weight is converted to its GPU's FP8 type.
+    The inputs are never written to, and are shared, not copied, where nothing has to change.
+    """
+    check_tensor("weight", weight, FP8_LIMITS)
+    check_matrices("weight", weight, "K")
+    *stack, n, k = weight.shape
+    if k % MXFP8.size_step:
+        raise ValueError(f"weight's K must be a multiple of {MXFP8.size_step}; got {k}")
+    grid = *stack, *MXFP8.scale_shape(n, k)
+    check_tensor("scale", scale, E8M0, shape=grid, device=weight.device)
+    return Mxfp8Weight(dense(weight), dense(scale.detach().view(torch.uint8))).to(weight.device)
