@@ -22,6 +22,7 @@ class Cell:
     tolerance: float
     bytes_moved: float | None = None  # the fewest that a call must move, if it is memory-bound
     weighs_memory: bool = False
+    peer_tolerance: float = 0.0  # if a peer rounds more coarsely by design
 
     def ready(self, absent: dict[str, str]) -> Iterator[tuple[str, Calls]]:
         """Yield the contenders that run and are right; put the others' reasons in `absent`."""
@@ -29,7 +30,9 @@ class Cell:
             try:
                 calls = prepare()
                 error = self.error(calls[0]())
-                if not error <= self.tolerance:
+                if not error <= max(
+                    self.tolerance, self.peer_tolerance * (not name.startswith(OURS))
+                ):
                     raise ArithmeticError(f"the worst row is off by {error:.3g}")
             except Exception as reason:
                 if name.startswith(OURS):

@@ -1,9 +1,16 @@
-"""The experts of one shard in INT4, MXFP4, NVFP4, per-channel FP8 and FP8 with cut blocks."""
+"""The experts of one shard in every format but whole blocks of FP8.
+
+python -m benchmarks.expert_formats    only the formats side by side, on two shapes
+"""
 
 from __future__ import annotations
 
 import functools
+import json
+import multiprocessing
+import os
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,12 +23,15 @@ from rocm_moe_plugin import (
     prepare_channel_weight,
     prepare_fp4_weight,
     prepare_int4_weight,
+    prepare_mxfp8_weight,
 )
 from rocm_moe_plugin.formats.spec import FORMATS, SILU
+from rocm_moe_plugin.formats.weight import view_weight
 from rocm_moe_plugin.planning.self_check import worst_row_error
 
 from . import vllm_experts
 from .cells import OURS, Calls, Cell
+from .timing import copy_bandwidth
 from .vllm_experts import Layer, Run
 
 
@@ -52,9 +62,19 @@ HELD_OUT = {  # no launch rule was fitted to these
     "Qwen3-235B TP4": Shard("fp8_channel", 128, 4096, 384, 8),
     "MiniMax-M2 TP8": Shard("fp8_block64", 256, 3072, 192, 8),
 }
+SIDE_BY_SIDE = {  # held out too
+    f"{model}, {name}": Shard(name, *sizes)
+    for model, sizes in (
+        ("Qwen3-30B TP1", (128, 2048, 768, 8)),
+        ("Qwen3.5-122B TP4", (256, 3072, 256, 8)),
+    )
+    for name in ("int4_g128", "int4_g128_zero", "16-bit", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4")
+}
+HELD_OUT |= SIDE_BY_SIDE
+HELD_OUT_TOKENS = 1, 16, 64, 2048
 PROBLEMS = [
     *({"shard": shard, "tokens": t} for shard in SHARDS for t in (1, 4, 16, 64, 1024, 8192)),
-    *({"shard": shard, "tokens": t} for shard in HELD_OUT for t in (1, 16, 64, 2048)),
+    *({"shard": shard, "tokens": t} for shard in HELD_OUT for t in HELD_OUT_TOKENS),
 ]
 # (M, N, K, warps) for vLLM's INT4 kernel, for decode and for prefill.
 DECODE_TILES = [(16, n, k, 4) for n in (32, 64, 128) for k in (64, 128, 256)]
@@ -64,16 +84,26 @@ PREFILL_TILES = [(m, n, 64, 4) for m in (32, 64, 128) for n in (64, 128)] + [(12
 def random_weight(name: str, count: int, n: int, k: int) -> Any:
     """Return a stack of weights that keep an input's size."""
     spec, new = FORMATS[name], partial(torch.randint, device="cuda", dtype=torch.uint8)
+    if spec.bits == 16:
+        return view_weight(
+            spec,
+            {"data": torch.randn(count, n, k, device="cuda", dtype=torch.bfloat16).mul_(k**-0.5)},
+        )
     grid = count, *spec.scale_shape(n, k)
     sizes = (torch.rand(grid, device="cuda") + 0.5) * k**-0.5
     if spec.quantizes_inputs:
         data = new(256, (count, n, k)).bitwise_and_(0xBF).view(torch.float8_e4m3fn)  # under 2
+        if name == "fp8_tensor":
+            return view_weight(spec, {"data": data, "scale": sizes[:, 0, 0].clone()})
+        if name == "mxfp8":
+            return prepare_mxfp8_weight(data, (sizes.log2() + 127).to(torch.uint8))
         if spec.group is None:
             return prepare_channel_weight(data, sizes)
         return BlockScaleWeight(data, sizes, "plain", block=spec.group).to("cuda")
     packed = new(256, (count, n, k // 2))
     if spec.loop == "int4":
-        return prepare_int4_weight(packed.view(torch.int32), (sizes / 5).bfloat16())
+        zero = new(4, 12, grid) if "zero" in spec.parts else None
+        return prepare_int4_weight(packed.view(torch.int32), (sizes / 5).bfloat16(), zero=zero)
     if name == "mxfp4":
         return prepare_fp4_weight(packed, ((sizes / 3).log2() + 127).to(torch.uint8), format=name)
     scale = (sizes * 64).to(torch.float8_e4m3fn)
@@ -102,7 +132,9 @@ def _ours(layer: Layer, backend: str | None = None) -> Run:
 
 
 def _peers(shard: str, s: Shard, tokens: int) -> dict[str, Callable[[Layer], Run]]:
-    if s.format == "nvfp4":  # vLLM has only emulation for it on ROCm
+    if s.format == "nvfp4":  # vLLM has only that on ROCm
+        return {"vLLM emulation": vllm_experts.nvfp4_emulation}
+    if s.format in ("mxfp4", "mxfp8") and shard in SIDE_BY_SIDE:  # beside NVFP4, and a copy
         return {}
     if s.format == "mxfp4":
         peers: dict[str, Any] = {"triton_kernels": vllm_experts.triton_kernels}
@@ -131,7 +163,7 @@ def cell(shard: str, tokens: int) -> Cell:
         weights, ids = torch.rand(tokens, s.all_experts or s.experts, device="cuda").topk(s.top_k)
         picks.append((weights / weights.sum(1, keepdim=True), ids.int()))
     touched = sum((ids.unique() < s.experts).sum().item() for _, ids in picks) / len(picks)
-    expert_bytes = sum(w.data[0].nbytes + w.scale[0].nbytes for w in (layer.w13, layer.w2))
+    expert_bytes = sum(part[0].nbytes for w in (layer.w13, layer.w2) for part in w.parts().values())
 
     def calls(make: Callable[[Layer], Run]) -> Calls:
         run = make(layer)
@@ -146,5 +178,44 @@ def cell(shard: str, tokens: int) -> Cell:
     # vLLM's FP8 kernels quantise activations in other groups than ours, and so round differently.
     tolerance = 0.1 if layer.w13.spec.quantizes_inputs else 0.02
     return Cell(
-        contenders, lambda y: worst_row_error(y[rows], expected), tolerance, touched * expert_bytes
+        contenders,
+        lambda y: worst_row_error(y[rows], expected),
+        tolerance,
+        touched * expert_bytes,
+        peer_tolerance=0.35 if s.format == "nvfp4" else 0.0,  # it rounds activations to FP4, twice
     )
+
+
+def _compile(shard: str) -> None:
+    for tokens in HELD_OUT_TOKENS:
+        list(cell(shard, tokens).ready({}))
+    torch.cuda.empty_cache()
+
+
+def _measure(shard: str, tokens: int, bandwidth: float) -> dict[str, Any]:
+    result = cell(shard, tokens).measure()
+    ours = result["us"][OURS]
+    speedups = {name: round(us / ours, 2) for name, us in result["us"].items() if name != OURS}
+    share = round(result.pop("bytes_moved") / ours * 1e6 / bandwidth, 2)
+    return result | {"speedup": speedups, "share_of_copy": share}
+
+
+def main() -> None:
+    """Print a line of JSON for each cell. Each shard has a process, so a fault spoils no other."""
+    os.environ["VLLM_USE_DEEP_GEMM"] = "0"
+    bandwidth, spawn = copy_bandwidth(), multiprocessing.get_context("spawn")
+    workers = {shard: ProcessPoolExecutor(1, spawn) for shard in SIDE_BY_SIDE}
+    for compiling in [worker.submit(_compile, shard) for shard, worker in workers.items()]:
+        compiling.exception()  # it waits; the cell that is at fault raises again below
+    for shard, worker in workers.items():
+        for tokens in HELD_OUT_TOKENS:
+            try:
+                result = worker.submit(_measure, shard, tokens, bandwidth).result()
+            except Exception as error:
+                result = {"error": repr(error)[-300:]}
+            print(json.dumps({"shard": shard, "tokens": tokens} | result), flush=True)
+        worker.shutdown()
+
+
+if __name__ == "__main__":
+    main()

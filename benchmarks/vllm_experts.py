@@ -17,6 +17,7 @@ from unittest.mock import patch
 import torch
 
 from rocm_moe_plugin import Activation
+from rocm_moe_plugin.formats.spec import TENSOR_FP8, UNQUANTIZED
 
 Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -37,10 +38,16 @@ def triton_experts(layer: Layer, tile: tuple[int, ...] | None = None) -> Run:
     from vllm.model_executor.layers.fused_moe import config, fused_moe
 
     spec, data = layer.w13.spec, [layer.w13.data, layer.w2.data]
-    scales = [weight.scale.contiguous() for weight in (layer.w13, layer.w2)]
-    if spec.is_packed:
+    scales, zeros = (_dense_parts(layer, part) for part in ("scale", "zero"))
+    if spec == UNQUANTIZED:
+        quant = None
+    elif spec.is_packed:
         data = [packed.view(torch.uint8) for packed in data]
-        quant = config.int4_w4a16_moe_quant_config(*scales, None, None, block_shape=[0, spec.group])
+        quant = config.int4_w4a16_moe_quant_config(*scales, *zeros, block_shape=[0, spec.group])
+    elif spec == TENSOR_FP8:  # with static input scales, which are its faster kind
+        static = torch.tensor([1 / 32], device="cuda")
+        each = (scale[:, 0].contiguous() for scale in scales)
+        quant = config.fp8_w8a8_moe_quant_config(*each, a1_scale=static, a2_scale=static)
     elif spec.group:
         quant = config.fp8_w8a8_moe_quant_config(*scales, block_shape=[spec.group] * 2)
     else:
@@ -60,6 +67,46 @@ def triton_experts(layer: Layer, tile: tuple[int, ...] | None = None) -> Run:
             patch.object(package, "_config", settings) if settings else nullcontext(),
         ):
             return fused_moe.fused_experts(x, *data, *picks, quant_config=quant, **sharing)
+
+    return run
+
+
+def _dense_parts(layer: Layer, part: str) -> list[Any]:
+    found = (weight.parts().get(part) for weight in (layer.w13, layer.w2))
+    return [None if tensor is None else tensor.contiguous() for tensor in found]
+
+
+def nvfp4_emulation(layer: Layer) -> Run:
+    """NVFP4 emulation: a Triton GEMM that decodes the weights, on activations rounded to FP4."""
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+    from vllm.model_executor.layers.fused_moe.experts import nvfp4_emulation_moe
+
+    experts = object.__new__(nvfp4_emulation_moe.Nvfp4QuantizationEmulationTritonExperts)
+    one, (first, second) = torch.ones(1, device="cuda"), _dense_parts(layer, "global_scale")
+    scales = [scale.view(torch.float8_e4m3fn) for scale in _dense_parts(layer, "scale")]
+    vars(experts).update(  # what `apply` uses of it
+        quant_config=SimpleNamespace(
+            a1_gscale=one,
+            a2_gscale=one,
+            g1_alphas=first,
+            g2_alphas=second,
+            config_name=lambda _: None,
+        ),
+        w1_scale_val=scales[0],
+        w2_scale_val=scales[1],
+        quantization_emulation=True,
+        per_token_activation=False,
+        use_gfx950_fp4_cvt=False,
+        activation=lambda _, out, both: torch.ops._C.silu_and_mul(out, both),
+    )
+
+    def run(x: torch.Tensor, topk_weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        out, size = torch.empty_like(x), ids.numel() * max(layer.w13.shape[1:])
+        operands = out, x, layer.w13.data, layer.w2.data, topk_weights, ids, MoEActivation.SILU
+        experts.apply(
+            *operands, -1, None, None, None, x.new_empty(size), x.new_empty(size), None, False
+        )
+        return out
 
     return run
 

@@ -72,8 +72,9 @@ def model_config(family, size=TINY, quantization=FP8):
         "tie_word_embeddings": False,
         "bos_token_id": 0,
         "eos_token_id": 1,
-        "quantization_config": quantization,
-    }
+    } | ({"quantization_config": quantization} if quantization else {})
+    if quantization == expert_formats.AWQ:  # as AutoAWQ writes them, and as SGLang demands
+        common |= {"torch_dtype": "float16"}
     if family == "gpt-oss":
         return common | {
             "architectures": ["GptOssForCausalLM"],
@@ -233,11 +234,11 @@ class _Weights:
     def __init__(self, seed, quantization):
         self.tensors = {}
         self._quantization = quantization
-        is_fp8 = quantization["quant_method"] == "fp8"
+        is_fp8 = quantization.get("quant_method") == "fp8" and "weight_block_size" in quantization
         self._scale_name = "weight_scale_inv" if is_fp8 else "weight_scale"
         self._only_experts = not is_fp8 and (
             quantization == expert_formats.GPT_OSS_MXFP4
-            or expert_formats.encode(quantization, torch.ones(1, 256)) is not None
+            or expert_formats.encode(quantization, torch.ones(8, 256)) is not None
         )
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
         self._rng = torch.Generator(self._device).manual_seed(seed)

@@ -146,6 +146,14 @@ def _wrapped(model_type, text_type, fields):
     return {"model_type": model_type, "text_config": text, "vision_config": vision}
 
 
+_GEMMA4 = {"num_key_value_heads": 4, "head_dim": 128}
+_GEMMA4 |= {"enable_moe_block": True, "num_experts": 32, "top_k_experts": 3}
+_GEMMA4 |= {"moe_intermediate_size": 256, "hidden_activation": "gelu_pytorch_tanh"}
+_NEMOTRON_H = _GLM | {
+    "hybrid_override_pattern": "E*-E",
+    "head_dim": 128,
+}
+_NEMOTRON_H |= {"moe_shared_expert_intermediate_size": 768, "moe_latent_size": 384}
 _CONFIGS = {
     "DeepseekV2ForCausalLM": _text(
         "deepseek_v2",
@@ -155,6 +163,8 @@ _CONFIGS = {
     "DeepseekV3ForCausalLM": _text("deepseek_v3", _DEEPSEEK),
     "DeepseekV32ForCausalLM": _text("deepseek_v32", _DEEPSEEK | _INDEXER),
     "DeepseekV4ForCausalLM": _text("deepseek_v4", _V4),
+    "Gemma4ForCausalLM": _text("gemma4_text", _GEMMA4),
+    "Gemma4ForConditionalGeneration": _wrapped("gemma4", "gemma4_text", _GEMMA4),
     "Glm4MoeForCausalLM": _text("glm4_moe", _GLM | _GQA),
     "Glm4MoeLiteForCausalLM": _text("glm4_moe_lite", _GLM | _MLA),
     "Glm4vMoeForConditionalGeneration": _wrapped("glm4v_moe", "glm4v_moe_text", _GLM | _GQA),
@@ -179,6 +189,7 @@ _CONFIGS = {
     ),
     "MistralForCausalLM": _text("mistral", _GQA),
     "MixtralForCausalLM": _text("mixtral", _MIXTRAL),
+    "NemotronHForCausalLM": _text("nemotron_h", _NEMOTRON_H),
     "OlmoeForCausalLM": _text("olmoe", _TOP_K | {"num_experts": 32, "norm_topk_prob": True}),
     "Qwen2ForCausalLM": _text("qwen2", _GQA),
     "Qwen2MoeForCausalLM": _text("qwen2_moe", _QWEN_SHARED),

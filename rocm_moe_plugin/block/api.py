@@ -48,7 +48,7 @@ def fused_moe(
     an expert that every token uses with weight 1, not multiplied by `scale`: two 2-D weights,
     with the same activation and no biases. The same input gives the same bits each time.
     """
-    w13, w2 = as_weight("w13", w13), as_weight("w2", w2)
+    w13, w2 = as_weight("w13", w13, is_w13=True), as_weight("w2", w2)
     check_experts(x, w13, w2, expert_map, activation, w13_bias, w2_bias)
     experts = w13.shape[0] if expert_map is None else expert_map.shape[0]
     check_tensor("gate", gate, FLOATS, shape=(experts, x.shape[1]), device=x.device)
@@ -79,7 +79,7 @@ def _checked_shared(
 ) -> Pair:
     if not isinstance(shared, (tuple, list)) or len(shared) != 2:  # torch 2.9 traces no `|`
         raise TypeError(f"shared must be None or a pair (w13, w2); got {shared!r:.60}")
-    w13, w2 = as_weight("shared[0]", shared[0]), as_weight("shared[1]", shared[1])
+    w13, w2 = as_weight("shared[0]", shared[0], is_w13=True), as_weight("shared[1]", shared[1])
     for name, weight in ("shared[0]", w13), ("shared[1]", w2):
         check_tensor("x", x, weight.input_dtypes())
         check_tensor(name, weight.data, [weight.data.dtype], device=x.device)

@@ -38,7 +38,7 @@ def fused_experts(
     E, or -1. An id of -1, or any that names none of the E, adds exactly zero.
     `backend=None` chooses; a named backend runs or raises.
     """
-    w13, w2 = as_weight("w13", w13), as_weight("w2", w2)
+    w13, w2 = as_weight("w13", w13, is_w13=True), as_weight("w2", w2)
     check_experts(x, w13, w2, expert_map, activation, w13_bias, w2_bias)
     check_tensor("topk_ids", topk_ids, INTEGERS, device=x.device)
     if topk_ids.dim() != 2 or topk_ids.shape[0] != x.shape[0] or topk_ids.shape[1] == 0:

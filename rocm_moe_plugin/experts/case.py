@@ -49,16 +49,19 @@ def sample_weights(
     them would magnify noise. They are about half of the activation's limit, so some are clamped.
     """
 
-    def sample(n: int, k: int, gain: float, *, few_bits: bool) -> Weight:
+    def sample(n: int, k: int, projections: int, gain: float, *, few_bits: bool) -> Weight:
         draw = Draw(
-            rng=rng, experts=p.experts, n=n, k=k, layout=layout, filled=filled, fp8=p.fp8,
-            dtype=p.dtype, exponent=round(math.log2(gain * k**-0.5)), few_bits=few_bits,
+            rng=rng, experts=p.experts, n=n, k=k, projections=projections, layout=layout,
+            filled=filled, fp8=p.fp8, dtype=p.dtype, few_bits=few_bits,
+            exponent=round(math.log2(gain * k**-0.5)),
         )  # fmt: skip
         return holder(p.format).sample(p.format, draw)
 
     spread = (p.activation.limit or p.activation.beta or 2.0) / 2
     w13, w2 = p.shapes
-    return sample(*w13, spread, few_bits=True), sample(*w2, 1 / spread, few_bits=False)
+    return sample(*w13, p.activation.projections, spread, few_bits=True), sample(
+        *w2, 1, 1 / spread, few_bits=False
+    )
 
 
 class ExpertsCheck(SelfCheck):

@@ -20,7 +20,11 @@ def is_one_more_expert(routed: Pair, shared: Pair) -> bool:
 
 
 def _matches(stack: Weight, one: Weight) -> bool:
-    if stack.spec != one.spec or stack.shape[1:] != one.shape:
+    if (
+        stack.spec != one.spec
+        or stack.shape[1:] != one.shape
+        or stack.global_scales != one.global_scales
+    ):
         return False
     (data, *scales), (own_data, *own_scales) = stack.parts().values(), one.parts().values()
     if stack.spec.is_packed:

@@ -160,7 +160,8 @@ class _Experts(Bound):
         routed = weight_arguments(weight, tile)
         own = {part.data_ptr() for part in weight.parts().values()}
         self.holds_copies |= any(t is not None and t.data_ptr() not in own for t in routed[:4])
-        stack = Stack(*(*routed[:6], *map(_constexpr, routed[6:]), layer.biases[index]))
+        constants = map(_constexpr, (*routed[6:], weight.global_scales))
+        stack = Stack(*(*routed[:6], *constants, layer.biases[index]))
         if shared:
             stack = stack._replace(
                 shared_ptr=shared.data.view(stack.ptr.dtype),

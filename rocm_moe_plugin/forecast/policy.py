@@ -32,7 +32,7 @@ class ServerFacts:
     ep: int = 1
     quant_method: str = "fp8"  # as `quantization_config` names it, in lower case
     four_bit_inputs: bool = False  # the checkpoint asks for FP4 activations in its experts
-    experts: ExpertsShape | None = None  # of the first MoE layer that is quantised
+    experts: ExpertsShape | None = None  # of the first MoE layer in a format of ours
     shared_experts: int = 0  # how many are fused into the routed experts
     timed: str | None = None  # the engine's kernel for this problem, if a tuning file names it
 

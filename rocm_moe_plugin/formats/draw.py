@@ -35,6 +35,7 @@ class Draw:
     experts: int
     n: int
     k: int
+    projections: int  # that are stacked in its rows
     layout: str
     # The experts that get values. With None all do, and they overlap in memory, so that the stack
     # takes little more than one matrix. Only our kernels can read that.

@@ -30,7 +30,7 @@ class Fp4Weight(Weight):
 
     data: torch.Tensor  # uint8 [G, N, K / 2]: two values a byte, the earlier in the low bits
     scale: torch.Tensor  # uint8 [G, N, K / group]: the bytes of the format's scale type
-    global_scale: torch.Tensor | None  # fp32 [G]; None is 1
+    global_scale: torch.Tensor | None  # fp32 [G], or [G, 2] for the gate's and up rows; None is 1
     format: str
     small_scales: bool = False
     DTYPES: ClassVar = {"data": (torch.uint8,), "scale": (torch.uint8,), "global_scale": FLOATS}
@@ -41,6 +41,11 @@ class Fp4Weight(Weight):
     @property
     def spec(self) -> WeightFormat:
         return FORMATS[self.format]
+
+    @property
+    def global_scales(self) -> int:
+        is_tensor = isinstance(self.global_scale, torch.Tensor)
+        return 2 if is_tensor and self.parts()["global_scale"].dim() == self.data.dim() - 1 else 1
 
     @classmethod
     def from_parts(
@@ -56,6 +61,8 @@ class Fp4Weight(Weight):
             scale = draw.scale_bytes(spec, keep=1).add_(125 + draw.exponent)
             return cls(data, scale, None, spec.name, small_scales=True)
         each = data.new_full((draw.experts,), 2.0 ** (draw.exponent - 2), dtype=torch.float32)
+        if draw.projections == 2:  # as engines load them
+            each = torch.stack([each, each / 2], 1)
         return cls(data, draw.scale_bytes(spec, keep=0x0F, force=0x30), each, spec.name)  # near 1
 
     def dequantize(self) -> torch.Tensor:
@@ -63,7 +70,8 @@ class Fp4Weight(Weight):
         groups = values[nibbles(self.data).int()].unflatten(-1, (-1, self.spec.group))
         scale = self.scale.view(SCALE_TYPES[self.format]).float()
         if self.global_scale is not None:
-            scale = scale * self.global_scale[..., None, None]
+            factor = self.global_scale.reshape(*scale.shape[:-2], -1, 1, 1)
+            scale = (scale.unflatten(-2, (self.global_scales, -1)) * factor).flatten(-3, -2)
         return (groups * scale[..., None]).flatten(-2)
 
 

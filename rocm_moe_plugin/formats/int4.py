@@ -50,7 +50,12 @@ class Int4Weight(Weight):
     def from_parts(
         cls, spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
     ) -> Int4Weight:
-        return cls(viewed(parts["data"], torch.int32), parts["scale"], parts.get("zero"))
+        zero = parts.get("zero") if "zero" in spec.parts else None
+        if (
+            zero is not None and zero.dtype == torch.int32
+        ):  # compressed-tensors', made dense along N
+            zero = zero.mT.view(torch.uint8).mT
+        return cls(viewed(parts["data"], torch.int32), parts["scale"], zero)
 
     @classmethod
     def sample(cls, spec: WeightFormat, draw: Draw) -> Int4Weight:

@@ -235,6 +235,16 @@ class Activation:
 SILU = Activation()
 
 
+def int4(group: int | None, *, zero_points: bool) -> WeightFormat | None:
+    """Return the INT4 format with groups of this size, if there is one."""
+    return (ASYMMETRIC_INT4_BY_GROUP if zero_points else INT4_BY_GROUP).get(group or 0)
+
+
+def with_whole_groups(spec: WeightFormat, *sizes: int) -> WeightFormat:
+    """Return INT4 with its groups halved until they divide `sizes`, as GPTQ's loaders do it."""
+    return int4(math.gcd(spec.size_step, *sizes), zero_points="zero" in spec.parts) or spec
+
+
 def blocks(size: int) -> int:
     """Return how many scale blocks cover `size` values."""
     return (size + BLOCK - 1) // BLOCK

@@ -60,6 +60,11 @@ class Weight(ABC):
         *rows, words = self.data.shape
         return (*rows, words * (8 * self.data.element_size() // self.spec.bits or 1))
 
+    @property
+    def global_scales(self) -> int:
+        """How many global scales a matrix has. With two, each is for half of its rows."""
+        return 1
+
     def parts(self) -> dict[Part, torch.Tensor]:
         """Return the tensors by name, without an optional one that is absent."""
         found = {name: getattr(self, name) for name in self.spec.parts}
@@ -87,6 +92,8 @@ class Weight(ABC):
             raise ValueError(f"{name}'s K must be a multiple of {spec.size_step}; got {k}")
         for part in spec.parts[1:]:
             tensor, shape = getattr(self, part), (*stack, *spec.part_shape(part, n, k))
+            if part == "global_scale" and self.global_scales == 2:
+                shape = (*stack, 2)
             if tensor is not None or part == "scale":
                 dtypes, where = self.DTYPES[part], self.data.device
                 check_tensor(f"{name}.{part}", tensor, dtypes, shape=shape, device=where)
@@ -148,7 +155,7 @@ class UnquantizedWeight(Weight):
         return (self.data if self.layout == PLAIN else unshuffle(self.data)).float()
 
 
-def as_weight(name: str, weight: torch.Tensor | Weight) -> Weight:
+def as_weight(name: str, weight: torch.Tensor | Weight, *, is_w13: bool = False) -> Weight:
     """Return an argument as a checked weight: a 16-bit tensor, or one that is prepared."""
     if isinstance(weight, torch.Tensor) and weight.dtype in HALVES:
         weight = UnquantizedWeight(weight)
@@ -158,6 +165,8 @@ def as_weight(name: str, weight: torch.Tensor | Weight) -> Weight:
             f"bfloat16 or float16 tensor; got {getattr(weight, 'dtype', type(weight).__name__)}"
         )
     weight.check(name)
+    if weight.global_scales == 2 and not (is_w13 and weight.shape[-2] % 2 == 0):
+        raise ValueError(f"{name} has no gate and up rows, and so takes one global scale; got 2")
     return weight
 
 

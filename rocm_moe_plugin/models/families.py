@@ -49,8 +49,13 @@ class Family:
     biased: tuple[str, ...] = ()  # the linears to which SGLang applies `attention_bias`
     quantizes_attention: bool = True
     # Narrow linears that checkpoints leave in 16 bits, but which are quantised unless ignored.
-    gates: tuple[Literal["gate", "in_proj_ba"], ...] = ()
+    gates: tuple[Literal["gate", "in_proj_ba", "router.proj"], ...] = ()
     unusual_norm: str | None = None  # vLLM's class for its layers' norms, if not a plain RMSNorm
+    gated_mlp: bool = True  # of its dense and shared MLPs
+    mlp_beside_experts: bool = False  # an MoE layer also has a dense MLP
+    own_router: bool = False  # the model routes with a function of its own
+    # Each layer has only one of attention, an MLP, experts and Mamba, whose linears are not listed.
+    one_mixer_a_layer: bool = False
     expert_width: tuple[str, ...] = ("moe_intermediate_size",)  # the field that gives it
     biased_experts: bool = False
     interleaved_experts: bool = False  # the rows of w13 alternate gate and up
@@ -72,6 +77,11 @@ class Family:
     # What transformers' class for `model_type` supplies, where config.json lacks the key.
     implied: Mapping[str, object] = field(default_factory=dict)
     in_sglang: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def experts(self) -> str:
+        """The name of a layer's routed experts."""
+        return f"{self.moe}.experts".removeprefix(".")
 
     def built_by(self, engine: str) -> Family:
         """Return the family as "vllm" or "sglang" builds it."""
@@ -204,6 +214,23 @@ FAMILIES = (
             "spellings": {"model.layers.": "layers.", ".self_attn.": ".attn.", ".mlp.": ".ffn."},
         },
     ),
+    Family(
+        architectures=("Gemma4ForCausalLM",),
+        wrappers=("Gemma4ForConditionalGeneration",),
+        model_types=("gemma4_text",),
+        attention=None,
+        mlp_beside_experts=True,
+        own_router=True,
+        expert_width=("moe_intermediate_size", "expert_intermediate_size"),
+        moe="",
+        fixed=_PLAIN_SOFTMAX | _RENORMALIZED | {"hidden_act": "gelu_pytorch_tanh"},
+        implied={"hidden_size_per_layer_input": 256},
+        in_sglang={
+            "moe": "moe",
+            "gates": ("router.proj",),
+            "fixed": _PLAIN_SOFTMAX | _RENORMALIZED | {"hidden_act": "gelu"},
+        },
+    ),
     replace(
         _GLM4,
         architectures=("Glm4MoeForCausalLM",),
@@ -320,6 +347,27 @@ FAMILIES = (
         fixed=_PLAIN_SOFTMAX | _RENORMALIZED,
         implied={"num_key_value_heads": 8},
         in_sglang={"fixed": _PLAIN_SOFTMAX | _RENORMALIZED | _HEAD_DIM_UNREAD},
+    ),
+    Family(
+        architectures=("NemotronHForCausalLM",),
+        model_types=("nemotron_h",),
+        grouped_router=True,
+        vllm_sequence_parallel=True,
+        gated_mlp=False,
+        one_mixer_a_layer=True,
+        self_attention="mixer",
+        dense_mlp="mixer",
+        moe="mixer",
+        expert_parts=("up_proj", "down_proj"),
+        spellings={"model.layers.": "backbone.layers."},
+        fixed=_BIASED_SIGMOID,
+        defaults={"mlp_hidden_act": "relu2"},
+        implied={
+            "head_dim": 128,
+            "num_key_value_heads": 8,
+            "n_shared_experts": 1,
+            "moe_shared_expert_intermediate_size": 7688,
+        },
     ),
     Family(
         architectures=("OlmoeForCausalLM",),

@@ -124,10 +124,39 @@ def _indexer_width(config: Config) -> int:
 
 def mlp(config: Config, name: str, width: int, tp: int) -> Iterator[Linear]:
     hidden, width = config.size("hidden_size"), share(config, f"columns in {name}", width, tp)
-    yield Linear(f"{name}.gate_up_proj", 2 * width, hidden)
+    if config.family.gated_mlp:
+        yield Linear(f"{name}.gate_up_proj", 2 * width, hidden)
+    else:
+        yield Linear(f"{name}.up_proj", width, hidden)
     yield Linear(f"{name}.down_proj", hidden, width, row_parallel=tp > 1)
 
 
+def latent_projections(config: Config) -> Iterator[Linear]:
+    """Yield Nemotron-H's linears into and out of its experts' latent space, if it has one."""
+    if latent := config.size("moe_latent_size", default=0):
+        hidden, name = config.size("hidden_size"), config.family.moe
+        yield Linear(f"{name}.fc1_latent_proj", latent, hidden)
+        yield Linear(f"{name}.fc2_latent_proj", hidden, latent)
+
+
+def per_layer_inputs(config: Config) -> Iterator[Linear]:
+    """Yield Gemma 4's linears for the embedding that each layer has of its own, if it has one."""
+    if size := config.size("hidden_size_per_layer_input", default=0):
+        yield Linear("per_layer_input_gate", size, config.size("hidden_size"))
+        yield Linear("per_layer_projection", config.size("hidden_size"), size)
+
+
+def dense_width(config: Config, layer: int) -> int:
+    """Return the width of a layer's dense MLP. Gemma 4 may double it where layers share a KV."""
+    width = config.size("dense_intermediate_size", default=0) or config.size("intermediate_size")
+    if not config.get("use_double_wide_mlp", default=False):
+        return width
+    first = config.size("num_hidden_layers") - config.size("num_kv_shared_layers", default=0)
+    return 2 * width if layer >= first > 0 else width
+
+
 def router_gate(config: Config, experts: int) -> Iterator[Linear]:
+    if "router.proj" in config.family.gates:
+        yield Linear("router.proj", experts, config.size("hidden_size"), is_gate=True)
     if "gate" in config.family.gates:
         yield Linear(f"{config.family.moe}.gate", experts, config.size("hidden_size"), is_gate=True)

@@ -158,14 +158,22 @@ def _sglang_modelopt(entries: Entries, module: Module) -> bool:
     return not module.is_experts and _sglang_fp8(entries, module)
 
 
+def _awq(entries: Entries, module: Module) -> bool:
+    return _whole_or_parts(entries.has_substring, module)
+
+
 # Whether a module stays in 16 bits, by engine and `quant_method`.
 IGNORES: dict[tuple[str, str], Callable[[Entries, Module], bool]] = {
     ("vllm", "fp8"): _vllm_fp8,
     ("vllm", "compressed-tensors"): _vllm_compressed,
     ("vllm", "quark"): _quark,
     ("vllm", "modelopt"): _vllm_modelopt,
+    ("vllm", "mxfp8"): _vllm_modelopt,
+    ("vllm", "awq"): _awq,
     ("sglang", "fp8"): _sglang_fp8,
     ("sglang", "compressed-tensors"): _sglang_compressed,
     ("sglang", "quark"): _quark,
     ("sglang", "modelopt"): _sglang_modelopt,
+    ("sglang", "mxfp8"): _sglang_fp8,
+    ("sglang", "awq"): _awq,
 }

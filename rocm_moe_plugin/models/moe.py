@@ -8,11 +8,25 @@ from ..topk.problem import Routing
 from .config import Config
 
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
-_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token")
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts")
+_MIXERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
+_NEWER_MIXERS = {"linear_attention": "mamba", "full_attention": "attention"}
+
+
+def mixers(config: Config) -> list[str]:
+    """Return what each layer holds, in a family with `one_mixer_a_layer`."""
+    listed = config.get("layers_block_type", default=[])
+    kinds = listed or config.get("hybrid_override_pattern", default="")
+    names = [(_NEWER_MIXERS | _MIXERS).get(str(kind), str(kind)) for kind in kinds]
+    if not names or not set(names) <= set(_MIXERS.values()):
+        raise config.error("hybrid_override_pattern must be made of M, *, - and E", kinds)
+    return names
 
 
 def is_sparse(config: Config, layer: int) -> bool:
     """Return whether a layer has routed experts, as opposed to a dense MLP."""
+    if config.family.one_mixer_a_layer:
+        return mixers(config)[layer] == "moe"
     if not config.size(*_EXPERT_COUNTS, default=0):
         if config.has(*_TOP_K, "moe_intermediate_size"):
             config.size(*_EXPERT_COUNTS)  # raises: an MoE model must say how many
@@ -60,7 +74,11 @@ def routing(config: Config) -> Routing:
 
 def activation(config: Config) -> Activation | str:
     """Return the experts' activation, or its name if no kernel of ours computes it."""
-    name = config.word("hidden_act", default="silu")
+    name = config.word(
+        "hidden_act" if config.family.gated_mlp else "mlp_hidden_act", default="silu"
+    )
+    if not config.family.gated_mlp:
+        return Activation("relu2") if name == "relu2" else f"{name!r:.40} with no gate"
     limit = config.get("swiglu_limit", default=0.0) or None
     alpha = config.get("swiglu_alpha", default=Activation.alpha)
     beta = config.get("activation_situ_beta", default=1.0)
@@ -68,6 +86,8 @@ def activation(config: Config) -> Activation | str:
     try:
         if name in ("silu", "swish"):
             return Activation("silu", limit)
+        if name in ("gelu", "gelu_pytorch_tanh"):
+            return Activation("gelu" if name == "gelu" else "gelu_tanh")
         if name == "swigluoai":
             interleaved = config.family.interleaved_experts
             return Activation("swigluoai", limit, alpha, interleaved=interleaved)
@@ -85,7 +105,8 @@ def expert_width(config: Config) -> int:
 def shared_width(config: Config) -> int:
     """Return the width of a layer's shared experts together, or 0 if it has none."""
     count = config.size("n_shared_experts", "num_shared_experts", default=0)
-    return count * expert_width(config) or config.size("shared_expert_intermediate_size", default=0)
+    each = config.size("moe_shared_expert_intermediate_size", default=0) or expert_width(config)
+    return count * each or config.size("shared_expert_intermediate_size", default=0)
 
 
 def shared_count(config: Config) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from ..formats.spec import MXFP4
+from ..formats.spec import MXFP4, UNQUANTIZED
 from ..runtime.files import InputError
 from . import targets
 from .config import Config
@@ -27,6 +27,17 @@ _IGNORE_LISTS = {
     "compressed-tensors": ("ignore",),
     "quark": ("exclude",),
     "modelopt": ("ignore", "exclude_modules"),
+    "mxfp8": ("ignored_layers", "modules_to_not_convert"),
+    "awq": ("modules_to_not_convert",),
+}
+_READERS = {
+    "fp8": targets.fp8,
+    "quark": targets.quark,
+    "modelopt": targets.modelopt,
+    "mxfp8": targets.mxfp8,
+    "awq": targets.awq,
+    "gptq": targets.gptq,
+    "auto-round": targets.auto_round,
 }
 _MULTIMODAL_ROOTS = ("language_model.model.", "model.language_model.")
 _VLLM_ALIASES = {"gpt_oss_mxfp4": "mxfp4", "deepseek_v4_fp8": "fp8"}
@@ -63,7 +74,7 @@ class Quantization:
 
     def experts(self, layer: int) -> Scheme:
         """Return the scheme of a layer's routed experts."""
-        name = self._spellings(layer, f"{self._config.family.moe}.experts")
+        name = self._spellings(layer, self._config.family.experts)
         return self._scheme(Module(name, is_experts=True))
 
     def _scheme(self, module: Module) -> Scheme:
@@ -90,18 +101,19 @@ class Quantization:
 def _lookup(method: str, declared: Config, config: Config) -> Lookup:
     """Return the function that gives a module's scheme, in a checkpoint of this `quant_method`."""
     if not declared.outer:
-        return lambda module: Scheme("not quantised, going by config.json")
+        return lambda module: Scheme("not quantised, going by config.json", UNQUANTIZED)
     if method == "mxfp4":  # which leaves every linear in 16 bits
         return lambda module: Scheme.of(MXFP4) if module.is_experts else NOT_QUANTIZED
     if method not in _IGNORE_LISTS:
+        if method in _READERS:
+            return _READERS[method](declared, config)
         return lambda module: Scheme(
             f"quantised by {method or 'a method that it does not name':.40}"
         )
     ignored = _ignore_list(method, declared, config)
     if method == "compressed-tensors":
         return targets.CompressedTensors(declared, config, ignored).scheme
-    read = {"fp8": targets.fp8, "quark": targets.quark, "modelopt": targets.modelopt}[method]
-    scheme = read(declared, config)
+    scheme = _READERS[method](declared, config)
     return lambda module: NOT_QUANTIZED if ignored(module) else scheme(module)
 
 

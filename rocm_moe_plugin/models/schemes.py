@@ -6,7 +6,18 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..formats.spec import BLOCK, BLOCK_FP8, CHANNEL_FP8, INT4_BY_GROUP, MXFP4, NVFP4, WeightFormat
+from ..formats.spec import (
+    BLOCK,
+    BLOCK_FP8,
+    CHANNEL_FP8,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    TENSOR_FP8,
+    UNQUANTIZED,
+    WeightFormat,
+    int4,
+)
 from .config import Config
 
 Inputs = Literal["16-bit", "dynamic", "static"]  # whether and how activations are quantised
@@ -28,7 +39,14 @@ class Scheme:
         return cls(format.title, format, four_bit_inputs)
 
 
-NOT_QUANTIZED = Scheme("not quantised")
+NOT_QUANTIZED = Scheme("not quantised", UNQUANTIZED)
+_MODELOPT_FP8 = {
+    "FP8": TENSOR_FP8,
+    "FP8_BLOCK_SCALES": BLOCK_FP8,
+    "FP8_PB_WO": BLOCK_FP8,
+    "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL_FP8,
+    "MXFP8": MXFP8,
+}
 
 
 def fp8(declared: Config) -> Scheme:
@@ -48,6 +66,8 @@ def compressed_tensors(group: Config) -> Scheme:
     size, strategy = _group_size(weights), weights.word("strategy")
     strategy = strategy or ("group" if size else "tensor")
     inputs = _inputs(activations, static=not activations.outer.get("dynamic"))
+    if element == "fp8" and size == MXFP8.group and inputs == "dynamic":
+        return Scheme.of(MXFP8)
     if element == "fp8":
         block = weights.outer.get("block_structure")
         if isinstance(block, str):  # early releases wrote "128x128"
@@ -57,16 +77,50 @@ def compressed_tensors(group: Config) -> Scheme:
         return _fp4(size, four_bit_inputs=activations.size("num_bits", default=16) == 4)
     if element != "int4":
         return Scheme(f"{element.upper():.20}")
-    if not weights.get("symmetric", default=True):
-        return Scheme("INT4 with zero points")
     # "weight" and "static" order the columns only while calibrating, and store no g_idx.
     if str(weights.outer.get("actorder")).lower() in ("true", "group", "dynamic"):
         return Scheme("INT4 with activation order")
     if inputs != "16-bit":
         return Scheme("INT4 with quantised inputs")
-    if strategy == "group" and size in INT4_BY_GROUP:
-        return Scheme.of(INT4_BY_GROUP[size])
-    return Scheme(f"INT4 in groups of {size}" if size else f"per-{strategy} INT4")
+    if strategy != "group":
+        return Scheme(f"per-{strategy:.20} INT4")
+    return _integers(4, size, zero_points=not weights.get("symmetric", default=True))
+
+
+def awq(declared: Config) -> Scheme:
+    """Read `quant_method: awq`."""
+    if (version := declared.word("version", default="gemm")) != "gemm":
+        return Scheme(f"in AWQ's {version:.20} layout")
+    size = _group_size(declared, "q_group_size" if declared.has("q_group_size") else "group_size")
+    zero_points = declared.get("zero_point", default=True)
+    return _integers(declared.size("bits", "w_bit", default=4), size, zero_points=zero_points)
+
+
+def gptq(declared: Config) -> Scheme:
+    """Read `quant_method: gptq`."""
+    size = _group_size(declared)
+    if size and declared.get("desc_act", default=False):
+        return Scheme("GPTQ with activation order")
+    if not declared.get("sym", default=True):  # no engine loads its experts on ROCm
+        return Scheme("GPTQ with zero points")
+    return _integers(declared.size("bits", default=4), size, zero_points=False)
+
+
+def auto_round(declared: Config) -> Scheme:
+    """Read `quant_method: auto-round`, with any entry of its `extra_config` laid over it."""
+    if (bits := declared.size("bits", default=4)) >= 16:
+        return NOT_QUANTIZED
+    if (kind := declared.word("data_type", default="int")) != "int":
+        return Scheme(f"{kind:.20} in AutoRound's layout")
+    return _integers(bits, _group_size(declared), zero_points=not declared.get("sym", default=True))
+
+
+def _integers(bits: int, group_size: int, *, zero_points: bool) -> Scheme:
+    if bits != 4:
+        return Scheme(f"INT{bits}")
+    if spec := int4(group_size, zero_points=zero_points):
+        return Scheme.of(spec)
+    return Scheme(f"INT4 in groups of {group_size}" if group_size else "per-channel INT4")
 
 
 def quark(declared: Config) -> Scheme:
@@ -75,6 +129,8 @@ def quark(declared: Config) -> Scheme:
     element = weights.word("dtype", default="bfloat16")
     if element in ("bfloat16", "float16"):
         return NOT_QUANTIZED
+    if element == "fp8_e4m3" and _group_size(weights) == MXFP8.group:
+        return Scheme.of(MXFP8)
     if element == "fp8_e4m3":
         inputs = _inputs(activations, static=not activations.get("is_dynamic", default=False))
         strategy = weights.word("qscheme", default="per_tensor").removeprefix("per_")
@@ -90,15 +146,15 @@ def modelopt(declared: Config) -> Scheme:
     algorithm = declared.word("quant_algo").upper()
     if algorithm in ("NVFP4", "W4A16_NVFP4"):
         return _fp4(_group_size(declared) or 16, four_bit_inputs=algorithm == "NVFP4")
-    if algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
-        return Scheme.of(CHANNEL_FP8)
-    if algorithm in ("FP8_PB_WO", "FP8_BLOCK_SCALES"):
-        return Scheme.of(BLOCK_FP8)
+    if algorithm in _MODELOPT_FP8:
+        return Scheme.of(_MODELOPT_FP8[algorithm])
     return Scheme(f"quantised by {algorithm or 'ModelOpt':.40}")
 
 
 def _fp8(strategy: str, block: object, inputs: Inputs) -> Scheme:
-    if strategy not in ("block", "channel"):
+    if strategy == "tensor" and inputs != "16-bit":
+        return Scheme.of(TENSOR_FP8)
+    if strategy not in ("block", "channel", "tensor"):
         return Scheme(f"per-{strategy:.20} FP8")
     if inputs != "dynamic":
         return Scheme(
@@ -124,9 +180,9 @@ def _inputs(activations: Config, *, static: bool) -> Inputs:
     return "static" if static else "dynamic"
 
 
-def _group_size(weights: Config) -> int:
+def _group_size(weights: Config, name: str = "group_size") -> int:
     """Return the values to a scale, or 0 if there are no groups, which is also spelt -1."""
-    return 0 if weights.outer.get("group_size") == -1 else weights.size("group_size", default=0)
+    return 0 if weights.outer.get(name) == -1 else weights.size(name, default=0)
 
 
 def _first_stage(declared: Config, name: str) -> Config:

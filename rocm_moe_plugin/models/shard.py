@@ -84,10 +84,13 @@ def shard_of(config: Config, tp: int = 1, ep: int = 1, shared: SharedLayout = "c
     family, quantization = config.family, Quantization(config)
     # Engines serve a float32 checkpoint in 16 bits.
     dtype = "float16" if config.word("dtype", "torch_dtype") == "float16" else "bfloat16"
-    num_layers = config.size("num_hidden_layers", most=MAX_LAYERS)
+    mixers = moe.mixers(config)[:MAX_LAYERS] if family.one_mixer_a_layer else []
+    num_layers = len(mixers) or config.size("num_hidden_layers", most=MAX_LAYERS)
     shard = Shard(config, architecture, num_layers, dtype, quantization.method)
     if not family.attention:
         shard.notes.append(f"the attention linears of {architecture} are not listed")
+    if "mamba" in mixers:
+        shard.notes.append(f"the Mamba linears of {architecture} are not listed")
     if config.engine == "vllm" and family.vllm_sequence_parallel and ep > tp and shared == "cut":
         shared = "whole"
     sparse = [layer for layer in range(num_layers) if moe.is_sparse(config, layer)]
@@ -105,14 +108,14 @@ def shard_of(config: Config, tp: int = 1, ep: int = 1, shared: SharedLayout = "c
                 f"{fuller} of the {ep} ranks hold {fewest + 1} experts, and the rest {fewest}"
             )
     for layer in range(num_layers):
-        linears = list(layers.attention(config, layer, tp))
-        if layer not in sparse:
-            width = config.size("dense_intermediate_size", default=0) or config.size(
-                "intermediate_size"
-            )
-            linears += layers.mlp(config, family.dense_mlp, width, tp)
-        else:
+        holds = mixers[layer : layer + 1] or ("attention", "mlp")
+        linears = list(layers.attention(config, layer, tp)) if "attention" in holds else []
+        if "mlp" in holds and (layer not in sparse or family.mlp_beside_experts):
+            linears += layers.mlp(config, family.dense_mlp, layers.dense_width(config, layer), tp)
+            linears += layers.per_layer_inputs(config)
+        if layer in sparse:
             _add_experts(shard, quantization, layer, tp, ep)
+            linears += layers.latent_projections(config)
             linears += layers.router_gate(config, moe.routing(config).experts)
             if (width := moe.shared_width(config)) and not shard.fused_experts:
                 linears += layers.mlp(config, module, width, 1 if shared == "whole" else tp)
@@ -132,9 +135,11 @@ def _fusable_experts(config: Config, quantization: Quantization, layer: int, mod
 def _add_experts(shard: Shard, quantization: Quantization, layer: int, tp: int, ep: int) -> None:
     config, scheme = shard.config, quantization.experts(layer)
     family, routing = config.family, moe.routing(config)
-    name = f"model.layers.{layer}.{family.moe}.experts"
+    name = f"model.layers.{layer}.{family.experts}"
     if moe.is_hashed(config, layer):
         shard.unserved["router", "a lookup by token id"].append(name)
+    elif family.own_router:
+        shard.unserved["router", "the model's own function"].append(name)
     else:
         shard.routers[routing].append(name)
     if scheme.format is None:
@@ -149,7 +154,7 @@ def _add_experts(shard: Shard, quantization: Quantization, layer: int, tp: int, 
         for experts in dict.fromkeys((math.ceil(routing.experts / ep), routing.experts // ep)):
             shape = ExpertsShape(
                 experts=experts + shard.fused_experts,
-                hidden=config.size("routed_expert_hidden_size", "hidden_size"),
+                hidden=config.size("routed_expert_hidden_size", "moe_latent_size", "hidden_size"),
                 width=layers.share(config, "columns in an expert", width, cuts),
                 format=scheme.format,
                 activation=activation,

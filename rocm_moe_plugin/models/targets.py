@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from ..formats.spec import MXFP4, NVFP4
+from ..formats.spec import MXFP4, MXFP8, NVFP4
 from ..runtime.files import InputError
 from . import schemes
 from .config import Config
@@ -30,6 +32,44 @@ def fp8(declared: Config, config: Config) -> Lookup:
     elif stored == "mxfp4" or config.word("expert_dtype") == "fp4":
         experts = Scheme.of(MXFP4)
     return lambda module: experts if module.is_experts else linears
+
+
+def mxfp8(declared: Config, config: Config) -> Lookup:
+    """Read `quant_method: mxfp8`, which has one scheme."""
+    return lambda module: Scheme.of(MXFP8)
+
+
+def awq(declared: Config, config: Config) -> Lookup:
+    """Read `quant_method: awq`, which has one scheme."""
+    scheme = schemes.awq(declared)
+    return lambda module: scheme
+
+
+def gptq(declared: Config, config: Config) -> Lookup:
+    """Read GPTQ's `dynamic`, in which a pattern after "-:" leaves a module in 16 bits."""
+    scheme, dynamic = schemes.gptq(declared), declared.get("dynamic", default={})
+    skipped = Entries(declared, (f"re:{key[2:]}" for key in dynamic if key.startswith("-:")))
+    return lambda module: NOT_QUANTIZED if skipped.matches(module.name) else scheme
+
+
+def auto_round(declared: Config, config: Config) -> Lookup:
+    """Read AutoRound's `extra_config`, whose keys are names or patterns, and its default."""
+    default, extra = schemes.auto_round(declared), declared.sections("extra_config")
+    layers = {
+        key: schemes.auto_round(replace(own, outer={**declared.outer, **own.outer}))
+        for key, own in extra.items()
+    }
+    patterns = Entries(declared, (f"re:.*(?:{key})" for key in layers if re.search(r"[*+\\]", key)))
+
+    def scheme(module: Module) -> Scheme:
+        for names in module.name, *module.parts:
+            if name := next((name for name in names if name in layers), None):
+                return layers[name]
+        if pattern := patterns.first_match(module.name):
+            return layers[pattern.removeprefix("re:.*(?:")[:-1]]
+        return _first_child(layers, module.name) or default
+
+    return scheme
 
 
 class CompressedTensors:

@@ -216,8 +216,8 @@ def switch_aiter_on(monkeypatch, gpu, aiter):
 
     def shuffle_weight(weight, layout):
         *stack, n, k = weight.shape
-        tiles = weight.view(torch.uint8).view(*stack, n // 16, 16, k // 16, 16)
-        return tiles.transpose(-3, -2).reshape(weight.shape).view(weight.dtype)
+        tiles = weight.view(torch.uint8).view(*stack, n // 16, 16, k * weight.itemsize // 16, 16)
+        return tiles.transpose(-3, -2).reshape(*stack, n, -1).view(weight.dtype)
 
     gfx950 = gpu.arch == "gfx950"
     linear = {"_use_aiter_bpreshuffle_gfx95": gfx950, "_is_fp8_fnuz": not gfx950}
@@ -260,7 +260,7 @@ def _aiters_experts(shuffle_weight, gpu):
     from aiter.fused_moe import fused_moe
     from sglang.srt.layers.moe.fused_moe_triton import layer
     from sglang.srt.layers.moe.moe_runner import aiter as runner
-    from sglang.srt.layers.quantization import mxfp4
+    from sglang.srt.layers.quantization import mxfp4, unquant
     from sglang.srt.layers.quantization.compressed_tensors.schemes import (
         compressed_tensors_w8a8_fp8_moe as compressed,
     )
@@ -278,6 +278,11 @@ def _aiters_experts(shuffle_weight, gpu):
         runner.AiterRunnerCore: {"run": run},
         layer: {"_use_aiter": True},
         mxfp4: {"_use_aiter": True},
+        unquant: {
+            "aiter_unquantized_moe_preshuffle_enabled": lambda *_: True,
+            "is_gfx95_supported": lambda: not fnuz,
+        }
+        | on,
         compressed: on | {"is_fp8_fnuz": lambda: fnuz},
         quark: on | {"_is_fp8_fnuz": fnuz},
     }

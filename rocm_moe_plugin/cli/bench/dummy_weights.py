@@ -76,13 +76,15 @@ def _scale_exponent(weight: torch.Tensor) -> int:
 def _fill(name: str, data: torch.Tensor, exponent: int, seed: int) -> None:
     import torch
 
-    if data.is_meta or data.dim() == 0:  # not loaded, or a scale of the KV cache
+    if data.is_meta or data.dim() == 0 or not data.numel():  # not loaded, a KV scale, or unused
         return
     rng = torch.Generator(data.device).manual_seed(seed)
     owner, _, leaf = name.rpartition(".")
-    if leaf.endswith(("input_scale", "global_scale", "scale_2")):
+    if leaf.endswith(("input_scale", "global_scale", "scale_2", "scale1")):
         data.fill_(1)
-    elif "weight_scale" in leaf:
+    elif leaf.endswith(("qzeros", "zero_point")):  # 7 and 8, between which random codes centre
+        data.view(torch.uint8).fill_(0x87)
+    elif "weight_scale" in leaf or leaf.endswith("scales"):
         data.fill_(2.0**exponent if data.is_floating_point() else _E8M0_BIAS + exponent)
     elif "bias" in leaf and data.is_floating_point():
         data.normal_(0, DEVIATION, generator=rng)

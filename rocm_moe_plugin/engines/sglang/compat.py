@@ -77,10 +77,12 @@ _ADDED: dict[Release, dict[str, Any]] = {
     },
     (1, 0): {
         "_tp_refined_moe_block_sizes": None,
+        "_aiter_runner": None,
         "_use_aiter_gfx942": False,
         "dense_dwdp_size": 1,
         "shared_experts_dwdp_size": 1,
         "small_m_w8a16": False,
+        "w13_swiglu_interleaved": False,
     },
 }
 _ABSENT = object()

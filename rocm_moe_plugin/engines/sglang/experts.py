@@ -1,7 +1,7 @@
 """Planning SGLang's `FusedMoE` layers, and taking over those that the plugin serves.
 
-FP8 and INT4 weights are planned as SGLang has prepared them, so either side can run any call.
-MXFP4 is planned before SGLang would expand or swizzle it, and stays as the checkpoint has it.
+Most weights are planned as SGLang has prepared them, so either side can run any call.
+FP4 is planned before SGLang would expand or swizzle it, and stays as the checkpoint has it.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from ...runtime.tensors import dtype_name
 from ..discovery import attempt
 from ..patches import Patch, set_item
 from ..planner import PLANS, Planner
-from . import compat, expert_formats, model_load, policy, weights
+from . import compat, expert_formats, four_bit_methods, model_load, policy, weights
 from .expert_formats import GEMMS
 from .experts_op import ServedExperts
 from .formats import MXFP4_ARCHS, ROWS, NotServedError, tuning_key
@@ -37,10 +37,11 @@ from .model_load import ModelLoad
 from .server_facts import compute_device, max_tokens, option
 
 _QUANTIZATION = "sglang.srt.layers.quantization"
-_MXFP4_METHODS = (
+_FP4_METHODS = (
     f"{_QUANTIZATION}.mxfp4.Mxfp4MoEMethod",
     f"{_QUANTIZATION}.fp8.Fp8MoEMethod",
     f"{_QUANTIZATION}.quark.schemes.QuarkW4A4MXFp4MoE",
+    f"{four_bit_methods.SCHEMES}.CompressedTensorsW4A16Nvfp4MoE",
 )
 # Except on NVIDIA or with aiter on, these multiply the experts' sum by the routed scale themselves.
 _SCALING_BLOCKS = {
@@ -55,10 +56,11 @@ def wrappers(planner: Planner) -> Wrappers:
     if not compat.has_experts_seams():
         return weights.wrappers()
     return {
-        **{f"{cls}.process_weights_after_loading": _keep_mxfp4 for cls in _MXFP4_METHODS},
-        f"{_MXFP4_METHODS[0]}.create_weights": _without_aiters_padding,
+        **{f"{cls}.process_weights_after_loading": _keep_mxfp4 for cls in _FP4_METHODS},
+        f"{_FP4_METHODS[0]}.create_weights": _without_aiters_padding,
         f"{_QUANTIZATION}.mxfp4.Mxfp4Config.from_config": _accept_mxfp4,
         f"{_QUANTIZATION}.fp8._tp_refined_moe_block_sizes": _square_blocks,
+        **four_bit_methods.wrappers(),
         **weights.wrappers(),
     }
 
@@ -118,7 +120,7 @@ def _square_blocks(refine: Callable[..., Any], **arguments: Any) -> Any:
 
 
 def _keep_mxfp4(process: Callable[[Any, Any], None], method: Any, layer: Any) -> None:
-    """Plan an MXFP4 layer at its first post-load call. If it is ours, skip SGLang's step."""
+    """Plan an FP4 layer at its first post-load call. If it is ours, skip SGLang's step."""
     load = model_load.serving("experts")
     if load and not hasattr(layer, "rocm_moe_entry"):
         entry = attempt(load.planner, "the experts", lambda _: _plan_mxfp4(load, method, layer))
@@ -131,10 +133,12 @@ def _keep_mxfp4(process: Callable[[Any, Any], None], method: Any, layer: Any) ->
                 layer.rocm_moe_skipped_step = functools.partial(process, method, layer)
     if not hasattr(layer, "rocm_moe_skipped_step"):
         process(method, layer)
+    else:
+        expert_formats.invert_global_scales(layer)
 
 
 def _plan_mxfp4(load: ModelLoad, method: Any, layer: Any) -> Entry | None:
-    """Plan a layer if it has MXFP4 weights, which SGLANG_DSV4_FP4_DEQUANT does not make FP8."""
+    """Plan a layer if it has FP4 weights, which SGLANG_DSV4_FP4_DEQUANT does not make FP8."""
     try:
         if not ROWS[expert_formats.format_of(layer)].repacks:
             return None
@@ -187,6 +191,7 @@ def _plan(load: ModelLoad, layer: Any) -> Entry:
         runner,
         tuned=is_tuned(problem, where),
         four_bit_inputs=expert_formats.asks_for_four_bit_inputs(layer),
+        is_gptq=type(expert_formats.method_of(layer)).__name__ == "MoeWNA16Method",
     )
     decision = planner.plan(EXPERTS, problem, engine, where)
     in_block = decision.plan.engine_layout and planner.settings.preferred("block")
@@ -207,11 +212,11 @@ def _problem(load: ModelLoad, layer: Any) -> ExpertsProblem:
     gpu = device.describe(compute_device(runner))
     if reason := _refusal(load, layer, format, gpu):
         raise NotServedError(reason)
-    expert_formats.require_known_parameters(layer)
+    expert_formats.require_known_parameters(layer, format)
     activation, biases = expert_formats.activation_of(config), expert_formats.biases(layer)
     if [bias.dtype for bias in biases] not in ([], [dtype, dtype]):
         raise NotServedError(f"their biases are not a pair in {dtype_name(dtype)}")
-    experts, hidden, width = _shape(layer, format)
+    experts, hidden, width = _shape(layer, format, activation.projections)
     fp8 = expert_formats.parameters(layer, "w2")[0].dtype
     return ExpertsProblem(
         experts=experts,
@@ -235,8 +240,8 @@ def _refusal(load: ModelLoad, layer: Any, format: WeightFormat, gpu: device.Devi
         return reason
     if type(layer.dispatcher) is not StandardDispatcher:
         return "an all-to-all backend arranges their tokens"
-    if ROWS[format].repacks and not compat.has_experts_seams():
-        return "the plugin serves MXFP4 from SGLang 1.0 on"
+    if ROWS[format].needs_1_0 and not compat.has_experts_seams():
+        return f"the plugin serves {format} from SGLang 1.0 on"
     if reason := policy.offload_refusal(format, functools.partial(option, load.runner)):
         return reason
     if format.is_packed:  # we rearrange their scales
@@ -244,7 +249,7 @@ def _refusal(load: ModelLoad, layer: Any, format: WeightFormat, gpu: device.Devi
     return compat.aiter_experts_refusal() if fused_moe._use_aiter else None
 
 
-def _shape(layer: Any, format: WeightFormat) -> tuple[int, ...]:
+def _shape(layer: Any, format: WeightFormat, projections: int) -> tuple[int, ...]:
     """Return w2's logical shape, once both weights are found to be as their format prescribes."""
     if ROWS[format].repacks:  # its scales get their type only once the layer is ours
         w13, w2 = (expert_formats.parameters(layer, gemm)[0] for gemm in GEMMS)
@@ -261,7 +266,11 @@ def _shape(layer: Any, format: WeightFormat) -> tuple[int, ...]:
                 raise NotServedError(f"SGLang has not laid them out as {layout}")
             shapes.append(weight.shape)
     experts, hidden, width = shapes[1]
-    if hidden != layer.moe_runner_config.hidden_size or shapes[0] != (experts, 2 * width, hidden):
+    if hidden != layer.moe_runner_config.hidden_size or shapes[0] != (
+        experts,
+        projections * width,
+        hidden,
+    ):
         raise NotServedError("SGLang has padded their hidden size")
     return shapes[1]
 
@@ -289,7 +298,14 @@ def scales_twice(layer: Any, block: torch.nn.Module) -> bool:
 
 def _runner_of(layer: Any) -> str:
     """Return the name of a layer's MoE runner, as --moe-runner-backend spells it."""
-    if runner := compat.read(expert_formats.method_of(layer), "runner"):
-        return runner.runner_backend.value
+    method = expert_formats.method_of(layer)
+    if type(method).__name__ == "UnquantizedFusedMoEMethod" and compat.read(
+        method, "_aiter_runner"
+    ):
+        return "aiter"
+    if runner := compat.read(method, "runner"):
+        name = runner.runner_backend.value
+        is_absent = name == "marlin" and compat.read(four_bit_methods.COMPRESSED, "_is_hip")
+        return policy.NO_RUNNER if is_absent else name
     named = utils.get_moe_runner_backend().value  # some are called directly, with no runner
     return policy.NO_RUNNER if named in ("auto", "aiter", "triton") else named

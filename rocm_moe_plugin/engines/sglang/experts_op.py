@@ -106,7 +106,7 @@ class ServedExperts:
     def _on_quantized_input(self, dispatch_output: Any) -> Any:
         if ROWS[self.problem.format].repacks:  # SGLang has not prepared the weights
             raise ValueError(
-                "the plugin's MXFP4 experts take 16-bit input; "
+                f"the plugin's {self.problem.format} experts take 16-bit input; "
                 f"got {dispatch_output.hidden_states.dtype}. "
                 "ROCM_MOE_EXPERTS=off leaves them to SGLang."
             )

@@ -12,16 +12,24 @@ from typing import Any
 
 from ...experts.problem import ExpertsProblem
 from ...formats.spec import (
+    ASYMMETRIC_INT4_BY_GROUP,
     BLOCK,
     BLOCK_FP8,
     BLOCK_FP8_BY_SIZE,
     CHANNEL_FP8,
     INT4_BY_GROUP,
     MXFP4,
+    MXFP8,
+    NVFP4,
+    TENSOR_FP8,
+    UNQUANTIZED,
     WeightFormat,
+    int4,
+    with_whole_groups,
 )
 
 MXFP4_ARCHS = ("gfx950", "gfx1250")  # on which aiter has MXFP4 experts
+GPTQ_METHODS = "awq", "auto-round"  # on ROCm it does not know "gptq"
 
 
 class NotServedError(Exception):
@@ -37,12 +45,16 @@ class Row:
     """How SGLang loads and runs experts of one kind."""
 
     formats: Collection[WeightFormat]
-    quant_methods: tuple[str, ...]  # of the checkpoints that it loads them from
+    quant_methods: tuple[str, ...] | None  # of the checkpoints that it loads them from; None: any
     readers: Mapping[str, Reader]  # by the exact class: a subclass may store something else
-    aiter_methods: tuple[str, ...] = ()  # the quant methods that go to aiter's runner, if it is on
+    aiter_methods: tuple[str, ...] | None = ()  # those on aiter's runner; None: it goes by shape
     tuning_dtype: str | None  # in the names of its Triton tuning files
     # It would expand or swizzle the bytes. So a layer is planned before that, and is not raced.
     repacks: bool = False
+    aiter_archs: tuple[str, ...] = ()  # on which aiter has a kernel for what it repacks
+    archs: tuple[str, ...] = ()  # the only AMD GPUs on which it loads them, if not all
+    pads_rows: bool = False  # under SGLANG_MOE_PADDING, with columns that are not part of K
+    needs_1_0: bool = False  # older releases lack the seams, or do not mark what they shuffle
 
 
 def _read(owner: Any, name: str) -> Any:
@@ -64,18 +76,20 @@ def _is_fp4(method: Any) -> bool:
 def _block_fp8(method: Any, layer: Any) -> WeightFormat | None:
     if _is_fp4(method) or not (sizes := _block_size(method)):
         return None
+    if list(sizes) == [1, MXFP8.group]:
+        return MXFP8
     _require_dynamic_inputs(layer)
     if sizes[0] != sizes[1] or sizes[0] not in BLOCK_FP8_BY_SIZE:
         raise NotServedError(f"their scale blocks are {sizes[0]}x{sizes[1]}")
     return BLOCK_FP8_BY_SIZE[sizes[0]]
 
 
-def _channel_fp8(method: Any, layer: Any) -> WeightFormat | None:
+def _unblocked_fp8(method: Any, layer: Any) -> WeightFormat | None:
     if _is_fp4(method) or _block_size(method):
         return None
+    if layer.w2_weight_scale.dim() == 1:
+        return TENSOR_FP8
     _require_dynamic_inputs(layer)
-    if layer.w2_weight_scale.shape[:2] != layer.w2_weight.shape[:2]:
-        raise NotServedError("their weights have one scale for each tensor")
     return CHANNEL_FP8
 
 
@@ -85,13 +99,30 @@ def _require_dynamic_inputs(layer: Any) -> None:
 
 
 def _int4(method: Any, layer: Any) -> WeightFormat:
-    if method.num_bits != 4 or not method.sym:
-        raise NotServedError("their weights are not symmetric INT4")
-    if method.actorder not in (None, "static", "weight"):
+    is_reordered = method.actorder not in (None, "static", "weight")
+    return _integers(method.num_bits, method.group_size, not method.sym, is_reordered)
+
+
+def _gptq_or_awq(method: Any, layer: Any) -> WeightFormat:
+    scheme = method.quant_config
+    is_reordered = bool(scheme.full_config.get("desc_act"))
+    return _integers(scheme.weight_bits, layer.group_size, scheme.has_zp, is_reordered)
+
+
+def _integers(bits: int, group: int, zero_points: bool, is_reordered: bool) -> WeightFormat:
+    if bits != 4:
+        raise NotServedError(f"their weights are INT{bits}")
+    if is_reordered:
         raise NotServedError("their weights are in activation order")
-    if method.group_size not in INT4_BY_GROUP:
-        raise NotServedError(f"their INT4 groups are {method.group_size}, not 32, 64 or 128")
-    return INT4_BY_GROUP[method.group_size]
+    if not (spec := int4(group, zero_points=zero_points)):
+        raise NotServedError(f"their INT4 groups are {group}, not 32, 64 or 128")
+    return spec
+
+
+def _unquantized(method: Any, layer: Any) -> WeightFormat:
+    if _read(method, "w13_swiglu_interleaved"):
+        raise NotServedError("SGLang has interleaved their rows for its own kernel")
+    return UNQUANTIZED
 
 
 def _quark_mxfp4(method: Any, layer: Any) -> WeightFormat:
@@ -105,22 +136,48 @@ _FP8_METHODS = "fp8", "compressed-tensors", "quark"
 TABLE = (
     Row(
         formats=BLOCK_FP8_BY_SIZE.values(),
-        quant_methods=_FP8_METHODS,
+        quant_methods=(*_FP8_METHODS, "mxfp8"),
         readers=dict.fromkeys(_FP8_CLASSES, _block_fp8),
-        aiter_methods=("fp8",),
+        aiter_methods=("fp8", "mxfp8"),
         tuning_dtype="fp8_w8a8",
     ),
     Row(
         formats=[CHANNEL_FP8],
         quant_methods=_FP8_METHODS,
-        readers=dict.fromkeys(_FP8_CLASSES, _channel_fp8),
+        readers=dict.fromkeys(_FP8_CLASSES, _unblocked_fp8),
         aiter_methods=_FP8_METHODS,
         tuning_dtype="fp8_w8a8",
     ),
     Row(
-        formats=INT4_BY_GROUP.values(),
-        quant_methods=("compressed-tensors",),
-        readers={"CompressedTensorsWNA16TritonMoE": _int4},
+        formats=[TENSOR_FP8],
+        quant_methods=_FP8_METHODS,
+        readers=dict.fromkeys(_FP8_CLASSES, _unblocked_fp8),
+        aiter_methods=("fp8",),
+        tuning_dtype="fp8_w8a8",
+        pads_rows=True,
+        needs_1_0=True,
+    ),
+    Row(
+        formats=[MXFP8],
+        quant_methods=("mxfp8",),
+        readers={"Fp8MoEMethod": _block_fp8},
+        aiter_methods=("mxfp8",),
+        tuning_dtype="mxfp8",
+        archs=("gfx950",),  # on gfx942 it makes block FP8 of them
+        needs_1_0=True,
+    ),
+    Row(
+        formats=[UNQUANTIZED],
+        quant_methods=None,
+        readers={"UnquantizedFusedMoEMethod": _unquantized},
+        aiter_methods=None,
+        tuning_dtype=None,
+        needs_1_0=True,
+    ),
+    Row(
+        formats=[*INT4_BY_GROUP.values(), *ASYMMETRIC_INT4_BY_GROUP.values()],
+        quant_methods=("compressed-tensors", *GPTQ_METHODS),
+        readers={"CompressedTensorsWNA16TritonMoE": _int4, "MoeWNA16Method": _gptq_or_awq},
         tuning_dtype="int4_w4a16",
     ),
     Row(
@@ -133,6 +190,16 @@ TABLE = (
         },
         tuning_dtype=None,
         repacks=True,
+        aiter_archs=MXFP4_ARCHS,
+        needs_1_0=True,
+    ),
+    Row(
+        formats=[NVFP4],
+        quant_methods=("compressed-tensors",),
+        readers={"CompressedTensorsW4A16Nvfp4MoE": lambda method, layer: NVFP4},
+        tuning_dtype=None,
+        repacks=True,
+        needs_1_0=True,
     ),
 )
 ROWS = {spec: row for row in TABLE for spec in row.formats}
@@ -140,24 +207,37 @@ ROWS = {spec: row for row in TABLE for spec in row.formats}
 
 def from_method(method: Any, layer: Any) -> WeightFormat:
     """Return the format of a layer's experts, or raise `NotServedError`."""
-    if (name := type(method).__name__) == "UnquantizedFusedMoEMethod":
-        raise NotServedError("their weights are not quantised")
+    name = type(method).__name__
     for row in TABLE:
         if name in row.readers and (spec := row.readers[name](method, layer)):
             return spec
     raise NotServedError(f"SGLang holds them in {name}, which the plugin does not read")
 
 
-def as_loaded(problem: ExpertsProblem, quant_method: str, *, aiter: bool) -> ExpertsProblem:
+def as_loaded(
+    problem: ExpertsProblem, quant_method: str, arch: str, *, aiter: bool
+) -> ExpertsProblem:
     """Return the experts with the padding, or the finer scale blocks, that SGLang gives them."""
     spec, step = problem.format, 1
+    if spec == MXFP8 and quant_method == "mxfp8" and arch == "gfx942":  # it requantises them
+        spec = BLOCK_FP8
     if spec.quantizes_inputs and aiter and quant_method != "quark":
         step = BLOCK
+    elif spec.is_packed and quant_method in GPTQ_METHODS:
+        spec = with_whole_groups(spec, problem.hidden, problem.width)
     elif spec == BLOCK_FP8:
         spec = BLOCK_FP8_BY_SIZE.get(math.gcd(problem.width, BLOCK), spec)
     elif spec == MXFP4 and quant_method in ("mxfp4", "compressed-tensors"):
         step = 64
     return replace(problem, format=spec, width=math.ceil(problem.width / step) * step)
+
+
+def runs_on_aiter(problem: ExpertsProblem, quant_method: str, arch: str) -> bool:
+    """Return whether experts that SGLang prepares itself go to aiter's runner, if that is on."""
+    if (methods := ROWS[problem.format].aiter_methods) is not None:
+        return quant_method in methods and arch != "gfx1250"
+    lacks_activation = arch == "gfx950" and problem.activation.kind in ("swigluoai", "situ")
+    return problem.width % BLOCK == 0 and arch != "gfx1250" and not lacks_activation
 
 
 def tuning_key(problem: ExpertsProblem) -> tuple[int, str | None, int, bool]:

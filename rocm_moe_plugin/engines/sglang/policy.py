@@ -32,11 +32,11 @@ from ...runtime.device import Device
 from ...settings import SGLANG_TRUE_VALUES, Settings, is_on
 from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
 from . import formats
-from .formats import MXFP4_ARCHS, ROWS
+from .formats import ROWS
 
 AITER_LINEAR, TRITON_LINEAR = "aiter_w8a8_block_fp8_linear", "triton_w8a8_block_fp8_linear"
 AITER_EXPERTS, TRITON_EXPERTS = "aiter's experts", "SGLang's Triton experts"
-MXFP4_EXPERTS = "SGLang's MXFP4 experts"
+NO_KERNEL = "nothing: SGLang has no kernel for them"
 NO_RUNNER = "a kernel of their method's own"
 AITER_TRITON = (
     "SGLang runs this shape on aiter's Triton GEMM, and nothing shows another kernel to be faster "
@@ -264,8 +264,10 @@ def runner_refusal(runner: str, format: WeightFormat, device: Device, named: boo
 
     `named` says that the user asks for a backend other than aiter.
     """
-    if ROWS[format].repacks and runner == "aiter" and device.arch in MXFP4_ARCHS and not named:
+    if runner == "aiter" and device.arch in ROWS[format].aiter_archs and not named:
         return "SGLang runs aiter's own MXFP4 experts; ROCM_MOE_EXPERTS=triton replaces them"
+    if runner == "aiter" and not (ROWS[format].repacks or BPRESHUFFLE in format.layouts):
+        return f"SGLang lays {format} out for aiter, as we do not read it"
     if runner in ("aiter", "triton") or (runner == NO_RUNNER and ROWS[format].repacks):
         return None
     return f"SGLang runs them on {runner}; ours take the place of its triton and aiter runners"
@@ -276,11 +278,21 @@ def names_our_experts(settings: Settings) -> bool:
 
 
 def experts_kernel(
-    problem: ExpertsProblem, runner: str, *, tuned: bool, four_bit_inputs: bool = False
+    problem: ExpertsProblem,
+    runner: str,
+    *,
+    tuned: bool,
+    four_bit_inputs: bool = False,
+    is_gptq: bool = False,
 ) -> EngineKernel:
-    """Return SGLang's experts. Only for FP8 and INT4 can ours read the weights that it prepares."""
+    """Return SGLang's experts. But for FP4, ours read the weights that it prepares."""
     if ROWS[problem.format].repacks:
-        return EngineKernel(MXFP4_EXPERTS, caveat=SIXTEEN_BIT_INPUTS if four_bit_inputs else None)
+        return EngineKernel(
+            f"SGLang's {problem.format} experts",
+            caveat=SIXTEEN_BIT_INPUTS if four_bit_inputs else None,
+        )
+    if is_gptq and problem.activation.kind != "silu":  # its method for GPTQ and AWQ asserts that
+        return EngineKernel(NO_KERNEL)
     if runner == "aiter":
         return EngineKernel(AITER_EXPERTS, is_aiter=True, weights=Ownership("engine", BPRESHUFFLE))
     return EngineKernel(TRITON_EXPERTS, is_tuned=tuned, weights=Ownership("engine", PLAIN))
@@ -344,7 +356,9 @@ class SglangPolicy(Policy):
 
     def problem(self, operator: str, problem: Any, layer: str, server: ServerFacts) -> Any:
         if operator == "experts":
-            return formats.as_loaded(problem, server.quant_method, aiter=runs_aiter(server.host))
+            return formats.as_loaded(
+                problem, server.quant_method, server.host.device.arch, aiter=runs_aiter(server.host)
+            )
         if operator == "router" and not runs_aiter(server.host):
             routing = replace(problem.routing, shared_experts=server.shared_experts)
             return replace(problem, routing=routing)
@@ -379,15 +393,18 @@ class SglangPolicy(Policy):
 
     def experts(self, problem: ExpertsProblem, server: ServerFacts) -> EngineKernel | str:
         row = ROWS.get(problem.format)
-        if not row or server.quant_method not in row.quant_methods:
+        if not row or (row.quant_methods and server.quant_method not in row.quant_methods):
             return f"the plugin does not read SGLang's {server.quant_method} {problem.format}"
-        runner = _runner(problem.format, server)
+        if (gpu := server.host.device).is_amd and gpu.arch not in (row.archs or [gpu.arch]):
+            return f"SGLang does not load {problem.format} experts on {gpu.arch}"
+        runner = _runner(problem, server)
         named = names_our_experts(server.settings)
         return runner_refusal(runner, problem.format, server.host.device, named) or experts_kernel(
             problem,
             runner,
             tuned=self._has_tuned(problem, server.host),
             four_bit_inputs=server.four_bit_inputs,
+            is_gptq=problem.format.is_packed and server.quant_method in formats.GPTQ_METHODS,
         )
 
     def block(self, parts: Parts, dtype: str, server: ServerFacts) -> Block | str:
@@ -406,23 +423,25 @@ class SglangPolicy(Policy):
     def _has_tuned(self, problem: ExpertsProblem, host: Host) -> bool:
         width, dtype, block, per_channel = formats.tuning_key(problem)
         name = f"E={problem.experts},N={width},device_name={host.device.name.replace(' ', '_')}"
-        name += f",dtype={dtype}" + (f",block_shape=?{block}, {block}?" if block else "")
+        name += f",dtype={dtype}" if dtype else ""
+        name += f",block_shape=?{block}, {block}?" if block else ""
         name += ",per_channel_quant=True" if per_channel else ""
         folder = self.folder if host.device.is_amd else None
         return bool(folder and any(folder.glob(f"srt/layers/moe/**/configs/*/{name}.json")))
 
 
-def _runner(format: WeightFormat, server: ServerFacts) -> str:
+def _runner(problem: ExpertsProblem, server: ServerFacts) -> str:
     """Return the MoE runner that SGLang, with our hooks, gives experts by default."""
-    device, method = server.host.device, server.quant_method
+    format, device, method = problem.format, server.host.device, server.quant_method
     if format.is_packed and device.is_nvidia:
         return "marlin"
     if ROWS[format].repacks:
-        has_kernel = device.arch in MXFP4_ARCHS and not names_our_experts(server.settings)
+        has_kernel = device.arch in ROWS[format].aiter_archs and not names_our_experts(
+            server.settings
+        )
         on_aiter = has_kernel and (runs_aiter(server.host) or method == "quark")
     else:
-        by_method = method in ROWS[format].aiter_methods
-        on_aiter = by_method and runs_aiter(server.host) and device.arch != "gfx1250"
+        on_aiter = runs_aiter(server.host) and formats.runs_on_aiter(problem, method, device.arch)
     return "aiter" if on_aiter else "triton"
 
 

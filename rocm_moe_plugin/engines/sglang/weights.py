@@ -110,7 +110,8 @@ def _update(update: Callable[..., Any], updater: Any, *args: Any, **kwargs: Any)
     finally:
         lay_out(model)
         for layer in model.modules():
-            if hasattr(layer, "rocm_moe_skipped_step"):  # MXFP4 experts that we serve
+            if hasattr(layer, "rocm_moe_skipped_step"):  # FP4 experts that we serve
+                expert_formats.invert_global_scales(layer)
                 expert_formats.inspect_scales(layer)
 
 

@@ -184,10 +184,8 @@ class ServedBlock:
         routed, p = self.runner.routed_experts, self.problem.experts
         experts: Any = served_experts(routed)
         config, layout = experts.quant_config, PLANS[self.key].layout
-        w13, w2 = (
-            as_weight(p.format, getattr(routed, values_name(routed, name)).data, scale, layout)
-            for name, scale in (("w13", config.w1_scale), ("w2", config.w2_scale))
-        )
+        values = (getattr(routed, values_name(routed, name)).data for name in ("w13", "w2"))
+        w13, w2 = experts.weights(*values, layout)
         shared = list(map(_linear_weight, _shared(self.module), self.problem.shared_layouts or ()))
         return MoeWeights(
             self.module.gate.weight.data,

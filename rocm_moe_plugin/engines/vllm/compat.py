@@ -48,7 +48,14 @@ _FORMER_NAMES = {
     ),
     # Once, one class ran aiter's experts in every format.
     **dict.fromkeys(
-        ("AiterFp8BlockExperts", "AiterFp8ChannelExperts", "AiterMxfp4Experts"), "AiterExperts"
+        (
+            "AiterFp8BlockExperts",
+            "AiterFp8ChannelExperts",
+            "AiterFp8TensorExperts",
+            "AiterMxfp4Experts",
+            "AiterUnquantizedExperts",
+        ),
+        "AiterExperts",
     ),
 }
 

@@ -1,4 +1,4 @@
-"""The hook on FP8 experts, with block or per-channel scales.
+"""The hook on FP8 experts, with a scale for each block, channel or tensor.
 
 vLLM asks `select_fp8_moe_backend` for a class as it builds each layer. We let it answer, so that
 the choice knows what it would replace, and give a subclass of one of its own instead. vLLM still
@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 
 from ..patches import Patch, wrap
 from ..planner import Planner
-from . import formats, four_bit
+from . import experts_method, formats
 from .experts_choice import choose, decline, guarded
 
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
@@ -25,6 +25,7 @@ _IMPORTERS = (  # of the selector, each under its own name for it
     "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_fp8",
     "quark.quark_moe",
     "online.fp8",
+    "modelopt",
 )
 
 
@@ -32,7 +33,7 @@ def patches(planner: Planner) -> list[Patch]:
     hook, parameters = functools.partial(_select, planner), ("weight_key", "activation_key")
     modules = [import_module(f"{_QUANTIZATION}.{name}") for name in _IMPORTERS]
     fp8 = [wrap(module, _SELECTOR, hook, "config", *parameters) for module in modules]
-    return [*fp8, four_bit.patch(planner)]
+    return [*fp8, experts_method.patch(planner)]
 
 
 def _select(

@@ -46,10 +46,20 @@ SHAPE = "routed experts"  # in the report, for a layer that could not be read
 
 
 def choose(
-    planner: Planner, config: Any, spec: WeightFormat, stock: type | None, input_bits: int = 16
+    planner: Planner,
+    config: Any,
+    spec: WeightFormat,
+    stock: type | None,
+    input_bits: int = 16,
+    padded: tuple[int, int] | None = None,
 ) -> type | None:
-    """Plan a layer. Return our class for its experts, or None if `stock`, vLLM's own, stays."""
+    """Plan a layer. Return our class for its experts, or None if `stock`, vLLM's own, stays.
+
+    `padded` has the hidden size and the width to which vLLM is going to round them.
+    """
     problem, named = experts_problem(config, spec), planner.settings.preferred("experts")
+    if padded:
+        problem = replace(problem, hidden=padded[0], width=padded[1])
     if reason := policy.experts_refusal(problem) or config_refusal(config, spec, stock, named):
         decline(config, reason, spec)
         return None
@@ -59,6 +69,9 @@ def choose(
         problem = replace(problem, quantized_input=False)
     if layer_of(config).apply_router_weight_on_input:  # each kernel wants that done its own way
         engine = replace(engine, weights=PRIVATE)
+    if reason := policy.layout_refusal(problem, engine):
+        decline(config, reason, spec)
+        return None
     if reason := relayout_refusal(get_current_vllm_config()):
         if engine.weights.layout is None or spec.is_packed:
             decline(config, reason, spec)

@@ -10,7 +10,7 @@ import torch
 
 from ...experts.dispatch import run_experts
 from ...experts.problem import ExpertsProblem
-from ...formats.spec import WeightFormat
+from ...formats.spec import Part, WeightFormat
 from ...formats.weight import Weight, view_weight
 from ...planning.selection import ENGINE, Step
 from ..mxfp4_scales import SCALES
@@ -43,13 +43,30 @@ class ServedExperts:
     moe_config: Any
     quant_config: Any
 
+    def __init__(self, moe_config: Any, quant_config: Any, *args: Any, **kwargs: Any) -> None:
+        # Read first, since vLLM's MXFP8 classes take the scales out of the config.
+        self._scales = quant_config.w1_scale, quant_config.w2_scale
+        self._stock.__init__(moe_config, quant_config, *args, **kwargs)
+
+    def weights(self, w13: torch.Tensor, w2: torch.Tensor, layout: str) -> list[Weight]:
+        """Return views of a layer's values, with the other parts that they need, as our weights."""
+        config, spec = self.quant_config, self.problem.format
+        first, second = (
+            self._scales if config.w1_scale is None else (config.w1_scale, config.w2_scale)
+        )
+        both: list[dict[Part, Any]] = [
+            {"data": w13, "scale": first, "zero": config.w1_zp, "global_scale": config.g1_alphas},
+            {"data": w2, "scale": second, "zero": config.w2_zp, "global_scale": config.g2_alphas},
+        ]
+        return [view_weight(spec, parts, layout, small_scales=SCALES.small) for parts in both]
+
     def refusal(self) -> str | None:
         """Return why vLLM's kernel must run after all. Models ask for these things late."""
         if self._wants_each_result() and (
             PLANS[self.plan].engine_layout or self.problem.format.quantizes_inputs
         ):
             return "the model wants each expert's own result"
-        return self._fp8_refusal if self.problem.format.quantizes_inputs else None
+        return None if self.problem.format.is_packed else self._late_refusal
 
     def _wants_each_result(self) -> bool:
         return compat.read(self, "post_gemm2_hook") is not None
@@ -59,14 +76,17 @@ class ServedExperts:
         return not (self._wants_each_result() or self.refusal())
 
     @functools.cached_property
-    def _fp8_refusal(self) -> str | None:
-        config, block = self.quant_config, self.problem.format.group
+    def _late_refusal(self) -> str | None:
+        config, spec = self.quant_config, self.problem.format
+        block = spec.scale_rows if spec.scale_rows > 1 else None
         if config.gemm1_clamp_limit not in (None, self.problem.activation.limit):
             return "the activation's clamp was set after the layer was built"
         if block and list(config.block_shape or ()) != [block, block]:
             return f"the scales are not for blocks of {block}x{block}"  # as vLLM had announced
         scales = config.w1_scale, config.w2_scale
-        if not all(scale.dtype == torch.float32 and scale.is_contiguous() for scale in scales):
+        if spec.scale_bytes == 4 and not all(
+            scale.dtype == torch.float32 and scale.is_contiguous() for scale in scales
+        ):
             return "the scales are not dense fp32"
         return None
 
@@ -105,13 +125,16 @@ class ServedExperts:
     def _run(
         self, step: Step, x: torch.Tensor, weights: torch.Tensor, call: Any, out: torch.Tensor
     ) -> None:
-        config, spec, layout = self.quant_config, self.problem.format, PLANS[self.plan].layout
+        config, (w13, w2) = (
+            self.quant_config,
+            self.weights(call["w1"], call["w2"], PLANS[self.plan].layout),
+        )
         run_experts(
             step.backend,
             x,
             call["a1q_scale"],
-            as_weight(spec, call["w1"], config.w1_scale, layout),
-            as_weight(spec, call["w2"], config.w2_scale, layout),
+            w13,
+            w2,
             weights,
             call["topk_ids"].int(),
             self.local_ids(call["expert_map"]),

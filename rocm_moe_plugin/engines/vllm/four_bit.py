@@ -1,4 +1,4 @@
-"""The hook on INT4 and MXFP4 experts.
+"""The quantisation method of four-bit experts that we serve.
 
 vLLM's quantisation method for the checkpoint still creates and loads the parameters. For a layer
 that we serve, `ServedMethod` takes over the rest: vLLM would pad and repack the weights for its
@@ -8,8 +8,7 @@ own kernel, and ours read the checkpoint's bytes.
 from __future__ import annotations
 
 import functools
-import os
-from importlib import import_module
+import sys
 from typing import Any
 
 import torch
@@ -22,85 +21,48 @@ from vllm.model_executor.layers.fused_moe.config import (
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.utils import replace_parameter
 
-from ...formats.spec import PLAIN
+from ...formats.spec import PLAIN, Part
+from ...formats.weight import view_weight
 from ..mxfp4_scales import SCALES
-from ..patches import Patch, applied, wrap
-from ..planner import Planner
-from . import compat, formats, policy, weights
-from .experts_choice import choose, decline, guarded
-from .experts_kernel import as_weight
-from .layer_facts import remember_layer, values_name, values_of
-
-_QUANTIZATION = "vllm.model_executor.layers.quantization"
-_MXFP4_SELECTORS = (  # by the module that has imported each
-    ("mxfp4", "select_mxfp4_moe_backend"),
-    ("mxfp4", "select_deepseek_v4_mxfp4_moe_backend"),
-    ("quark.quark_moe", "select_mxfp4_moe_backend"),
-)
+from ..patches import applied, set_on
+from . import compat, formats, weights
+from .layer_facts import part_name, values_of
 
 
-def patch(planner: Planner) -> Patch:
-    hook = functools.partial(_get_quant_method, planner)
-    parameters = "self", "prefix", "quant_config", "moe_config"
-    return wrap(RoutedExperts, "_get_quant_method", hook, *parameters)
+def take_over(method: Any) -> None:
+    """Make one of vLLM's quantisation methods a `ServedMethod`."""
+    config = get_current_vllm_config()
+    method.__class__ = _served_class(method.__class__)
+    method.mxfp4_backend = Mxfp4MoeBackend.EMULATION  # if a model asks: bytes as loaded
+    updates = config.weight_transfer_config is not None
+    method.scales_may_change = updates or config.parallel_config.enable_eplb
 
 
-def _get_quant_method(
-    planner: Planner, stock: Any, layer: Any, prefix: str, quant_config: Any, moe_config: Any
+def _load_local_zeros(
+    layer: Any,
+    load: Any,
+    param: Any,
+    loaded_weight: Any,
+    weight_name: str,
+    shard_id: str,
+    expert_id: int,
+    **options: Any,
 ) -> Any:
-    remember_layer(moe_config, layer)
-    build = functools.partial(stock, layer, prefix, quant_config, moe_config)
-    try:
-        method, refused = build(), None
-    except NotImplementedError as error:  # if it has no MXFP4 kernel for this GPU, we may have
-        method, refused = _build_with_no_kernel(build), error
+    """Load AWQ's zero points under expert parallelism.
 
-    def decide() -> type | None:
-        stored = formats.from_method(method, quant_config)
-        if isinstance(stored, str):
-            decline(moe_config, stored)
-        elif stored and (reason := _refusal(layer, stored)):
-            decline(moe_config, reason, stored.format)
-        elif stored:
-            own = None if refused else compat.experts_class(method)
-            return choose(planner, moe_config, stored.format, own, stored.input_bits)
-        return None
-
-    ours = guarded(planner, moe_config, decide)
-    if ours:
-        method.__class__, method.experts_cls = _served_class(method.__class__), ours
-        method.mxfp4_backend = Mxfp4MoeBackend.EMULATION  # if a model asks: bytes as loaded
-        config = get_current_vllm_config()
-        updates = config.weight_transfer_config is not None
-        method.scales_may_change = updates or config.parallel_config.enable_eplb
-    elif refused:
-        entry = getattr(moe_config, "rocm_moe_entry", None)
-        reasons = "; ".join(entry.remarks()) if entry else formats.OTHER_FORMAT
-        raise NotImplementedError(f"{refused} Nor does rocm-moe-plugin serve it: {reasons}")
-    return method
-
-
-def _build_with_no_kernel(build: Any) -> Any:
-    lenient = (
-        wrap(import_module(f"{_QUANTIZATION}.{module}"), name, _select_no_kernel)
-        for module, name in _MXFP4_SELECTORS
+    vLLM's loader takes a global id for a local one, and the expert rank for a shard's number.
+    """
+    if (local := layer._map_global_expert_id_to_local_expert_id(expert_id)) == -1:
+        return False
+    rank = set_on(
+        sys.modules[load.__module__],
+        "get_tensor_model_parallel_rank",
+        lambda: layer.moe_config.tp_rank,
     )
-    with applied(lenient):
-        return build()
-
-
-def _select_no_kernel(*_: Any, **__: Any) -> tuple[Mxfp4MoeBackend, None]:
-    return Mxfp4MoeBackend.EMULATION, None
-
-
-def _refusal(layer: Any, stored: formats.Stored) -> str | None:
-    seams = "_get_quant_method", "forward_modular"
-    if any(getattr(type(layer), name) is not getattr(RoutedExperts, name) for name in seams):
-        return f"the model runs them through its own {type(layer).__name__}"
-    return policy.POLICY.inputs_refusal(os.environ) if stored.input_bits < 16 else None
+    with applied([rank]):
+        return load(param, loaded_weight, weight_name, shard_id, local, **options)
 
 
 @functools.cache
@@ -120,36 +82,66 @@ class ServedMethod(FusedMoEMethodBase):
     def maybe_roundup_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
         return self.experts_cls.problem.hidden, self.experts_cls.problem.width
 
+    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        for name in ("w13_qzeros", "w2_qzeros") if self.moe.ep_size > 1 else ():
+            if (zero := getattr(layer, name, None)) is not None:
+                zero.weight_loader = functools.partial(_load_local_zeros, layer, zero.weight_loader)
+
     def process_weights_after_loading(self, layer: Any) -> None:
+        spec = self.experts_cls.problem.format
         for name in "w13", "w2":
-            values, scale = values_name(layer, name), f"{name}_weight_scale"
+            values, scale = part_name(layer, name, "data"), part_name(layer, name, "scale")
+            grids = [
+                part_name(layer, name, part) for part in ("scale", "zero") if part in spec.parts
+            ]
             if compat.is_transposed(getattr(layer, values)):
                 weights.mark_relaid(layer, as_loaded=False)
-                replace_parameter(layer, values, getattr(layer, values).data.mT.contiguous())
-                replace_parameter(layer, scale, getattr(layer, scale).data.mT)
-            weights.prepare_scale(layer, scale)
-            parts = getattr(layer, values).data, getattr(layer, scale).data
-            weight = as_weight(self.experts_cls.problem.format, *parts, PLAIN)
+                for each in values, *grids:
+                    replace_parameter(layer, each, getattr(layer, each).data.mT.contiguous())
+            for grid in grids:
+                weights.prepare_scale(layer, grid)
+            if (divisor := getattr(layer, f"{name}_weight_global_scale", None)) is not None:
+                replace_parameter(layer, part_name(layer, name, "global_scale"), 1 / divisor.data)
+            weight = view_weight(spec, self._parts(layer, name), PLAIN)
             weight.check(name)
+            if weight.spec != spec:
+                raise ValueError(f"{layer.layer_name}.{values} is in {weight.spec}, not in {spec}")
             SCALES.inspect(weight, f"{layer.layer_name}.{scale}", may_change=self.scales_may_change)
         config = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         tables = layer._expert_routing_tables()
         prepare = maybe_make_prepare_finalize(self.moe, config, tables, allow_new_interface=True)
         self.moe_kernel = FusedMoEKernel(prepare, self.experts_cls(self.moe, config))
 
-    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+    def _parts(self, layer: Any, name: str) -> dict[Part, torch.Tensor]:
+        """Return the parameters of "w13" or "w2", as vLLM's kernels and ours both take them."""
         spec = self.experts_cls.problem.format
-        dtype = formats.ROWS[spec].dtype
+        names = {part: part_name(layer, name, part) for part in spec.parts}
+        parts = {part: getattr(layer, each) for part, each in names.items() if hasattr(layer, each)}
+        if (each := parts.get("global_scale")) is not None and each.dim() == 2:
+            parts["global_scale"] = each.squeeze(1)  # with no gate it is [E, 1]
+        if "zero" in parts:
+            parts["zero"] = view_weight(spec, parts).parts()["zero"]
+        return parts
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        spec, (w13, w2) = (
+            self.experts_cls.problem.format,
+            (self._parts(layer, n) for n in ("w13", "w2")),
+        )
+        dtype = formats.ROWS[spec].dtype or ""
+        scales: dict[str, Any] = {"w1_scale": w13["scale"], "w2_scale": w2["scale"]}
+        scales |= {"w1_zp": w13.get("zero"), "w2_zp": w2.get("zero")}
         if dtype == "int4_w4a16" and not self.moe.has_bias:  # for vLLM's own kernel to take calls
-            scales = layer.w13_weight_scale, layer.w2_weight_scale
-            return int4_w4a16_moe_quant_config(*scales, None, None, block_shape=[0, spec.group])
+            return int4_w4a16_moe_quant_config(**scales, block_shape=[0, spec.group])
         # vLLM's loaders have zeroed w2's bias on every tensor-parallel rank but the first.
         return FusedMoEQuantConfig.make(
             weight_dtype=dtype.partition("_")[0],
-            w1_scale=layer.w13_weight_scale,
-            w2_scale=layer.w2_weight_scale,
+            g1_alphas=w13.get("global_scale"),
+            g2_alphas=w2.get("global_scale"),
             w1_bias=layer.w13_bias if self.moe.has_bias else None,
             w2_bias=layer.w2_bias if self.moe.has_bias else None,
+            **scales,
         )
 
     def apply(

@@ -13,7 +13,7 @@ from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
 from ...experts.problem import ExpertsProblem
-from ...formats.spec import BLOCK, BLOCK_FP8, SILU, Activation, WeightFormat
+from ...formats.spec import BLOCK, BLOCK_FP8, SILU, Activation, Part, WeightFormat
 from ...gemm.linear.launch import LARGEST_BUCKET
 from ...gemm.linear.problem import LinearProblem
 from ...models import allow_list
@@ -30,6 +30,12 @@ _CHECKPOINT_LOADERS = (
     *("mistral", "npcache", "pt", "runai_streamer", "safetensors"),
 )
 _WHOLE_WEIGHT_TRANSFERS = ("nccl", "ipc")  # the sparse ones patch the live bytes in place
+_PART_NAMES: dict[Part, tuple[str, ...]] = {  # each method has its own
+    "data": ("weight_packed", "qweight", "weight"),
+    "scale": ("scales", "weight_scale"),
+    "zero": ("qzeros", "weight_zero_point"),
+    "global_scale": ("weight_scale_2",),
+}
 _SCALED = {"scale": "routed_scaling_factor", "shared_experts": "num_fused_shared_experts"}
 _ROUTER_FIELDS = {  # by a router's class, the attribute that has each further field of `Routing`
     "FusedTopKRouter": {},
@@ -157,7 +163,7 @@ def experts_problem(config: Any, spec: WeightFormat = BLOCK_FP8) -> ExpertsProbl
         hidden=config.hidden_dim,
         width=width,
         top_k=config.experts_per_token + shared,
-        fp8=dtype_name(current_platform.fp8_dtype()),
+        fp8=formats.fp8_type(spec, dtype_name(current_platform.fp8_dtype())),
         dtype=dtype_name(config.in_dtype),
         max_tokens=config.max_num_tokens * config.dp_size,
         global_experts=config.num_experts + shared if config.ep_size > 1 else None,
@@ -179,16 +185,23 @@ def activation_of(config: Any) -> Activation | None:
                 return Activation("swigluoai", limit or 7.0, alpha or 1.702, interleaved=True)
             case "swigluoai_uninterleave" if offset == 1:
                 return Activation("swigluoai", limit, alpha or 1.0)
+            case "gelu" | "gelu_tanh" | "relu2_no_mul" as name if limit is None:
+                return Activation(name.removesuffix("_no_mul"))
             case "situ" if limit is None:
                 beta, linear = config.activation_situ_beta, config.activation_situ_linear_beta
                 return Activation("situ", beta=beta, linear_beta=linear)
     return None
 
 
+def part_name(layer: Any, name: str, part: Part) -> str:
+    """Return the name of the parameter that has a part of "w13" or "w2"."""
+    *others, usual = (f"{name}_{suffix}" for suffix in _PART_NAMES[part])
+    return next((other for other in others if hasattr(layer, other)), usual)
+
+
 def values_name(layer: Any, name: str) -> str:
     """Return the name of the parameter that has the values of "w13" or "w2"."""
-    packed = f"{name}_weight_packed"  # as compressed-tensors has it
-    return packed if hasattr(layer, packed) else f"{name}_weight"
+    return part_name(layer, name, "data")
 
 
 def values_of(layer: Any, name: str) -> torch.Tensor:

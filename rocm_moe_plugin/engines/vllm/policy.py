@@ -17,7 +17,7 @@ from typing import Any
 from ...experts.problem import ExpertsProblem, format_refusal
 from ...forecast.fusion_rules import LINEAR_NOT_SERVED, Block, Norm, Parts, block_problem
 from ...forecast.policy import SIXTEEN_BIT_INPUTS, Policy, ServerFacts, width_refusal
-from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, PLAIN, SILU
+from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, PLAIN
 from ...gemm.linear.problem import LinearProblem
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
@@ -34,6 +34,7 @@ MONOLITHIC = "the experts' kernel does its own routing"
 NO_KERNEL = "nothing: vLLM has no kernel for them"
 NOT_COMPILED = "vLLM does not compile this model"
 INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
+_PLAIN_KINDS = "silu", "gelu", "gelu_tanh", "relu2"  # activations with no constants
 _FUSED_EPSILONS = (1e-5, 1e-6)  # vLLM has patterns for these alone
 _AITER_SWITCHES = {"linear": "LINEAR", "norm_quant": "LINEAR"}
 _AFTER_ALL_REDUCE = ("self_attn.fused_qkv_a_proj", "self_attn.qkv_proj", "mlp.gate_up_proj")
@@ -95,14 +96,23 @@ def experts_kernel(
 ) -> EngineKernel:
     """Describe the class of experts that vLLM would run."""
     keep = "vLLM has a HIP kernel for this GPU" if name.lower().startswith("rdna") else None
-    is_plain_mlp = problem.activation == SILU and not problem.has_bias
-    reads_ours = name == "TritonExperts" or (name == "TritonWNA16Experts" and is_plain_mlp)
+    row, activation = formats.ROWS[problem.format], problem.activation
+    is_plain_mlp = activation.kind in _PLAIN_KINDS and not (activation.limit or problem.has_bias)
+    reads_ours = name in row.plain_readers or (name == "TritonWNA16Experts" and is_plain_mlp)
     weights = Ownership("shared", PLAIN) if reads_ours else PRIVATE
     if is_aiter and BPRESHUFFLE in problem.format.layouts and device.facts.has_aiter:
         weights = Ownership("shared", BPRESHUFFLE)
+    if row.keeps_method and weights.layout:
+        weights = weights._replace(kind="engine")
     caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
     kernel = EngineKernel(name, is_aiter, is_tuned, keep=keep, weights=weights, caveat=caveat)
     return replace(kernel, other_names=compat.other_names(name))
+
+
+def layout_refusal(problem: ExpertsProblem, kernel: EngineKernel) -> str | None:
+    """Return why experts whose weights vLLM always prepares must stay with its kernel, or None."""
+    is_unread = formats.ROWS[problem.format].keeps_method and not kernel.weights.layout
+    return f"vLLM lays them out for {kernel.name}, as we do not read them" if is_unread else None
 
 
 def block_refusal(dtype: str, has_shared_expert: bool) -> str | None:
@@ -162,8 +172,7 @@ class VllmPolicy(Policy):
 
     def problem(self, operator: str, problem: Any, layer: str, server: ServerFacts) -> Any:
         if operator == "experts":
-            spec = formats.as_loaded(problem.format, problem.width, server.quant_method)
-            return replace(problem, format=spec)
+            return formats.as_loaded(problem, self._for("experts", server))
         if operator == "router":
             routing = replace(problem.routing, shared_experts=server.shared_experts)
             return replace(problem, routing=routing)
@@ -201,10 +210,9 @@ class VllmPolicy(Policy):
             and routing.renormalize
         )
         own = self._for("router", server)
-        if formats.routes_in_experts(own) and server.settings.preferred("experts") in (
-            None,
-            "aiter",
-        ):
+        stays = server.experts and formats.ROWS[server.experts.format].keeps_method
+        stays = stays or server.settings.preferred("experts") in (None, "aiter")
+        if stays and formats.routes_in_experts(own):
             return MONOLITHIC
         aiter = own.runs_aiter or (device.arch == "gfx1250" and not own.host.aiter_off)
         return router_kernel(routing, device.arch, grouped=grouped, aiter=aiter, dsv4=dsv4)
@@ -223,7 +231,7 @@ class VllmPolicy(Policy):
     def experts(self, problem: ExpertsProblem, server: ServerFacts) -> EngineKernel | str:
         spec, device, own = problem.format, server.host.device, self._for("experts", server)
         row = formats.ROWS.get(spec)
-        if not row or server.quant_method not in row.quant_methods:
+        if not row or (row.quant_methods and server.quant_method not in row.quant_methods):
             return formats.OTHER_FORMAT
         strict = self.inputs_refusal(server.environ) if server.four_bit_inputs else None
         if reason := strict or experts_refusal(problem):
@@ -239,10 +247,12 @@ class VllmPolicy(Policy):
             four_bit_inputs=server.four_bit_inputs,
         )
         if vendor := row.vendor(problem, own):
-            return kernel(vendor, is_aiter=vendor.startswith("Aiter"))
+            own_kernel = kernel(vendor, is_aiter=vendor.startswith("Aiter"))
+            return layout_refusal(problem, own_kernel) or own_kernel
         dtype, block = formats.tuning_key(spec)
         blocks = f",block_shape=[{block},{block}]" if block else ""
-        name = f"device_name={device.name.replace(' ', '_')},dtype={dtype}{blocks}.json"
+        typed = f",dtype={dtype}" if dtype else ""
+        name = f"device_name={device.name.replace(' ', '_')}{typed}{blocks}.json"
         path = f"model_executor/layers/fused_moe/configs/E={problem.experts},N={problem.width},"
         tuned = bool(self.folder and (self.folder / f"{path}{name}").exists())
         return kernel(row.triton, is_tuned=tuned)

@@ -211,10 +211,10 @@ def gate_up_gemv_kernel(
     term = tl.where(row < HALVES * COLUMNS * CHUNKS, row // (HALVES * COLUMNS), -1)
     both = sum_terms(product, term, row % COLUMNS * HALVES + row // COLUMNS % HALVES, OUTPUTS)
     first = tl.program_id(1) * COLUMNS
+    n = _w13_row(first + output // HALVES, output % HALVES, WIDTH, ACT.INTERLEAVED)
     if w.global_scale_ptr is not None:
-        both *= global_scale(w, expert, is_shared)
+        both *= global_scale(w, expert, is_shared, (n >= HALVES * WIDTH // 2).to(tl.int32))
     if w.bias_ptr is not None:
-        n = _w13_row(first + output // HALVES, output % HALVES, WIDTH, ACT.INTERLEAVED)
         bias_ptr = w.bias_ptr + expert.to(tl.int64) * HALVES * WIDTH
         both += tl.load(bias_ptr + n, n < tl.where(is_shared, 0, HALVES * WIDTH), 0.0).to(
             tl.float32
@@ -272,7 +272,7 @@ def down_gemv_kernel(
         product = _four_bit_segments(h, w, values, HIDDEN, WIDTH, WIDTH, T)
 
     if w.global_scale_ptr is not None:
-        product *= global_scale(w, tl.maximum(expert, 0), is_shared)[:, None]
+        product *= global_scale(w, tl.maximum(expert, 0), is_shared, 0)[:, None]
     product = tl.where(live[:, None], product * weights[:, None], 0.0)  # h of no expert is not set
     row, first = tl.arange(0, T.BLOCK_N), tl.program_id(1) * COLUMNS
     total = sum_terms(product, row // COLUMNS, row % COLUMNS, BLOCK_COLUMNS)

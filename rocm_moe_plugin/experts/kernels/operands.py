@@ -34,6 +34,7 @@ class Stack(NamedTuple):
     scale_stride_expert: tl.constexpr
     scale_stride_n: tl.constexpr
     scale_stride_k: tl.constexpr
+    global_scales: tl.constexpr  # of a matrix: 1, or 2 for the halves of its rows
     bias_ptr: tl.tensor  # or None
     shared_ptr: tl.tensor = None
     shared_scale_ptr: tl.tensor = None
@@ -97,10 +98,11 @@ def zero_points(
 
 
 @triton.jit
-def global_scale(w: Stack, expert: tl.tensor, is_shared: tl.tensor) -> tl.tensor:
-    """Return the number that multiplies all of an expert's weight."""
+def global_scale(w: Stack, expert: tl.tensor, is_shared: tl.tensor, half: tl.tensor) -> tl.tensor:
+    """Return the number that multiplies one half, 0 or 1, of the rows of an expert's weight."""
+    index = half if w.global_scales == 2 else 0
     if w.shared_ptr is None:
-        return tl.load(w.global_scale_ptr + expert)
+        return tl.load(w.global_scale_ptr + (expert * w.global_scales + index))
     else:
-        routed = tl.load(w.global_scale_ptr + tl.where(is_shared, 0, expert))
-        return tl.where(is_shared, tl.load(w.shared_global_scale_ptr), routed)
+        routed = w.global_scale_ptr + (tl.where(is_shared, 0, expert) * w.global_scales + index)
+        return tl.where(is_shared, tl.load(w.shared_global_scale_ptr + index), tl.load(routed))

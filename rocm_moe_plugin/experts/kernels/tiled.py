@@ -111,13 +111,16 @@ def _expert_tile(
         scale_ptr,
         w.scale_stride_n,
         w.scale_stride_k,
-        None if w.global_scale_ptr is None else global_scale(w, expert, is_shared),
+        None,
         None if w.zero_ptr is None else zero_points(w, expert, is_shared, N, K // T.GROUP),
     )
     if SHARED.SHUFFLED != T.SHUFFLED and is_shared:
         tile = product_tile(x, matrix, n0, columns, first, last, K, SHARED)
     else:
         tile = product_tile(x, matrix, n0, columns, first, last, K, T)
+    if w.global_scale_ptr is not None:
+        half = (n0 + tl.arange(0, T.BLOCK_N)[None, :] >= N // 2).to(tl.int32)
+        tile *= global_scale(w, expert, is_shared, half)
     if w.bias_ptr is not None:
         column, biased = tl.arange(0, T.BLOCK_N), tl.where(is_shared | (first > 0), 0, columns)
         bias_ptr = w.bias_ptr + expert.to(tl.int64) * N + n0

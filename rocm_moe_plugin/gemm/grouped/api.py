@@ -7,7 +7,7 @@ from numbers import Integral
 import torch
 
 from ...formats.spec import PLAIN, UNQUANTIZED
-from ...formats.weight import UnquantizedWeight, Weight
+from ...formats.weight import UnquantizedWeight, Weight, as_weight
 from ...runtime.tensors import FLOATS, HALVES, INTEGERS, check_tensor
 from . import ops
 from .problem import BACKENDS
@@ -74,5 +74,4 @@ def _checked(weight: torch.Tensor | Weight) -> Weight:
         raise ValueError(f"weight must have shape (G, N, K), none of them 0; got {weight.shape}")
     if weight.spec == UNQUANTIZED and weight.layout != PLAIN:
         raise ValueError(f"a 16-bit weight must be plain; got layout {weight.layout!r}")
-    weight.check("weight")
-    return weight
+    return as_weight("weight", weight)

@@ -35,7 +35,8 @@ def checkpoint(tmp_path_factory):
     written = {}
 
     def write(family, compressed_tensors=False, seed=0, size=TINY, quantization=None):
-        quantization = quantization or (COMPRESSED_TENSORS if compressed_tensors else FP8)
+        if quantization is None:
+            quantization = COMPRESSED_TENSORS if compressed_tensors else FP8
         if (key := repr((family, seed, size, quantization))) not in written:
             folder = tmp_path_factory.mktemp(family)
             written[key] = write_checkpoint(folder, family, size, quantization, seed)
@@ -135,3 +136,21 @@ def sglangs_triton(engine, monkeypatch):
     for name in ("outplace_fused_experts", "inplace_fused_experts"):
         op = getattr(torch.ops.sglang, name).default
         monkeypatch.setattr(fused_moe, name, functools.partial(op.redispatch, as_if_on_a_gpu))
+
+
+@pytest.fixture
+def loaders_gpu_ops(engine, monkeypatch):
+    """Stands in for what the loaders of per-tensor FP8 and of AWQ ask of a GPU."""
+
+    def quantize(x, scale):  # it brings gate and up to one scale
+        return (x / scale).to(sys.modules[f"{package}.fp8"].fp8_dtype), scale
+
+    on_a_cpu = "sglang.srt.model_executor.model_runner.adjust_config_with_unaligned_cpu_tp"
+    monkeypatch.setattr(on_a_cpu, lambda config, *_: config)  # it pads widths to whole groups
+    package = "sglang.srt.layers.quantization"
+    for name, module in list(sys.modules.items()):
+        if name.startswith(package) and hasattr(module, "scaled_fp8_quant"):
+            monkeypatch.setattr(module, "scaled_fp8_quant", quantize)
+    monkeypatch.setattr(f"{package}.fp8._is_hip", True)
+    monkeypatch.setattr(f"{package}.fp8._is_gfx95_supported", True)  # it is asked of MXFP8
+    monkeypatch.setattr(f"{package}.moe_wna16.get_device_capability", lambda: (9, 4))

@@ -23,6 +23,7 @@ FAMILIES = {
     "minimax-m2": ("minimax", {}),
     "qwen3": ("qwen", {}),
     "gpt-oss": ("gpt-oss", {}),
+    "qwen3, 192 wide": ("qwen", {"moe_intermediate_size": 192}),
 }
 MACHINES = {
     "MI355X": (MI355X, "1"),
@@ -90,6 +91,23 @@ def test_families(family, machine, compare):
 )
 def test_formats(name, machine, compare):
     compare("kimi-k2", machine, getattr(formats, name))
+
+
+@pytest.mark.parametrize("machine", ["MI355X", "R9700"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("AWQ", "AUTO_ROUND", "ASYMMETRIC_INT4", "UNQUANTIZED", "TENSOR_FP8"),
+        *("DYNAMIC_TENSOR_FP8", "QUARK_TENSOR_FP8", "NVFP4"),
+    ],
+)
+def test_each_kind_of_checkpoint(name, machine, compare, loaders_gpu_ops):
+    compare("qwen3, 192 wide", machine, getattr(formats, name))
+
+
+@pytest.mark.parametrize("name", ["UNQUANTIZED", "PLAIN_MXFP8"])
+def test_widths_that_aiter_takes(name, compare, loaders_gpu_ops):
+    compare("qwen3", "MI355X", getattr(formats, name))
 
 
 @pytest.mark.parametrize("machine", ["MI355X", "MI300X", "R9700"])

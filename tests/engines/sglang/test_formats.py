@@ -23,7 +23,7 @@ from testing.formats import activated
 from testing.machines import MI250X, MI300X, MI355X, R9700
 from testing.sglang.runner import RELEASE
 
-pytestmark = pytest.mark.skipif(RELEASE < (1, 0), reason="MXFP4 is served from SGLang 1.0 on")
+pytestmark = pytest.mark.skipif(RELEASE < (1, 0), reason="most are served from SGLang 1.0 on")
 SIZE = replace(TINY, experts=8, top_k=2, width=128)
 MOE = "model.layers.1.mlp.experts"
 SILU, GPT_OSS = Activation(), Activation("swigluoai", 7.0, interleaved=True)
@@ -119,6 +119,112 @@ def test_each_format_is_served_from_one_copy(quantization, gpu, switches, start,
     scale = scale.data.view(torch.uint8) if scale.element_size() == 1 else scale.data
     scale.copy_(scale.roll(1, 1))  # the control: each row takes its neighbour's scales
     assert error(layer, folder, activation) > 2 * FP8_ERROR
+
+
+NAMED = {"ROCM_MOE_EXPERTS": "triton"}
+KINDS = "AWQ", "ASYMMETRIC_INT4", "UNQUANTIZED", "TENSOR_FP8", "PLAIN_MXFP8", "NVFP4"
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "switches", "named"),
+    [
+        ("AWQ", R9700, NO_AITER, "INT4 (groups of 128, zero points)"),
+        ("AUTO_ROUND", MI250X, NO_AITER, "INT4 (groups of 32)"),
+        ("ASYMMETRIC_INT4", MI300X, {}, "INT4 (groups of 32, zero points)"),
+        ("UNQUANTIZED", R9700, NO_AITER, "16-bit"),
+        ("UNQUANTIZED", MI300X, NAMED, "16-bit"),
+        ("TENSOR_FP8", MI250X, NO_AITER, "per-tensor FP8"),
+        ("DYNAMIC_TENSOR_FP8", MI355X, NAMED, "per-tensor FP8"),
+        ("DYNAMIC_TENSOR_FP8", R9700, NO_AITER | {"SGLANG_MOE_PADDING": "1"}, "per-tensor FP8"),
+        ("QUARK_TENSOR_FP8", MI355X, NO_AITER, "per-tensor FP8"),
+        ("PLAIN_MXFP8", MI355X, NO_AITER, "MXFP8"),
+        ("NVFP4", MI355X, {}, "NVFP4"),
+        ("WEIGHT_ONLY_NVFP4", R9700, NO_AITER, "NVFP4"),
+    ],
+)
+@pytest.mark.usefixtures("loaders_gpu_ops")
+def test_each_kind_of_checkpoint_is_served_as_it_is_stored(
+    name, gpu, switches, named, start, model
+):
+    engine, folder = start("experts", gpu=gpu, **switches), model(getattr(expert_formats, name))
+    layer, entry = engine.load(folder).get_submodule(MOE), engine.entry(".experts")
+    assert entry.backend == "triton" and named in entry.shape, engine.why(".experts")
+    assert (entry.layout == "bpreshuffle") == (switches is NAMED)
+    if "SGLANG_MOE_PADDING" in switches:
+        assert layer.w13_weight.shape[2] == SIZE.hidden + 128
+    bound = FP8_ERROR if "FP8" in named else FOUR_BIT_ERROR
+    dtype = engine.runner.model_config.dtype
+    assert error(layer, folder, dtype=dtype) < bound
+
+    last_part = (
+        "qzeros",
+        "weight_scale_2",
+        "weight_zero_point",
+        "scales",
+        "weight_scale_inv",
+        "weight_scale",
+        "weight",
+    )
+    held = (getattr(layer, f"w2_{part}", torch.empty(0)).data for part in last_part)
+    control = next(part for part in held if part.numel())  # each expert takes another's
+    control.copy_(control.roll(1, 0))
+    assert error(layer, folder, dtype=dtype) > bound
+
+
+@pytest.mark.parametrize("cut", ["tp", "ep"])
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.usefixtures("loaders_gpu_ops")
+def test_two_ranks_add_up_to_the_whole(name, cut, start, model, monkeypatch):
+    from sglang.srt.layers.moe.fused_moe_triton import layer as fused
+    from sglang.srt.layers.moe.token_dispatcher import standard
+
+    parallel, folder, layers = fused.get_parallel(), model(getattr(expert_formats, name)), []
+    monkeypatch.setattr(standard, "get_device", lambda: "cpu")
+    for rank in range(2):
+        fields = {f"moe_{cut}_size": 2, f"moe_{cut}_rank": rank}
+        half = type("Half", (), fields | {"__getattr__": lambda _, name: getattr(parallel, name)})
+        for module in (fused, standard):
+            monkeypatch.setattr(module, "get_parallel", half)
+        engine = start("experts", ROCM_MOE_EXPERTS="torch")
+        layers.append(engine.load(folder).get_submodule(MOE))
+        shape = {"tp": "8 experts of 256x64", "ep": "4 of 8 experts of 256x128"}[cut]
+        assert engine.entry(".experts").shape.startswith(shape), engine.why(".experts")
+    bound = FP8_ERROR if "FP8" in name else FOUR_BIT_ERROR
+    both = lambda *inputs: sum(layer(*inputs) for layer in layers)  # noqa: E731
+    assert error(both, folder, dtype=engine.runner.model_config.dtype) < bound
+
+
+@pytest.mark.parametrize("name", ["AWQ", "ASYMMETRIC_INT4", "UNQUANTIZED"])
+@pytest.mark.usefixtures("loaders_gpu_ops")
+def test_sglangs_own_kernel_reads_the_same_bytes(name, start, model, sglangs_triton, monkeypatch):
+    """In fp16, since the interpreter has no bf16."""
+    folder = model(getattr(expert_formats, name))
+    engine = start("experts", options={"dtype": "float16"}, ROCM_MOE_EXPERTS="torch")
+    layer = engine.load(folder).get_submodule(MOE)
+    monkeypatch.setattr(layer.quant_method, "apply", layer.quant_method.apply.stock)
+    assert error(layer, folder, dtype=torch.float16) < FOUR_BIT_ERROR
+
+
+@pytest.mark.parametrize(("name", "kind"), [("UNQUANTIZED", "gelu_tanh"), ("AUTO_ROUND", "gelu")])
+def test_gelu(name, kind, start, model, experts_with):
+    experts_with(activation=kind)
+    engine, folder = start("experts"), model(getattr(expert_formats, name))
+    layer = engine.load(folder).get_submodule(MOE)
+    assert engine.entry(".experts").backend == "triton" and kind in engine.entry(".experts").shape
+    assert error(layer, folder, Activation(kind)) < FOUR_BIT_ERROR < 0.05 < error(layer, folder)
+
+
+def test_experts_with_no_gate(start, model, experts_with):
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+
+    experts_with(activation="relu2", is_gated=False)
+    engine, folder = start("experts"), model(expert_formats.UNQUANTIZED)
+    layer = engine.load(folder).get_submodule(MOE)
+    assert engine.entry(".experts").backend == "triton"
+    x, ids = torch.randn(1, SIZE.hidden).bfloat16(), torch.tensor([[3, -1]]).int()
+    h = (x.double() @ layer.w13_weight[3].double().T).relu() ** 2
+    y = layer(x, StandardTopKOutput(torch.ones(1, 2), ids, None))
+    assert oracles.worst_row(y, h @ layer.w2_weight[3].double().T) < FOUR_BIT_ERROR
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,7 @@ def test_each_family(architecture, build):
         name: (c.top_k, (c.topk_group or 1) / (c.num_expert_group or 1), c.renormalize, has_bias)
         for name, router in routers.items()
         if (c := getattr(router, "topk_config", None))  # a hash layer has none
+        if not shard.config.family.own_router
         for has_bias in [c.correction_bias is not None]
     }
 

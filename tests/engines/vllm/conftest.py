@@ -175,7 +175,9 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
             "max_num_seqs": 1,
             "enforce_eager": True,
         }
-        if model and model["model_type"] == "gpt_oss":  # aiter's double has no attention
+        if model and model["model_type"].startswith(
+            ("gpt_oss", "gemma4")
+        ):  # aiter's double has no attention
             options |= {"attention_backend": "TRITON_ATTN"}
         config = EngineArgs(
             str(folder), skip_tokenizer_init=True, quantization=online, **defaults | options

@@ -176,6 +176,25 @@ def test_formats(family, quantization, machine, compare):
     compare(family, *MACHINES[machine], quantization)
 
 
+@pytest.mark.parametrize(
+    "machine",
+    [
+        "MI300X",
+        pytest.param("MI355X", marks=pytest.mark.slow),
+        pytest.param("R9700", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("AWQ", "GPTQ", "AUTO_ROUND", "ASYMMETRIC_INT4", "UNQUANTIZED", "TENSOR_FP8"),
+        *("MODELOPT_FP8", "MXFP8", "MODELOPT_MXFP8", "NVFP4", "MODELOPT_NVFP4"),
+    ],
+)
+def test_each_kind_of_checkpoint_at_tp2(name, machine, compare):
+    compare("minimax-m2", *MACHINES[machine], getattr(formats, name), tp=2)
+
+
 @pytest.mark.parametrize("how", ["by the rules", "named", "EP"])
 @pytest.mark.parametrize("family", ["deepseek-v3", "kimi-k2", "deepseek-v2", "deepseek-v2-lite"])
 def test_fused_shared_experts(family, how, compare):

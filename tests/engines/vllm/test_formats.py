@@ -19,6 +19,7 @@ from testing.racing import set_speeds
 from testing.vllm_layers import AITER, NO_AITER, said
 
 SIZE = replace(TINY, layers=1, width=128, experts=4, top_k=2)
+OTHER_KINDS = "GPTQ", "ASYMMETRIC_INT4", "UNQUANTIZED", "TENSOR_FP8", "MXFP8", "NVFP4"
 FEW_TOKENS = {"max_num_batched_tokens": 2, "max_model_len": 2}
 # Worst rows. Four-bit experts only round to bf16; FP8 ones quantise their inputs twice.
 SIXTEEN_BIT, FP8_INPUTS, GARBAGE = 0.015, 0.09, 0.3
@@ -82,7 +83,7 @@ class Served:
 
 
 @pytest.fixture
-def build(rocm, workspace, tmp_path):
+def build(rocm, workspace, tmp_path, monkeypatch):
     def run(quantization, gpu=MI300X, env=NO_AITER, size=SIZE, declared=None, **options):
         family = "gpt-oss" if quantization is formats.GPT_OSS_MXFP4 else "qwen"
         if not (folder := tmp_path / "checkpoint").exists():
@@ -92,6 +93,11 @@ def build(rocm, workspace, tmp_path):
         config = model_config(family, size, declared or quantization)
         vllm = rocm(gpu, env, model=config, **FEW_TOKENS, **options)
         workspace()
+        from vllm.distributed import get_tp_group
+
+        monkeypatch.setattr(get_tp_group(), "device", "cpu")  # where AWQ's loader repacks
+        fp8 = getattr(torch, gpu.fp8)  # vLLM's GPU op brings gate and up to one scale
+        monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", lambda x, s: ((x / s).to(fp8), s))
         return Served(vllm, folder)
 
     return run
@@ -134,6 +140,49 @@ def test_each_format_is_served_from_its_one_copy(quantization, gpu, env, named, 
     assert worst_row(served(*call), served.expected(*call)) > bound
 
 
+NAMED = AITER | {"ROCM_MOE_EXPERTS": "triton"}
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "env", "dtype", "named"),
+    [
+        ("AWQ", R9700, NO_AITER, "float16", "INT4 (groups of 128, zero points)"),
+        ("GPTQ", MI300X, AITER, "bfloat16", "INT4 (groups of 64)"),
+        ("AUTO_ROUND", MI250X, NO_AITER, "bfloat16", "INT4 (groups of 32)"),
+        ("ASYMMETRIC_INT4", MI300X, AITER, "bfloat16", "INT4 (groups of 32, zero points)"),
+        ("UNQUANTIZED", R9700, NO_AITER, "float16", "16-bit"),
+        ("UNQUANTIZED", MI300X, NAMED, "bfloat16", "16-bit"),
+        ("TENSOR_FP8", MI250X, NO_AITER, "bfloat16", "per-tensor FP8"),
+        ("DYNAMIC_TENSOR_FP8", MI355X, NO_AITER, "bfloat16", "per-tensor FP8"),
+        ("QUARK_TENSOR_FP8", MI300X, NO_AITER, "bfloat16", "per-tensor FP8"),
+        ("MODELOPT_FP8", MI355X, NO_AITER, "bfloat16", "per-tensor FP8"),
+        ("MXFP8", MI355X, NO_AITER, "bfloat16", "MXFP8"),
+        ("QUARK_MXFP8", R9700, NO_AITER, "bfloat16", "MXFP8"),
+        ("MODELOPT_MXFP8", MI300X, NO_AITER, "bfloat16", "MXFP8"),
+        ("NVFP4", MI355X, AITER, "bfloat16", "NVFP4"),
+        ("WEIGHT_ONLY_NVFP4", R9700, NO_AITER, "bfloat16", "NVFP4"),
+        ("MODELOPT_NVFP4", MI300X, NO_AITER, "bfloat16", "NVFP4"),
+    ],
+)
+def test_each_kind_of_checkpoint_is_served_as_it_is_stored(name, gpu, env, dtype, named, build):
+    served = build(getattr(formats, name), gpu, env, dtype=dtype).load()
+    (x, *picks), routed = inputs(), served.routed
+    call = x.to(getattr(torch, dtype)), *picks
+    assert served.entry.backend == "triton" and named in served.entry.shape, said(served.entry)
+    assert (served.entry.layout == "bpreshuffle") == (env is NAMED)
+    bound = FP8_INPUTS if "FP8" in named else SIXTEEN_BIT
+    assert worst_row(served(*call), served.expected(*call)) < bound
+    on_disk = sum(tensor.nbytes for key, tensor in served.tensors.items() if ".experts." in key)
+    assert sum(p.nbytes for p in routed.parameters()) < 1.01 * on_disk
+
+    last_part = "qzeros", "weight_zero_point", "weight_scale_2", "scales", "weight_scale", "weight"
+    held = (getattr(routed, f"w2_{part}", torch.empty(0)).data for part in last_part)
+    control = next(part for part in held if part.numel())  # each expert takes another's
+    control = control.view(torch.uint8) if control.itemsize == 1 else control
+    control.copy_(control.roll(1, 0))
+    assert worst_row(served(*call), served.expected(*call)) > bound
+
+
 @pytest.mark.parametrize(
     ("quantization", "width", "ep", "shape"),
     [
@@ -141,8 +190,23 @@ def test_each_format_is_served_from_its_one_copy(quantization, gpu, env, named, 
         (formats.GPT_OSS_MXFP4, 96, True, "2 of 4 experts of 256x96"),
         (formats.INT4, 64, False, "4 experts of 256x32"),
         (FP8, 384, False, "4 experts of 256x192, top-2, block FP8 (64x64)"),
+        (formats.AWQ, 128, False, "4 experts of 256x64, top-2, INT4 (groups of 64, zero"),
+        (formats.AWQ, 128, True, "2 of 4 experts of 256x128, top-2, INT4 (groups of 128, zero"),
+        *(
+            pytest.param(getattr(formats, name), 128, ep, shape, marks=pytest.mark.slow)
+            for name in OTHER_KINDS
+            for ep, shape in ((False, "4 experts of 256x64"), (True, "2 of 4 experts of 256x128"))
+        ),
     ],
-    ids=["gpt-oss", "gpt-oss-ep", "int4", "cut-blocks"],
+    ids=[
+        "gpt-oss",
+        "gpt-oss-ep",
+        "int4",
+        "cut-blocks",
+        "awq",
+        "awq-ep",
+        *(name + ep for name in OTHER_KINDS for ep in ("", "-ep")),
+    ],
 )
 def test_two_ranks_add_up_to_the_whole(quantization, width, ep, shape, build):
     if quantization is FP8:
@@ -153,8 +217,22 @@ def test_two_ranks_add_up_to_the_whole(quantization, width, ep, shape, build):
         served = build(quantization, size=size, tp=2, rank=rank, enable_expert_parallel=ep).load()
         assert served.entry.backend == "triton" and served.entry.shape.startswith(shape)
         total += served(*call)
-    bound = FP8_INPUTS if quantization is FP8 else SIXTEEN_BIT
+    bound = FP8_INPUTS if "FP8" in served.entry.shape else SIXTEEN_BIT
     assert worst_row(total, served.expected(*call)) < bound
+
+
+@pytest.mark.parametrize(("name", "width"), [("TENSOR_FP8", 128), ("UNQUANTIZED", 96)])
+def test_beside_aiter_ours_read_its_shuffled_and_padded_bytes(name, width, build, monkeypatch):
+    from rocm_moe_plugin.engines.planner import PLANS
+
+    set_speeds(monkeypatch, {})
+    served = build(getattr(formats, name), MI300X, AITER, replace(SIZE, width=width)).load()
+    key, call = served.routed.moe_config.rocm_moe_decision.key, inputs()
+    assert served.entry.backend == "engine" and "256x128" in served.entry.shape
+    assert (PLANS[key].layout, PLANS[key].contenders) == ("bpreshuffle", ("triton",))
+    PLANS[key] = replace(PLANS[key], backend="triton", steps=())  # as if it had won
+    bound = FP8_INPUTS if "FP8" in name else SIXTEEN_BIT
+    assert worst_row(served(*call), served.expected(*call)) < bound
 
 
 def test_exports_and_repeated_hooks_leave_four_bit_scales_right(build):
@@ -188,15 +266,9 @@ def test_aiters_own_kernels_stay(quantization, gpu, build):
     assert served.routed.quant_method.experts_cls.__name__.startswith("Aiter")
 
 
-@pytest.mark.parametrize(
-    ("declared", "reason"),
-    [(formats.int4(16), "not 16"), (formats.int4(symmetric=False), "zero points")],
-)
-def test_other_int4_stays_with_vllm(declared, reason, build):
-    if reason == "zero points":
-        skip_before((0, 30), "refuses zero points")
-    served = build(formats.INT4, declared=declared)
-    assert served.entry.backend == "engine" and reason in said(served.entry)
+def test_other_int4_stays_with_vllm(build):
+    served = build(formats.INT4, declared=formats.int4(16))
+    assert served.entry.backend == "engine" and "not 16" in said(served.entry)
     assert type(served.routed.quant_method).__module__.startswith("vllm.")
 
 
@@ -206,11 +278,13 @@ def test_where_vllm_has_no_kernel_a_refusal_gives_both_reasons(build):
         build(formats.GPT_OSS_MXFP4, MI250X, enable_lora=True)
 
 
-def test_int4_races_vllms_tuned_kernel_on_the_same_weights(build, monkeypatch):
+@pytest.mark.parametrize("name", ["INT4", "AWQ", "ASYMMETRIC_INT4", "UNQUANTIZED"])
+def test_it_races_vllms_tuned_kernel_on_the_same_weights(name, build, monkeypatch):
     """vLLM's own Triton GEMM runs, in the interpreter, which has no bf16."""
     set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
     choice = "rocm_moe_plugin.engines.vllm.experts_choice"
-    build(formats.INT4)  # the platform must be in place before vLLM's layers are imported
+    build(quantization := getattr(formats, name))  # the platform comes before vLLM's layers
+    from vllm.model_executor.layers.fused_moe import fused_moe
     from vllm.model_executor.layers.fused_moe.experts import triton_moe
 
     from rocm_moe_plugin.engines.vllm import install
@@ -221,12 +295,13 @@ def test_int4_races_vllms_tuned_kernel_on_the_same_weights(build, monkeypatch):
         out.copy_(gate * gate.sigmoid() * up)
         calls.append(len(out))
 
-    calls, stock = [], triton_moe.TritonWNA16Experts
+    calls, stock = [], triton_moe.TritonWNA16Experts if quantization else triton_moe.TritonExperts
     monkeypatch.setattr(f"{choice}.get_moe_configs", lambda *_: {})
     monkeypatch.setattr(triton_moe, "moe_align_block_size", aligned)
+    monkeypatch.setattr(fused_moe, "moe_align_block_size", aligned)
     monkeypatch.setattr(stock, "activation", silu_and_mul)
     monkeypatch.setattr(stock, "moe_sum", lambda _, picks, out: out.copy_(picks.sum(1)))
-    served = build(formats.INT4, env=NO_AITER | {"ROCM_MOE_STRICT": "1"}, dtype="float16").load()
+    served = build(quantization, env=NO_AITER | {"ROCM_MOE_STRICT": "1"}, dtype="float16").load()
     assert served.entry.backend == "engine"
     enter(install.planner, "experts", served.routed)
     install.planner.race()

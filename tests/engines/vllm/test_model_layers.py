@@ -48,7 +48,7 @@ def start(rocm, monkeypatch):
         env = AITER if "kv_lora_rank" in config.get("text_config", config) else {}
         vllm = rocm(MI355X, env, model=config, plug_in=False, **options)
         monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)
-        for name in "silu_and_mul_with_clamp", "situ_and_mul":
+        for name in "silu_and_mul_with_clamp", "situ_and_mul", "gelu_tanh_and_mul", "relu_squared":
             monkeypatch.setattr(torch.ops._C, name, mock.Mock(), raising=False)
         monkeypatch.setattr("vllm._aiter_ops.rocm_aiter_ops.get_aiter_activation_type", {}.get)
         for name in "Stream", "Event":
@@ -83,7 +83,9 @@ def assert_same_layers(config, vllm_config, tp=1, ep=1, rank=0):
     }
     routers = {local_name(n): routing for routing, names in shard.routers.items() for n in names}
     assert routers == {
-        name: routing_of(moe) for name, moe in moes.items() if not moe.moe_config.has_hash_routing
+        name: routing_of(moe)
+        for name, moe in moes.items()
+        if not (moe.moe_config.has_hash_routing or moe.routed_experts.custom_routing_function)
     }
     shapes = {}  # of the first rank, or of the last
     for shape, names in list(shard.experts.items())[:: 1 if rank else -1]:
@@ -165,7 +167,9 @@ def test_a_missing_field_is_named_or_has_the_engines_default(architecture, rocm,
             continue
         with contextlib.suppress(ValueError):  # the default may not fit the other sizes
             loaded = get_config(write_config(tmp_path / field, config), trust_remote_code=False)
-            default = getattr(loaded.get_text_config(), field, ...)
+            text = loaded.get_text_config()
+            text.allow_global_per_layer_attribute_access = True  # Gemma 4's heads vary by layer
+            default = getattr(text, field, ...)
             assert facts(family_config(architecture, **{field: default})) == ours, field
             compared += 1
     assert compared > 5
