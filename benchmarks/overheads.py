@@ -1,37 +1,133 @@
-"""What the package costs beside its kernels: host time, and memory."""
+"""What the package costs beside its kernels: host time, and memory.
+
+`python -m benchmarks.overheads gfx942` needs no GPU. It gives the host times on Triton's AMD back
+end, whose launches then go to a HIP runtime that drops them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
-import triton
 
-from rocm_moe_plugin import blockscale_linear, fused_experts, prepare_weight, select_experts
+from rocm_moe_plugin import (
+    blockscale_linear,
+    fused_experts,
+    fused_moe,
+    prepare_weight,
+    select_experts,
+)
+from rocm_moe_plugin.block.dispatch import LayerWeights, MoeWeights, run_moe
+from rocm_moe_plugin.engines.plans import PLANS
+from rocm_moe_plugin.experts.dispatch import run_experts
+from rocm_moe_plugin.gemm.linear.dispatch import run_linear
+from rocm_moe_plugin.gemm.operands import quantize
+from rocm_moe_plugin.measure.race.entrant import Entrant
 from rocm_moe_plugin.measure.timer import host_us
+from rocm_moe_plugin.planning.selection import ENGINE
+from rocm_moe_plugin.runtime import device
+from rocm_moe_plugin.topk.dispatch import run_router
+from rocm_moe_plugin.topk.problem import Routing
 
 from .blockscale_linear import OTHER_SHAPES, SHAPES
-from .cells import random_fp8
 from .timing import extra_bytes
 
-BURST = 50  # calls, too few to fill the GPU's queue
+TOKENS, HIDDEN, EXPERTS, WIDTH, TOP_K = 768, 3072, 256, 384, 8  # a MiniMax-M2.5 TP4 prefill
+ROUNDS = 9
+Call = Callable[[], object]
 
 
-def _eager(call: Callable[[], object]) -> dict[str, float]:
-    """Return the host time of a public call, and of its Triton launches alone."""
-    run, launches = triton.JITFunction.run, []
-
-    def record(*args: Any, **kwargs: Any) -> Any:
-        launches.append(partial(run, *args, **kwargs))
-        return run(*args, **kwargs)
-
-    with patch.object(triton.JITFunction, "run", record):
+def _side_by_side(calls: dict[str, Call]) -> dict[str, float]:
+    """Return each call's host time: the median of several rounds, in which they alternate."""
+    for call in calls.values():
         call()
-    call_us, bare_us = host_us([[call] * BURST, [lambda: [each() for each in launches]] * BURST])
-    return {"call_us": round(call_us, 1), "bare_us": round(bare_us, 1)}
+    rounds = [host_us([[call] for call in calls.values()]) for _ in range(ROUNDS)]
+    medians = (sorted(times)[ROUNDS // 2] for times in zip(*rounds, strict=True))
+    return {name: round(us, 1) for name, us in zip(calls, medians, strict=True)}
+
+
+def _mm(where: torch.device) -> Call:
+    x, w = (torch.randn(n, HIDDEN, device=where, dtype=torch.bfloat16) for n in (TOKENS, EXPERTS))
+    return partial(torch.mm, x, w.T)
+
+
+def host_times(where: torch.device) -> dict[str, dict[str, float]]:
+    """Return, by operator, the host time of the public call and of the one that adapters make."""
+    fp8, bf16 = getattr(torch, device.describe(where).fp8), torch.bfloat16
+
+    def weight(*shape: int) -> Any:
+        scale = torch.ones(*shape[:-2], shape[-2] // 128, shape[-1] // 128, device=where)
+        return prepare_weight(torch.empty(shape, dtype=fp8, device=where), scale, layout="plain")
+
+    x, gate = (torch.randn(n, HIDDEN, device=where, dtype=bf16) for n in (TOKENS, EXPERTS))
+    w, pair = (
+        weight(2048, HIDDEN),
+        (weight(EXPERTS, 2 * WIDTH, HIDDEN), weight(EXPERTS, HIDDEN, WIDTH)),
+    )
+    logits, (q, scale) = torch.randn(TOKENS, EXPERTS, device=where), quantize(x, fp8)
+    picks = select_experts(logits, None, TOP_K, backend="torch")
+    routing, ours = Routing(EXPERTS, TOP_K, has_bias=False), {"backend": "triton"}
+    calls = {
+        "router": (
+            partial(select_experts, logits, None, TOP_K, **ours),
+            partial(run_router, "triton", logits, None, routing),
+        ),
+        "linear, FP8 input": (
+            partial(blockscale_linear, q, w, x_scale=scale, **ours),
+            partial(run_linear, "triton", q, scale, w, None, bf16),
+        ),
+        "linear": (
+            partial(blockscale_linear, x, w, **ours),
+            partial(run_linear, "triton", x, None, w, None, bf16),
+        ),
+        "experts": (
+            partial(fused_experts, x, *pair, *picks, **ours),
+            partial(run_experts, "triton", x, None, *pair, *picks, None),
+        ),
+        "block": (
+            partial(fused_moe, x, gate, None, *pair, TOP_K, **ours),
+            partial(
+                run_moe,
+                "triton",
+                x,
+                LayerWeights(lambda: "block", partial(MoeWeights, gate, None, *pair)),
+                routing,
+            ),
+        ),
+    }
+    yardstick = {"torch.mm": _mm(where)} if where.type == "cuda" else {}
+    return {
+        name: _side_by_side({"public": public, "planned": planned} | yardstick)
+        for name, (public, planned) in calls.items()
+    }
+
+
+def served_host_times(entrants: Iterable[Entrant], tokens: int) -> dict[str, dict[str, float]]:
+    """Return the host times of an engine's loaded layers: ours, the engine's, and that wrapped."""
+    times, where = {}, torch.device("cuda")
+    for entrant in entrants:
+        race, layer = entrant.race, next(iter(entrant.layers.values()), None)
+        if not (layer and layer.stock and race.plan.engine_layout):
+            continue
+        served, case = PLANS[entrant.key], race.operator.checks.timed_case()
+        for form in range(entrant.forms):
+            batch = next(case.inputs(race.problem, tokens, form, torch.Generator(where)))
+            title = f"{race.title}, {race.operator.input_forms[form]} input"
+            times[title] = {}
+            for backend, name in ("triton", "ours"), (ENGINE, "engine, wrapped"):
+                PLANS[entrant.key] = race.plan_on(backend)
+                rival = (
+                    {"engine": layer.stock(*batch)}
+                    if backend == ENGINE
+                    else {"torch.mm": _mm(where)}
+                )
+                times[title] |= _side_by_side({name: layer.timed(*batch)} | rival)
+        PLANS[entrant.key] = served
+    return times
 
 
 def _weight(n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -42,22 +138,6 @@ def _weight(n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
 def measure() -> dict[str, Any]:
     x = torch.randn(4096, 18432, device="cuda", dtype=torch.bfloat16)
     plain = _weight(2112, 7168)
-    weight, logits = prepare_weight(*plain), torch.randn(1, 256, device="cuda")
-    linear = partial(blockscale_linear, weight=weight, backend="triton")
-    route = partial(
-        select_experts, logits, logits[0], 8, num_groups=8, topk_groups=4, backend="triton"
-    )
-    experts = (prepare_weight(*random_fp8(8, *shape)) for shape in ((512, 7168), (7168, 256)))
-    picks = logits[:, :8], torch.arange(8, dtype=torch.int32, device="cuda")[None]
-    host = {
-        "fused_experts, 1 token": _eager(
-            partial(fused_experts, x[:1, :7168], *experts, *picks, backend="triton")
-        ),
-        "select_experts": _eager(route),
-        "blockscale_linear, M=1": _eager(partial(linear, x[:1, :7168])),
-        "blockscale_linear, M=64": _eager(partial(linear, x[:64, :7168])),
-    }
-
     workspace = 0
     for n, k in (*SHAPES, *OTHER_SHAPES):
         weight = prepare_weight(*_weight(n, k))
@@ -67,7 +147,16 @@ def measure() -> dict[str, Any]:
             workspace = max(workspace, peak - 2 * m * n - m * k * 33 // 32)
     shuffling = extra_bytes(partial(prepare_weight, *plain, layout="bpreshuffle"))
     return {
-        "host": host,
+        "host": host_times(x.device),
         "workspace_bytes": workspace,
         "prepare_weight_peak_weights": round(shuffling / plain[0].nbytes, 2),
     }
+
+
+if __name__ == "__main__":
+    import emulator
+    from emulator.hip import stubbed_launches
+
+    with stubbed_launches(emulator.install(sys.argv[1]).device), patch("torch.cuda.synchronize"):
+        for operator, us in host_times(torch.device("cpu")).items():
+            print(f"{operator}: {us['public']} us in public, {us['planned']} once planned")

@@ -25,20 +25,27 @@ import torch
 
 from rocm_moe_plugin.cli.bench import dummy_weights
 from rocm_moe_plugin.engines.planner import Planner
+from rocm_moe_plugin.measure.race.entrant import Entrant
+from rocm_moe_plugin.measure.verdict import spread
 from testing.checkpoints import Size, model_config, write_config
 from testing.engine import GPU_ENGINE, OFFLINE_ON_LOOPBACK, ON
 from testing.expert_formats import INT4
 
-from .spans import idle_share, profile_kernels, span_us, step_replays
+from .overheads import served_host_times
+from .spans import profile_kernels, span_us, step_replays
 from .timing import extra_bytes
 
-LAYERS, PREFILL, STEPS = 32, 4096, 32
-TURNS = [f"turn {number}" for number in range(9)]  # stages, between "raced" and "prefilled"
+LAYERS, STEPS = 32, 32
+PROMPTS = (256, 768, 2048, 4096)
+HOST_TOKENS = 768  # in the calls whose host time is measured
+TURNS = [f"turn {number}" for number in range(21)]  # stages, between "raced" and "prefilled"
 KIMI = "Kimi-K2.5 TP8, INT4"
 SHARDS = {
     "DeepSeek-V3 TP8": model_config("deepseek", Size(LAYERS, 7168, 16, 1536, 256, 256, 8))
     | {"intermediate_size": 2304, "first_k_dense_replace": 3},
     "MiniMax-M2.5 TP4": model_config("minimax", Size(LAYERS, 3072, 12, 0, 384, 256, 8)),
+    # No rule or threshold was set on this one, and its block is never fused.
+    "Qwen3-235B TP4": model_config("qwen", Size(LAYERS, 4096, 16, 0, 384, 128, 8)),
     # Fewer layers, as vLLM repacks INT4 experts and so they cannot be shared. One in 61 is dense.
     KIMI: model_config("deepseek", Size(12, 7168, 8, 1536, 256, 384, 8), INT4)
     | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},
@@ -60,7 +67,7 @@ RUNS = {
     for mode, how in (INT4_MODES if shard == KIMI else FP8_MODES).items()
 }
 EXPERT_SETS = 4  # far more than any cache holds
-BYTES_PER_SHARD = 38 << 30  # for all its engines
+BYTES_PER_SHARD = 32 << 30  # for all its engines
 
 
 def _share_experts() -> None:
@@ -94,17 +101,19 @@ def _generate(llm: Any, batch: int, prompt: int, tokens: int) -> float:
 
 
 def _time_prefill(llm: Any, folder: Path) -> dict[str, Any]:
-    """Return a prefill's median times. They drift with the host's speed, so engines take turns."""
-    prefill, profiles, seconds = partial(_generate, llm, 1, PREFILL, 1), [], []
+    """Return the first token's wall-clock time and its noise, by the prompt's length.
+
+    They drift with the host's speed, so engines take turns.
+    """
+    seconds: dict[int, list[float]] = {prompt: [] for prompt in PROMPTS}
     for turn in TURNS:
         _pause(folder, turn)
-        prefill()  # wakes the GPU and the host's caches
-        seconds += (prefill() for _ in range(2))
-        profiles.append(profile_kernels(prefill))
+        _generate(llm, 1, PROMPTS[0], 1)  # wakes the GPU and the host's caches
+        for prompt, samples in seconds.items():
+            samples.append(_generate(llm, 1, prompt, 1))
     return {
-        "prefill_elapsed_us": round(median(map(span_us, profiles))),
-        "prefill_idle_share": round(median(map(idle_share, profiles)), 3),
-        "prefill_wall_us": round(median(seconds) * 1e6),  # the profiler slows each launch
+        "first_token_us": {prompt: round(median(s) * 1e6) for prompt, s in seconds.items()},
+        "first_token_spread": {prompt: round(spread(s), 3) for prompt, s in seconds.items()},
     }
 
 
@@ -127,7 +136,14 @@ def _pause(folder: Path, stage: str) -> None:
     sys.stdin.readline()
 
 
-def _race_alone(folder: Path, memory: dict[str, int]) -> None:
+def _compile_contenders(planner: Planner, entrants: list[Entrant]) -> None:
+    """Run the race's self-checks early, so that the engines compile side by side."""
+    for race in (entrant.race for entrant in entrants):
+        for span in race.pending(None):
+            planner._check_contender(race, "triton", span)
+
+
+def _race_alone(folder: Path, memory: dict[str, int], host: dict[str, Any]) -> None:
     """Pause round the plugin's race, which gives no verdict on a busy GPU, and weigh it."""
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -136,10 +152,13 @@ def _race_alone(folder: Path, memory: dict[str, int]) -> None:
     race, size_cache = hooks.race, Worker.determine_available_memory
 
     def weighed_race(planner: Planner, *args: Any) -> None:
+        entrants = list(planner._entrants.values())
+        _compile_contenders(planner, entrants)
         _pause(folder, "loaded")
         before = torch.cuda.memory_allocated()
         memory["peak_bytes"] = extra_bytes(partial(race, planner, *args))
         memory["kept_bytes"] = torch.cuda.memory_allocated() - before
+        host.update(served_host_times(entrants, HOST_TOKENS))
 
     def after_the_races(worker: Any) -> int:
         _pause(folder, "raced")
@@ -153,13 +172,13 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
 
     _share_experts()
     dummy_weights.register_vllm()
-    _race_alone(folder, memory := {})
+    _race_alone(folder, memory := {}, host := {})
     llm = LLM(
         str(write_config(folder, SHARDS[shard])),
         load_format="dummy",
         skip_tokenizer_init=True,
-        max_model_len=PREFILL + 16,
-        max_num_batched_tokens=PREFILL,
+        max_model_len=PROMPTS[-1] + 16,
+        max_num_batched_tokens=PROMPTS[-1],
         max_num_seqs=16,
         kv_cache_memory_bytes=1 << 29,
         gpu_memory_utilization=0.05,
@@ -167,7 +186,7 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
         compilation_config={"cudagraph_capture_sizes": [1, 16]},
         **RUNS[shard, mode][1],
     )
-    for request in (1, PREFILL, 1), (1, 4, 2), (16, 4, 2):
+    for request in *((1, prompt, 1) for prompt in PROMPTS), (1, 4, 2), (16, 4, 2):
         _generate(llm, *request)
     profile_kernels(partial(_generate, llm, 1, 4, 2))  # the profiler is slow to start
     result = _time_prefill(llm, folder)
@@ -178,6 +197,7 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
         result["self_check"] = report["self_check"]
         result["race"] = {k: round(v, 1) for k, v in (report["race"] or {}).items() if k != "cache"}
         result["race"] |= memory
+        result["host_us"] = host
         result["kernels"] = [
             {key: entry[key] for key in ("operator", "shape", "backend", "notes")}
             for entry in report["entries"]

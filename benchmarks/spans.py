@@ -37,15 +37,6 @@ def span_us(kernels: Sequence[Kernel]) -> float:
     return (max(k.end_ns for k in kernels) - min(k.start_ns for k in kernels)) / 1e3
 
 
-def idle_share(kernels: Sequence[Kernel]) -> float:
-    """Return the share of the span in which no kernel runs, as when the GPU waits for the host."""
-    idle_ns, busy_until = 0, min(kernels).start_ns
-    for kernel in sorted(kernels):
-        idle_ns += max(kernel.start_ns - busy_until, 0)
-        busy_until = max(busy_until, kernel.end_ns)
-    return idle_ns / 1e3 / span_us(kernels)
-
-
 def step_replays(kernels: Sequence[Kernel], steps: int) -> list[list[Kernel]]:
     """Return the kernels of each decode step, which must be one replay of the largest graph.
 

@@ -31,6 +31,7 @@ def set_speeds(monkeypatch, speeds, slowdown=lambda: 1.0):
 
     folder = tempfile.TemporaryDirectory()
     paper_timer.keeps_alive, paper_timer.slowdown = folder, slowdown
+    paper_timer.in_turns, paper_timer.forget = lambda pair, _: paper_timer(pair), lambda: None
     monkeypatch.setenv("ROCM_MOE_CACHE", folder.name)
     monkeypatch.setattr(timer, "can_time", lambda where: True)
     monkeypatch.setattr(timer, "cold_timer", lambda where: paper_timer)

@@ -5,7 +5,7 @@ import torch
 from . import oracles
 
 
-def compile_layers(vllm, block):
+def compile_layers(vllm, block, batches=(1, 32)):
     """The compiled block, which takes [M, 256], and how often each pass matched."""
     from torch._inductor.compile_fx import compile_fx
     from vllm.compilation.passes.inductor_pass import pass_context
@@ -32,6 +32,6 @@ def compile_layers(vllm, block):
     )
     x = oracles.random_input(5, 256)
     torch._dynamo.mark_dynamic(x, 0)
-    with pass_context(Range(1, 32)):
+    with pass_context(Range(*batches)):
         compiled(x)
     return compiled, {type(p).__name__: getattr(p, "matched_count", 0) for p in manager.passes}

@@ -8,7 +8,7 @@ import torch
 from benchmarks import render
 from benchmarks.markdown import ROOT, filled
 from benchmarks.result_file import Results
-from benchmarks.spans import Kernel, idle_share, profile_kernels, span_us, step_replays
+from benchmarks.spans import Kernel, profile_kernels, span_us, step_replays
 
 
 def kernels(launch, *intervals_us):
@@ -27,10 +27,6 @@ def kernels(launch, *intervals_us):
 )
 def test_a_span_runs_from_the_first_start_to_the_last_end(intervals, span):
     assert span_us(kernels(1, *intervals)) == span
-
-
-def test_the_gpu_is_idle_only_where_no_stream_has_a_kernel():
-    assert idle_share(kernels(1, (40, 50), (0, 30), (5, 10), (20, 25))) == 0.2
 
 
 def test_decode_steps_leave_out_prefill_sampling_and_the_hosts_pauses():

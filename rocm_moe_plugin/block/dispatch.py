@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from ..experts.shared import Pair
 from ..formats.spec import SILU, Activation
 from ..formats.weight import Weight
 from ..planning.selection import backend_module
-from ..runtime.tensors import launching_on
+from ..runtime.tensors import launching_on, place
 from ..topk.problem import Routing
 from .launch import MoeLaunch
 
@@ -28,11 +29,27 @@ class MoeWeights(NamedTuple):
     w13_bias: torch.Tensor | None = None
     w2_bias: torch.Tensor | None = None
 
+    def identity(self) -> Hashable:
+        """Return a key that is equal for views of the same bytes as the same block."""
+        tensors = self.gate, self.bias, self.expert_map, self.w13_bias, self.w2_bias
+        matrices = [each.identity() for each in (self.w13, self.w2, *(self.shared or ()))]
+        return *map(place, tensors), *matrices, self.activation
+
+    def views(self) -> MoeWeights:
+        return self
+
+
+class LayerWeights(NamedTuple):
+    """An engine's block, whose weights need viewing only when `identity` has changed."""
+
+    identity: Callable[[], Hashable]
+    views: Callable[[], MoeWeights]
+
 
 def run_moe(
     backend: str,
     x: torch.Tensor,
-    weights: MoeWeights,
+    weights: MoeWeights | LayerWeights,
     routing: Routing,
     padding: torch.Tensor | None = None,
     launch: MoeLaunch | None = None,

@@ -8,7 +8,7 @@ from ..experts.shared import add_shared_expert
 from ..experts.torch_backend import fused_experts
 from ..topk.dispatch import run_router
 from ..topk.problem import Routing
-from .dispatch import MoeWeights
+from .dispatch import LayerWeights, MoeWeights
 
 
 @torch.no_grad()
@@ -19,11 +19,12 @@ def gate_logits(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
 
 def fused_moe(
     x: torch.Tensor,
-    w: MoeWeights,
+    layer: MoeWeights | LayerWeights,
     routing: Routing,
     padding: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
+    w = layer.views()
     weights, ids = run_router("torch", gate_logits(x, w.gate), w.bias, routing, padding)
     fused_experts(
         x, None, w.w13, w.w2, weights, ids, w.expert_map, out,

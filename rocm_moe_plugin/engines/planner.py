@@ -21,7 +21,7 @@ from ..measure.race import fingerprint
 from ..measure.race.cache import RaceCache
 from ..measure.race.crashes import Crashes
 from ..measure.race.entrant import Bind, Entrant, LoadedLayer
-from ..measure.race.heats import GRAPH_TOKENS, Heats
+from ..measure.race.heats import Heats
 from ..measure.race.race import Race
 from ..measure.race.ranks import Gather, settle
 from ..measure.race.referee import Referee
@@ -38,12 +38,9 @@ from ..runtime import device
 from ..runtime.libraries import installed_versions
 from ..settings import Settings
 from .mxfp4_scales import SCALES
+from .plans import PLANS
 
 logger = logging.getLogger(__name__)
-
-# By `Decision.key`. A compiled graph holds only the key, and its custom op looks the plan up
-# here, so a cached graph is right whatever this start's self-check finds.
-PLANS: dict[str, Plan] = {}
 
 FIRST_ROUND = 0.8  # of the race's time, if a second round needs the rest
 Failures = dict[str, str]  # by backend, why it is ruled out
@@ -89,13 +86,9 @@ class Planner:
         engine: str,
         aiter_off: str | None,
         package: str = "engine",
-        graph_tokens: int = GRAPH_TOKENS,
     ) -> None:
-        """`engine` is its name and version for the report, and `package` names its races' cache.
-
-        Batches over `graph_tokens` are raced as the eager calls that they usually are.
-        """
-        self.settings, self._package, self.graph_tokens = settings, package, graph_tokens
+        """`engine` is its name and version for the report, and `package` names its races' cache."""
+        self.settings, self._package = settings, package
         self.tuning = load_tuning(settings.tuning)
         self.report = Report(engine)
         SCALES.reset()
@@ -196,20 +189,28 @@ class Planner:
         *,
         compared: Bind | None = None,
         margin: Margin | None = None,
+        stock: Bind | None = None,
+        stock_on_host: Bind | None = None,
+        settled: Callable[[], None] = lambda: None,
     ) -> None:
         """Offer a loaded layer, to be compared with the engine's and raced. See `LoadedLayer`.
 
-        `forms` is how many forms of input it may be given.
+        `forms` is how many forms of input it may be given. `settled` follows the race.
         """
         if decision.race and decision.key not in self._raced:
             entrant = self._entrants.setdefault(decision.key, Entrant(decision.key, decision.race))
             entrant.forms = max(entrant.forms, forms)
-            entrant.layers[layer] = LoadedLayer(bind, compared or bind, margin)
+            entrant.layers[layer] = LoadedLayer(
+                bind, compared or bind, margin, stock, stock_on_host, settled
+            )
+        else:
+            settled()
 
-    def race(self, gather: Gather = alone) -> None:
+    def race(self, gather: Gather = alone, release: Callable[[], None] = lambda: None) -> None:
         """Compare and race the layers that were entered, and put the outcome into their plans.
 
         Every rank that `gather` reaches must make this call, also one with nothing to race.
+        `release` frees the workspace that the engine's kernels keep from call to call.
         """
         entrants, self._entrants = self._entrants.values(), {}
         last = [entrant for entrant in entrants if entrant.race.operator.races_last]
@@ -218,7 +219,7 @@ class Planner:
         host = self.host(where) if entrants else Host.assumed(device.describe(where))
         cache = RaceCache(self.settings.cache, host, self._package)
         crashes = self._crashes(where) if entrants else Crashes(self.settings.cache, "")
-        referee = Referee(where, host.device, PLANS, self._check_contender, crashes)
+        referee = Referee(where, host.device, PLANS, self._check_contender, crashes, release)
         remembered = cache.read() if any(e.race.plan.contenders for e in entrants) else Tuning()
         if self._round(first, remembered, gather, referee, cache, FIRST_ROUND if last else 1.0):
             remembered = Tuning()  # the second round's baselines may have changed
@@ -240,12 +241,14 @@ class Planner:
         start, cost = time.perf_counter(), self.report.race or RaceCost(str(cache.path))
         for entrant in entrants:
             entrant.results = entrant.race.recall(remembered, cache.device)[: entrant.forms]
-        heats = Heats(referee, cache, cost, budget, self.graph_tokens)
+        heats = Heats(referee, cache, cost, budget)
         card = timer.card(referee.where)
         timed = settle(entrants, gather, card, self._ruled_out, heats.run, referee.verify)
         cost.seconds += time.perf_counter() - start
         for entrant in entrants:
             PLANS[entrant.key], self._raced[entrant.key] = entrant.plan, replace(entrant, layers={})
+            for layer in entrant.layers.values():
+                layer.settled()
             for name in entrant.layers.keys() & self.report.layers.keys():
                 self.report.layers[name] = entrant.amend(self.report.layers[name])
             if entrant.race.plan.contenders:
@@ -255,7 +258,8 @@ class Planner:
     def _check_plan(
         self, operator: Operator[Any], problem: Any, plan: Plan, where: torch.device
     ) -> Failures:
-        trials = operator.checks.trials(problem, plan, self.host(where).device)
+        gpu = self.host(where).device
+        trials = [t for mode in plan.modes() for t in operator.checks.trials(problem, mode, gpu)]
         build = functools.partial(operator.checks.self_check, problem, plan.layout, where)
         for backend, fault in self._faults(operator, problem, plan.layout, trials, build, where):
             # A tuning file's settings may be wrong where the backend's own are right.

@@ -64,15 +64,15 @@ class ExpertsChecks(Checks[ExpertsProblem]):
         reference = (
             (10 if spec.quantizes_inputs else 16) * 2 * p.width * p.hidden
         )  # widens a w13 at a time
-        batch = tokens * (_workspace_bytes(p) + 24 * p.hidden)
+        batch = tokens * (_workspace_bytes(p) + 12 * p.hidden)
         return values + p.experts * (scales + biases) + reference + batch
 
     def spans(self, problem: ExpertsProblem) -> list[range]:
         return doubling_spans(1, tuned.longest_launch(problem))
 
     def bytes_per_token(self, problem: ExpertsProblem) -> int:
-        # Ours in a graph and outside, and the engine's.
-        return 3 * _workspace_bytes(problem) + 8 * problem.hidden
+        # vLLM's Triton experts take two workspaces.
+        return 2 * _workspace_bytes(problem) + 8 * problem.hidden
 
     def timed_case(self) -> type[TimedExperts]:
         from .case import TimedExperts

@@ -14,13 +14,13 @@ import triton.language as tl
 from ..formats.spec import BLOCK, BPRESHUFFLE, SILU, Activation, blocks
 from ..formats.weight import Weight
 from ..gemm.counters import split_k_counters
-from ..gemm.operands import Constants, Quantizer, as_operand, conversion, kind_of, weight_arguments
+from ..gemm.operands import Constants, Quantizer, conversion, kind_of, weight_arguments
 from ..kernels.bound import Bindings, Bound, traits
 from ..kernels.launch import Launch, compiler_options
 from ..kernels.operands import Tile
 from ..kernels.product import tile_constants
 from ..runtime import device
-from ..runtime.tensors import dense, dtype_name
+from ..runtime.tensors import dense, dtype_name, place
 from .kernels.activation import ActivationConstants
 from .kernels.gemv import down_gemv_kernel, gate_up_gemv_kernel
 from .kernels.operands import Ids, Stack
@@ -34,16 +34,21 @@ PREPARE_WARPS = 8
 QUANTIZE_ROWS = 64
 TALLEST_TILE = 256
 
+Scale = tuple[Any, int, int]  # an input's scales, or None, and their strides
 _bindings = Bindings()
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     """A layer's weights. Each pair is for w13 and w2."""
 
     routed: Pair
     shared: Pair | None
     biases: tuple[torch.Tensor | None, torch.Tensor | None]
     activation: Activation
+
+    def identity(self) -> Hashable:
+        weights = [each.identity() for each in (*self.routed, *(self.shared or ()))]
+        return *weights, place(self.biases[0]), place(self.biases[1]), self.activation
 
 
 def fused_experts(
@@ -76,36 +81,39 @@ def fused_experts(
             )  # fmt: skip
         return
 
-    x, weights, biases = dense(x), dense(topk_weights), (_dense(w13_bias), _dense(w2_bias))
+    x, weights = dense(x), dense(topk_weights)
+    layer = Layer((w13, w2), shared, (_dense(w13_bias), _dense(w2_bias)), activation)
     known = experts if expert_map is None else expert_map.shape[0]
     ids = Ids(dense(topk_ids), _dense(expert_map), known, experts, known if shared else None)
     key = (
-        w13.identity(), w2.identity(), shared and (shared[0].identity(), shared[1].identity()),
-        _place(biases[0]), _place(biases[1]), activation, launch, bucket(tokens), top_k, known,
-        traits(x), traits(x_scale), traits(ids.ptr), traits(ids.map_ptr), traits(weights),
-        traits(out),
+        layer.identity(), launch, bucket(tokens), top_k, known, traits(x), traits(x_scale),
+        traits(ids.ptr), traits(ids.map_ptr), traits(weights), traits(out),
     )  # fmt: skip
 
     def bind() -> Bound:
         sizes = bucket(tokens), experts + bool(shared), known + bool(shared), hidden, width, top_k
         chosen = launch or launch_settings(device.describe(x.device), *sizes, w13.spec, w2.spec)
-        layer = _Layer((w13, w2), shared, biases, activation)
-        return (_Gemv if chosen.gemv else _Tiled)(
-            layer, chosen, sizes, x, x_scale is None, out.dtype
-        )
+        return bind_experts(layer, chosen, sizes, x, x_scale is None, out.dtype)
 
+    largest = largest_buffer(tokens, top_k, experts, hidden, width) * out.itemsize
+    scale = (None, 0, 0) if x_scale is None else (x_scale, *x_scale.stride())
+    _bindings.call(key, largest, bind, x, scale, ids, weights, out)
+
+
+def bind_experts(layer: Layer, launch: ExpertsLaunch, *rest: Any) -> Bound:
+    """Return the experts' launches. They take x, (its scales, their strides), ids, weights, out."""
+    return (_Gemv if launch.gemv else _Tiled)(layer, launch, *rest)
+
+
+def largest_buffer(tokens: int, top_k: int, experts: int, hidden: int, width: int) -> int:
+    """Return a bound on the elements of any buffer between the kernels."""
     # A search gives each pick a tile, and a sort pads each expert's picks to whole tiles.
-    tile_rows = tokens * top_k + TALLEST_TILE * max(experts + 1, min(tokens * top_k, 1024))
-    largest = max(tokens * top_k * hidden, tile_rows * width) * out.itemsize
-    _bindings.call(key, largest, bind, x, x_scale, ids, weights, out)
+    picks = tokens * top_k
+    return max(picks * hidden, (picks + TALLEST_TILE * max(experts + 1, min(picks, 1024))) * width)
 
 
 def _dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if tensor is None else dense(tensor)
-
-
-def _place(tensor: torch.Tensor | None) -> Hashable:
-    return None if tensor is None else (tensor.data_ptr(), traits(tensor))
 
 
 class _Experts(Bound):
@@ -113,7 +121,7 @@ class _Experts(Bound):
 
     def __init__(
         self,
-        layer: _Layer,
+        layer: Layer,
         launch: ExpertsLaunch,
         sizes: tuple[int, ...],
         x: torch.Tensor,
@@ -128,7 +136,7 @@ class _Experts(Bound):
         second = tile_constants(self._gpu, launch.down, kind_of(w2))
         if not w13.spec.quantizes_inputs:  # only the quantising of h reads these
             first = first._replace(FP8=second.FP8, NATIVE=second.NATIVE)
-        self._native = first.NATIVE
+        self._x_fp8 = w13.data.dtype if first.NATIVE else torch.uint8  # as gate_up takes it
         gate_up = self._gemm(layer, 0, first, launch.gate_up)
         gate_up |= {"TOP_K": self._top_k, "DTYPE": getattr(tl, dtype_name(dtype))}
         gate_up["ACT"] = ActivationConstants(*astuple(layer.activation))
@@ -141,10 +149,10 @@ class _Experts(Bound):
             self._quantize = Quantizer(self, x, self._hidden, self._fp8)
         self._bind(layer, gate_up, self._gemm(layer, 1, second, launch.down), dtype)
 
-    def _bind(self, layer: _Layer, gate_up: Constants, down: Constants, dtype: torch.dtype) -> None:
+    def _bind(self, layer: Layer, gate_up: Constants, down: Constants, dtype: torch.dtype) -> None:
         raise NotImplementedError
 
-    def _gemm(self, layer: _Layer, index: int, tile: Tile, launch: Launch) -> Constants:
+    def _gemm(self, layer: Layer, index: int, tile: Tile, launch: Launch) -> Constants:
         """Return the fixed arguments of the GEMM on w13 (index 0) or on w2."""
         weight, shared = layer.routed[index], layer.shared and layer.shared[index]
         tile = tile._replace(SMALL_SCALES=tile.SMALL_SCALES and (shared or weight).small_scales)
@@ -168,19 +176,16 @@ class _Experts(Bound):
         rows = tokens if self._fp8 else 0
         return (rows * self._hidden, dtype), (rows * blocks(self._hidden), torch.float32)
 
-    def _input(self, x: torch.Tensor, x_scale: Any, q: Any, q_scale: Any) -> tuple[Any, ...]:
+    def _input(self, x: Any, scale: Scale, q: Any, q_scale: Any, tokens: int) -> tuple[Any, ...]:
         """Return gate_up's x, its scales and their two strides, once the sort has run."""
-        if q is None:
-            strides = (0, 0) if x_scale is None else x_scale.stride()
-            return as_operand(x, self._native), x_scale, *strides
-        strides = blocks(self._hidden), 1
-        if self._quantize:
-            self._quantize(x, q, q_scale, x.shape[0], *strides)
-        return (
-            (q if isinstance(q, int) or not self._native else q.view(self._fp8)),
-            q_scale,
-            *strides,
-        )
+        if q is not None:
+            scale = q_scale, blocks(self._hidden), 1
+            if self._quantize:
+                self._quantize(x, q, q_scale, tokens, *scale[1:])
+            x = q
+        if not isinstance(x, int) and x.itemsize == 1:
+            x = x.view(self._x_fp8)
+        return x, *scale
 
 
 @functools.cache
@@ -192,7 +197,7 @@ def _constexpr(stride: int) -> tl.constexpr:
 class _Gemv(_Experts):
     """The kernels of `kernels.gemv`."""
 
-    def _bind(self, layer: _Layer, gate_up: Constants, down: Constants, dtype: torch.dtype) -> None:
+    def _bind(self, layer: Layer, gate_up: Constants, down: Constants, dtype: torch.dtype) -> None:
         launch, (w13, w2) = self._launch, layer.routed
         gate_up |= _columns(gemv_columns(launch.gate_up, 2 * launch.gate_up.splits, w13.spec))
         down |= _columns(gemv_columns(launch.down, self._top_k, w2.spec))
@@ -202,13 +207,11 @@ class _Gemv(_Experts):
         self._q_dtype = self._quantize.dtype if self._quantize else torch.uint8
         self._programs = -(-self._width // gate_up["COLUMNS"]), -(-self._hidden // down["COLUMNS"])
 
-    def __call__(
-        self, x: torch.Tensor, x_scale: Any, ids: Ids, weights: torch.Tensor, out: torch.Tensor
-    ) -> None:
-        picks = (tokens := x.shape[0]) * self._top_k
+    def __call__(self, x: Any, scale: Scale, ids: Ids, weights: Any, out: torch.Tensor) -> None:
+        picks = (tokens := out.shape[0]) * self._top_k
         inputs = self._input_buffers(tokens, self._q_dtype)
         _owner, q, q_scale, h = self.scratch(out, *inputs, (picks * self._width, self._h_dtype))
-        x, x_scale, *strides = self._input(x, x_scale, q, q_scale)
+        x, x_scale, *strides = self._input(x, scale, q, q_scale, tokens)
         self._gate_up(picks, self._programs[0], x, x_scale, ids, h, *strides)
         self._down(tokens, self._programs[1], h, ids, weights, out)
 
@@ -220,7 +223,7 @@ def _columns(count: int) -> Constants:
 class _Tiled(_Experts):
     """The kernels of `kernels.tiled`."""
 
-    def _bind(self, layer: _Layer, gate_up: Constants, down: Constants, dtype: torch.dtype) -> None:
+    def _bind(self, layer: Layer, gate_up: Constants, down: Constants, dtype: torch.dtype) -> None:
         launch, hidden, (w13, w2) = self._launch, self._hidden, layer.routed
         constants = conversion(self._gpu, w13.data.dtype)
         self._q_dtype = w13.data.dtype if constants["NATIVE"] else torch.uint8
@@ -263,11 +266,9 @@ class _Tiled(_Experts):
         self._rank = prepare(RANKS=True, PLACES=False) if picks > self._chunk else None
         self._place = prepare(RANKS=not self._rank, PLACES=True)
 
-    def __call__(
-        self, x: torch.Tensor, x_scale: Any, ids: Ids, weights: torch.Tensor, out: torch.Tensor
-    ) -> None:
+    def __call__(self, x: Any, scale: Scale, ids: Ids, weights: Any, out: torch.Tensor) -> None:
         launch, hidden, int32, fp32 = self._launch, self._hidden, torch.int32, torch.float32
-        picks, splits = (tokens := x.shape[0]) * self._top_k, launch.gate_up.splits
+        picks, splits = (tokens := out.shape[0]) * self._top_k, launch.gate_up.splits
         tiles, block_m = launch.tiles(picks, self._experts), launch.down.block_m
         programs = tiles * launch.column_blocks(self._width)
         chunks = -(-picks // self._chunk) if self._chunk else 0
@@ -290,7 +291,7 @@ class _Tiled(_Experts):
             quantizing = 0 if q is None else -(-tokens // QUANTIZE_ROWS) * blocks(hidden)
             self._place(chunks + quantizing, 1, x if quantizing else None, q, q_scale, *operands)
 
-        x, x_scale, *strides = self._input(x, x_scale, q, q_scale)
+        x, x_scale, *strides = self._input(x, scale, q, q_scale, tokens)
         counts = splits and not launch.gate_up.sums_apart
         counters, table = split_k_counters(programs, partials, out) if counts else None, sort[:2]
         arguments = x, x_scale, h, h_scale, ids, *table, partials, counters, picks, *strides

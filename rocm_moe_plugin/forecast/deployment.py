@@ -12,6 +12,7 @@ from ..experts.problem import ExpertsProblem
 from ..formats.spec import BLOCK_FP8, WeightFormat
 from ..gemm.linear.problem import LinearProblem
 from ..measure.race.cache import RaceCache
+from ..measure.race.notes import amend
 from ..measure.race.race import Race
 from ..models.allow_list import keep_plain_reason
 from ..models.shard import ExpertsShape, Shard, SharedExperts, SharedLayout
@@ -154,7 +155,7 @@ class Deployment:
                 forms = [results[0], *filter(None, results[1:])]
                 left = plan.contenders if any(map(race.pending, forms)) else ()
                 plan = replace(race.outcome(forms), contenders=left)
-                entry = race.amend(entry, forms, None)
+                entry = amend(race, entry, forms, None)
         return plan, entry
 
     def tuning_notes(self, host: Host) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..runtime.tensors import HALVES, check_tensor, dense
+from ..runtime.tensors import HALVES, check_tensor, dense, place
 from .draw import Draw
 from .spec import FORMATS, LAYOUTS, PLAIN, UNQUANTIZED, Part, WeightFormat
 
@@ -66,8 +66,7 @@ class Weight(ABC):
 
     def identity(self) -> Hashable:
         """Return a key that is equal for views of the same bytes as the same kind of weight."""
-        parts = [getattr(self, name) for name in self.DTYPES]
-        places = [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in parts if t is not None]
+        places = [place(getattr(self, name)) for name in self.DTYPES]
         return self.spec.name, self.layout, self.small_scales, *places
 
     def check(self, name: str) -> None:

@@ -10,10 +10,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import triton
 
+B = TypeVar("B", bound="Bound")
 MAX_BYTES = (1 << 31) - 1  # on AMD, Triton compiles otherwise for a larger tensor
 MAX_BINDINGS = 8192
 # Their launchers take the arguments that `BoundKernel.seal` lays out.
@@ -25,7 +26,7 @@ def traits(tensor: Any) -> Hashable:
     """Return all that Triton specialises a kernel on, of a tensor or None."""
     if tensor is None:
         return None
-    return tensor.dtype, tensor.data_ptr() % 16 == 0, tensor.untyped_storage().size() <= MAX_BYTES
+    return tensor.dtype, tensor.data_ptr() % 16, tensor.untyped_storage().nbytes() <= MAX_BYTES
 
 
 class BoundKernel:
@@ -78,12 +79,20 @@ class Bound:
 
     def __init__(self) -> None:
         self._kernels: list[BoundKernel] = []
+        self._parts: list[Bound] = []
         self._is_sealed = False
         self.holds_copies = False  # of weights, which would go stale
+        self.held: list[Any] = []  # tensors that every call passes on: once sealed, their addresses
+        self.largest = 0  # bytes of any buffer, if the caller cannot say
 
     def kernel(self, kernel: Any, **fixed: Any) -> BoundKernel:
         self._kernels.append(BoundKernel(kernel, fixed))
         return self._kernels[-1]
+
+    def part(self, part: B) -> B:
+        """Return another operation, whose launches are now among this one's."""
+        self._parts.append(part)
+        return part
 
     def scratch(self, like: Any, *buffers: tuple[int, Any]) -> list[Any]:
         """Return an owner, then a buffer for each (length, dtype), or None for a length of 0.
@@ -95,7 +104,7 @@ class Bound:
         offsets, end = [], 0
         for length, dtype in buffers:
             offsets.append(end if length else None)
-            end += (length * dtype.itemsize + 255) & -256
+            end += length and (length * dtype.itemsize + 255) & -256
         if not end:
             return [None, *offsets]
         owner = like.new_empty(end // like.itemsize)
@@ -106,11 +115,16 @@ class Bound:
         """Seal every kernel or none, and return whether that was done."""
         hooks = triton.knobs.runtime.launch_enter_hook  # a profiler's
         is_watched = bool(getattr(hooks, "calls", hooks))
-        if not (self.holds_copies or is_watched) and all(k.can_seal() for k in self._kernels):
-            for kernel in self._kernels:
-                kernel.seal()
-            self._is_sealed = True
-        return self._is_sealed
+        every = [self, *self._parts]
+        kernels = [kernel for each in every for kernel in each._kernels]
+        varies = any(each.holds_copies or each.largest > MAX_BYTES for each in every)
+        if is_watched or varies or not all(kernel.can_seal() for kernel in kernels):
+            return False
+        for kernel in kernels:
+            kernel.seal()
+        for each in every:
+            each._is_sealed, each.held = True, list(map(_addresses, each.held))
+        return True
 
 
 class Bindings:
@@ -121,11 +135,10 @@ class Bindings:
 
     def call(self, key: Hashable, largest: int, bind: Callable[[], Bound], *arguments: Any) -> Any:
         """Make a call. `largest` bounds the bytes of any tensor that it allocates."""
-        is_small = largest <= MAX_BYTES
-        if is_small and (bound := self._sealed.get(key)):
+        if (bound := self._sealed.get(key)) and largest <= MAX_BYTES:
             return bound(*arguments)
         result = (bound := bind())(*arguments)
-        if is_small and bound.seal():
+        if largest <= MAX_BYTES and bound.seal():
             if len(self._sealed) >= MAX_BINDINGS:
                 self._sealed.clear()
             self._sealed[key] = bound

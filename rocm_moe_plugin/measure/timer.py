@@ -8,15 +8,18 @@ import socket
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle, islice
 from statistics import median
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..planning.timed_case import Calls, cache_bytes
 
 Timer = Callable[[Sequence[Calls]], list[list[float]]]  # gives each contender's samples
 SAMPLES = 5
+HOST_CALLS = 8  # of each contender, between two waits for the GPU
 FEW_CALLS = 16  # the GPU may replay fewer than this faster than the host can launch them
 HEAD_START_US = 4000  # of evictions, which keep the GPU busy while the host queues every replay
 PROBE_US = 8000  # a long run takes several of a shared GPU's time slices
@@ -59,7 +62,7 @@ def host_us(contenders: Sequence[Calls]) -> list[float]:
     samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(SAMPLES):
         torch.cuda.synchronize()  # a full queue would make the host wait
-        for turn in zip(*contenders, strict=True):
+        for turn in islice(cycle(zip(*contenders, strict=True)), HOST_CALLS):
             for own, call in zip(samples, turn, strict=True):
                 start = time.perf_counter()
                 call()
@@ -87,6 +90,32 @@ class GraphTimer:
             for index, calls in enumerate(contenders)
         ]
 
+    def in_turns(
+        self, contenders: Sequence[Calls], release: Callable[[], None]
+    ) -> list[list[float]]:
+        """Return samples of contenders that do not fit in memory together. Each has two turns.
+
+        `release` frees what a call keeps for the next one, such as an engine's workspace.
+        """
+        samples: list[list[float]] = [[] for _ in contenders]
+        for own, calls in [*zip(samples, contenders, strict=True)] * 2:
+            self.forget()
+            release()
+            torch.cuda.empty_cache()
+            with torch.cuda.stream(self._stream):
+                graph = self._capture(calls, frugal=True)
+                us = _replay([graph] * 2, [graph] * SAMPLES, between=lambda: None)
+            own += (sample / len(calls) for sample in us)
+            del graph
+        self.forget()
+        return samples
+
+    def forget(self) -> None:
+        """Give the graphs' memory back."""
+        torch.cuda.synchronize()
+        self._last = None
+        torch.cuda.empty_cache()
+
     def slowdown(self, call: Callable[[], object], count: int) -> float:
         """Return a call's time in a run of `count`, over its time alone, each at its fastest.
 
@@ -100,9 +129,11 @@ class GraphTimer:
             us = _replay([single, run], turns, between=lambda: None)
         return min(us[:LONG_RUNS]) / count / min(us[LONG_RUNS:])
 
-    def _capture(self, calls: Calls) -> torch.cuda.CUDAGraph:
+    def _capture(self, calls: Calls, *, frugal: bool = False) -> torch.cuda.CUDAGraph:
         calls[0]()  # whatever it loads or allocates once, it does outside the graph
         self._stream.synchronize()
+        if frugal:  # a graph cannot use the memory of that call
+            torch.cuda.empty_cache()
         graph, last, self._last = torch.cuda.CUDAGraph(), self._last, None
         # An engine's other threads, such as NCCL's watchdog, may use the GPU meanwhile.
         graph.capture_begin(last.pool() if last else None, capture_error_mode="thread_local")
@@ -151,6 +182,15 @@ class ColdTimer:
         with self._with_buffer():
             return self._timer(contenders, self._evictions(HEAD_START_US))
 
+    def in_turns(
+        self, contenders: Sequence[Calls], release: Callable[[], None]
+    ) -> list[list[float]]:
+        """See `GraphTimer.in_turns`. Batches so large evict their own weights."""
+        return self._timer.in_turns(contenders, release)
+
+    def forget(self) -> None:
+        self._timer.forget()
+
     def slowdown(self) -> float:
         """Return how much other processes slow a long run of evictions."""
         with self._with_buffer():
@@ -173,3 +213,25 @@ class ColdTimer:
         finally:
             self._held.clear()
             torch.cuda.empty_cache()
+
+
+def as_compiled(call: Callable[[], object]) -> Callable[[], object]:
+    """Return the ops of a call with no Python between them, as a compiled graph would launch them.
+
+    Allocations and views are left out, since they cost such a graph next to nothing.
+    """
+    with _Recorder() as recorder:
+        call()
+    return lambda: [op() for op in recorder.ops]
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[Callable[[], object]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = functools.partial(op, *args, **kwargs or {})
+        if not (op.is_view or "empty" in op.__name__):
+            self.ops.append(call)
+        return call()

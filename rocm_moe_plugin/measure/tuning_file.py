@@ -129,8 +129,12 @@ def _readable_text(path: Path, document: dict[str, Any]) -> str:
 def as_json(measurement: Measurement) -> dict[str, Any]:
     fields = asdict(measurement)
     head = {name: fields.pop(name) for name in ("operator", "problem")}
-    steps = fields.pop("steps")
-    return head | {"backend": measurement.backend} | fields | {"steps": steps}
+    steps = {
+        name: [{k: v for k, v in step.items() if v is not None or k == "launch"} for step in listed]
+        for name in ("steps", "eager_steps")
+        if (listed := fields.pop(name))
+    }
+    return head | {"backend": measurement.backend} | fields | steps
 
 
 def _document(path: Path) -> dict[str, Any]:
@@ -155,28 +159,31 @@ def _stored(path: Path, document: dict[str, Any]) -> list[Stored]:
 
 def _measurement(entry: _Fields) -> Measurement:
     gpu = _Fields(f"{entry.where}.device", entry.get("device", dict))
-    steps = tuple(
-        _step(_Fields(f"{entry.where}.steps[{at}]", step))
-        for at, step in enumerate(entry.get("steps", list))
-    )
-    if any(a.tokens >= b.tokens for a, b in pairwise(steps)):
-        raise InputError(f"{entry.where}: the steps' tokens must rise")
     measurement = Measurement(
         entry.get("operator", str),
         entry.get("problem", dict),
         Device(gpu.get("name", str), gpu.get("arch", str), gpu.get("compute_units", int)),
         entry.get("layout", str),
-        steps,
+        _steps(entry, "steps", _REQUIRED),
         entry.get("default", str),
         entry.get("engine_kernel", str, None),
         entry.get("complete", bool, True),
         entry.get("versions", dict, {}),
+        _steps(entry, "eager_steps", ()),
     )
     if (said := entry.get("backend", str, measurement.backend)) != measurement.backend:
         raise InputError(
             f"{entry.where}: backend is {said!r}, but its steps name {measurement.backends!r:.80}"
         )
     return measurement
+
+
+def _steps(entry: _Fields, name: str, default: Any) -> tuple[TimedStep, ...]:
+    listed = enumerate(entry.get(name, list, default))
+    steps = tuple(_step(_Fields(f"{entry.where}.{name}[{at}]", step)) for at, step in listed)
+    if any(a.tokens >= b.tokens for a, b in pairwise(steps)):
+        raise InputError(f"{entry.where}: the {name}' tokens must rise")
+    return steps
 
 
 def _step(step: _Fields) -> TimedStep:
@@ -186,6 +193,8 @@ def _step(step: _Fields) -> TimedStep:
         step.get("launch", dict, None),
         step.get("us", float),
         step.get("default_us", float),
+        step.get("host_us", float, None),
+        step.get("default_host_us", float, None),
     )
 
 

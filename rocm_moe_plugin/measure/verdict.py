@@ -9,8 +9,9 @@ from typing import NamedTuple
 MARGIN = 0.03  # a smaller gain is not worth a change
 DECISIVE = 0.2  # a winner by this much also takes the batches that are too large to race
 RESOLUTION = 0.01  # two captures of one kernel differ by about this much
-HOST_WORTH = 0.1  # a microsecond of the host's, in the GPU's: it may be hidden behind other kernels
-MAX_TRADE = 0.05  # the share of GPU time that the host's may buy
+HOST_MARGIN, HOST_RESOLUTION = 0.1, 0.03  # the same two, for the host's noisier times
+EXCHANGE = 0.1  # an eager call may lose on one side a tenth of what it saves on the other,
+MAX_TRADE = 0.05  # up to this share of the rival's slower side
 HOPELESS = 1.3  # so far behind, a kernel will not catch up
 BUSY_SPREAD = 0.05  # an idle GPU gives under 0.01
 BUSY_SLOWDOWN = 1.25  # taking turns with one other process gives 2
@@ -33,28 +34,31 @@ def loses(ours: Sequence[float], theirs: Sequence[float]) -> bool:
 
 
 class Timing(NamedTuple):
-    """A call's microseconds. The host's count only where an engine replays no graph.
+    """A call's microseconds. A captured call goes by the GPU's alone.
 
-    There, either side may set a step's pace. So a winner must save time in all, and may be a little
-    slower on the GPU only where it saves the host far more.
+    An eager step takes about the larger of its host and GPU totals, and one call cannot tell which
+    that is. So it must gain on one side, and lose on neither by enough to matter.
     """
 
     gpu: Sequence[float]
-    host: float = 0.0
+    host: float
 
-    @property
-    def total(self) -> list[float]:
-        return [us + self.host for us in self.gpu]
+    def beats(self, other: Timing, *, eager: bool) -> bool:
+        gains = beats(self.gpu, other.gpu) or (eager and self.host < other.host * (1 - HOST_MARGIN))
+        return gains and not self.loses_to(other, eager=eager)
 
-    def beats(self, other: Timing) -> bool:
-        return beats(self.total, other.total) and not self.loses_to(other)
+    def loses_to(self, other: Timing, *, eager: bool) -> bool:
+        if not eager:
+            return loses(self.gpu, other.gpu)
+        rival = median(other.gpu)
+        gpu_saved, host_saved = rival - median(self.gpu), other.host - self.host
 
-    def loses_to(self, other: Timing) -> bool:
-        gpu_allowance_us = min(
-            HOST_WORTH * max(other.host - self.host, 0), MAX_TRADE * median(other.gpu)
-        )
-        return loses([us - gpu_allowance_us for us in self.gpu], other.gpu) or loses(
-            self.total, other.total
+        def allowance(saved: float) -> float:
+            return min(EXCHANGE * max(saved, 0), MAX_TRADE * max(rival, other.host))
+
+        return (
+            -gpu_saved > allowance(host_saved) + RESOLUTION * rival
+            or -host_saved > allowance(gpu_saved) + HOST_RESOLUTION * other.host
         )
 
 

@@ -108,7 +108,8 @@ def _contenders(operator: Operator[P], plan: Plan, problem: P, context: Context)
 def _follow(
     operator: Operator[P], measurement: Measurement, default: str, problem: P, context: Context
 ) -> Plan:
-    layout, measured = measurement.layout, measurement.backends
+    both = measurement.both_modes()
+    layout, measured = both.layout, both.backends
     is_ours, mixed = layout in operator.layouts(problem), len(measured) > 1
     prepares = bool(context.engine and context.engine.weights.kind == "engine")
     shared = bool(context.engine and context.engine.weights.layout == layout) and (
@@ -129,13 +130,13 @@ def _follow(
         raise UnfitError("the weight has been laid out for another plan")
     if context.prefer and measured != [context.prefer]:
         raise UnfitError(f"{context.prefer} is asked for by name")
-    backends = backends_to_run(measurement, default, context.engine, shared=shared)
+    backends = backends_to_run(both, default, context.engine, shared=shared)
     for backend in dict.fromkeys(backends):
         if backend != ENGINE and (reason := operator.unable(backend, problem, layout, context)):
             raise UnfitError(f"it needs {backend}: {reason}")
 
     steps = []
-    for backend, step in zip(backends, measurement.steps, strict=True):
+    for backend, step in zip(backends, both.steps, strict=True):
         kind = operator.search.launch_types.get(backend) if backend == step.backend else None
         launch = read_launch(kind, step.launch) if kind and step.launch else None
         if launch and not operator.search.fits(launch, step.tokens, problem):
@@ -146,16 +147,25 @@ def _follow(
         (name, operator.unable(name, problem, layout, context) or _NOT_FASTER)
         for name in takewhile(primary.__ne__, operator.order(problem))
     )
-    every_size = extended(
-        steps, lambda launch, tokens: operator.search.fits(launch, tokens, problem)
-    )
-    plan = Plan(primary, passed_over, layout, every_size, tuned=True, engine_layout=shared)
+
+    def fits(launch: object, tokens: int) -> bool:
+        return operator.search.fits(launch, tokens, problem)
+
+    bare = Plan(primary, passed_over, layout, tuned=True, engine_layout=shared)
+    captured, eager = steps[: len(measurement.steps)], steps[len(measurement.steps) :]
+    plan = replace(bare, steps=extended(captured, fits))
     plan = replace(plan, notes=(_tuning_note(plan, measurement),))
-    return operator.complete(plan, problem, context, forced=True)
+    plan = operator.complete(plan, problem, context, forced=True)
+    if not eager or eager == captured:
+        return plan
+    own = replace(bare, steps=extended(eager, fits))
+    note = f"in eager calls, {_tuning_note(own, measurement.in_mode(eager=True))}"
+    own = operator.complete(own, problem, context, forced=True)
+    return replace(plan, notes=(*plan.notes, note)).with_eager(own)
 
 
 def _tuning_note(plan: Plan, measurement: Measurement) -> str:
-    runs, spans = plan.backend, plan.spans(measurement.steps[-1].tokens)
+    runs, spans = primary_backend(plan.backends), plan.spans(measurement.steps[-1].tokens)
     if len(plan.backends) > 1:
         runs = ", ".join(
             f"{backend} at M={batch_sizes(m for m, step in spans if step.backend == backend)}"

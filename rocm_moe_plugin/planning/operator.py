@@ -99,7 +99,7 @@ class Checks(ABC, Generic[P]):
         """Return the class that builds operands for timing. This imports torch."""
 
     def bytes_per_token(self, problem: P) -> int:
-        """Return the most memory that a token takes in a race: inputs, outputs and workspace."""
+        """Return the most that a token takes on one side of a race: inputs, outputs, workspace."""
         return 1
 
     def rule_launches(self, problem: P, layout: str, tokens: int, device: Device) -> list[Any]:

@@ -28,6 +28,8 @@ class Swap(NamedTuple):
     us: float
     default: str
     default_us: float
+    host_us: float | None = None
+    default_host_us: float | None = None
 
 
 class Batches(NamedTuple):
@@ -51,6 +53,8 @@ class Entry:
     notes: tuple[str, ...] = ()
     swaps: tuple[Swap, ...] = ()
     batches: tuple[Batches, ...] = ()
+    eager_swaps: tuple[Swap, ...] = ()  # the two above are for calls that a graph captures
+    eager_batches: tuple[Batches, ...] = ()
 
     @property
     def runs(self) -> str:
@@ -65,11 +69,11 @@ class Entry:
         return (*reasons, *self.notes)
 
     def as_json(self, layers: Iterable[str]) -> dict[str, Any]:
+        raced = "swaps", "batches", "eager_swaps", "eager_batches"
         return asdict(self) | {
             "passed_over": dict(self.passed_over),
             "notes": list(self.notes),
-            "swaps": [swap._asdict() for swap in self.swaps],
-            "batches": [batches._asdict() for batches in self.batches],
+            **{name: [each._asdict() for each in getattr(self, name)] for name in raced},
             "layers": list(layers),
         }
 
@@ -133,7 +137,7 @@ class Report:
             f"{self.check_seconds:.1f} s, compiling included"
         ]
         if self.race:
-            swapped = sum(bool(entry.swaps) for entry in self.entries())
+            swapped = sum(bool(entry.swaps or entry.eager_swaps) for entry in self.entries())
             lines.append(
                 f"  race: another kernel was faster for {swapped} of {len(self.entries())} shapes; "
                 f"it took {self.race.seconds:.1f} s, and is remembered in {self.race.cache}"

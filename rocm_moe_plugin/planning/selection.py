@@ -7,7 +7,7 @@ import logging
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Final, Generic, Literal, NamedTuple, TypeVar
@@ -130,6 +130,7 @@ class Plan:
     engine_layout: bool = False  # the engine prepares the weight, and its kernel can take any step
     contenders: tuple[str, ...] = ()  # the backends that race at start-up
     fp8_steps: tuple[Step, ...] = ()  # for input that is FP8 already, if that was raced apart
+    eager: Plan | None = None  # for calls that no graph captures, if their steps differ
 
     def __post_init__(self) -> None:
         if not self.steps:
@@ -140,9 +141,27 @@ class Plan:
         steps = (quantized and self.fp8_steps) or self.steps
         return steps[bisect_left(steps, (tokens,))]
 
-    @property
-    def backends(self) -> set[str]:
-        return {step.backend for step in (*self.steps, *self.fp8_steps)}
+    @functools.cached_property
+    def backends(self) -> frozenset[str]:
+        """Those that serve any call, captured or eager."""
+        own = frozenset(step.backend for step in (*self.steps, *self.fp8_steps))
+        return own | self.eager.backends if self.eager else own
+
+    def in_mode(self, *, eager: bool) -> Plan:
+        """Return the plan that gives every call the steps of eager calls, or of captured ones."""
+        if not self.eager:
+            return self
+        own = self.eager if eager else self
+        return replace(self, steps=own.steps, fp8_steps=own.fp8_steps, eager=None)
+
+    def modes(self) -> list[Plan]:
+        """Return the plan for captured calls, and the one for eager calls if it differs."""
+        return [self.in_mode(eager=False), self.in_mode(eager=True)] if self.eager else [self]
+
+    def with_eager(self, eager: Plan) -> Plan:
+        """Return this plan with another's steps for eager calls."""
+        is_same = (eager.steps, eager.fp8_steps) == (self.steps, self.fp8_steps)
+        return self if is_same else replace(self, eager=eager)
 
     def spans(self, limit: int, quantized: bool = False) -> list[tuple[range, Step]]:
         """Return each step that serves a batch of up to `limit` tokens, with its batch sizes."""

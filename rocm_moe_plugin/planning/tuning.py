@@ -6,7 +6,7 @@ import re
 import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, TypeVar, get_type_hints
 
 from ..runtime.device import Device
@@ -25,6 +25,8 @@ class TimedStep:
     launch: Mapping[str, Any] | None  # our Triton kernel's settings, or None for its own rule
     us: float
     default_us: float
+    host_us: float | None = None  # to launch an eager call
+    default_host_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,15 @@ class Measurement:
     engine_kernel: str | None = None  # the engine's own kernel, if one was timed
     complete: bool = True  # False if the time budget cut the search short
     versions: Mapping[str, str] = field(default_factory=dict)
+    eager_steps: tuple[TimedStep, ...] = ()  # for eager calls. With none, `steps` is for all
+
+    def in_mode(self, *, eager: bool) -> Measurement:
+        """Return the winners of eager calls alone, or of captured ones."""
+        return replace(self, steps=(eager and self.eager_steps) or self.steps, eager_steps=())
+
+    def both_modes(self) -> Measurement:
+        """Return one run of steps, captured and then eager, for questions on all their backends."""
+        return replace(self, steps=(*self.steps, *self.eager_steps), eager_steps=())
 
     @property
     def backends(self) -> list[str]:

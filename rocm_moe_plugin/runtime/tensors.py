@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -55,8 +55,15 @@ def dense_rows(matrix: torch.Tensor) -> torch.Tensor:
     return matrix.clone(memory_format=torch.contiguous_format)
 
 
+def place(tensor: torch.Tensor | None) -> Hashable:
+    """Return a key that is equal for views of the same bytes in the same shape."""
+    if tensor is None:
+        return None
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 def launching_on(device: torch.device) -> AbstractContextManager[object]:
     """Return a context that makes `device` current, since kernels launch on the current GPU."""
-    if device.index is None or device.index == torch.accelerator.current_device_index():
+    if device.index is None or device.index == torch._C._cuda_getDevice():
         return _NO_CHANGE
     return torch.cuda.device(device)

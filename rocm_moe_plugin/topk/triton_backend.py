@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 
@@ -32,27 +33,28 @@ def select_experts(
         logits.get_device(), routing, parts, logits.stride(0),
         traits(logits), traits(bias), traits(padding),
     )  # fmt: skip
-    bind, tokens = functools.partial(_Router, logits, parts, routing), logits.shape[0]
-    operands = logits, bias, padding, weights, ids
-    _bindings.call(key, 4 * tokens * routing.columns, bind, operands, tokens)
+    bind = functools.partial(BoundRouter, logits.device, parts, logits.stride(0), routing)
+    _bindings.call(key, ids.nbytes, bind, logits, bias, padding, weights, ids, logits.shape[0])
     return weights, ids
 
 
-class _Router(Bound):
-    def __init__(self, logits: torch.Tensor, parts: int, routing: Routing) -> None:
+class BoundRouter(Bound):
+    """Takes the logits, the bias, the padding mask, the two outputs and the number of tokens."""
+
+    def __init__(self, where: torch.device, parts: int, stride: int, routing: Routing) -> None:
         super().__init__()
-        self._programs = PROGRAMS_PER_CU * device.describe(logits.device).compute_units
+        self._programs = PROGRAMS_PER_CU * device.describe(where).compute_units
         self._kernel = self.kernel(
             select_experts_kernel,
-            token_stride=logits.stride(0),
+            token_stride=stride,
             scale=routing.scale,
             shared_weight=routing.shared_weight,
             PARTS=parts,
             **_constants(routing),
         )
 
-    def __call__(self, operands: tuple[torch.Tensor | None, ...], tokens: int) -> None:
-        self._kernel(min(tokens, self._programs), 1, *operands, tokens)
+    def __call__(self, *arguments: Any) -> None:
+        self._kernel(min(arguments[-1], self._programs), 1, *arguments)
 
 
 def _constants(routing: Routing) -> dict[str, object]:

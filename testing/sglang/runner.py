@@ -89,8 +89,8 @@ class Engine:
         from rocm_moe_plugin.engines.sglang import router, weights
 
         aiter_off = None if switches.get("SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
-        settings, graph_tokens = Settings.read(os.environ | switches), self.planner.graph_tokens
-        self.planner.__init__(settings, "SGLang", aiter_off, graph_tokens=graph_tokens)
+        settings = Settings.read(os.environ | switches)
+        self.planner.__init__(settings, "SGLang", aiter_off)
         router.plans.clear()
         weights._has_our_layout.clear()
         # Checking our own kernels takes seconds when they are interpreted; the servers do it.

@@ -7,7 +7,7 @@ import torch
 
 from rocm_moe_plugin import BackendUnavailableError, fused_moe
 from rocm_moe_plugin.block.dispatch import MoeWeights, run_moe
-from rocm_moe_plugin.block.triton_backend import gate_logits
+from rocm_moe_plugin.block.triton_backend import Gate
 from rocm_moe_plugin.kernels.launch import Launch
 from rocm_moe_plugin.topk.problem import Routing
 from testing.formats import FOUR_BIT, FP8, GPT_OSS
@@ -107,7 +107,9 @@ def test_logits_have_the_precision_of_fp32(dtype, gate_dtype, tile):
     x = torch.randn(3, 328, device=DEVICE).to(dtype)
     gate = torch.randn(20, 400, device=DEVICE).to(gate_dtype)[:, :328]
     right = x.double() @ gate.double().T
-    assert (gate_logits(x, gate, tile, None)[0].sum(1) - right).norm() < 3e-6 * right.norm()
+    parts = x.new_empty((len(x), tile.splits, len(gate)), dtype=torch.float32)
+    Gate(gate, tile, None)(x, parts, None, None)
+    assert (parts.sum(1) - right).norm() < 3e-6 * right.norm()
 
 
 def test_no_tokens():

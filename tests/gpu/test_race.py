@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from rocm_moe_plugin import prepare_weight
-from rocm_moe_plugin.engines.planner import PLANS, Planner
+from rocm_moe_plugin.engines.planner import Planner
+from rocm_moe_plugin.engines.plans import PLANS
 from rocm_moe_plugin.experts.case import sample_weights
 from rocm_moe_plugin.experts.dispatch import run_experts
 from rocm_moe_plugin.experts.operator import EXPERTS

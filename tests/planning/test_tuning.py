@@ -193,11 +193,11 @@ def spy(monkeypatch, module, name):
     kernel, seen = getattr(module, name), []
 
     class Spy:
+        def __getattr__(self, attribute):
+            return getattr(kernel, attribute)
+
         def __getitem__(self, grid):
-            return lambda *args, **settings: (
-                seen.append(settings),
-                kernel[grid](*args, **settings),
-            )
+            return lambda **settings: seen.append(settings) or kernel[grid](**settings)
 
     monkeypatch.setattr(module, name, Spy())
     return seen

@@ -16,7 +16,7 @@ import torch
 from ...forecast.deployment import Deployment, Work
 from ...measure.timer import GraphTimer, Timer, wall_timer
 from ...measure.tune.bench import KernelBench
-from ...measure.tune.contest import ENGINE_ALONE, Candidate, Contest, NoBaselineError, Tuned
+from ...measure.tune.contest import ENGINE_ALONE, Candidate, Contest, NoBaselineError, Tuned, Winner
 from ...measure.verdict import rounded
 from ...planning.selection import ENGINE, EngineKernel, Host
 from ...planning.tuning import Measurement, TimedStep, primary_backend
@@ -103,11 +103,9 @@ def tune(
         result = Contest(bench, seconds, barred).run()
     except NoBaselineError as error:
         return Tuned(None, notes=[*bench.notes, f"the default could not be timed: {error}"])
-    steps = tuple(
-        TimedStep(
-            span[-1], c.backend, c.launch and asdict(c.launch), rounded(us), rounded(default_us)
-        )
-        for span, (c, us, default_us) in zip(bench.spans, result.winners, strict=True)
+    steps, eager_steps = (
+        tuple(map(_timed_step, bench.spans, winners))
+        for winners in (result.winners, result.eager_winners)
     )
     timed = any(c.backend == ENGINE and c not in result.wrong for c in bench.entrants())
     measurement = Measurement(
@@ -120,6 +118,14 @@ def tune(
         engine_kernel=bench.engine_kernel.name if bench.engine_kernel and timed else None,
         complete=result.complete,
         versions=installed_versions(),
+        eager_steps=() if eager_steps == steps else eager_steps,
     )
     wrong = {candidate: why for candidate, why in result.wrong.items() if candidate not in barred}
     return Tuned(measurement, result.timed, wrong, bench.notes)
+
+
+def _timed_step(span: range, won: Winner) -> TimedStep:
+    launch = won.candidate.launch and asdict(won.candidate.launch)
+    gpu = rounded(won.us), rounded(won.default_us)
+    host = rounded(won.host_us) or None, rounded(won.default_host_us) or None
+    return TimedStep(span[-1], won.candidate.backend, launch, *gpu, *host)

@@ -19,16 +19,18 @@ from sglang.srt.layers.moe.fused_moe_triton import layer as fused_moe_layer
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 
 from ...block.case import block_margins
-from ...block.dispatch import MoeWeights, run_moe
+from ...block.dispatch import LayerWeights, MoeWeights, run_moe
 from ...block.operator import MOE
 from ...forecast import fusion_rules
 from ...forecast.fusion_rules import Block, Part, Parts
 from ...models.families import served_family
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
+from ..addresses import Addresses
 from ..discovery import Found, Planned
 from ..patches import Patch, applied, set_on, wrap
-from ..planner import PLANS, Gather, Planner
+from ..planner import Gather, Planner
+from ..plans import PLANS, step_now
 from . import compat, expert_formats, policy
 from .experts_op import ServedExperts
 from .hooks import Wrappers
@@ -100,6 +102,8 @@ class ServedBlock:
         self.experts: ServedExperts = module.experts.quant_method.apply
         self.gate, self.topk = module.gate.forward, module.topk.forward
         self.gate_is_a_linear = isinstance(module.gate, LinearBase)  # which returns a pair
+        config = module.topk.topk_config
+        self._layer = LayerWeights(Addresses(module, lambda: config.correction_bias), self._weights)
 
     def attach(self) -> Any:
         """Take the three layers' calls, unless no batch is ours. Returns the experts, if it did."""
@@ -118,7 +122,7 @@ class ServedBlock:
 
     def _gate(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         traced = torch.compiler.is_compiling() or fused_moe_layer.is_in_tc_piecewise_cuda_graph()
-        if traced or PLANS[self.key].at(len(x)).backend == ENGINE:
+        if traced or step_now(self.key, x.shape[0]).backend == ENGINE:
             return self.gate(x, *args, **kwargs)
         return (Deferred(), None) if self.gate_is_a_linear else Deferred()
 
@@ -134,11 +138,9 @@ class ServedBlock:
 
     def run(self, x: Any) -> torch.Tensor:
         """Return the experts' sum for the tokens x, and leave x as it is."""
-        step, config = PLANS[self.key].at(len(x)), self.module.topk.topk_config
+        step, config = step_now(self.key, x.shape[0]), self.module.topk.topk_config
         if step.backend != ENGINE:
-            return run_moe(
-                step.backend, x, self._weights(), self.problem.routing, None, step.launch
-            )
+            return run_moe(step.backend, x, self._layer, self.problem.routing, None, step.launch)
         logits = self.gate(x.to(self.module.gate.weight.dtype))
         logits = logits[0] if self.gate_is_a_linear else logits
         picks = topk.select_experts(x, logits, config, layer_id=0)

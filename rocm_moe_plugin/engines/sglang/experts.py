@@ -27,7 +27,8 @@ from ...runtime import device
 from ...runtime.tensors import dtype_name
 from ..discovery import attempt
 from ..patches import Patch, set_item
-from ..planner import PLANS, Planner
+from ..planner import Planner
+from ..plans import PLANS
 from . import compat, expert_formats, model_load, policy, weights
 from .expert_formats import GEMMS
 from .experts_op import ServedExperts
@@ -149,7 +150,7 @@ def plan_experts(load: ModelLoad, layer: Any, name: str) -> Entry:
     """Plan a loaded `FusedMoE` layer, unless that is done, and offer it to the race."""
     entry = getattr(layer, "rocm_moe_entry", None) or _plan(load, layer)
     if served := _served(layer):
-        load.planner.enter(layer.rocm_moe_decision, name, served.bind)
+        load.planner.enter(layer.rocm_moe_decision, name, served.bind, stock=served.bind_stock)
     return entry
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from ...experts.dispatch import run_experts
 from ...experts.problem import ExpertsProblem
 from ...formats.weight import Weight
 from ...planning.selection import ENGINE
-from ..planner import PLANS
+from ..plans import PLANS, step_now
 from . import expert_formats
 from .expert_formats import GEMMS
 from .formats import ROWS
@@ -58,7 +59,7 @@ class ServedExperts:
             return self._on_quantized_input(dispatch_output)
         if torch.compiler.is_compiling():
             y = _experts_op(x, picks.topk_weights, picks.topk_ids, self.number)
-        elif self._is_sglangs(len(x)):
+        elif self._is_sglangs(x.shape[0]):
             return self.stock(layer=layer, dispatch_output=dispatch_output)
         else:
             y = self._ours(x, picks.topk_weights, picks.topk_ids)
@@ -69,7 +70,11 @@ class ServedExperts:
         if not self._is_sglangs(len(x)):
             return self._ours(x, weights, ids)
         picks = StandardTopKOutput(weights, ids, None)
-        call = StandardDispatchOutput(hidden_states=x, hidden_states_scale=None, topk_output=picks)
+        return self._run_stock(
+            StandardDispatchOutput(hidden_states=x, hidden_states_scale=None, topk_output=picks)
+        )
+
+    def _run_stock(self, call: Any) -> torch.Tensor:
         config = self.layer.moe_runner_config
         inplace, config.inplace = config.inplace, False
         try:
@@ -86,18 +91,26 @@ class ServedExperts:
         ).topk_output
         return lambda: self.run(x, picks.topk_weights, picks.topk_ids)
 
+    def bind_stock(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
+    ) -> Callable[[], torch.Tensor]:
+        """Return SGLang's own call for the race."""
+        call = self.layer.dispatcher.dispatch(x, StandardTopKOutput(weights, ids, None))
+        return functools.partial(self._run_stock, call)
+
     def _is_sglangs(self, tokens: int) -> bool:
-        return tokens > 0 and PLANS[self.key].at(tokens).backend == ENGINE
+        return tokens > 0 and step_now(self.key, tokens).backend == ENGINE
 
     def _ours(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        layer, problem, step = self.layer, self.problem, PLANS[self.key].at(len(x))
+        layer, problem, step = self.layer, self.problem, step_now(self.key, x.shape[0])
         if self.scale != 1:
             weights = weights * self.scale
         w13, w2 = self.weights()
         options: dict[str, Any] = {"activation": problem.activation}
         if problem.has_bias:
             options["w13_bias"], options["w2_bias"] = expert_formats.biases(layer)
-        x = x[:, : problem.hidden]  # gpt-oss's norm may have padded it for aiter
+        if x.shape[1] > problem.hidden:  # gpt-oss's norm has padded it for aiter
+            x = x[:, : problem.hidden]
         launch = step.launch if ids.shape[1] == problem.top_k else None
         return run_experts(
             step.backend, x, None, w13, w2, weights, ids, self.expert_map, None, launch, **options

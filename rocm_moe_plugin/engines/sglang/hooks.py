@@ -78,7 +78,12 @@ def stand_down_if_unapplied(planner: Planner, hooks: Mapping[str, list[Hook | Pa
 
 def by_name(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return a call's arguments by parameter name, however they were passed."""
-    return inspect.signature(function).bind(*args, **kwargs).arguments if args else kwargs
+    return dict(zip(_parameters(function), args, strict=False)) | kwargs if args else kwargs
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
 
 
 def hand_back(operator: str, reason: str) -> None:

@@ -18,7 +18,6 @@ from ..patches import MissingSeamError, Patch
 from ..planner import Planner, warn_or_raise
 from .compat import FIRST_UNKNOWN, OLDEST, release
 from .hooks import Hook, HookRegistry, register, stand_down, stand_down_if_unapplied
-from .policy import GRAPH_TOKENS
 
 # Everything that is hooked, by module. A module is absent if SGLang lacks one of its seams.
 hooks: dict[str, list[Hook | Patch]] = {}
@@ -36,7 +35,7 @@ def install(settings: Settings) -> Planner | None:
 
     uninstall()
     aiter_off = None if is_on(os.environ, "SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
-    planner = Planner(settings, f"SGLang {sglang.__version__}", aiter_off, "sglang", GRAPH_TOKENS)
+    planner = Planner(settings, f"SGLang {sglang.__version__}", aiter_off, "sglang")
     if not _attach("loading", planner, hooks):
         return None
     for operator in OPERATORS:

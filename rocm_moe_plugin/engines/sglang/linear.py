@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -139,9 +140,18 @@ def serve(planner: Planner, layer: Any, name: str) -> None:
     def bind(x: torch.Tensor, scale: torch.Tensor | None) -> Callable[[], torch.Tensor]:
         return functools.partial(method.apply, layer, given(x, scale), bias)
 
+    def bind_stock(x: torch.Tensor, scale: torch.Tensor | None) -> Callable[[], torch.Tensor]:
+        served = _served(weights.block_fp8_method(layer))
+        if not (served and served.stock) or (scale is not None and after_our_norm):
+            return bind(x, scale)  # only our wrapper can give SGLang's kernel this input
+        twin = copy.copy(weights.block_fp8_method(layer))
+        twin.w8a8_block_fp8_linear = served.stock
+        apply = twin.apply if type(twin) is fp8.Fp8LinearMethod else twin.apply_weights
+        return functools.partial(apply, layer, given(x, scale), bias)
+
     # SGLang itself fuses quantisers only on gfx950.
     takes_fp8 = after_our_norm or (by_column and type(method) is fp8.Fp8LinearMethod)
-    planner.enter(decision, name, bind, forms=2 if takes_fp8 else 1)
+    planner.enter(decision, name, bind, forms=2 if takes_fp8 else 1, stock=bind_stock)
 
 
 def is_misread(method: Any, layer: Any) -> bool:

@@ -11,7 +11,7 @@ from ...formats.block_fp8 import BlockScaleWeight
 from ...formats.spec import BLOCK, BPRESHUFFLE, blocks
 from ...gemm.linear.dispatch import run_linear
 from ...planning.selection import ENGINE, Plan
-from ..planner import PLANS
+from ..plans import PLANS, step_now
 from . import policy, stock
 
 _FP8_FORM = "rocm_moe_fp8"
@@ -43,10 +43,16 @@ class ServedLinear:
         run = _linear_op if torch.compiler.is_compiling() else _linear
         if run is _linear and input_scale is None:
             input, input_scale = getattr(input, _FP8_FORM, (input, None))
-        x = input.reshape(-1, input.shape[-1])
+        x = input if input.dim() == 2 else input.reshape(-1, input.shape[-1])
+        if run is _linear and input_scale is None and self.stock and self._is_sglangs(x.shape[0]):
+            extra = {"bpreshuffled": True} if bpreshuffled else {}
+            return self.stock(input, weight, [BLOCK, BLOCK], weight_scale, None, bias, **extra)
         # The parameters themselves: SGLang picks its kernels by marks that `.data` would drop.
         y = run(x, input_scale, weight, weight_scale, bias, self.key, bpreshuffled)
-        return y.view(*input.shape[:-1], weight.shape[0])
+        return y if x is input else y.view(*input.shape[:-1], weight.shape[0])
+
+    def _is_sglangs(self, tokens: int) -> bool:
+        return bool(tokens and self.key and step_now(self.key, tokens).backend == ENGINE)
 
 
 REPAIRED = ServedLinear(None)  # right for any plain weight
@@ -83,18 +89,18 @@ def _linear(
     bpreshuffled: bool,  # forwarded unchanged to SGLang's kernel
 ) -> torch.Tensor:
     plan, m = PLANS[key] if key else _ON_SGLANGS_TRITON, x.shape[0]
-    _, backend, launch, _ = plan.at(m, quantized=x_scale is not None)
+    step = step_now(key, m, x_scale is not None) if key else plan.at(m)
+    if not m or step.backend != ENGINE:
+        scale = None if x_scale is None else _logical_scale(x, x_scale, weight.dtype)
+        prepared = BlockScaleWeight(weight.data, weight_scale.data, plan.layout)
+        return run_linear(step.backend, x, scale, prepared, bias, _out_dtype(x, scale), step.launch)
     operands = x, weight, [BLOCK, BLOCK], weight_scale
     kernel = _shared_kernels[key] if key and plan.engine_layout else stock.plain_linear
-    if m and backend == ENGINE and stock.name_of(kernel) == policy.AITER_LINEAR:
+    if stock.name_of(kernel) == policy.AITER_LINEAR:
         extra = {"bpreshuffled": True} if bpreshuffled else {}
         return kernel(*operands, x_scale, bias, **extra)
-    if x_scale is not None:
-        x_scale = _logical_scale(x, x_scale, weight.dtype)
-    if m and backend == ENGINE:
-        return kernel(*operands, None if x_scale is None else x_scale.contiguous(), bias)
-    prepared = BlockScaleWeight(weight.data, weight_scale.data, plan.layout)
-    return run_linear(backend, x, x_scale, prepared, bias, _out_dtype(x, x_scale), launch)
+    scale = None if x_scale is None else _logical_scale(x, x_scale, weight.dtype).contiguous()
+    return kernel(*operands, scale, bias)
 
 
 def _logical_scale(x: torch.Tensor, scale: torch.Tensor, fp8: torch.dtype) -> torch.Tensor:

@@ -17,6 +17,7 @@ from ...planning.report import Entry, left_to_engine
 from ..discovery import Found, attempt, plan_layers
 from ..patches import Patch
 from ..planner import Gather, Planner, warn_or_raise
+from ..plans import follow_captures
 from . import compat, model_load, policy, weights
 from .hooks import Hook, Wrappers, stand_down_if_unapplied
 from .protocols import Runner
@@ -51,6 +52,7 @@ def _load_model(
     with get_global_expert_distribution_recorder().disable_this_region():
         planner.race(this.gather)
     model.give_back_losers(needed=[served.attach() for served in fused])
+    attempt(planner, "graph capture", lambda _: follow_captures(compat.tp_group()))
     weights.settle_exports(runner, this.gather, built_otherwise=this.built_otherwise)
 
     placed = attempt(planner, "the report's rank", lambda _: _place(runner))

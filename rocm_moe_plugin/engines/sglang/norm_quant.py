@@ -22,7 +22,8 @@ from ...planning.report import left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
 from ..discovery import Found, Planned
-from ..planner import PLANS, Gather, Planner
+from ..planner import Gather, Planner
+from ..plans import PLANS, step_now
 from . import compat, linear_op, policy
 from .hooks import Wrappers
 from .protocols import Runner
@@ -75,7 +76,7 @@ def _plan(
         return decision.entry, None
     served = ServedNorm(module, linear, problem, decision.key)
     linear.rocm_moe_norm = decision.key
-    planner.enter(decision, name, served.bind)
+    planner.enter(decision, name, served.bind, stock=functools.partial(served.bind, stock=True))
     return decision.entry, served
 
 
@@ -107,21 +108,24 @@ class ServedNorm:
         asks_for_more = any(value is not None for value in (*rest, *options.values()))
         if torch.compiler.is_compiling() or asks_for_more:
             return self.stock(x, residual, *rest, **options)
-        backend, weight = PLANS[self.key].at(x.shape[0]).backend, self.norm.weight.data
+        backend, weight = step_now(self.key, x.shape[0]).backend, self.norm.weight
         if backend == ENGINE or operands_refusal(x, residual, weight):
             return self.stock(x, residual)
-        operands = x, residual, weight, self.norm.variance_epsilon, self.fp8
+        operands = x, residual, weight.data, self.norm.variance_epsilon, self.fp8
         out = run_norm_quant(backend, *operands, column_major=self.column_major, keep_normed=True)
         assert out.normed is not None
         normed = linear_op.with_fp8_form(out.normed, out.q, out.scale)
         return normed if residual is None else (normed, out.residual)
 
-    def bind(self, x: torch.Tensor, residual: torch.Tensor | None) -> Callable[[], torch.Tensor]:
+    def bind(
+        self, x: torch.Tensor, residual: torch.Tensor | None, *, stock: bool = False
+    ) -> Callable[[], torch.Tensor]:
         """Return a call for the race: the norm and its linear, which may quantise for itself."""
         bias = None if self.linear.skip_bias_add else self.linear.bias
+        norm = self.stock if stock else self.forward
 
         def call() -> torch.Tensor:
-            normed = self.forward(x) if residual is None else self.forward(x, residual)[0]
+            normed = norm(x) if residual is None else norm(x, residual)[0]
             return self.linear.quant_method.apply(self.linear, normed, bias)
 
         return call

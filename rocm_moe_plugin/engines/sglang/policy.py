@@ -62,9 +62,6 @@ AITER_TRITON_SHAPES = frozenset(
     for n in widths
 )
 
-# On ROCm SGLang captures no graph for a prefill, and most batches longer than this are prefills.
-GRAPH_TOKENS = 128
-
 # Loaders that hand over a checkpoint's own bytes. Others bring weights in SGLang's layout.
 _CHECKPOINT_LOADERS = (
     "auto",

@@ -26,7 +26,8 @@ from ...topk.dispatch import empty_outputs, run_router
 from ...topk.operator import ROUTER
 from ...topk.problem import RouterProblem, Routing
 from ..discovery import attempt
-from ..planner import PLANS, Decision, Gather, Planner
+from ..planner import Decision, Gather, Planner
+from ..plans import PLANS, step_now
 from . import compat, policy
 from .hooks import Wrappers, by_name, hand_back
 from .protocols import Runner, TopKConfig
@@ -96,7 +97,14 @@ def plan_router(
         if plans.setdefault(_shape(problem.routing), decision.key) == decision.key:
             bias, routing = config.correction_bias, problem.routing
             margin = functools.partial(pick_margins, bias=bias, routing=routing)
-            planner.enter(decision, name, functools.partial(_bind, config), margin=margin)
+            bind = functools.partial(_bind, config)
+            planner.enter(
+                decision,
+                name,
+                bind,
+                margin=margin,
+                stock=lambda logits: functools.partial(_unplanned, bind(logits)),
+            )
         compat.keep_bias_in_fp32(config, problem.bias_dtype == "float32")
     if problem.bias_dtype in (None, "float32"):
         return decision.entry
@@ -226,6 +234,8 @@ def _gate(
     if not plans or _unplanned_calls:
         return stock(*args, **kwargs)
     call = by_name(stock, args, kwargs)
+    if not is_compiling() and _is_sglangs(call["gating_output"].shape[0]):
+        return stock(*args, **kwargs)
     scoring = call.get("scoring_func", default_scoring)
     if reason := _call_refusal(call, scoring):
         hand_back("router", reason)
@@ -233,9 +243,9 @@ def _gate(
     bias, asked = call.get("correction_bias"), call.get("apply_routed_scaling_factor_on_output")
     biased_groups = "num_expert_group" in call and bias is not None
     factor, planned = call.get("routed_scaling_factor"), _call_shape(call, scoring)
-    plan, compiling = PLANS[plans[planned]], is_compiling()
+    key, compiling, tokens = plans[planned], is_compiling(), call["gating_output"].shape[0]
     # A compiled graph cannot go back to SGLang's gate, so it is ours only if every batch is.
-    if ENGINE in (plan.backends if compiling else [plan.at(len(call["gating_output"])).backend]):
+    if ENGINE in (PLANS[key].backends if compiling else [step_now(key, tokens).backend]):
         return stock(*args, **kwargs)
     if (partials := call.get("router_logits_partials")) is not None:  # of split-K, not yet summed
         topk.rocm_router_reduce_partials(partials, call["gating_output"])
@@ -243,6 +253,11 @@ def _gate(
     scales = _scale(biased_groups, scoring, asked, factor), _shared_weight(shared, asked, factor)
     run = _route_op if compiling else _route
     return run(call["gating_output"], bias, *options, shared, *scales)
+
+
+def _is_sglangs(tokens: int) -> bool:
+    """Return whether SGLang routes such a batch, whichever layer it is for."""
+    return all(step_now(key, tokens).backend == ENGINE for key in plans.values())
 
 
 def _call_shape(call: dict[str, Any], scoring: str) -> Shape:
@@ -291,7 +306,7 @@ def _route(
         shared_experts=shared,
         shared_weight=shared_weight,
     )
-    backend = PLANS[plans[_shape(routing)]].at(len(logits)).backend
+    backend = step_now(plans[_shape(routing)], logits.shape[0]).backend
     return run_router(backend, logits, None if bias is None else bias.data, routing)
 
 

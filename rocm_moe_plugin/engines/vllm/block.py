@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 from vllm.distributed import get_tp_group
-from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.forward_context import get_forward_context, override_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ...block.case import block_margins
-from ...block.dispatch import MoeWeights, run_moe
+from ...block.dispatch import LayerWeights, MoeWeights, run_moe
 from ...block.operator import MOE
 from ...forecast import fusion_rules
 from ...forecast.fusion_rules import Block, Part, Parts
@@ -27,12 +27,14 @@ from ...formats.weight import Weight
 from ...models.families import served_family
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
+from ..addresses import Addresses
 from ..discovery import Found, Planned
 from ..patches import Patch, applied, require, set_on
-from ..planner import PLANS, Gather, Planner
+from ..planner import Gather, Planner
+from ..plans import PLANS, step_now
 from . import cache_key, compat, policy, weights
 from .experts_choice import served_experts
-from .experts_kernel import as_weight
+from .experts_kernel import as_weight, local_ids
 from .layer_facts import (
     compute_device,
     correction_bias,
@@ -79,7 +81,14 @@ def _plan(
     decision = planner.plan(MOE, posed.problem, posed.kernel, where, gather)
     block = ServedBlock(module, posed, decision.key, vllm_config)
     if is_resident(block.weights().w13.data):
-        planner.enter(decision, name, block.bind, compared=block.bind_module, margin=block.margins)
+        planner.enter(
+            decision,
+            name,
+            block.bind,
+            compared=block.bind_module,
+            margin=block.margins,
+            stock=block.bind_stock,
+        )
     return decision.entry, block
 
 
@@ -139,13 +148,15 @@ class ServedBlock:
         self.module, self.problem, self.key = module, block.problem, key
         self.runner, self.vllm_config = module.experts, vllm_config
         self.stock, self.scale = self.runner._forward_impl, self.runner.routed_scaling_factor
+        bias = functools.partial(correction_bias, self.runner.router)
+        self._layer = LayerWeights(Addresses(module, bias), self.weights)
         self._unreserved = 0  # the longest unfused batch, until it has been run once
 
     def attach(self) -> None:
         """Move the gate, the scale and the final add from the traced graph into vLLM's MoE op."""
         if PLANS[self.key].backends == {ENGINE}:
             return
-        spans = PLANS[self.key].spans(self.problem.max_tokens)
+        spans = (s for mode in PLANS[self.key].modes() for s in mode.spans(self.problem.max_tokens))
         self._unreserved = max((m[-1] for m, step in spans if step.backend == ENGINE), default=0)
         for patch in self._patches():
             patch.apply()
@@ -161,29 +172,34 @@ class ServedBlock:
             yield set_on(self.module, "forward", forward)
 
     def __call__(self, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        step, router = PLANS[self.key].at(len(x)), self.runner.router
+        step, router = step_now(self.key, x.shape[0]), self.runner.router
         if tokens := self._unreserved:
             # vLLM locks its workspace at the size that its first runs took, and they may be ours.
             self._unreserved = 0
             self._unfused(x.new_zeros(tokens, x.shape[1]))
         if step.backend == ENGINE or router.capture_fn is not None:  # vLLM binds that late
             return self._unfused(x)
-        padding = padding_mask(router, len(x))
-        return run_moe(step.backend, x, self.weights(), self.problem.routing, padding, step.launch)
+        padding = padding_mask(router, x.shape[0])
+        return run_moe(step.backend, x, self._layer, self.problem.routing, padding, step.launch)
 
     def _unfused(self, x: torch.Tensor) -> torch.Tensor:
-        logits = compat.gate_logits(self.module.gate, x) if self.runner.gate is None else x
+        result = self._runners_call(x)
         if self.problem.shared_layouts:
-            shared, routed = self.stock(x, logits, x)
-            return torch.add(shared, routed, alpha=self.scale)
-        routed = self.stock(x, logits, None)
-        return routed if self.scale == 1 else routed * self.scale
+            return torch.add(*result, alpha=self.scale)
+        return result if self.scale == 1 else result * self.scale
+
+    def _runners_call(self, x: torch.Tensor) -> Any:
+        """Return the routed experts' sum, after the shared expert's result if there is one."""
+        logits = compat.gate_logits(self.module.gate, x) if self.runner.gate is None else x
+        return self.stock(x, logits, x if self.problem.shared_layouts else None)
 
     def weights(self) -> MoeWeights:
         """Return views of the parameters as they are now: a reload may have replaced them."""
         routed, p = self.runner.routed_experts, self.problem.experts
-        experts: Any = served_experts(routed)
-        config, layout = experts.quant_config, PLANS[self.key].layout
+        config, layout = (
+            routed.quant_method.moe_kernel.fused_experts.quant_config,
+            PLANS[self.key].layout,
+        )
         w13, w2 = (
             as_weight(p.format, getattr(routed, values_name(routed, name)).data, scale, layout)
             for name, scale in (("w13", config.w1_scale), ("w2", config.w2_scale))
@@ -195,7 +211,7 @@ class ServedBlock:
             w13,
             w2,
             (shared[0], shared[1]) if shared else None,
-            experts.local_ids(routed.expert_map),
+            local_ids(routed.moe_config, routed.expert_map),
             p.activation,
             config.w1_bias,
             config.w2_bias,
@@ -203,10 +219,19 @@ class ServedBlock:
 
     def bind(self, x: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Return a call for the race."""
+        return self._in_context(self, x)
 
-        def call() -> torch.Tensor:
-            with set_forward_context(None, self.vllm_config, num_tokens=len(x)):
-                return self(x)
+    def bind_stock(self, x: torch.Tensor) -> Callable[[], Any]:
+        """Return vLLM's call without the final add, which its compiler may fuse away."""
+        return self._in_context(self._runners_call, x)
+
+    def _in_context(self, run: Callable[[torch.Tensor], Any], x: torch.Tensor) -> Callable[[], Any]:
+        with set_forward_context(None, self.vllm_config, num_tokens=len(x)):
+            context = get_forward_context()
+
+        def call() -> Any:
+            with override_forward_context(context):
+                return run(x)
 
         return call
 

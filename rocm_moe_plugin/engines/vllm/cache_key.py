@@ -19,8 +19,9 @@ from ...aiter_tables.installed import GEMM_FAMILIES, installed_tables
 from ...settings import SWITCHES
 from ..patches import Patch, set_item
 from ..planner import Planner
+from .compile_ranges import last_batches
 
-# By layer, what its traced code does. Self-check outcomes are not here, nor in any graph.
+# By layer, what its traced code does. Which of our backends serves is not here, nor in any graph.
 traced: dict[str, str] = {}
 
 
@@ -36,7 +37,8 @@ def patches(planner: Planner) -> list[Patch]:
 
 def fingerprint(tuning: str) -> str:
     """Return a hash of all that a compiled graph depends on: our code, plans and tables."""
-    digest = hashlib.sha256(repr((__version__, tuning, sorted(traced.items()))).encode())
+    layers = sorted(traced.items()), sorted(last_batches.items())
+    digest = hashlib.sha256(repr((__version__, tuning, layers)).encode())
     tables = [path for layout in GEMM_FAMILIES for path in installed_tables().files(layout)]
     for path in (*sorted(Path(__file__).parent.glob("*.py")), *tables):
         if os.access(path, os.R_OK) and path.is_file():

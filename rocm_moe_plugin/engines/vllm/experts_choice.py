@@ -22,11 +22,13 @@ from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
 from ...formats.spec import BLOCK_FP8, WeightFormat
 from ...planning.report import Entry, left_to_engine
-from ...planning.selection import PRIVATE, EngineKernel
+from ...planning.selection import ENGINE, PRIVATE, EngineKernel
 from ...runtime.device import Device
 from ...runtime.libraries import missing
 from ..discovery import attempt
+from ..patches import set_on
 from ..planner import Planner
+from ..plans import PLANS
 from . import formats, policy, weights
 from .experts_kernel import ServedExperts, experts_class
 from .layer_facts import (
@@ -80,19 +82,28 @@ def enter(planner: Planner, name: str, routed: Any) -> None:
     experts, config = served_experts(routed), routed.moe_config
     if experts is None or experts.refusal():
         return
-    local = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), experts)  # so no collective
     w13, w2 = (values_of(routed, part) for part in ("w13", "w2"))
     options = {"activation": routed.activation, "apply_router_weight_on_input": False}
     options |= {"global_num_experts": routed.global_num_experts, "expert_map": routed.expert_map}
 
-    def bind(x: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor) -> Callable[[], Any]:
+    def bind(
+        own: Any, x: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor
+    ) -> Callable[[], Any]:
         if shared := fused_shared_experts(config):  # every token picks them, in the last columns
             ids = ids.sort().values
             ids[:, -shared:] = torch.arange(len(w13) - shared, len(w13), device=ids.device)
+        local = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), own)  # so no collective
         return functools.partial(local.apply, x, w13, w2, scores, ids, **options)
 
+    def unwrap_if_lost() -> None:
+        if PLANS[experts.plan].engine_layout and PLANS[experts.plan].backends == {ENGINE}:
+            set_on(
+                routed.quant_method.moe_kernel.impl, "fused_experts", experts.unwrapped()
+            ).apply()
+
     if is_resident(getattr(routed, values_name(routed, "w13"))):
-        planner.enter(config.rocm_moe_decision, name, bind)
+        ours, stock = (functools.partial(bind, each) for each in (experts, experts.unwrapped()))
+        planner.enter(config.rocm_moe_decision, name, ours, stock=stock, settled=unwrap_if_lost)
 
 
 def decline(config: Any, reason: str, spec: WeightFormat = BLOCK_FP8) -> None:

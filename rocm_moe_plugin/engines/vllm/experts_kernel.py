@@ -14,7 +14,7 @@ from ...formats.spec import WeightFormat
 from ...formats.weight import Weight, view_weight
 from ...planning.selection import ENGINE, Step
 from ..mxfp4_scales import SCALES
-from ..planner import PLANS
+from ..plans import PLANS, step_now
 from . import compat
 from .layer_facts import layer_of
 
@@ -26,13 +26,21 @@ def as_weight(spec: WeightFormat, data: torch.Tensor, scale: torch.Tensor, layou
     return view_weight(spec, {"data": data, "scale": scale}, layout, small_scales=SCALES.small)
 
 
+def local_ids(moe_config: Any, given: torch.Tensor | None) -> torch.Tensor | None:
+    """Return the map from global ids to local ones. For aiter's sake vLLM may give a mask."""
+    is_mask = given is not None and moe_config.rocm_aiter_fmoe_enabled
+    return layer_of(moe_config)._expert_map if is_mask else given
+
+
 @functools.cache
 def experts_class(stock: type, problem: ExpertsProblem, plan: str) -> type:
     """Return a subclass of one of vLLM's experts that follows the plan with this key.
 
     The plan is kept on the class because elastic expert parallelism builds new instances.
     """
-    return type("RocmMoeExperts", (ServedExperts, stock), {"problem": problem, "plan": plan})
+    return type(
+        "RocmMoeExperts", (ServedExperts, stock), {"problem": problem, "plan": plan, "stock": stock}
+    )
 
 
 class ServedExperts:
@@ -40,6 +48,7 @@ class ServedExperts:
 
     problem: ClassVar[ExpertsProblem]
     plan: ClassVar[str]
+    stock: ClassVar[type]
     moe_config: Any
     quant_config: Any
 
@@ -50,6 +59,12 @@ class ServedExperts:
         ):
             return "the model wants each expert's own result"
         return self._fp8_refusal if self.problem.format.quantizes_inputs else None
+
+    def unwrapped(self) -> Any:
+        """Return vLLM's own experts, on the same weights."""
+        twin: Any = object.__new__(self.stock)
+        vars(twin).update(vars(self))
+        return twin
 
     def _wants_each_result(self) -> bool:
         return compat.read(self, "post_gemm2_hook") is not None
@@ -84,13 +99,8 @@ class ServedExperts:
             return self._stock.workspace_shapes(M, N, K, *args, **kwargs)
         return (0,), (0,), (M, K)
 
-    def local_ids(self, given: torch.Tensor | None) -> torch.Tensor | None:
-        """Return the map from global ids to local ones. For aiter's sake vLLM may give a mask."""
-        is_mask = given is not None and self.moe_config.rocm_aiter_fmoe_enabled
-        return layer_of(self.moe_config)._expert_map if is_mask else given
-
     def apply(self, output: torch.Tensor, hidden_states: torch.Tensor, **call: Any) -> Any:
-        step = PLANS[self.plan].at(len(hidden_states))
+        step = step_now(self.plan, hidden_states.shape[0])
         if step.backend == ENGINE or self.refusal():
             return self._stock.apply(output, hidden_states, **call)
         weights = call["topk_weights"].float()  # and int32 ids: the self-check compiled for those
@@ -114,7 +124,7 @@ class ServedExperts:
             as_weight(spec, call["w2"], config.w2_scale, layout),
             weights,
             call["topk_ids"].int(),
-            self.local_ids(call["expert_map"]),
+            local_ids(self.moe_config, call["expert_map"]),
             out,
             step.launch,
             activation=self.problem.activation,
@@ -129,6 +139,6 @@ class ServedExperts:
         for slot, only in enumerate(torch.eye(ids.shape[1], dtype=torch.bool, device=x.device)):
             alone = call | {"topk_ids": ids.where(only, -1)}
             self._run(step, x, torch.ones_like(ids, dtype=torch.float32), alone, each[slot])
-        routed = call["topk_weights"], ids, self.local_ids(call["expert_map"])
+        routed = call["topk_weights"], ids, local_ids(self.moe_config, call["expert_map"])
         results = outputs.route_major_moe_output(each.transpose(0, 1).contiguous(), *routed)
         self._stock._run_post_gemm2_hook(results, out)

@@ -16,13 +16,24 @@ from vllm.platforms import current_platform
 from ...formats.spec import BPRESHUFFLE
 from ...gemm.linear.operator import LINEAR
 from ...gemm.linear.problem import LinearProblem
+from ...measure.timer import as_compiled
 from ...planning.report import left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.libraries import missing
 from ..discovery import attempt
 from ..patches import Patch, require, set_item
 from ..planner import Decision, Planner
-from . import cache_key, compat, linear_op, quantize_pass, stock, transposed_producers, weights
+from ..plans import PLANS, step_now
+from . import (
+    cache_key,
+    compat,
+    compile_ranges,
+    linear_op,
+    quantize_pass,
+    stock,
+    transposed_producers,
+    weights,
+)
 from .layer_facts import is_compiled, is_resident, linear_problem, linear_refusal
 from .protocols import LinearConfig
 
@@ -56,7 +67,7 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
         self.stock = stock.stock_kernel(config, RocmMoeLinearKernel)
         self.problem: LinearProblem | None = None
         self.plan: str | None = None
-        self.wants_transposed_scale = False
+        self.wants_transposed_scale = self.gives_up_a_range = False
         if self.quant_fp8.use_aiter and missing("aiter"):
             self.quant_fp8.use_aiter = self.stock.quant_fp8.use_aiter = False
 
@@ -89,12 +100,12 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
 
         self.plan, self.decision, self.loaded[layer] = decision.key, decision, self
         fallback = linear_op.last_resorts[self.plan] = stock.last_resort(self.stock)
-        if (
-            intended.engine_layout
-        ):  # the weight, and the traced quantiser, are as without the plugin
+        if intended.engine_layout:  # the weight and the traced quantiser are as without the plugin
             self.quant_fp8, self.use_triton = self.stock.quant_fp8, self.stock.use_triton
             convert = self.stock.process_weights_after_loading
             weights.prepare(layer, convert, plan.layout, keep_padding=True)
+            if planner.started:
+                self._unwrap_if_lost()
             return
         if plan.backend == ENGINE:  # every backend failed its check
             notes = (f"runs {type(fallback).__name__}",)
@@ -113,18 +124,44 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
 
     def enter(self, layer: Any) -> None:
         """Offer the loaded layer to the start-up race."""
+        # Only a traced linear can be fed FP8, by a norm or SiLU that vLLM has fused.
+        traced = is_compiled(self.vllm_config) and ".shared_experts." not in layer.prefix
 
-        def bind(x: torch.Tensor, x_scale: torch.Tensor | None) -> Callable[[], Any]:
+        def bind(kernel: Any, x: torch.Tensor, x_scale: torch.Tensor | None) -> Callable[[], Any]:
+            weight, scale = layer.weight, getattr(layer, weights.scale_name(layer))
             if x_scale is not None and self.quant_fp8.column_major_scales:
                 x_scale = x_scale.T.contiguous().T
-            operands = x, x_scale, layer.weight, getattr(layer, weights.scale_name(layer))
-            dtype = self.config.out_dtype
-            return functools.partial(linear_op.linear, *operands, dtype, self.decision.key, False)
+            if kernel is self and traced:
+                options = self.config.out_dtype, self.decision.key, False
+                op = torch.ops.rocm_moe.vllm_linear.default
+                return functools.partial(op, x, x_scale, weight, scale, *options)
+            if x_scale is None:
+                return functools.partial(kernel.apply_weights, layer, x)
+            return functools.partial(kernel.apply_block_scaled_mm, x, weight, x_scale, scale)
 
-        if is_resident(layer.weight):
-            # Only a traced linear can be fed FP8, by a norm or SiLU that vLLM has fused.
-            traced = is_compiled(self.vllm_config) and ".shared_experts." not in layer.prefix
-            self.planner.enter(self.decision, layer.prefix, bind, forms=2 if traced else 1)
+        def settled() -> None:
+            self._unwrap_if_lost()
+            if self.plan and traced and self.decision.plan.engine_layout:
+                self.gives_up_a_range = compile_ranges.offer(self.plan, self.vllm_config)
+            if self.plan is None:
+                cache_key.traced[layer.prefix] = ENGINE
+
+        if self.plan and is_resident(layer.weight):
+            self.planner.enter(
+                self.decision,
+                layer.prefix,
+                functools.partial(bind, self),
+                forms=2 if traced else 1,
+                stock=functools.partial(bind, self.stock),
+                stock_on_host=(lambda *x: as_compiled(bind(self.stock, *x))) if traced else None,
+                settled=settled,
+            )
+
+    def _unwrap_if_lost(self) -> None:
+        """Leave no code of ours in the path of a layer whose batches are all vLLM's."""
+        plan = PLANS[self.decision.key]
+        if plan.engine_layout and plan.backends == {ENGINE}:
+            self.plan = None
 
     def apply_weights(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None, **kwargs: Any
@@ -134,19 +171,22 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
         if torch.compiler.is_compiling():
             # Trace vLLM's own quantiser, for its fusions to find. Our pass takes what they leave.
             return super().apply_weights(layer, x, bias, **kwargs)
+        rows = x if x.dim() == 2 else x.flatten(0, -2)
+        tokens, is_shared = rows.shape[0], self.decision.plan.engine_layout
+        if is_shared and tokens and step_now(self.plan, tokens).backend == ENGINE:
+            return self.stock.apply_weights(layer, x, bias, **kwargs)
         weight, scale = layer.weight, getattr(layer, weights.scale_name(layer))
-        y = linear_op.linear(
-            x.flatten(0, -2), None, weight, scale, self.config.out_dtype, self.plan, False
-        )
+        y = linear_op.linear(rows, None, weight, scale, self.config.out_dtype, self.plan, False)
         if bias is not None:
             y = (y + bias).to(self.config.out_dtype)
-        return y.view(*x.shape[:-1], weight.shape[0])
+        return y if rows is x else y.view(*x.shape[:-1], weight.shape[0])
 
     def apply_block_scaled_mm(
         self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
     ) -> torch.Tensor:
         if self.plan is None:
             return self.stock.apply_block_scaled_mm(A, B, As, Bs)
-        return torch.ops.rocm_moe.vllm_linear(
-            A, As, B, Bs, self.config.out_dtype, self.plan, self.wants_transposed_scale
-        )
+        operands = A, As, B, Bs, self.config.out_dtype, self.plan
+        if self.gives_up_a_range:
+            return torch.ops.rocm_moe.vllm_linear_by_range(*operands)
+        return torch.ops.rocm_moe.vllm_linear(*operands, self.wants_transposed_scale)

@@ -13,7 +13,8 @@ import torch
 from ...formats.block_fp8 import BlockScaleWeight
 from ...gemm.linear.dispatch import run_linear
 from ...planning.selection import ENGINE
-from ..planner import PLANS
+from ..plans import PLANS, step_now
+from . import compile_ranges
 from .custom_ops import define_op
 
 last_resorts: dict[str, Any] = {}  # by plan, vLLM's kernel for the steps that are the engine's
@@ -28,18 +29,41 @@ def linear(
     plan: str,
     wants_transposed_scale: bool,  # a hint to the compiler pass; any layout gives the same answer
 ) -> torch.Tensor:
-    m, kernel = x.shape[0], last_resorts[plan]
-    step = PLANS[plan].at(m, quantized=x_scale is not None)
-    if m and x_scale is None and step.backend in (ENGINE, "sgl_kernel"):
-        x, x_scale = kernel.quant_fp8(x.contiguous(), None, None, use_triton=kernel.use_triton)
-    if m and x_scale is not None and step.backend == ENGINE:
-        if not kernel.quant_fp8.column_major_scales:
-            x_scale = x_scale.contiguous()
-        elif x_scale.stride() != (1, m):  # even idle transposes cost the host microseconds
-            x_scale = x_scale.T.contiguous().T
-        return kernel.apply_block_scaled_mm(x, weight, x_scale, weight_scale).to(out_dtype)
+    m = x.shape[0]
+    step = step_now(plan, m, x_scale is not None)
+    if m and step.backend in (ENGINE, "sgl_kernel"):
+        kernel = last_resorts[plan]
+        if x_scale is None:
+            x, x_scale = kernel.quant_fp8(x.contiguous(), None, None, use_triton=kernel.use_triton)
+        elif step.backend == ENGINE:
+            x_scale = _as_vllm_writes(x_scale, kernel.quant_fp8.column_major_scales)
+        if step.backend == ENGINE:
+            y = kernel.apply_block_scaled_mm(x, weight, x_scale, weight_scale)
+            return y if y.dtype == out_dtype else y.to(out_dtype)
     prepared = BlockScaleWeight(weight, weight_scale, PLANS[plan].layout)
     return run_linear(step.backend, x, x_scale, prepared, None, out_dtype, step.launch)
+
+
+def _as_vllm_writes(scale: torch.Tensor, by_column: bool) -> torch.Tensor:
+    if not by_column:
+        return scale.contiguous()
+    # Even idle transposes cost the host microseconds.
+    return scale if scale.stride() == (1, scale.shape[0]) else scale.T.contiguous().T
+
+
+def _by_range(
+    x: torch.Tensor,
+    x_scale: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    out_dtype: torch.dtype,
+    plan: str,
+) -> torch.Tensor:
+    """Trace vLLM's kernel or our op, as suits the range of batch sizes that is being compiled."""
+    if compile_ranges.is_vllms(plan):
+        y = last_resorts[plan].apply_block_scaled_mm(x, weight, x_scale, weight_scale)
+        return y.to(out_dtype).contiguous()
+    return torch.ops.rocm_moe.vllm_linear(x, x_scale, weight, weight_scale, out_dtype, plan, False)
 
 
 def _fake(x: torch.Tensor, x_scale: object, weight: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -47,3 +71,4 @@ def _fake(x: torch.Tensor, x_scale: object, weight: torch.Tensor, *rest: Any) ->
 
 
 define_op("vllm_linear", linear, _fake, tags=(torch.Tag.flexible_layout,))
+define_op("vllm_linear_by_range", _by_range, None)

@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.platforms import current_platform
 
-from ...forecast.fusion_rules import Norm, Readers, feeding_norms
+from ...forecast.fusion_rules import LINEAR_NOT_SERVED, Norm, Readers, feeding_norms
 from ...norm_quant.operator import NORM_QUANT
 from ...norm_quant.problem import NormQuantProblem
-from ...planning.report import Entry, left_to_engine
+from ...planning.report import Entry, Report, left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
-from ..discovery import Found
+from ..discovery import Found, Planned
 from ..patches import Patch, require, wrap
 from ..planner import Decision, Gather, Planner
 from . import cache_key, policy
@@ -24,6 +24,7 @@ from .layer_facts import compute_device, is_compiled, linear_kernel
 from .norm_quant_pass import Feed, NormQuantPass, feeds
 from .protocols import VllmConfig
 
+_ONLY_WITH_OURS = "vLLM keeps it in the compile ranges where it keeps the linear"
 _AFTER_A_FAULT = "runs the torch reference, which is slow; ROCM_MOE_NORM_QUANT=off gives vLLM's"
 
 
@@ -57,7 +58,7 @@ def _plan(
     linears: list[Any],
     off: str | None,
     gather: Gather,
-) -> Entry:
+) -> Planned | Entry:
     kernels = list(filter(None, map(linear_kernel, linears)))
     config, served = kernels[0].config, [k for k in kernels if getattr(k, "plan", None)]
     problem = NormQuantProblem(
@@ -83,7 +84,25 @@ def _plan(
     )
     if isinstance(engine, str):
         return left_to_engine(NORM_QUANT.name, str(problem), engine)
-    return _feed(name, planner.plan(NORM_QUANT, problem, engine, where, gather), problem, served)
+    entry = _feed(name, planner.plan(NORM_QUANT, problem, engine, where, gather), problem, served)
+    return entry, _FedLinears(planner.report, name, served)
+
+
+class _FedLinears(NamedTuple):
+    """The linears behind a norm. Our pass takes the norm only in graphs that have our op."""
+
+    report: Report
+    name: str
+    kernels: list[Any]
+
+    def attach(self) -> None:
+        """Bring the norm's entry into line with the linears' race."""
+        entry, ours = self.report.layers[self.name], [k for k in self.kernels if k.plan]
+        if not ours:
+            entry = left_to_engine(entry.operator, entry.shape, LINEAR_NOT_SERVED)
+        elif entry.backend != ENGINE and all(kernel.gives_up_a_range for kernel in ours):
+            entry = replace(entry, notes=(*entry.notes, _ONLY_WITH_OURS))
+        self.report.layers[self.name] = entry
 
 
 def _graph_refusal(vllm_config: VllmConfig) -> str | None:

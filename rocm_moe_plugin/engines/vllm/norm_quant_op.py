@@ -12,7 +12,7 @@ import torch
 
 from ...norm_quant.dispatch import Outputs, empty_outputs, run_norm_quant
 from ...planning.selection import ENGINE, REFERENCE
-from ..planner import PLANS
+from ..plans import step_now
 from .custom_ops import define_op
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
@@ -29,7 +29,7 @@ def norm_quant(
     plan: str,
 ) -> Tensors:
     """Return the fields of `Outputs`. One that is absent has no elements."""
-    backend = PLANS[plan].at(x.shape[0]).backend
+    backend = step_now(plan, x.shape[0]).backend
     if backend == ENGINE:  # ours failed its check, and the graph no longer has Inductor's norm
         backend = REFERENCE
     options = {"column_major": column_major, "keep_normed": keep_normed}

@@ -25,6 +25,7 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 
 from ..patches import Patch, require, wrap
 from . import transposed_producers
+from .compile_ranges import last_batches
 
 _FUNCTIONAL_QUANTIZERS = (
     "vllm.rocm_aiter_group_fp8_quant.default",
@@ -66,9 +67,9 @@ class QuantizePass(InductorPass):
             node.meta.pop("eager_input_vals", None)
 
     def uuid(self) -> str:
-        return self.hash_source(
-            *map(inspect.getsource, (sys.modules[__name__], transposed_producers))
-        )
+        sources = map(inspect.getsource, (sys.modules[__name__], transposed_producers))
+        # Inductor's cache has no other sign of how `vllm_linear_by_range` is traced.
+        return self.hash_source(*sources, repr(sorted(last_batches.items())))
 
 
 def _producer(linear: fx.Node) -> fx.Node | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
 from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
@@ -29,7 +30,8 @@ from ...topk.dispatch import empty_outputs, run_router
 from ...topk.operator import ROUTER
 from ...topk.problem import RouterProblem, Routing
 from ..patches import MissingSeamError, Patch, require, wrap
-from ..planner import PLANS, Gather, Planner, alone
+from ..planner import Gather, Planner, alone
+from ..plans import PLANS, step_now
 from . import compat, policy, shared_columns
 from .layer_facts import compute_device, correction_bias, router_shape, routing_of
 
@@ -74,7 +76,7 @@ def _compute_routing(
         config = get_current_vllm_config_or_none()
         plan_router(planner, router, logits.shape[1], logits.device, config, alone)
     _, routing, key, _ = getattr(router, "rocm_moe_plan", _UNPLANNED)
-    backend = PLANS[key].at(len(logits)).backend if routing else ENGINE
+    backend = step_now(key, logits.shape[0]).backend if routing else ENGINE
     if routing is None or backend == ENGINE or logits.shape[1] != routing.experts:
         return stock(router, hidden_states, logits, indices_type, **kwargs)
     bias = correction_bias(router)
@@ -85,7 +87,7 @@ def _compute_routing(
     scale = vars(router).get("routed_scaling_factor", routing.scale)
     if (scale, router.top_k) != (routing.scale, routing.top_k):  # changed since loading
         routing = routing_of(router, routing.experts)
-    return run_router(backend, logits, bias, routing, padding_mask(router, len(logits)))
+    return run_router(backend, logits, bias, routing, padding_mask(router, logits.shape[0]))
 
 
 def leave(router: Any, experts: int, reason: str) -> Entry:
@@ -111,6 +113,7 @@ def plan_router(
     """
     if reason := _refusal(router, experts, vllm_config):
         return leave(router, experts, reason)
+    vars(router).pop("_compute_routing", None)  # an earlier plan may have unwrapped it
     routing, bias = routing_of(router, experts), correction_bias(router)
     padding_mask(router, 0)  # raises now, and not while serving, if vLLM lacks what it reads
     model = vllm_config and vllm_config.model_config
@@ -134,9 +137,19 @@ def plan_router(
     )
     if race:
         # In fp32, vLLM rounds neither the scores nor the bias.
-        timed, compared = (functools.partial(_bind, router, t) for t in (race[1], torch.float32))
+        timed, compared = (
+            functools.partial(_bind, router._compute_routing, t) for t in (race[1], torch.float32)
+        )
         margin = functools.partial(pick_margins, bias=bias, routing=routing)
-        planner.enter(decision, race[0], timed, compared=compared, margin=margin)
+        planner.enter(
+            decision,
+            race[0],
+            timed,
+            compared=compared,
+            margin=margin,
+            stock=functools.partial(_bind, _stock(router), race[1]),
+            settled=functools.partial(_unwrap_if_lost, router, decision.key),
+        )
     return entry
 
 
@@ -153,9 +166,19 @@ def engine_kernel(router: Any, routing: Routing, arch: str) -> EngineKernel:
     return policy.router_kernel(routing, arch, grouped=grouped, aiter=aiter, dsv4=dsv4)
 
 
-def _bind(router: Any, dtype: torch.dtype, logits: torch.Tensor) -> Callable[[], Any]:
+def _stock(router: Any) -> Callable[..., Any]:
+    """Return vLLM's own `_compute_routing`, bound to a router."""
+    return types.MethodType(type(router)._compute_routing.__wrapped__, router)
+
+
+def _unwrap_if_lost(router: Any, key: str) -> None:
+    if PLANS[key].backends == {ENGINE}:
+        router._compute_routing = _stock(router)
+
+
+def _bind(route: Callable[..., Any], dtype: torch.dtype, logits: torch.Tensor) -> Callable[[], Any]:
     logits = logits.to(dtype)
-    return functools.partial(router._compute_routing, logits, logits, None)
+    return functools.partial(route, logits, logits, None)
 
 
 def _refusal(router: Any, experts: int, vllm_config: Any) -> str | None:

@@ -15,7 +15,8 @@ from vllm.v1.worker.worker_base import WorkerBase
 from ..discovery import plan_layers
 from ..patches import MissingSeamError, Patch, require, wrap
 from ..planner import Gather, Planner
-from . import weights
+from ..plans import follow_captures
+from . import compile_ranges, weights
 from .discover import discover
 
 _PARALLEL_OPTIONS = "data_parallel_index", "enable_elastic_ep", "prefill_context_parallel_size"
@@ -27,6 +28,8 @@ def patches(planner: Planner) -> list[Patch]:
         _hook(worker, planner)  # on the instance, so whichever subclass it is
 
     require(workspace, "_manager")
+    require(distributed.GroupCoordinator, "graph_capture")
+    compile_ranges.reset()
     for name in _PARALLEL_OPTIONS:  # without them, ranks could wait for each other for ever
         if name not in {field.name for field in dataclasses.fields(ParallelConfig)}:
             raise MissingSeamError(f"ParallelConfig has no {name}")
@@ -44,6 +47,8 @@ def _hook(worker: Any, planner: Planner) -> None:
         layers = discover(planner, worker.get_model(), worker.vllm_config)
         blocks = plan_layers(planner, layers, gather)
         race(planner, gather)
+        compile_ranges.split(worker.vllm_config)
+        follow_captures(distributed.get_tp_group())
         for block in blocks:
             block.attach()
         replica = parallel.data_parallel_index
@@ -60,9 +65,13 @@ def _hook(worker: Any, planner: Planner) -> None:
 def race(planner: Planner, gather: Gather) -> None:
     """Run the start-up race in a workspace of its own: vLLM measures what its own grows to."""
     own = workspace._manager
-    workspace._manager = own and workspace.WorkspaceManager(own._device)
+
+    def renew() -> None:
+        workspace._manager = own and workspace.WorkspaceManager(own._device)
+
     try:
-        planner.race(gather)
+        renew()
+        planner.race(gather, renew)
     finally:
         workspace._manager = own
 

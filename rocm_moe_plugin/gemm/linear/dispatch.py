@@ -23,9 +23,9 @@ def run_linear(
     """Return x @ weight.T + bias. x [M, K] is FP8 with `x_scale`, or 16-bit if that is None."""
     if x.shape[0] == 0:  # an idle data-parallel rank: HIP rejects an empty grid
         return x.new_empty((0, weight.data.shape[0]), dtype=out_dtype)
-    # A launch with fused quantisation was timed on 16-bit input, so FP8 input goes by the rule.
-    unfit = isinstance(launch, Launch) and launch.quantizes and x_scale is not None
-    settings = (launch,) if launch and not unfit else ()
+    run = backend_module(__package__, backend).blockscale_linear
     with launching_on(x.device):
-        module = backend_module(__package__, backend)
-        return module.blockscale_linear(x, x_scale, weight, bias, out_dtype, *settings)
+        # A launch with fused quantisation was timed on 16-bit input, so FP8 goes by the rule.
+        if not launch or (isinstance(launch, Launch) and launch.quantizes and x_scale is not None):
+            return run(x, x_scale, weight, bias, out_dtype)
+        return run(x, x_scale, weight, bias, out_dtype, launch)

@@ -35,12 +35,12 @@ def blockscale_linear(
     x, w, bias = dense_rows(x), weight.data, None if bias is None else bias.contiguous()
     m, (n, k) = x.shape[0], w.shape
     key = (
-        x.get_device(), bucket(m), n, k, x.stride(0), w.stride(0), weight.layout, out_dtype, launch,
+        x.get_device(), bucket(m), n, k, x.stride(), w.stride(), weight.layout, out_dtype, launch,
         traits(x), traits(x_scale), traits(w), traits(weight.scale), traits(bias),
     )  # fmt: skip
     bind = functools.partial(_Linear, x, x_scale is not None, weight, launch)
     y = x.new_empty((m, n), dtype=out_dtype)
-    _bindings.call(key, 4 * m * max(n, k), bind, x, x_scale, w, weight.scale, bias, y, m)
+    _bindings.call(key, 4 * m * (n + k), bind, x, x_scale, w, weight.scale, bias, y, m)
     return y
 
 

@@ -11,6 +11,7 @@ import torch
 from ...planning.report import Entry
 from ...planning.selection import Plan
 from ...planning.tuning import Measurement
+from .notes import amend
 from .race import Race
 
 DECODE_TOKENS = 128  # most is gained up to here, so these batches are raced first
@@ -26,6 +27,9 @@ class LoadedLayer(NamedTuple):
     compared: Bind  # under a plan on the engine, this must be the engine's own untouched code
     # For a layer that routes: by how much each row of an input wins its picks.
     margin: Callable[[torch.Tensor], torch.Tensor] | None = None
+    stock: Bind | None = None  # the engine's own call, which `timed` makes through our wrapper
+    stock_on_host: Bind | None = None  # that call at its cost to the host, if a compiler lowers it
+    settled: Callable[[], None] = lambda: None  # unwraps the layer, if no batch is ours
 
 
 @dataclass(frozen=True)
@@ -101,4 +105,4 @@ class Entrant:
 
     def amend(self, entry: Entry) -> Entry:
         """Return a layer's report entry after the race."""
-        return self.race.amend(entry, self.results, self.unfinished, self.barred)
+        return amend(self.race, entry, self.results, self.unfinished, self.barred)

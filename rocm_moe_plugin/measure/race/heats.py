@@ -9,16 +9,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from statistics import median
+from typing import Any
 
 import torch
 
 from ...planning.report import RaceCost
+from ...planning.selection import ENGINE
 from ...planning.tuning import Measurement, TimedStep
 from ...runtime.libraries import installed_versions
 from .. import timer
 from ..verdict import BUSY_SLOWDOWN, HOPELESS, Timing, is_disturbed, rounded
 from .cache import RaceCache
-from .entrant import DECODE_TOKENS, Call, Entrant
+from .entrant import DECODE_TOKENS, Call, Entrant, LoadedLayer
 from .race import GIVEN_UP
 from .referee import Referee
 
@@ -26,7 +28,6 @@ logger = logging.getLogger(__name__)
 
 TIMING_SECONDS = 30.0
 COMPILING_SECONDS = 120.0  # self-checks included. A compilation that has begun is not cut off
-GRAPH_TOKENS = 512  # by default, an engine captures no graph for a longer batch
 MAX_CALLS = 64  # in a replay
 TOKENS_PER_REPLAY = 1 << 14
 MAX_DISTURBED = 3  # races in a row on a busy GPU, after which no other is tried
@@ -48,9 +49,7 @@ class Heats:
         cache: RaceCache,
         cost: RaceCost,
         budget: float,  # the share of the time limits that `cost` may reach
-        graph_tokens: int,  # for longer batches, the host's time counts
     ) -> None:
-        self._graph_tokens = graph_tokens
         self._limits = TIMING_SECONDS * budget, COMPILING_SECONDS * budget
         self._referee, self._cache, self._cost = referee, cache, cost
         self._versions = installed_versions()
@@ -125,67 +124,105 @@ class Heats:
 
     def _heat(self, entrant: Entrant, form: int, span: range) -> None:
         race, top = entrant.race, span[-1]
-        step, best_ratio = None, HOPELESS
+        winners: dict[bool, TimedStep] = {}  # by whether calls are eager
+        best_ratio = HOPELESS
         for backend in race.plan.contenders:
             logger.debug("racing %s at M=%d", race.operator.label(backend, race.problem), top)
+            if not race.fits_side_by_side(top):
+                self._timer.forget()
             with self._spending(timing=False):
                 self._referee.require_sound(entrant, backend, span)
-            ours, theirs = self._time(entrant, backend, top, form)
-            us, default_us = rounded(median(ours.total)), rounded(median(theirs.total))
-            step = step or TimedStep(top, race.baseline, None, default_us, default_us)
-            best_ratio = min(best_ratio, us / default_us)
-            wins = ours.beats(theirs) and us < step.us
-            if wins and top > span[0]:
-                ours, theirs = self._time(entrant, backend, span[0], form)
-                wins = not ours.loses_to(theirs)
-            if wins:
-                step = TimedStep(top, backend, None, us, default_us)
-        assert step is not None
+            time_at = functools.cache(functools.partial(self._time, entrant, backend, form))
+            ours, theirs = time_at(top)
+            step = _timed_step(top, backend, ours, theirs)
+            best_ratio = min(best_ratio, step.us / step.default_us)
+            for eager in False, True:
+                best = winners.setdefault(eager, _timed_step(top, race.baseline, theirs, theirs))
+                leads = best.backend == race.baseline or step.us < best.us
+                if leads and ours.beats(theirs, eager=eager):
+                    at_bottom, rival = time_at(span[0])
+                    winners[eager] = best if at_bottom.loses_to(rival, eager=eager) else step
 
         # Twice far behind at large batches, a kernel is not compiled for still larger ones.
         behind = best_ratio >= HOPELESS and top >= DECODE_TOKENS // 2
+        behind &= winners[True].backend == race.baseline
         if behind and (entrant.key, form) in self._behind:
-            step = replace(step, tokens=GIVEN_UP)
+            winners = {eager: replace(step, tokens=GIVEN_UP) for eager, step in winners.items()}
         (self._behind.add if behind else self._behind.discard)((entrant.key, form))
         earlier = entrant.results[form]
+        steps, eager_steps = (
+            (*(earlier.in_mode(eager=eager).steps if earlier else ()), winners[eager])
+            for eager in (False, True)
+        )
         entrant.results[form] = Measurement(
             operator=race.operator.name,
             problem=race.key(form),
             device=self._cache.device,
             layout=race.plan.layout,
-            steps=(*(earlier.steps if earlier else ()), step),
+            steps=steps,
             default=race.baseline,
             engine_kernel=race.engine.name,
-            complete=step.tokens == GIVEN_UP or race.pending(earlier) == [span],
+            complete=steps[-1].tokens == GIVEN_UP or race.pending(earlier) == [span],
             versions=self._versions,
+            eager_steps=eager_steps,
         )
 
-    def _time(self, entrant: Entrant, backend: str, tokens: int, form: int) -> list[Timing]:
+    def _time(self, entrant: Entrant, backend: str, form: int, tokens: int) -> list[Timing]:
         """Return the times of the contender and of the baseline, once their outputs agree."""
         race, referee = entrant.race, self._referee
-        count = min(MAX_CALLS, max(2, TOKENS_PER_REPLAY // tokens))
-        inputs = race.operator.checks.timed_case().inputs(race.problem, tokens, form, self._rng)
-        runs = [layer.timed(*next(inputs)) for layer in list(entrant.layers.values())[:count]]
-        ours, theirs = pair = [
-            [Call(referee.plans, entrant.key, plan, tokens, form, run) for run in runs]
-            for plan in map(race.plan_on, (backend, race.baseline))
-        ]
+        side_by_side = race.fits_side_by_side(tokens)
         # The baseline may build or abort, as it would without us: that counts against no contender.
         self._require_time()
         referee.prepare(entrant, form)
-        theirs[0]()
+        referee.make_room(race, tokens)
+        self._calls(entrant, backend, form, tokens, 1)[1][0]()
         with self._spending(timing=False):
-            referee.require_agreement(entrant, ours[0].plan, tokens, form)
+            referee.require_agreement(entrant, race.plan_on(backend), tokens, form)
         with self._spending(timing=True), referee.running(entrant, backend):
-            for call in (*ours, *theirs[1:]):  # no layer may set itself up inside a graph
-                call()
+            count = min(MAX_CALLS, max(2, TOKENS_PER_REPLAY // tokens)) if side_by_side else 1
+            pair = self._calls(entrant, backend, form, tokens, count)
+            for call in (*pair[0], *pair[1]) if side_by_side else ():
+                call()  # no layer may set itself up inside a graph
             for _ in range(2):
-                samples = self._timer(pair)
-                if not any(is_disturbed(each, len(runs)) for each in samples):
+                samples = (
+                    self._timer(pair)
+                    if side_by_side
+                    else self._timer.in_turns(pair, referee.release)
+                )
+                if not any(is_disturbed(each, len(pair[0])) for each in samples):
                     self._disturbed = 0
-                    host = timer.host_us(pair) if tokens > self._graph_tokens else (0, 0)
-                    return list(map(Timing, samples, host))
+                    del pair
+                    return list(map(Timing, samples, self._host_us(entrant, backend, form, tokens)))
         raise _DisturbedError
+
+    def _host_us(self, entrant: Entrant, backend: str, form: int, tokens: int) -> list[float]:
+        """Return both sides' host times, on a smaller batch if the two cannot alternate."""
+        self._referee.make_room(entrant.race, tokens)
+        while tokens > 1 and not entrant.race.fits_side_by_side(tokens):
+            tokens //= 2
+        return timer.host_us(self._calls(entrant, backend, form, tokens, 1, on_host=True))
+
+    def _calls(
+        self,
+        entrant: Entrant,
+        backend: str,
+        form: int,
+        tokens: int,
+        count: int,
+        *,
+        on_host: bool = False,
+    ) -> list[list[Call]]:
+        """Return the contender's calls and the baseline's, on `count` layers."""
+        race, layers = entrant.race, list(entrant.layers.values())[:count]
+        inputs = race.operator.checks.timed_case().inputs(race.problem, tokens, form, self._rng)
+        batches = list(zip(layers, inputs, strict=False))
+
+        def call(name: str, layer: LoadedLayer, batch: tuple[Any, ...]) -> Call:
+            stock = (on_host and layer.stock_on_host) or layer.stock
+            run = ((name == ENGINE and stock) or layer.timed)(*batch)
+            return Call(self._referee.plans, entrant.key, race.plan_on(name), tokens, form, run)
+
+        return [[call(name, *each) for each in batches] for name in (backend, race.baseline)]
 
     def _require_time(self) -> None:
         # The next batch is twice as long as the last, at most.
@@ -207,3 +244,9 @@ class Heats:
                 self._longest = max(self._longest, elapsed)
             else:
                 self._cost.compiling_seconds += elapsed
+
+
+def _timed_step(tokens: int, backend: str, ours: Timing, theirs: Timing) -> TimedStep:
+    gpu = (rounded(median(each.gpu)) for each in (ours, theirs))
+    host = (rounded(each.host) or None for each in (ours, theirs))
+    return TimedStep(tokens, backend, None, *gpu, *host)

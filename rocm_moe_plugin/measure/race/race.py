@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 from ...planning.operator import Operator
-from ...planning.report import PLUGIN, Batches, Entry, Swap, batch_sizes, joined
 from ...planning.selection import ANY_SIZE, ENGINE, REFERENCE, EngineKernel, Plan, Step
 from ...planning.tuning import Measurement, Tuning, primary_backend
 from ...runtime.device import Device
-from ..verdict import DECISIVE, MARGIN
+from ..verdict import DECISIVE
 
-# A race takes under 1 GiB. A batch's memory stays with the graphs. Beside it, the 384 MiB that
-# evict the cache take turns with a contender's self-check. The rest is for comparing outputs.
-MAX_BATCH_BYTES = 512 << 20
-MAX_BATCH_AND_CHECK_BYTES = 896 << 20
+# A race takes under 1 GiB. Small batches are timed side by side, and their memory stays with the
+# graphs. Beside it, the 384 MiB that evict the cache take turns with a contender's self-check.
+# Larger batches have all of it, one side or check at a time. The rest is for comparing outputs.
+SIDE_BY_SIDE_BYTES = 512 << 20
+MAX_BYTES = 896 << 20
 GIVEN_UP = 1 << 30  # as the last step's `tokens`: the baseline takes all longer batches
-_TOO_LARGE = "not raced: that would take over 1 GiB"
 Results = Sequence[Measurement | None]  # by form of input
 
 
@@ -68,7 +67,7 @@ class Race:
 
         def holds(result: Measurement) -> bool:
             rival = result.layout, result.default, self.engine.is_called(result.engine_kernel)
-            known = {self.baseline, *self.plan.contenders}.issuperset(result.backends)
+            known = {self.baseline, *self.plan.contenders}.issuperset(result.both_modes().backends)
             return known and rival == (self.plan.layout, self.baseline, True)
 
         keys = map(self.key, range(len(self.operator.input_forms)))
@@ -85,18 +84,35 @@ class Race:
 
     def fits(self, tokens: int) -> bool:
         """Return whether a batch can be raced within the memory limit."""
-        batch = tokens * self.operator.checks.bytes_per_token(self.problem)
-        unchecked = set(self.plan.contenders) - {self.plan.backend}
-        check = self.operator.checks.compact_check_bytes(self.problem, tokens) if unchecked else 0
-        return batch <= MAX_BATCH_BYTES and batch + check <= MAX_BATCH_AND_CHECK_BYTES
+        return max(self._bytes(tokens)) <= MAX_BYTES
+
+    def fits_side_by_side(self, tokens: int) -> bool:
+        """Return whether both sides' graphs fit at once, and a self-check beside them."""
+        one_side, check = self._bytes(tokens)
+        return 2 * one_side <= min(SIDE_BY_SIDE_BYTES, MAX_BYTES - check)
+
+    def _bytes(self, tokens: int) -> tuple[int, int]:
+        checks, unchecked = self.operator.checks, set(self.plan.contenders) - {self.plan.backend}
+        check = checks.compact_check_bytes(self.problem, tokens) if unchecked else 0
+        return tokens * checks.bytes_per_token(self.problem), check
+
+    def in_mode(self, *, eager: bool) -> Race:
+        return replace(self, plan=self.plan.in_mode(eager=eager))
 
     def outcome(self, results: Results, barred: Collection[str] = ()) -> Plan:
         """Return the plan that gives each range of batch sizes to its winner, or the baseline."""
         if not (self.plan.contenders or barred):
             return self.plan
-        steps, *fp8_steps = (self._steps(result, barred) for result in results)
-        plan = replace(self.plan, steps=steps, fp8_steps=next(iter(fp8_steps), ()), contenders=())
+        captured, eager = (
+            self.in_mode(eager=eager)._outcome(in_mode(results, eager=eager), barred)
+            for eager in (False, True)
+        )
+        plan = captured.with_eager(eager)
         return replace(plan, backend=primary_backend(plan.backends))
+
+    def _outcome(self, results: Results, barred: Collection[str]) -> Plan:
+        steps, *fp8_steps = (self._steps(result, barred) for result in results)
+        return replace(self.plan, steps=steps, fp8_steps=next(iter(fp8_steps), ()), contenders=())
 
     def _steps(self, result: Measurement | None, barred: Collection[str]) -> tuple[Step, ...]:
         winners = [(sizes, step.backend) for sizes, step in result.spans()] if result else []
@@ -125,92 +141,6 @@ class Race:
         goes_on = is_decisive or last.tokens >= self.problem.max_tokens
         return last.backend if goes_on else self.baseline
 
-    def amend(
-        self,
-        entry: Entry,
-        results: Results,
-        unfinished: str | None,
-        barred: Mapping[str, str] | None = None,
-    ) -> Entry:
-        """Return a layer's report entry after the race. `unfinished` says why it stopped early."""
-        barred, forms = barred or {}, self.operator.input_forms
-        if not (self.plan.contenders or barred):
-            return entry
-        plan = self.outcome(results, barred)
-        lost = self._lost() if any(results) else "it has not been raced yet"
-        losers = self.plan.contenders if self.pending(None) else ()
-        reasons = dict(entry.passed_over) | dict.fromkeys(losers, lost) | dict(barred)
-        if plan.backends != {ENGINE}:
-            reasons.pop(PLUGIN, None)
-        by_rule = self.operator.engine_note.format(self.engine.name)
-        stale = self.plan.notes if barred and plan.backend != self.plan.backend else ()
-        notes = [note for note in entry.notes if note not in (by_rule, *stale)]
-        if plan.backends == {ENGINE}:
-            notes.append(by_rule)
-        swaps = tuple(
-            Swap(sizes[0], sizes[-1], form, step.backend, step.us, self.baseline, step.default_us)
-            for form, result in zip(forms, results, strict=False)
-            for sizes, step in (result.spans() if result else ())
-            if step.backend not in (self.baseline, *barred)
-        )
-        notes += self._swap_notes(swaps)
-        if len(plan.backends) > 1 and swaps:
-            notes += self._baseline_notes(plan, len(results))
-        batches = tuple(self._batches(plan, results))
-        notes += self._beyond_notes(batches, results)
-        if unfinished and unfinished not in barred.values():
-            notes.append(unfinished)
-        elif self.plan.contenders and not (any(results) or self.pending(None)):
-            notes.append(_TOO_LARGE)
-        return replace(
-            entry,
-            backend=plan.backend,
-            passed_over=tuple(item for item in reasons.items() if item[0] not in plan.backends),
-            notes=tuple(notes),
-            swaps=swaps,
-            batches=batches,
-        )
 
-    def _batches(self, plan: Plan, results: Results) -> Iterator[Batches]:
-        for index, form in enumerate(self.operator.input_forms[: len(results)]):
-            spans = plan.spans(self.problem.max_tokens, bool(index)) if results[index] else ()
-            for backend, own in groupby(spans, lambda span: span[1].backend):
-                [(first, last)] = joined(sizes for sizes, _ in own)
-                yield Batches(first, last, form, backend)
-
-    @property
-    def rival(self) -> str:
-        """The baseline's name in the report."""
-        return self.engine.name if self.plan.engine_layout else self.baseline
-
-    def _lost(self) -> str:
-        return f"in the race it was not {MARGIN:.0%} faster than {self.rival}"
-
-    def _on(self, form: str) -> str:
-        return f" on {form} input" if len(self.operator.input_forms) > 1 else ""
-
-    def _swap_notes(self, swaps: Sequence[Swap]) -> Iterator[str]:
-        for (form, backend), won in groupby(swaps, lambda swap: (swap.input, swap.backend)):
-            times = ", ".join(
-                f"{batch_sizes([range(s.first, s.last + 1)])} ({s.us:.3g} vs {s.default_us:.3g} us)"
-                for s in won
-            )
-            yield f"{backend} beat {self.rival}{self._on(form)} at M={times}"
-
-    def _baseline_notes(self, plan: Plan, forms: int) -> Iterator[str]:
-        for index, form in enumerate(self.operator.input_forms[:forms]):
-            spans = plan.spans(self.problem.max_tokens, quantized=bool(index))
-            if kept := batch_sizes(m for m, step in spans if step.backend == self.baseline):
-                yield f"{self.rival} keeps M={kept}{self._on(form)}"
-
-    def _beyond_notes(self, batches: Sequence[Batches], results: Results) -> Iterator[str]:
-        """Yield a note on the batches that leave the baseline with no race of their own."""
-        ends = (result.steps[-1].tokens if result else ANY_SIZE for result in results)
-        raced = dict(zip(self.operator.input_forms, ends, strict=False))
-        for first, last, form, backend in batches:
-            if backend in self.plan.contenders and last > raced[form]:
-                sizes = batch_sizes([range(max(first, raced[form] + 1), last + 1)])
-                yield (
-                    f"{backend} also takes M={sizes}{self._on(form)}, too large to race: "
-                    f"it won the last range by {DECISIVE:.0%} or more"
-                )
+def in_mode(results: Results, *, eager: bool) -> Results:
+    return [result and result.in_mode(eager=eager) for result in results]

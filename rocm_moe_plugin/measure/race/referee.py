@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -35,8 +36,9 @@ class Referee:
         plans: MutableMapping[str, Plan],
         self_check: SelfCheck,
         crashes: Crashes,
+        release: Callable[[], None],  # frees the engine's workspace
     ) -> None:
-        self.where, self.plans = where, plans
+        self.where, self.plans, self.release = where, plans, release
         self._gpu, self._self_check, self._crashes = gpu, self_check, crashes
         self._agreements: dict[tuple[str, int], Agreement] = {}
 
@@ -58,6 +60,12 @@ class Referee:
         """Mark a backend as running, in case the process dies."""
         return self._crashes.running(entrant.race.operator.label(backend, entrant.race.problem))
 
+    def make_room(self, race: Race, tokens: int) -> None:
+        """Free all that earlier calls have left, before one that needs the whole memory limit."""
+        if not race.fits_side_by_side(tokens):
+            self.release()
+            torch.cuda.empty_cache()
+
     def prepare(self, entrant: Entrant, form: int) -> Agreement:
         """Get the engine's answers. Its first call may build its kernel, which is not our cost."""
         if (entrant.key, form) not in self._agreements:
@@ -73,6 +81,7 @@ class Referee:
 
     def require_sound(self, entrant: Entrant, backend: str, sizes: range) -> None:
         """Bar a contender, and raise, unless it passes its self-check at these batch sizes."""
+        self.make_room(entrant.race, sizes[-1])
         if fault := self._self_check(entrant.race, backend, sizes):
             entrant.bar(backend, fault)
             raise BarredError
@@ -82,6 +91,7 @@ class Referee:
         race, agreement = entrant.race, self.prepare(entrant, form)
         backend = plan.at(tokens, bool(form)).backend
         backend = plan.backend if backend == ENGINE else backend  # which made it a mixed layer
+        self.make_room(race, tokens)
         try:
             with self.running(entrant, backend):
                 fault = agreement.fault(self._runner(entrant, form, plan), tokens)
@@ -99,11 +109,11 @@ class Referee:
         while (plan := entrant.plan) != checked and plan.backends - {ENGINE, REFERENCE}:
             checked = plan
             with self.judging(entrant):
-                for form in range(entrant.forms):
-                    self._verify(entrant, plan, form)
+                for eager, form in product(range(len(plan.modes())), range(entrant.forms)):
+                    self._verify(entrant, plan, form, eager=bool(eager))
 
-    def _verify(self, entrant: Entrant, plan: Plan, form: int) -> None:
-        race = entrant.race
+    def _verify(self, entrant: Entrant, plan: Plan, form: int, *, eager: bool) -> None:
+        race, plan = entrant.race.in_mode(eager=eager), plan.in_mode(eager=eager)
         for sizes, step in plan.spans(race.problem.max_tokens, bool(form)):
             if step.backend in race.plan.contenders:
                 self.require_sound(entrant, step.backend, sizes)

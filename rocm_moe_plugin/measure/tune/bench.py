@@ -14,7 +14,7 @@ from ...planning.choose import choose
 from ...planning.operator import Context, Operator
 from ...planning.selection import ANY_SIZE, ENGINE, EngineKernel, Host, Plan, Step
 from ...planning.timed_case import Run, TunedCase
-from ..timer import Timer
+from ..timer import Timer, host_us
 from .contest import ENGINE_ALONE, Candidate, CannotRunError
 
 T = TypeVar("T")
@@ -162,6 +162,11 @@ class KernelBench:
         for candidate, calls in reversed(list(zip(candidates, contenders, strict=True))):
             self._guarded(candidate, tokens, calls[0])  # a crash is blamed on the first
         return self._env.timer(contenders)
+
+    def host_us(self, candidates: Sequence[Candidate], tokens: int) -> list[float]:
+        if self._env.where.type != "cuda":  # the interpreter has no launch apart from its work
+            return [0.0] * len(candidates)
+        return host_us([self._case.calls(self._runs(c, tokens), tokens, 0)[:1] for c in candidates])
 
     def _guarded(self, candidate: Candidate, tokens: int, run: Callable[[], T]) -> T:
         self._env.announce(f"{candidate} for {self._title} at M={tokens}", candidate)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ...planning.selection import ENGINE, REFERENCE
 from ...planning.tuning import Measurement
-from ..verdict import HOPELESS, MARGIN, beats, loses
+from ..verdict import HOPELESS, MARGIN, Timing, beats, loses
 
 ROUNDS = 3
 FINALISTS = 3
@@ -67,23 +67,44 @@ class Bench(Protocol):
         Raises `CannotRunError` for settings that the GPU has no room for.
         """
 
+    def host_us(self, candidates: Sequence[Candidate], tokens: int) -> list[float]:
+        """Return the host's time to launch each."""
+
     def forms(self, candidate: Candidate) -> int:
         """Return the number of input forms, such as 16-bit and FP8, that it may be given."""
 
 
-class Timing(NamedTuple):
+class Winner(NamedTuple):
     candidate: Candidate
     us: float
     default_us: float
+    host_us: float = 0.0
+    default_host_us: float = 0.0
+
+    @property
+    def loses_eagerly(self) -> bool:
+        default = Timing([self.default_us], self.default_host_us)
+        return Timing([self.us], self.host_us).loses_to(default, eager=True)
+
+    def conceded(self, default: Candidate) -> Winner:
+        """Return the default in this winner's place."""
+        gpu, host = self.default_us, self.default_host_us
+        return Winner(default, gpu, gpu, host, host)
 
 
 @dataclass
 class Result:
-    winners: list[Timing]  # by span
+    winners: list[Winner]  # by span
     defaults: list[Candidate]
     complete: bool
     timed: int
     wrong: dict[Candidate, str] = field(default_factory=dict)
+
+    @property
+    def eager_winners(self) -> list[Winner]:
+        """The winners, or the default where they cost an eager call too much of the host's time."""
+        pairs = zip(self.winners, self.defaults, strict=True)
+        return [won.conceded(default) if won.loses_eagerly else won for won, default in pairs]
 
 
 @dataclass
@@ -108,7 +129,7 @@ class Contest:
     def __init__(
         self, bench: Bench, seconds: float, barred: Mapping[Candidate, str] | None = None
     ) -> None:
-        """Return the launch search may take `seconds`. `barred` candidates are never run."""
+        """The launch search may take `seconds`. `barred` candidates are never run."""
         self._bench, self._seconds = bench, seconds
         self._wrong = dict(barred or {})
         self._times: dict[range, dict[Candidate, float]] = {span: {} for span in bench.spans}
@@ -241,21 +262,21 @@ class Contest:
         explored.add((ours[0], span))
         return ours[0]
 
-    def _winners(self) -> list[Timing]:
+    def _winners(self) -> list[Winner]:
         """Return the default group's winners, unless another is ahead and nowhere behind."""
         home, *rivals = (won for group in self._groups() if (won := self._best_per_span(group)))
         bar = _gain(home) * (1 - MARGIN)
         for rival in sorted((rival for rival in rivals if _gain(rival) < bar), key=_gain):
             record = list(map(self._retime, rival, self._bench.spans))
-            if all(won.us <= won.default_us for won in record):
+            if all(won.us <= won.default_us and not won.loses_eagerly for won in record):
                 return record
         record = list(map(self._retime, home, self._bench.spans))
         return [
-            won if won.us <= won.default_us else Timing(default, won.default_us, won.default_us)
+            won if won.us <= won.default_us else won.conceded(default)
             for won, default in zip(record, self._defaults.values(), strict=True)
         ]
 
-    def _best_per_span(self, group: str) -> list[Timing] | None:
+    def _best_per_span(self, group: str) -> list[Winner] | None:
         """Return the group's winner by span, or None if it is slower than the default in any."""
         if not self._within_reach(group, 1 + MARGIN):
             return None
@@ -266,7 +287,7 @@ class Contest:
             winners.append(won)
         return winners
 
-    def _final(self, group: str, span: range) -> Timing | None:
+    def _final(self, group: str, span: range) -> Winner | None:
         default, times = self._defaults[span], self._times[span]
         at_home = default.group == group
         bar = times[default] * (1 - MARGIN if at_home else 1 + MARGIN)
@@ -274,9 +295,9 @@ class Contest:
             sound = candidate.launch is None or self._passes_check(candidate, span)
             if sound and (won := self._race(candidate, span, must_gain=at_home)):
                 return won
-        return Timing(default, times[default], times[default]) if at_home else None
+        return Winner(default, times[default], times[default]) if at_home else None
 
-    def _race(self, candidate: Candidate, span: range, *, must_gain: bool) -> Timing | None:
+    def _race(self, candidate: Candidate, span: range, *, must_gain: bool) -> Winner | None:
         """Return a timing, unless the default is faster at either end or on any input form."""
         pair, won = [candidate, self._defaults[span]], None
         for form in range(min(map(self._bench.forms, pair))):
@@ -284,21 +305,22 @@ class Contest:
                 ours, theirs = self._bench.time(pair, tokens, form)
                 if loses(ours, theirs) or (won is None and must_gain and not beats(ours, theirs)):
                     return None
-                won = won or Timing(candidate, statistics.median(ours), statistics.median(theirs))
+                won = won or Winner(candidate, statistics.median(ours), statistics.median(theirs))
         return won
 
-    def _retime(self, won: Timing, span: range) -> Timing:
+    def _retime(self, won: Winner, span: range) -> Winner:
         """Time a winner again, since the samples that picked it are biased low."""
         if won.candidate == self._defaults[span]:
             return won
-        pair = self._bench.time([won.candidate, self._defaults[span]], span[-1], 0)
-        return Timing(won.candidate, *map(statistics.median, pair))
+        pair = [won.candidate, self._defaults[span]]
+        gpu = map(statistics.median, self._bench.time(pair, span[-1], 0))
+        return Winner(won.candidate, *gpu, *self._bench.host_us(pair, span[-1]))
 
 
 def _ends(span: range) -> list[int]:
     return list(dict.fromkeys((span[-1], span[0])))
 
 
-def _gain(winners: Sequence[Timing]) -> float:
+def _gain(winners: Sequence[Winner]) -> float:
     """Return the time as a share of the default's: lower is better."""
     return statistics.geometric_mean(won.us / won.default_us for won in winners)

@@ -4,6 +4,7 @@ import gc
 import weakref
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -11,9 +12,12 @@ import torch
 import triton
 
 from rocm_moe_plugin import blockscale_linear, prepare_weight, quantize, select_experts
+from rocm_moe_plugin.block.dispatch import LayerWeights, MoeWeights, run_moe
+from rocm_moe_plugin.engines.addresses import Addresses
 from rocm_moe_plugin.gemm.linear import triton_backend
 from rocm_moe_plugin.kernels import bound
 from rocm_moe_plugin.norm_quant.dispatch import run_norm_quant
+from rocm_moe_plugin.topk.problem import Routing
 from testing.emulated import emulated
 from testing.moe import Block
 from testing.oracles import random_input, random_weight
@@ -129,6 +133,26 @@ def test_weights_that_are_reloaded_or_moved_are_read_where_they_now_lie(gpu):
         assert not run(lambda: block(x))
         gc.collect()
         assert gone() is None
+
+
+@on_gfx942
+def test_an_engines_block_is_viewed_again_only_when_a_parameter_has_moved(gpu):
+    block = Block("plain", experts=2, top_k=1, hidden=128, width=128, device="cpu")
+    module, x, viewed = torch.nn.Linear(1, 1, bias=False), block.inputs(1), []
+    module.weight = torch.nn.Parameter(block.gate, requires_grad=False)
+
+    def views():
+        viewed.append(None)
+        return MoeWeights(module.weight.data, block.bias, block.routed.w13, block.routed.w2)
+
+    layer = LayerWeights(Addresses(module, lambda: block.bias), views)
+    call = partial(run_moe, "triton", x, layer, Routing(2, 1))
+    with watched(gpu) as run:
+        assert [run(call), run(call), len(viewed)] == [False, True, 3]  # two are the oracle's
+        module.weight = torch.nn.Parameter(-block.gate, requires_grad=False)
+        assert not run(call)
+        block.bias = -block.bias
+        assert not run(call)
 
 
 @on_gfx942

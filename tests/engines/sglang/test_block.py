@@ -74,7 +74,7 @@ def test_with_aiter_on_it_takes_only_the_batches_that_it_wins(load, monkeypatch)
 
 
 def test_it_races_the_winners_of_its_layers_races(load, monkeypatch):
-    from rocm_moe_plugin.engines.planner import PLANS
+    from rocm_moe_plugin.engines.plans import PLANS
 
     def speed(tokens):
         seen.append({key.partition("-")[0]: PLANS[key].at(1).backend for key in PLANS})

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rocm_moe_plugin.engines.planner import PLANS
+from rocm_moe_plugin.engines.plans import PLANS
 from rocm_moe_plugin.norm_quant import triton_backend
 from testing.machines import MI300X, MI355X
 from testing.oracles import quantized, random_input, worst_row

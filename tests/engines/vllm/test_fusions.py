@@ -3,10 +3,13 @@
 import pytest
 import torch
 
+from rocm_moe_plugin.engines.planner import alone
 from testing import oracles
 from testing.launches import launches
 from testing.machines import MI355X, write_table
+from testing.racing import set_speeds
 from testing.vllm_compiler import compile_layers
+from testing.vllm_layers import survey
 
 SHAPES = {
     "self_attn.fused_qkv_a_proj": (704, 256),
@@ -125,6 +128,30 @@ def test_fusions_match_as_often_and_no_launch_is_added(vllm, monkeypatch):
     with launches() as seen:
         torch.ops.rocm_moe.rocm_aiter_rmsnorm_fp8_group_quant_transposed(x, x[0], 1e-6, 128)
     assert seen == ["fused_rms_fp8_group_quant"]
+
+
+def test_a_range_that_is_all_vllms_compiles_to_its_own_graph(rocm, monkeypatch):
+    speeds = {"engine": lambda m: 10, "triton": lambda m: 5 if m == 1 else 20}
+    set_speeds(monkeypatch, speeds)
+    vllm = rocm(**COMPILED, max_num_batched_tokens=8, max_model_len=8)
+    from rocm_moe_plugin.engines.vllm import compile_ranges, linear_op, worker
+
+    monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 1)
+    vllm.config.compilation_config.pass_config = type(vllm.config.compilation_config.pass_config)()
+    layer = vllm.linear(k=256)
+    survey(vllm, layer)
+    worker.race(vllm.planner, alone)
+    compile_ranges.split(vllm.config)
+    ranges = [(r.start, r.end) for r in vllm.config.compilation_config.get_compile_ranges()]
+    assert ranges == [(1, 2), (3, 8)]
+
+    calls, step_now, x = [], linear_op.step_now, oracles.random_input(5, 256)
+    expected = layer(x)[0]
+    monkeypatch.setattr(linear_op, "step_now", lambda *call: calls.append(call) or step_now(*call))
+    for batches, goes_through_us in zip(ranges, (True, False), strict=True):
+        compiled, _ = compile_layers(vllm, layer, batches)
+        calls.clear()
+        assert torch.equal(compiled(x)[0], expected) and bool(calls) == goes_through_us
 
 
 def test_a_producer_that_fails_its_check_is_replaced_by_the_original_and_a_copy(

@@ -6,7 +6,7 @@ vLLM then traces the same IR norms and the same `_C` quantiser on ROCm as on CUD
 import pytest
 import torch
 
-from rocm_moe_plugin.engines.planner import PLANS
+from rocm_moe_plugin.engines.plans import PLANS
 from rocm_moe_plugin.norm_quant import triton_backend
 from testing.machines import MI300X, MI355X, write_table
 from testing.oracles import random_input, worst_row

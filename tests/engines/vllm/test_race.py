@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -104,6 +105,50 @@ def test_a_linear_is_shared_with_aiters_gemm_on_vllms_own_weight(gpu, rocm, monk
         assert vllm.aiter.calls.count("gemm_a8w8_blockscale") == calls
 
 
+def test_layers_that_lose_every_batch_are_vllms_own_again(
+    rocm, workspace, aiter_experts, monkeypatch
+):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 1, "triton": lambda tokens: 2})
+    vllm = rocm(MI300X, AITER | {"ROCM_MOE_ROUTER": "off"}, **TOKENS)
+    workspace()
+    aiter_experts()
+    linear, moe = vllm.linear(), make_experts(vllm)
+    load_experts(moe)
+    finish_start_up(vllm, linear, moe)
+    from rocm_moe_plugin.engines.vllm import linear as hook
+
+    monkeypatch.setattr(hook, "step_now", None)
+    for _ in "raced", "reloaded":
+        assert_answers(linear, 3)
+        assert linear.quant_method.fp8_linear.plan is None
+        vllm.planner.started = True
+        linear.quant_method.fp8_linear.stock.process_weights_after_loading = lambda layer: None
+        linear.quant_method.process_weights_after_loading(linear)
+    experts = moe.routed_experts.quant_method.moe_kernel.fused_experts
+    assert type(experts).__module__.startswith("vllm.") and "Aiter" in type(experts).__name__
+
+
+def test_the_baseline_is_timed_with_no_wrapper(rocm, monkeypatch):
+    set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
+    vllm = rocm(MI300X, **TOKENS)
+    from rocm_moe_plugin.engines.vllm import linear as hook
+    from rocm_moe_plugin.measure import timer
+
+    wrapped, step_now = {}, hook.step_now
+
+    def host_us(pair):
+        for [call] in pair:
+            with mock.patch.object(hook, "step_now", side_effect=step_now) as spy:
+                call()
+            wrapped[call.plan.backend] = spy.called
+        return [0.0, 0.0]
+
+    monkeypatch.setattr(timer, "host_us", host_us)
+    monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 0)
+    finish_start_up(vllm, vllm.linear())
+    assert wrapped == {"triton": True, "engine": False}
+
+
 @pytest.fixture
 def raced_router(rocm, monkeypatch):
     """Return a function that races a grouped router. `change` alters what vLLM's own returns."""
@@ -148,7 +193,8 @@ def test_the_router_changes_with_the_batch(env, rival, raced_router, monkeypatch
     ids=["one more factor", "one expert remapped"],
 )
 def test_a_router_that_vllm_computes_otherwise_stays_with_it(change, raced_router):
-    _, entry = raced_router(NO_AITER, "engine", change)
+    router, entry = raced_router(NO_AITER, "engine", change)
+    assert router._compute_routing.__func__ is type(router)._compute_routing.__wrapped__
     assert entry.backend == "engine" and "triton differs from vLLM" in said(entry)
 
 

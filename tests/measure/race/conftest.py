@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rocm_moe_plugin.engines import planner as planning
+from rocm_moe_plugin.engines.plans import PLANS, step_now
 from rocm_moe_plugin.formats.block_fp8 import BlockScaleWeight
 from rocm_moe_plugin.gemm.linear import torch_backend, triton_backend
 from rocm_moe_plugin.gemm.linear.dispatch import run_linear
@@ -53,17 +54,16 @@ class Server:
         return self
 
     def _serve(self, key, data, x, x_scale):
-        plan = planning.PLANS[key]
-        backend = plan.at(len(x), x_scale is not None).backend
+        plan, backend = PLANS[key], step_now(key, len(x), x_scale is not None).backend
         layout = self.stored_as if backend == ENGINE else plan.layout
         weight = BlockScaleWeight(data, torch.ones(len(data) // 128, x.shape[1] // 128), layout)
         if backend == ENGINE:
             return self.engine_result(run_linear("torch", x, x_scale, weight, None, torch.bfloat16))
         return run_linear(backend, x, x_scale, weight, None, torch.bfloat16)
 
-    def runs(self, quantized=False):
+    def runs(self, quantized=False, eager=False):
         """The first shape's backends, as [(largest batch, backend), ...]."""
-        plan = planning.PLANS[self.decisions[self.shapes[0]].key]
+        plan = PLANS[self.decisions[self.shapes[0]].key].in_mode(eager=eager)
         return [(m[-1], step.backend) for m, step in plan.spans(self.max_tokens, quantized)]
 
     @property

@@ -13,7 +13,8 @@ from triton.backends.amd.compiler import HIPBackend
 from rocm_moe_plugin.block.case import TimedMoe
 from rocm_moe_plugin.block.operator import MOE
 from rocm_moe_plugin.block.problem import MoeProblem
-from rocm_moe_plugin.engines.planner import PLANS, Planner
+from rocm_moe_plugin.engines.planner import Planner
+from rocm_moe_plugin.engines.plans import PLANS
 from rocm_moe_plugin.experts import torch_backend, triton_backend
 from rocm_moe_plugin.experts.case import sample_weights
 from rocm_moe_plugin.experts.operator import EXPERTS

@@ -2,13 +2,17 @@
 
 import functools
 import json
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from rocm_moe_plugin.engines.planner import StrictModeError
+from rocm_moe_plugin.engines.plans import follow_captures, step_now
 from rocm_moe_plugin.gemm.linear import torch_backend, triton_backend
-from rocm_moe_plugin.measure.race import heats
+from rocm_moe_plugin.measure import timer
+from rocm_moe_plugin.measure.race import heats, race
 from testing.machines import MI300X, MI355X, write_table
 from testing.racing import set_speeds
 
@@ -36,6 +40,8 @@ def test_each_range_goes_to_its_winner_and_the_report_has_both_times(server, mon
         "us": 5.0,
         "default": "engine",
         "default_us": 10.0,
+        "host_us": None,
+        "default_host_us": None,
     }
 
 
@@ -61,36 +67,65 @@ def test_a_winner_must_not_lose_at_the_short_end_of_its_range(server, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("gpu", "host", "winners"),
+    ("gpu", "host", "captured", "eager"),
     [
-        (80.0, 20.0, [(1024, "triton")]),
-        (80.0, 50.0, [(512, "triton"), (1024, "engine")]),
-        (100.0, 5.0, [(512, "engine"), (1024, "triton")]),
-        (105.0, 5.0, [(1024, "engine")]),
+        (80, 200, "triton", "triton"),
+        (80, 220, "triton", "engine"),
+        (80, 207, "triton", "triton"),
+        (100, 100, "engine", "triton"),
+        (100, 190, "engine", "engine"),
+        (104, 100, "engine", "triton"),
+        (104, 179, "engine", "engine"),
+        (115, 10, "engine", "engine"),
     ],
-    ids=["as quick to launch", "launching costs the gain", "only quicker to launch", "GPU loses"],
+    ids=[
+        *("faster GPU", "slower host", "a loss too small to matter", "faster host"),
+        *("host within its noise", "a little for much", "a little for little", "too much"),
+    ],
 )
-def test_the_hosts_time_counts_where_no_graph_is_replayed(server, monkeypatch, gpu, host, winners):
-    speeds = {"engine": lambda m: 100.0, "triton": lambda m: gpu}
-    set_speeds(monkeypatch, speeds | {("engine", "host"): 20.0, ("triton", "host"): host})
-    started = server(max_tokens=1024).start()
-    assert started.runs() == winners
-    for swap in started.entry.swaps:
-        assert (swap.us, swap.default_us) == ((gpu + host, 120) if swap.first > 512 else (gpu, 100))
-
-
-@pytest.mark.parametrize(
-    ("gpu", "saved", "winner"),
-    [(104.0, 200.0, "triton"), (104.0, 20.0, "engine"), (108.0, 200.0, "engine")],
-    ids=["a little for much", "a little for little", "too much"],
-)
-def test_a_prefill_trades_gpu_time_only_for_far_more_of_the_hosts(
-    server, monkeypatch, gpu, saved, winner
+def test_captured_calls_go_by_the_gpu_and_eager_ones_lose_on_neither_side(
+    server, monkeypatch, gpu, host, captured, eager
 ):
-    speeds = {"engine": lambda m: 100.0, "triton": lambda m: gpu, ("engine", "host"): saved}
-    set_speeds(monkeypatch, speeds)
-    runs = server(max_tokens=1024).start().runs()
-    assert (runs[0][1], runs[-1]) == ("engine", (1024, winner))
+    speeds = {"engine": lambda m: 100.0, "triton": lambda m: float(gpu)}
+    timed = set_speeds(monkeypatch, speeds | {("engine", "host"): 200, ("triton", "host"): host})
+    for _ in "raced", "remembered":
+        timed.clear()
+        started = server().start()
+        assert (started.runs(), started.runs(eager=True)) == ([(64, captured)], [(64, eager)])
+    assert not timed
+    [entry] = started.planner.report.as_json()["entries"]
+    assert [entry[name][0]["backend"] for name in ("batches", "eager_batches")] == [captured, eager]
+    for swap in entry["swaps"] + entry["eager_swaps"]:
+        times = [swap[name] for name in ("us", "default_us", "host_us", "default_host_us")]
+        assert times == [gpu, 100, host, 200]
+    both = f"at M=1-64 (at 64: GPU {gpu} vs 100 us, host {host} vs 200 us)"
+    assert (both in started.planner.report.text()) == (eager == "triton")
+
+
+def test_a_call_goes_by_whether_it_is_captured_or_warms_up_for_that(server, monkeypatch):
+    set_speeds(monkeypatch, FAST_DECODE | {("engine", "host"): 20, ("triton", "host"): 30})
+    key = server().start().decisions[128, 256].key
+
+    class Group:
+        @contextmanager
+        def graph_capture(self, stream):
+            yield stream
+
+    follow_captures(group := Group())
+    with group.graph_capture(stream=7) as context:
+        assert (context, step_now(key, 1).backend) == (7, "triton")
+    assert step_now(key, 1).backend == "engine"
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert [step_now(key, m).backend for m in (1, 64)] == ["triton", "engine"]
+
+
+def test_a_batch_too_large_for_both_sides_at_once_is_timed_in_turns(server, monkeypatch):
+    monkeypatch.setattr(race, "SIDE_BY_SIDE_BYTES", 2 * 16 * 4 * (128 + 256))
+    set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: 9.0})
+    paper, sizes = timer.cold_timer(None), set()
+    paper.in_turns = lambda pair, release: sizes.add(pair[0][0].tokens) or paper(pair)
+    assert server().start().runs() == [(64, "triton")] and sizes == {17, 32, 33, 64}
 
 
 def test_each_form_of_input_has_its_own_winners(server, monkeypatch):
@@ -213,7 +248,7 @@ def test_a_kernel_far_behind_is_not_compiled_for_longer_batches(server, monkeypa
 def test_batches_past_the_memory_limit_go_only_to_a_winner_by_20_percent(
     server, monkeypatch, kernel, us, beyond
 ):
-    monkeypatch.setattr("rocm_moe_plugin.measure.race.race.MAX_BATCH_BYTES", 32 * 4 * (128 + 256))
+    monkeypatch.setattr(race.Race, "fits", lambda _, tokens: tokens <= 32)
     timed = set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: us})
     runs = server(kernel=kernel).start().runs()
     assert (runs[0][1], runs[-1]) == ("triton", (64, beyond))
@@ -221,7 +256,7 @@ def test_batches_past_the_memory_limit_go_only_to_a_winner_by_20_percent(
 
 
 def test_the_report_names_the_batches_that_are_ours_with_no_race(server, monkeypatch):
-    monkeypatch.setattr("rocm_moe_plugin.measure.race.race.MAX_BATCH_BYTES", 32 * 4 * (128 + 256))
+    monkeypatch.setattr(race.Race, "fits", lambda _, tokens: tokens <= 32)
     set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: 5.0 if m > 8 else 11.0})
     started = server().start()
     assert "triton also takes M=33-64 on FP8 input, too large to race" in started.entry.notes[-1]

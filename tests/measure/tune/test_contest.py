@@ -20,7 +20,7 @@ class Paper:
     def __init__(self, us, entrants=(OURS,), order=None, wrong=lambda candidate, m: False):
         self.us, self._entrants, self.wrong = us, list(entrants), wrong
         self.order = order or entrants
-        self.ran = []
+        self.ran, self.host = [], {}
 
     def entrants(self):
         return self._entrants
@@ -46,6 +46,9 @@ class Paper:
 
     def forms(self, candidate):
         return 2
+
+    def host_us(self, candidates, tokens):
+        return [self.host.get(candidate.backend, 0.0) for candidate in candidates]
 
     def time(self, candidates, tokens, form):
         self.ran += candidates
@@ -199,3 +202,13 @@ def test_out_of_time_the_backends_are_still_compared_and_the_search_is_marked_un
     assert [won.candidate for won in result.winners] == [ENGINE] * 2
     bench = Paper(by_launch({2: 5}))
     assert not Contest(bench, -1).run().complete and set(bench.ran) == {OURS}
+
+
+def test_a_winner_that_costs_the_host_more_takes_only_captured_calls():
+    default = Candidate("engine", "plain")
+    bench = Paper(lambda c, m, form: 10.0 if c == default else 5.0, entrants=(default, OURS))
+    for host, eager in (20.0, OURS), (40.0, default):
+        bench.host = {"engine": 20.0, "triton": host}
+        result = Contest(bench, 0).run()
+        assert {won.candidate for won in result.winners} == {OURS}
+        assert {won.candidate for won in result.eager_winners} == {eager}
