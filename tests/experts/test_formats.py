@@ -13,6 +13,7 @@ from rocm_moe_plugin.formats.spec import FORMATS
 from rocm_moe_plugin.planning.selection import Host
 from testing.formats import FOUR_BIT, FP8, GELU, GELU_TANH, GPT_OSS, RELU2, Layer, make_weight
 from testing.machines import AMD, MI300X
+from testing.moe import Block
 from testing.oracles import DEVICE
 
 SITU = Activation("situ", beta=1.5, linear_beta=2)
@@ -118,6 +119,19 @@ def test_a_hand_built_weight_whose_scales_do_not_fit_is_refused(kind):
     layer.w2 = dataclasses.replace(layer.w2, scale=layer.w2.scale[:3])
     with pytest.raises(ValueError, match=r"w2.scale must have shape \(4, .*got \(3, "):
         layer(*layer.inputs(1))
+
+
+@pytest.mark.parametrize("tokens", [1, 17], ids=["GEMV", "tiles"])
+def test_gate_and_up_may_have_a_global_scale_each(tokens):
+    block = Block("nvfp4", experts=3, width=48, activation=Activation(limit=1))
+    layer, ratio = block.routed, torch.tensor([1, 3], device=DEVICE)
+    layer.w13 = dataclasses.replace(layer.w13, global_scale=layer.w13.global_scale[:, None] * ratio)
+    layer._w13[:, 48:] *= 3
+    block.check(tokens)
+    block.check(tokens, backend="torch")
+    layer.w2 = dataclasses.replace(layer.w2, global_scale=layer.w13.global_scale)
+    with pytest.raises(ValueError, match="w2 has no gate and up rows"):
+        block.check(tokens)
 
 
 def test_16_bit_weights_must_have_the_type_of_x():

@@ -53,6 +53,7 @@ class Row:
     repacks: bool = False
     aiter_archs: tuple[str, ...] = ()  # on which aiter has a kernel for what it repacks
     archs: tuple[str, ...] = ()  # the only AMD GPUs on which it loads them, if not all
+    built_alone: bool = False  # `standalone` builds its runner, for `tune`
     pads_rows: bool = False  # under SGLANG_MOE_PADDING, with columns that are not part of K
     needs_1_0: bool = False  # older releases lack the seams, or do not mark what they shuffle
 
@@ -139,6 +140,7 @@ TABLE = (
         quant_methods=(*_FP8_METHODS, "mxfp8"),
         readers=dict.fromkeys(_FP8_CLASSES, _block_fp8),
         aiter_methods=("fp8", "mxfp8"),
+        built_alone=True,
         tuning_dtype="fp8_w8a8",
     ),
     Row(
@@ -146,6 +148,7 @@ TABLE = (
         quant_methods=_FP8_METHODS,
         readers=dict.fromkeys(_FP8_CLASSES, _unblocked_fp8),
         aiter_methods=_FP8_METHODS,
+        built_alone=True,
         tuning_dtype="fp8_w8a8",
     ),
     Row(
@@ -179,6 +182,7 @@ TABLE = (
         quant_methods=("compressed-tensors", *GPTQ_METHODS),
         readers={"CompressedTensorsWNA16TritonMoE": _int4, "MoeWNA16Method": _gptq_or_awq},
         tuning_dtype="int4_w4a16",
+        built_alone=True,
     ),
     Row(
         formats=[MXFP4],
