@@ -72,7 +72,9 @@ def model_config(family, size=TINY, quantization=FP8):
         "tie_word_embeddings": False,
         "bos_token_id": 0,
         "eos_token_id": 1,
-    } | ({"quantization_config": quantization} if quantization else {})
+    } | (
+        {} if quantization == expert_formats.UNQUANTIZED else {"quantization_config": quantization}
+    )
     if quantization == expert_formats.AWQ:  # as AutoAWQ writes them, and as SGLang demands
         common |= {"torch_dtype": "float16"}
     if family == "gpt-oss":

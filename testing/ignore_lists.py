@@ -77,7 +77,7 @@ def listed_schemes(config, engine):
     titles = {name: "block FP8" for names in shard.linears.values() for name in names}
     titles |= {name: str(shape.format) for shape, names in shard.experts.items() for name in names}
     titles |= {name: title for (_, title), names in shard.unserved.items() for name in names}
-    kinds = {"block FP8": "block", "not quantised": "none"}
+    kinds = {"block FP8": "block", "not quantised": "none", "16-bit": "none"}
     return {local_name(name): kinds.get(title, "other") for name, title in titles.items()}
 
 

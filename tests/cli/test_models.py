@@ -5,6 +5,8 @@ import json
 import pytest
 
 from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
+from testing.checkpoints import FP8
+from testing.expert_formats import INT4
 
 QUARK = {"quant_method": "quark"}
 NEMOTRON = {
@@ -13,27 +15,53 @@ NEMOTRON = {
     "hybrid_override_pattern": "ME*E",
     "mlp_hidden_act": "relu2",
     "moe_shared_expert_intermediate_size": 640,
+    "hidden_size": 512,
+    "num_attention_heads": 8,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 384,
+    "quantization_config": FP8,
 }
+GEMMA = {
+    "architectures": ["Gemma4ForConditionalGeneration"],
+    "quantization_config": INT4,
+    "text_config": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 3,
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_attention_heads": 16,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "kind", "width", "layers"),
+    [(NEMOTRON, "relu2", 384, ["1", "3"]), (GEMMA, "gelu_tanh", 704, ["0", "1", "2"])],
+    ids=["Nemotron-H", "Gemma 4"],
+)
+def test_families_with_other_activations(config, kind, width, layers, rocm_moe, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    entries = rocm_moe("explain", ".", "--engine=vllm", "--device=mi250", "--json").json["entries"]
+    (experts,) = (entry for entry in entries if entry["operator"] == "experts")
+    assert (experts["problem"]["activation"]["kind"], experts["problem"]["width"]) == (kind, width)
+    assert [name.split(".")[2] for name in experts["layers"]] == layers
+    assert "the plugin" not in experts["passed_over"]
 
 
 @pytest.mark.parametrize("command", ["explain", "check", "tune -o out.json"])
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        (NEMOTRON, "NemotronHForCausalLM"),
-        (NEMOTRON | {"architectures": None}, "nemotron_h"),
+        ({"architectures": None, "model_type": "jamba"}, "jamba"),
         ({"architectures": ["DeepseekV41ForCausalLM"]}, "DeepseekV41ForCausalLM"),
         ({"architectures": ["NewForCausalLM"], "model_type": "deepseek_v3"}, "NewForCausalLM"),
         (
             {"architectures": ["NewVL"], "text_config": BUILTIN_MODELS["deepseek-v3"]},
             "NewVL",
-        ),
-        (
-            {
-                "architectures": ["Gemma4ForConditionalGeneration"],
-                "text_config": {"model_type": "gemma4_text", "top_k_experts": 8},
-            },
-            "Gemma4ForConditionalGeneration",
         ),
     ],
 )
@@ -89,4 +117,8 @@ def test_the_command_reads_the_list_as_its_engine_does(engine, layers, rocm_moe,
     entries = rocm_moe("explain", ".", "--engine", engine, "--device=mi250", "--json").json[
         "entries"
     ]
-    assert [len(e["layers"]) for e in entries if e["operator"] == "experts"] == [layers]
+    assert [
+        len(e["layers"])
+        for e in entries
+        if e["operator"] == "experts" and e["problem"]["format"] == "fp8_block"
+    ] == [layers]

@@ -28,7 +28,7 @@ def schemes(shard):
     titles = {name: FP8 for layers in shard.linears.values() for name in layers}
     titles |= {name: str(shape.format) for shape, names in shard.experts.items() for name in names}
     titles |= {name: kind for (_, kind), names in shard.unserved.items() for name in names}
-    return [titles[f"model.layers.{name}"] for name in WATCHED]
+    return [titles[f"model.layers.{name}"].replace("16-bit", NONE) for name in WATCHED]
 
 
 def read(declared, engine="vllm"):
@@ -158,16 +158,25 @@ def test_a_fused_weight_that_is_quantised_in_part_is_refused(declared, fused, en
         (compressed(group(type="float")), "MXFP4"),
         (compressed(group(type="FLOAT", strategy="GROUP")), "MXFP4"),  # its library takes any case
         (compressed(group(type="float", strategy="tensor_group", group_size=16)), "NVFP4"),
+        (compressed(group(symmetric=False)), "INT4 (groups of 32, zero points)"),
+        (
+            {"quant_method": "awq", "q_group_size": 64, "w_bit": 4},
+            "INT4 (groups of 64, zero points)",
+        ),
+        ({"quant_method": "gptq", "group_size": 128}, "INT4 (groups of 128)"),
+        ({"quant_method": "auto-round", "group_size": 32}, INT4),
+        (fp8(weight_block_size=None, activation_scheme="static"), "per-tensor FP8"),
+        ({"quant_method": "mxfp8"}, "MXFP8"),
+        (None, "16-bit"),
     ],
 )
-def test_four_bit_schemes_that_are_served(declared, title):
+def test_schemes_that_are_served(declared, title):
     assert [str(shape.format) for shape in read(declared).experts] == [title]
 
 
 @pytest.mark.parametrize(
     ("declared", "reason"),
     [
-        (compressed(group(symmetric=False)), "INT4 with zero points"),
         (compressed(group(actorder="group")), "INT4 with activation order"),
         (compressed(group(group_size=16)), "INT4 in groups of 16"),
         (compressed(group(strategy="channel", group_size=-1)), "per-channel INT4"),
@@ -176,9 +185,15 @@ def test_four_bit_schemes_that_are_served(declared, title):
         (compressed(fp8_group(inputs={})), "FP8 with 16-bit inputs"),
         (compressed(fp8_group(inputs={"dynamic": False})), "FP8 with static input scales"),
         (fp8(weight_block_size=[1, 32]), "FP8 in blocks of [1, 32]"),
-        (fp8(weight_block_size=None), "per-tensor FP8"),
         (quark({"weight": {"dtype": "uint4"}}), "UINT4 in Quark's layout"),
-        ({"quant_method": "awq"}, "quantised by awq"),
+        ({"quant_method": "awq", "version": "GEMV"}, "in AWQ's gemv layout"),
+        (
+            {"quant_method": "gptq", "group_size": 128, "desc_act": True},
+            "GPTQ with activation order",
+        ),
+        ({"quant_method": "gptq", "group_size": 128, "sym": False}, "GPTQ with zero points"),
+        ({"quant_method": "auto-round", "bits": 2}, "INT2"),
+        ({"quant_method": "gguf"}, "quantised by gguf"),
     ],
 )
 def test_other_schemes_are_left_to_the_engine_by_name(declared, reason):

@@ -154,9 +154,9 @@ def test_the_activation_is_read(fields, activation):
 
 
 def test_an_activation_that_we_lack_is_left_to_the_engine():
-    shard = deepseek(hidden_act="gelu")
+    shard = deepseek(hidden_act="mish")
     assert not shard.experts
-    assert list(shard.unserved) == [("experts", "block FP8 with the activation 'gelu'")]
+    assert list(shard.unserved) == [("experts", "block FP8 with the activation 'mish'")]
 
 
 def test_gated_and_linear_attention():

@@ -261,7 +261,7 @@ def _shape(layer: Any, format: WeightFormat, projections: int) -> tuple[int, ...
         for gemm in GEMMS:
             try:
                 (weight := expert_formats.weight(layer, gemm, format, layout)).check(gemm)
-            except (TypeError, ValueError) as error:
+            except (RuntimeError, TypeError, ValueError) as error:
                 raise NotServedError(f"SGLang does not store them as {format}: {error}") from None
             if expert_formats.marked_layout(layer, gemm) != layout:
                 raise NotServedError(f"SGLang has not laid them out as {layout}")

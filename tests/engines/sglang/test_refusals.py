@@ -199,12 +199,10 @@ def test_the_flag_that_the_report_names_lets_us_route(start, acts_on, load_confi
 @pytest.mark.parametrize(
     ("quantization", "reason"),
     [
-        (None, "their weights are not quantised"),
-        (FP8 | {"weight_block_size": None}, "one scale for each tensor"),
-        (FP8 | {"weight_block_size": None, "activation_scheme": "static"}, "static scales"),
+        (FP8 | {"weight_block_size": None}, "does not store them as per-tensor FP8"),  # [E, 2]
         (FP8 | {"weight_block_size": [16, 16]}, "their scale blocks are 16x16"),
     ],
-    ids=["bf16", "per tensor", "static", "small blocks"],
+    ids=["not requantised", "small blocks"],
 )
 def test_experts_in_another_format(quantization, reason, start, load_config, monkeypatch):
     from sglang.srt.layers.quantization import fp8

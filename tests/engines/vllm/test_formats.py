@@ -278,7 +278,16 @@ def test_where_vllm_has_no_kernel_a_refusal_gives_both_reasons(build):
         build(formats.GPT_OSS_MXFP4, MI250X, enable_lora=True)
 
 
-@pytest.mark.parametrize("name", ["INT4", "AWQ", "ASYMMETRIC_INT4", "UNQUANTIZED"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "INT4",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("AWQ", "ASYMMETRIC_INT4", "UNQUANTIZED")
+        ),
+    ],
+)
 def test_it_races_vllms_tuned_kernel_on_the_same_weights(name, build, monkeypatch):
     """vLLM's own Triton GEMM runs, in the interpreter, which has no bf16."""
     set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
@@ -300,7 +309,7 @@ def test_it_races_vllms_tuned_kernel_on_the_same_weights(name, build, monkeypatc
     monkeypatch.setattr(triton_moe, "moe_align_block_size", aligned)
     monkeypatch.setattr(fused_moe, "moe_align_block_size", aligned)
     monkeypatch.setattr(stock, "activation", silu_and_mul)
-    monkeypatch.setattr(stock, "moe_sum", lambda _, picks, out: out.copy_(picks.sum(1)))
+    monkeypatch.setattr(stock, "moe_sum", lambda _, picks, out, *ids: out.copy_(picks.sum(1)))
     served = build(quantization, env=NO_AITER | {"ROCM_MOE_STRICT": "1"}, dtype="float16").load()
     assert served.entry.backend == "engine"
     enter(install.planner, "experts", served.routed)
