@@ -186,7 +186,8 @@ def test_16_bit_experts_load_128_bits_at_a_time_and_decode_bypasses_the_lds(arch
         a_load = 16 * settings["num_warps"] * TARGETS[arch].wave_size
         assert kernel["loads_of_128_bits"] * a_load >= weight, kernel
         if TARGETS[arch].is_cdna and kernel["m"] <= 16:
-            assert kernel["lds"] < weight and kernel["non_temporal"], kernel
+            assert kernel["lds"] < weight, kernel
+            assert kernel["non_temporal"] or arch not in ARCHS, kernel  # gfx90a has no such hint
 
 
 def test_split_k_stores_are_waited_for_then_released_and_acquired(arch):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...experts.problem import ExpertsProblem
@@ -91,7 +92,7 @@ def _tensor_fp8(weight: Any, inputs: Any) -> WeightFormat | None:
     return TENSOR_FP8 if weight == kFp8StaticTensorSym else None
 
 
-def _nvfp4(method: Any, config: Any) -> Stored:
+def _modelopt_nvfp4(method: Any, config: Any) -> Stored:
     return Stored(NVFP4, 16 if compat.read(method, "use_a16") else 4)
 
 
@@ -104,9 +105,9 @@ def _quark_mxfp4(method: Any, config: Any) -> Stored | None:
     return Stored(MXFP4, input_bits) if method.weight_dtype == "mxfp4" else None
 
 
-def _compressed_mxfp4(method: Any, config: Any) -> Stored:
+def _compressed_fp4(spec: WeightFormat, method: Any, config: Any) -> Stored:
     inputs = [scheme["input_activations"] for scheme in config.target_scheme_map.values()]
-    return Stored(MXFP4, min((args.num_bits for args in inputs if args), default=16))
+    return Stored(spec, min((args.num_bits for args in inputs if args), default=16))
 
 
 def _compressed_int4(method: Any, config: Any) -> Stored | str | None:
@@ -199,7 +200,7 @@ TABLE = (
             "Mxfp4MoEMethod": _mxfp4,
             "PackedMxfp4MoEMethod": _mxfp4,
             "CompressedTensorsW4A8Mxfp4MoEMethod": _mxfp4,
-            "CompressedTensorsW4A4Mxfp4MoEMethod": _compressed_mxfp4,
+            "CompressedTensorsW4A4Mxfp4MoEMethod": partial(_compressed_fp4, MXFP4),
             "QuarkOCP_MX_MoEMethod": _quark_mxfp4,
         },
         triton="vLLM's Triton or emulation kernel",
@@ -212,8 +213,8 @@ TABLE = (
         formats=[NVFP4],
         quant_methods=(*_FP8_METHODS, "modelopt"),
         readers={
-            "CompressedTensorsW4A4Nvfp4MoEMethod": _nvfp4,
-            "ModelOptNvFp4FusedMoE": _nvfp4,
+            "CompressedTensorsW4A4Nvfp4MoEMethod": partial(_compressed_fp4, NVFP4),
+            "ModelOptNvFp4FusedMoE": _modelopt_nvfp4,
             "QuarkNvfp4MoEMethod": lambda method, config: Stored(NVFP4, 4),
         },
         triton="Nvfp4QuantizationEmulationTritonExperts",

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from testing import expert_formats
 from testing.checkpoints import TINY
 from testing.launches import triton_launches
 from testing.machines import MI300X
@@ -21,10 +22,12 @@ STACKED = replace(TINY, experts=256, top_k=2, width=128)  # SGLang stacks the sh
 
 @pytest.fixture
 def load(start, checkpoint):
-    def run(family, size=None, tokens=4, options=None, **how):
+    def run(family, size=None, tokens=4, options=None, quantization=None, **how):
         options = {"chunked_prefill_size": tokens} | (options or {})
         engine = start("router", "experts", "block", options=options, **how)
-        model = engine.load(checkpoint(family, size=size or SIZES[family]))
+        model = engine.load(
+            checkpoint(family, size=size or SIZES[family], quantization=quantization)
+        )
         return engine, model.get_submodule(BLOCKS[family])
 
     return run
@@ -42,6 +45,17 @@ def test_it_gives_the_unfused_modules_result(family, load):
     unfused = load(family, ROCM_MOE_BLOCK="off")[1](x.clone())
     engine, module = load(family, compare=True)
     assert engine.entry(BLOCKS[family]).backend == "triton"
+    assert worst_row(module(x.clone()), unfused) < REQUANTIZED_ERROR
+    assert "gate_logits" in launched(module, x)
+
+
+@pytest.mark.parametrize("name", ["AWQ", "UNQUANTIZED", "TENSOR_FP8", "NVFP4"])
+def test_it_takes_experts_in_other_formats(name, load, loaders_gpu_ops):
+    how = {"quantization": getattr(expert_formats, name)}
+    engine, module = load("granite", ROCM_MOE_BLOCK="off", **how)
+    x = random_input(2, 256, dtype=engine.runner.model_config.dtype)
+    unfused, (engine, module) = module(x.clone()), load("granite", **how)
+    assert engine.entry(BLOCKS["granite"]).backend == "triton", engine.why(BLOCKS["granite"])
     assert worst_row(module(x.clone()), unfused) < REQUANTIZED_ERROR
     assert "gate_logits" in launched(module, x)
 

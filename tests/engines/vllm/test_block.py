@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rocm_moe_plugin.cli.bench.dummy_weights import randomize
 from rocm_moe_plugin.engines.planner import alone
+from testing import expert_formats
 from testing.checkpoints import COMPRESSED_TENSORS, TINY, model_config
 from testing.launches import triton_launches
 from testing.machines import MI300X
@@ -42,7 +44,14 @@ def build(vllm, family):
     classes = dict(zip(MODELS, (*classes, granitemoe.GraniteMoeMoE), strict=True))
     sizes = (SIZE.experts, SIZE.top_k, SIZE.hidden, SIZE.width) if family == "granite" else (hf,)
     module = classes[family](*sizes, prefix=NAME, **options)
-    load_experts(module.experts)
+    if (
+        hasattr(routed := module.experts.routed_experts, "w2_weight_scale_inv")
+        or family != "granite"
+    ):
+        load_experts(module.experts)
+    else:
+        randomize(routed)  # as `bench --dummy` does
+        routed.quant_method.process_weights_after_loading(routed)
     module.gate.weight.normal_(0, 0.1)
     if family != "granite":
         module.experts.router.e_score_correction_bias.normal_(0, 0.1)
@@ -106,6 +115,19 @@ def test_four_launches_give_the_unfused_modules_result(family, parallel, start):
     with triton_launches() as launched:
         forward(x)
     assert len(launched) == 4, launched
+
+
+@pytest.mark.parametrize("name", ["AWQ", "UNQUANTIZED", "MXFP8", "NVFP4"])
+def test_it_takes_experts_in_other_formats(name, start):
+    declared = {"quantization_config": getattr(expert_formats, name) or None}
+    forward, [block], entry = start("granite", changes=declared)
+    x = random_input(2, 256)
+    unfused = forward(x)
+    block.attach()
+    with triton_launches() as launched:
+        fused = forward(x)
+    assert entry.backend == "triton" and len(launched) == 4, launched
+    assert unfused.any() and worst_row(fused, unfused) < ROUNDING
 
 
 EIGHT_GROUPS = {"n_routed_experts": 32, "n_group": 8, "topk_group": 4}

@@ -85,6 +85,8 @@ class Served:
 @pytest.fixture
 def build(rocm, workspace, tmp_path, monkeypatch):
     def run(quantization, gpu=MI300X, env=NO_AITER, size=SIZE, declared=None, **options):
+        if quantization in (formats.AUTO_ROUND, formats.ASYMMETRIC_INT4, formats.QUARK_MXFP8):
+            skip_before((0, 36), "may not load such a checkpoint on ROCm")
         family = "gpt-oss" if quantization is formats.GPT_OSS_MXFP4 else "qwen"
         if not (folder := tmp_path / "checkpoint").exists():
             write_checkpoint(folder, family, size, quantization)
@@ -225,6 +227,7 @@ def test_two_ranks_add_up_to_the_whole(quantization, width, ep, shape, build):
 def test_beside_aiter_ours_read_its_shuffled_and_padded_bytes(name, width, build, monkeypatch):
     from rocm_moe_plugin.engines.planner import PLANS
 
+    skip_before((0, 36), "may not pad for aiter")
     set_speeds(monkeypatch, {})
     served = build(getattr(formats, name), MI300X, AITER, replace(SIZE, width=width)).load()
     key, call = served.routed.moe_config.rocm_moe_decision.key, inputs()
