@@ -125,9 +125,9 @@ def test_it_takes_experts_in_other_formats(name, start):
     unfused = forward(x)
     block.attach()
     with triton_launches() as launched:
-        fused = forward(x)
+        forward(x)
     assert entry.backend == "triton" and len(launched) == 4, launched
-    assert unfused.any() and worst_row(fused, unfused) < ROUNDING
+    assert unfused.any() and worst_row(forward(x), unfused) < ROUNDING
 
 
 EIGHT_GROUPS = {"n_routed_experts": 32, "n_group": 8, "topk_group": 4}

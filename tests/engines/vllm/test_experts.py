@@ -88,7 +88,7 @@ def test_a_tuned_engine_kernel_is_left_alone(rocm, monkeypatch):
 @pytest.mark.parametrize(
     ("engine", "layer", "reason"),
     [
-        ({}, {"activation": "gelu_no_mul"}, "this gelu_no_mul activation"),
+        ({}, {"activation": "swiglustep"}, "this swiglustep activation"),
         ({}, {"swiglu_alpha": 1.5}, "this silu activation"),
         ({"enable_lora": True}, {}, "LoRA"),
         ({"moe_backend": "triton"}, {}, "--moe-backend triton"),
