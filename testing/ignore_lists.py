@@ -71,7 +71,7 @@ def listed_schemes(config, engine):
     try:
         shard = shard_of(Config("test", config, engine=engine))
     except InputError as error:
-        if "are not quantised alike" not in str(error):
+        if not any(said in str(error) for said in ("quantised alike", "name a projection")):
             raise
         return REFUSED
     titles = {name: "block FP8" for names in shard.linears.values() for name in names}

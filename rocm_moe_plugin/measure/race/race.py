@@ -9,9 +9,9 @@ from typing import Any
 
 from ...planning.operator import Operator
 from ...planning.selection import ANY_SIZE, ENGINE, REFERENCE, EngineKernel, Plan, Step
-from ...planning.tuning import Measurement, Tuning, primary_backend
+from ...planning.tuning import Measurement, TimedStep, Tuning, primary_backend
 from ...runtime.device import Device
-from ..verdict import DECISIVE
+from ..verdict import DECISIVE, MARGIN
 
 # A race takes under 1 GiB. Small batches are timed side by side, and their memory stays with the
 # graphs. Beside it, the 384 MiB that evict the cache take turns with a contender's self-check.
@@ -104,20 +104,24 @@ class Race:
         if not (self.plan.contenders or barred):
             return self.plan
         captured, eager = (
-            self.in_mode(eager=eager)._outcome(in_mode(results, eager=eager), barred)
+            self.in_mode(eager=eager)._outcome(results, barred, eager=eager)
             for eager in (False, True)
         )
         plan = captured.with_eager(eager)
         return replace(plan, backend=primary_backend(plan.backends))
 
-    def _outcome(self, results: Results, barred: Collection[str]) -> Plan:
-        steps, *fp8_steps = (self._steps(result, barred) for result in results)
+    def _outcome(self, results: Results, barred: Collection[str], *, eager: bool) -> Plan:
+        steps, *fp8_steps = (
+            self._steps(result, barred, eager=eager) for result in in_mode(results, eager=eager)
+        )
         return replace(self.plan, steps=steps, fp8_steps=next(iter(fp8_steps), ()), contenders=())
 
-    def _steps(self, result: Measurement | None, barred: Collection[str]) -> tuple[Step, ...]:
+    def _steps(
+        self, result: Measurement | None, barred: Collection[str], *, eager: bool
+    ) -> tuple[Step, ...]:
         winners = [(sizes, step.backend) for sizes, step in result.spans()] if result else []
         raced = result.steps[-1].tokens if result else 0
-        winners.append((range(raced + 1, ANY_SIZE + 1), self._beyond(result)))
+        winners.append((range(raced + 1, ANY_SIZE + 1), self._beyond(result, eager=eager)))
         last_resort = ENGINE if self.engine_can_run else REFERENCE
         steps = [
             Step(own[-1], last_resort) if step.backend in barred else step._replace(tokens=own[-1])
@@ -130,16 +134,26 @@ class Race:
     def _plan_for(self, winner: str, barred: Collection[str]) -> Plan:
         return self.plan_on(self.baseline if winner in barred else winner)
 
-    def _beyond(self, result: Measurement | None) -> str:
+    def _beyond(self, result: Measurement | None, *, eager: bool) -> str:
         """Return the backend for the batches past those that have a result."""
         if self.pending(result):
             return self.baseline
         if result is None:
             return self.plan.backend  # no race can run at all
         last = result.steps[-1]
-        is_decisive = last.us <= last.default_us * (1 - DECISIVE)
-        goes_on = is_decisive or last.tokens >= self.problem.max_tokens
+        goes_on = _is_decisive(last, eager=eager) or last.tokens >= self.problem.max_tokens
         return last.backend if goes_on else self.baseline
+
+
+def _is_decisive(won: TimedStep, *, eager: bool) -> bool:
+    """Return whether a win speaks for longer batches, in which the GPU's time counts for more.
+
+    An eager call takes the longer of its two times, and must have won on the GPU as well.
+    """
+    if won.us <= won.default_us * (1 - DECISIVE):
+        return True
+    pace, rivals = max(won.us, won.host_us or 0), max(won.default_us, won.default_host_us or 0)
+    return eager and pace <= rivals * (1 - DECISIVE) and won.us <= won.default_us * (1 - MARGIN)
 
 
 def in_mode(results: Results, *, eager: bool) -> Results:

@@ -90,5 +90,5 @@ def test_check_tells_which_hook_sglang_could_not_apply(start, monkeypatch):
     monkeypatch.setitem(install.hooks, "router", [hook])
     HookRegistry.register(hook.target, hook, HookType.AROUND)
     assert install.faults(planner.settings) == [
-        "SGLang did not apply the hook on standalone.srt.utils.renamed"
+        "SGLang did not apply the hook on sglang.srt.utils.renamed"
     ]

@@ -51,9 +51,9 @@ def test_sglangs_triton_gemm_keeps_its_bound_arguments(racing, checkpoint, monke
     from sglang.srt.layers.quantization import fp8, fp8_utils
 
     @wraps(right := fp8_utils.triton_w8a8_block_fp8_linear)
-    def kernel(x, weight, *rest, act_scale_ue8m0=False):
+    def kernel(input, weight, *rest, act_scale_ue8m0=False, **named):
         calls.append((act_scale_ue8m0, isinstance(weight, torch.nn.Parameter)))
-        return right(x, weight, *rest)
+        return right(input, weight, *rest, **named)
 
     calls, bound = [], partial(kernel, act_scale_ue8m0=True)
     monkeypatch.setattr(fp8, "dispatch_w8a8_block_fp8_linear", lambda *_, **__: bound)

@@ -163,7 +163,7 @@ def test_the_double_scale_is_repaired_whoever_runs_the_experts(
     request.addfinalizer(lambda: setattr(deepseek_v2.DeepseekV2MoE, "__name__", "DeepseekV2MoE"))
     deepseek_v2.DeepseekV2MoE.__name__ = block
     if refused == "layer":
-        monkeypatch.setattr(expert_formats, "_FORMATS", {})
+        monkeypatch.setattr(expert_formats.formats, "TABLE", ())
     engine = start("experts", options={"enable_lora": refused == "option"})
     layer = engine.load(checkpoint("deepseek")).get_submodule(BLOCKS["deepseek"]).experts
     assert (engine.entry(".experts").backend == "engine") == (refused != "no")

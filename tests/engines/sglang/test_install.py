@@ -71,7 +71,7 @@ print(json.dumps([sorted(set(sys.modules) - before), list(plugins.HookRegistry._
     env = environment(tmp_path, {"SGLANG_PLUGINS": "rocm_moe_plugin"})
     output = subprocess.check_output([sys.executable, "-c", code], env=env, cwd=tmp_path, text=True)
     imported, hooks = json.loads(output.splitlines()[-1])
-    ours = ["", ".engines", ".engines.sglang", ".engines.sglang.flags", ".settings"]
+    ours = ["", ".engines", ".engines.sglang", ".settings"]
     assert (imported, hooks) == ([f"rocm_moe_plugin{name}" for name in ours], [])
 
 

@@ -108,10 +108,11 @@ def test_a_few_tokens_go_to_our_router_and_more_to_sglangs(gpu, race, checkpoint
 
 
 @pytest.mark.parametrize(("host_us", "backend"), [(0.0, "triton"), (30.0, "engine")])
-def test_a_short_prefill_stays_with_sglang_if_launching_ours_costs_the_gain(host_us, backend, race):
+def test_eager_calls_stay_with_sglang_if_launching_ours_costs_the_gain(host_us, backend, race):
     speeds = {"engine": lambda m: 10.0, "triton": lambda m: 5.0, ("triton", "host"): host_us}
-    engine, _, _ = race("linear", MI300X, speeds, 256)
-    assert ("keeps M=129" in engine.why("o_proj")) == (backend == "engine"), engine.why("o_proj")
+    engine, _, _ = race("linear", MI300X, speeds, 8)
+    entry = engine.entry("o_proj")
+    assert (entry.batches[0].backend, entry.eager_batches[0].backend) == ("triton", backend)
 
 
 @pytest.mark.parametrize(("operator", "layer"), [("experts", ".experts"), ("linear", "o_proj")])

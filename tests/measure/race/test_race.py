@@ -255,6 +255,18 @@ def test_batches_past_the_memory_limit_go_only_to_a_winner_by_20_percent(
     assert max(tokens for _, tokens in timed) == 32
 
 
+@pytest.mark.parametrize(("us", "beyond"), [(9.0, "triton"), (10.0, "engine")])
+def test_an_eager_win_on_the_host_goes_on_only_with_a_win_on_the_gpu(
+    server, monkeypatch, us, beyond
+):
+    monkeypatch.setattr(race.Race, "fits", lambda _, tokens: tokens <= 32)
+    speeds = {"engine": lambda m: 10.0, "triton": lambda m: us}
+    set_speeds(monkeypatch, speeds | {("engine", "host"): 30, ("triton", "host"): 20})
+    started = server().start()
+    assert (started.runs()[-1][1], started.runs(eager=True)[-1][1]) == ("engine", beyond)
+    assert started.runs(eager=True)[0][1] == "triton"
+
+
 def test_the_report_names_the_batches_that_are_ours_with_no_race(server, monkeypatch):
     monkeypatch.setattr(race.Race, "fits", lambda _, tokens: tokens <= 32)
     set_speeds(monkeypatch, {"engine": lambda m: 10.0, "triton": lambda m: 5.0 if m > 8 else 11.0})
