@@ -100,7 +100,7 @@ def zero_points(
 @triton.jit
 def global_scale(w: Stack, expert: tl.tensor, is_shared: tl.tensor, half: tl.tensor) -> tl.tensor:
     """Return the number that multiplies one half, 0 or 1, of the rows of an expert's weight."""
-    index = half if w.global_scales == 2 else 0
+    index = half * (w.global_scales - 1)
     if w.shared_ptr is None:
         return tl.load(w.global_scale_ptr + (expert * w.global_scales + index))
     else:

@@ -119,8 +119,8 @@ def _expert_tile(
     else:
         tile = product_tile(x, matrix, n0, columns, first, last, K, T)
     if w.global_scale_ptr is not None:
-        half = (n0 + tl.arange(0, T.BLOCK_N)[None, :] >= N // 2).to(tl.int32)
-        tile *= global_scale(w, expert, is_shared, half)
+        gate, up = global_scale(w, expert, is_shared, 0), global_scale(w, expert, is_shared, 1)
+        tile *= tl.where(n0 + tl.arange(0, T.BLOCK_N) < N // 2, gate, up)[None, :]
     if w.bias_ptr is not None:
         column, biased = tl.arange(0, T.BLOCK_N), tl.where(is_shared | (first > 0), 0, columns)
         bias_ptr = w.bias_ptr + expert.to(tl.int64) * N + n0

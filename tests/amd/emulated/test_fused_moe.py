@@ -1,5 +1,7 @@
 """The MoE block as AMD code, against float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -40,6 +42,18 @@ def test_one_token_in_other_formats_with_ragged_edges(gpu, kind):
 def test_one_token_with_other_activations(gpu, kind, shared, activation):
     options = {"activation": activation, "device": "cpu"}
     Block(kind, shared, experts=2, top_k=1, hidden=160, width=32, **options).check(1)
+
+
+@pytest.mark.slow
+@emulated(*DECODE, "gate_up", "down")
+def test_gate_and_up_with_a_global_scale_each(gpu):
+    block = Block("nvfp4", "nvfp4", experts=2, top_k=1, hidden=160, width=48, device="cpu")
+    for layer in block.routed, block.shared:
+        both = layer.w13.global_scale[:, None] * torch.tensor([1, 3])
+        layer.w13 = replace(layer.w13, global_scale=both)
+        layer._w13[:, 48:] *= 3
+    block.check(1)
+    block.check(17)
 
 
 @emulated("gate_logits", "select_experts", "prepare", "gate_up", "down", "sum_picks")
