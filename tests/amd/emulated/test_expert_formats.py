@@ -18,7 +18,7 @@ slow = pytest.mark.slow
         ("mxfp4", 352, 96, 5, GPT_OSS, torch.bfloat16),
         ("fp8_channel_shuffled", 384, 192, 5, None, torch.bfloat16),
         ("fp8_channel_shuffled", 128, 160, 5, GPT_OSS, torch.bfloat16),  # a tile past the last row
-        ("int4_g64_zero", 768, 64, 5, GELU_TANH, torch.float16),
+        pytest.param("int4_g64_zero", 768, 64, 5, GELU_TANH, torch.float16, marks=slow),
         ("mxfp8", 384, 96, 5, RELU2, torch.bfloat16),
         ("16-bit_shuffled", 384, 96, 5, GELU, torch.bfloat16),
         pytest.param("int4_g32_zero", 384, 96, 40, RELU2, torch.bfloat16, marks=slow),

@@ -117,6 +117,7 @@ def test_four_launches_give_the_unfused_modules_result(family, parallel, start):
     assert len(launched) == 4, launched
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["AWQ", "UNQUANTIZED", "MXFP8", "NVFP4"])
 def test_it_takes_experts_in_other_formats(name, start):
     declared = {"quantization_config": getattr(expert_formats, name) or None}
