@@ -1,10 +1,17 @@
 """Waiting for LDS and for stores, and reducing split-K partial sums."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
-from triton.language.target_info import is_hip
 
 from .fp8 import INTERPRETED
+
+
+@tl.core.builtin
+def _builds_for_amd(_semantic: Any = None) -> tl.constexpr:
+    """Return whether this build is for AMD. Triton's `is_hip` asks torch's driver, not JAX's."""
+    return tl.constexpr(_semantic.builder.options.backend_name == "hip")
 
 
 @triton.jit
@@ -14,7 +21,7 @@ def release_lds() -> None:
     On gfx950 Triton loads tiles straight into LDS, and puts no barrier between the last reads of
     one pipelined loop and the first loads of the next, which can be of the same buffer.
     """
-    if not INTERPRETED and is_hip():
+    if not INTERPRETED and _builds_for_amd():
         tl.debug_barrier()
 
 
