@@ -37,6 +37,7 @@ from rocm_moe_plugin import (
 from rocm_moe_plugin.block.dispatch import MoeWeights, run_moe
 from rocm_moe_plugin.experts import triton_backend as experts
 from rocm_moe_plugin.experts.dispatch import run_experts
+from rocm_moe_plugin.experts.training import triton_backend as training
 from rocm_moe_plugin.formats.weight import UnquantizedWeight, Weight
 from rocm_moe_plugin.gemm.grouped import triton_backend as grouped
 from rocm_moe_plugin.gemm.linear import triton_backend as gemm
@@ -164,6 +165,12 @@ def _grouped_calls(gpu: Device) -> Iterator[Call]:
         for weight in weights:
             yield case, partial(grouped.grouped_gemm, x, weight, sizes, None)
     yield case, partial(grouped.weight_grad, new(len(x), n, dtype=BF16), x, sizes, None)
+
+    positions, weights = new(len(x) // 8, 8, dtype=torch.int64), new(len(x) // 8, 8)
+    yield case, partial(training.combine, x, positions, weights)
+    yield case, partial(training.combine_grad, x[: len(weights)], x, positions, weights)
+    yield case, partial(training.silu_gate, x)
+    yield case, partial(training.silu_gate_grad, new(len(x), k // 2, dtype=BF16), x)
 
 
 def _k_loop(code: str) -> Counter[str]:

@@ -43,15 +43,18 @@ def test_parameters_may_be_inputs_under_torch_compile(mode):
         compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")(*parameters)
         for results in compiled, layer(*parameters):
             assert all(map(torch.equal, results, layer(*inputs)))
-            assert not any(result.requires_grad for result in results)
+            assert all(
+                result.requires_grad == (mode is torch.enable_grad) for result in results[:4]
+            )
 
 
-def test_a_bias_added_after_aiters_gemm_records_no_gradient(tables, pretend):
+def test_a_bias_added_after_aiters_gemm_gets_no_gradient(tables, pretend):
     write_table(tables["plain"], MI355X, [(16, 128)])
     pretend(MI355X)
     weight, bias = prepare_weight(*random_weight(16, 128), layout="plain"), random_input(16)
     y = blockscale_linear(random_input(2, 128), weight, Parameter(bias), backend="aiter")
-    assert not y.requires_grad
+    with pytest.raises(RuntimeError, match="blockscale_linear has no gradient"):
+        y.sum().backward()
 
 
 @NANS

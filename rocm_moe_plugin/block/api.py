@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 import torch
 
-from ..experts.api import check_experts
+from ..experts.api import as_weight, check_experts
 from ..experts.problem import ExpertsProblem
 from ..experts.shared import Pair
-from ..formats.spec import PLAIN, SILU, UNQUANTIZED, Activation, WeightFormat
+from ..experts.training.layer import are_trainable, autocast_operands
+from ..formats.spec import PLAIN, SILU, Activation, WeightFormat
 from ..formats.weight import Weight, unflatten
 from ..runtime import device
+from ..runtime.gradients import autocast, is_differentiated, without_gradient
 from ..runtime.tensors import FLOATS, HALVES, check_tensor, dtype_name
 from ..topk.problem import Routing
 from .dispatch import MoeWeights, run_moe
 from .problem import BACKENDS, MoeProblem
+from .training import trainable_moe
 
 
 def fused_moe(
     x: torch.Tensor,
     gate: torch.Tensor,
     bias: torch.Tensor | None,
-    w13: Weight,
-    w2: Weight,
+    w13: torch.Tensor | Weight,
+    w2: torch.Tensor | Weight,
     top_k: int,
     *,
-    shared: Pair | None = None,
+    shared: Sequence[torch.Tensor | Weight] | None = None,
     num_groups: int = 1,
     topk_groups: int = 1,
     renormalize: bool = True,
@@ -47,50 +51,61 @@ def fused_moe(
     an expert that every token uses with weight 1, not multiplied by `scale`: two 2-D prepared
     weights, with the same activation and no biases. The same input gives the same bits each time.
     """
+    x, w13, w2 = autocast_operands(x, w13, w2)
+    w13, w2 = as_weight("w13", w13), as_weight("w2", w2)
     check_experts(x, w13, w2, expert_map, activation, w13_bias, w2_bias)
     experts = w13.shape[0] if expert_map is None else expert_map.shape[0]
     check_tensor("gate", gate, FLOATS, shape=(experts, x.shape[1]), device=x.device)
     if bias is not None:
         check_tensor("bias", bias, FLOATS, shape=(experts,), device=x.device)
-    if shared is not None:
-        _check_shared(x, shared)
+    pair = None if shared is None else _checked_shared(x, shared, are_trainable(w13, w2))
     BACKENDS.check_name(backend)
 
     a, routing = activation or SILU, (top_k, num_groups, topk_groups, renormalize, scale, scoring)
+    weights = MoeWeights(gate, bias, w13, w2, pair, expert_map, a, w13_bias, w2_bias)
+    matrices = w13, w2, *(pair or ())
+    inputs = x, gate, w13_bias, w2_bias, *[t for each in matrices for t in each.parts().values()]
+    trains = is_differentiated(*inputs)
+    trains |= are_trainable(*matrices)  # 16-bit weights have no other kernels
+    if trains and are_trainable(*matrices):
+        return trainable_moe(x, weights, routing, backend)
     if not torch.compiler.is_compiling():
-        weights = MoeWeights(gate, bias, w13, w2, shared, expert_map, a, w13_bias, w2_bias)
-        return _run(x, weights, routing, backend)
-    matrices = w13, w2, *(shared or ())
-    flat = [each.flatten() for each in matrices]
-    with torch.no_grad():  # there is no backward pass, though an input may be a parameter
-        return _op(
-            x, gate, bias, " ".join([each.spec.name for each in matrices]),
-            [tensor for tensors, _ in flat for tensor in tensors],
-            [option for _, options in flat for option in options],
-            [len(part) for parts in flat for part in parts],
-            expert_map, w13_bias, w2_bias, *routing,
-            a.kind, a.limit, a.alpha, a.beta, a.linear_beta, a.interleaved, backend,
-        )  # fmt: skip
+        y = _run(x, weights, routing, backend)
+    else:
+        flat = [each.flatten() for each in matrices]
+        with torch.no_grad():  # the op has no backward pass, though an input may be a parameter
+            y = _op(
+                x, gate, bias, " ".join([each.spec.name for each in matrices]),
+                [tensor for tensors, _ in flat for tensor in tensors],
+                [option for _, options in flat for option in options],
+                [len(part) for parts in flat for part in parts],
+                expert_map, w13_bias, w2_bias, *routing,
+                a.kind, a.limit, a.alpha, a.beta, a.linear_beta, a.interleaved, backend,
+            )  # fmt: skip
+    return without_gradient(y, "fused_moe", *inputs) if trains else y
 
 
-def _check_shared(x: torch.Tensor, shared: Pair) -> None:
+def _checked_shared(x: torch.Tensor, shared: Sequence[torch.Tensor | Weight], plain: bool) -> Pair:
     if not isinstance(shared, (tuple, list)) or len(shared) != 2:  # torch 2.9 traces no `|`
         raise TypeError(f"shared must be None or a pair (w13, w2); got {shared!r:.60}")
-    for name, weight in zip(("shared[0]", "shared[1]"), shared, strict=True):
-        if not isinstance(weight, Weight) or weight.spec == UNQUANTIZED:
-            raise TypeError(
-                f"{name} must come from a prepare_*weight function; got a {type(weight).__name__}"
-            )
-        weight.check(name)
-        check_tensor("x", x, FLOATS if weight.spec.quantizes_inputs else HALVES)
+    w13, w2 = (
+        as_weight("shared[0]", autocast(shared[0])),
+        as_weight("shared[1]", autocast(shared[1])),
+    )
+    for name, weight in ("shared[0]", w13), ("shared[1]", w2):
+        if are_trainable(weight) != plain:
+            raise TypeError(f"{name} must be quantised if and only if w13 is; got {weight.spec}")
+        takes = FLOATS if weight.spec.quantizes_inputs else HALVES
+        check_tensor("x", x, [weight.data.dtype] if plain else takes)
         check_tensor(name, weight.data, [weight.data.dtype], device=x.device)
-    (w13, w2), hidden = shared, x.shape[1]
+    hidden = x.shape[1]
     if len(w13.shape) != 2 or w13.shape[0] % 2 or w13.shape[1] != hidden:
         raise ValueError(f"shared[0] must have shape (2 * width, {hidden}); got {w13.shape}")
     if w2.shape != (hidden, w13.shape[0] // 2):
         raise ValueError(f"shared[1] must have shape {(hidden, w13.shape[0] // 2)}; got {w2.shape}")
     if w13.spec.quantizes_inputs and w2.spec.quantizes_inputs:
         check_tensor("shared[1]", w2.data, [w13.data.dtype])
+    return w13, w2
 
 
 def _run(

@@ -8,17 +8,19 @@ from typing import Any
 import torch
 
 from ..formats.spec import BLOCK_FP8, PLAIN, SILU, UNQUANTIZED, Activation, WeightFormat
-from ..formats.weight import Weight, unflatten
+from ..formats.weight import UnquantizedWeight, Weight, unflatten
 from ..runtime import device
+from ..runtime.gradients import is_differentiated, without_gradient
 from ..runtime.tensors import FLOATS, HALVES, INTEGERS, check_tensor, dtype_name
 from .dispatch import run_experts
 from .problem import AITER_MIN_TOKENS, BACKENDS, ExpertsProblem, unpadded_refusal
+from .training.layer import are_trainable, autocast_operands, trainable_experts
 
 
 def fused_experts(
     x: torch.Tensor,
-    w13: Weight,
-    w2: Weight,
+    w13: torch.Tensor | Weight,
+    w2: torch.Tensor | Weight,
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
     *,
@@ -37,6 +39,8 @@ def fused_experts(
     E, or -1. An id of -1, or any that names none of the E, adds exactly zero.
     `backend=None` chooses; a named backend runs or raises.
     """
+    x, w13, w2 = autocast_operands(x, w13, w2)
+    w13, w2 = as_weight("w13", w13), as_weight("w2", w2)
     check_experts(x, w13, w2, expert_map, activation, w13_bias, w2_bias)
     check_tensor("topk_ids", topk_ids, INTEGERS, device=x.device)
     if topk_ids.dim() != 2 or topk_ids.shape[0] != x.shape[0] or topk_ids.shape[1] == 0:
@@ -47,14 +51,34 @@ def fused_experts(
     BACKENDS.check_name(backend)
 
     a, routed = activation or SILU, (topk_weights, topk_ids, expert_map)
+    inputs = x, topk_weights, w13_bias, w2_bias, *w13.parts().values(), *w2.parts().values()
+    trains = is_differentiated(*inputs)
+    trains |= are_trainable(w13, w2)  # 16-bit weights have no other kernels
+    if trains and are_trainable(w13, w2):
+        return trainable_experts(x, w13.data, w2.data, *routed, w13_bias, w2_bias, a, backend)
     if not torch.compiler.is_compiling():
-        return _run(x, w13, w2, *routed, w13_bias, w2_bias, a, backend)
-    with torch.no_grad():  # there is no backward pass, though an input may be a parameter
-        return _op(
-            x, w13.spec.name, *w13.flatten(), w2.spec.name, *w2.flatten(), *routed,
-            w13_bias, w2_bias, a.kind, a.limit, a.alpha, a.beta, a.linear_beta, a.interleaved,
-            backend,
-        )  # fmt: skip
+        y = _run(x, w13, w2, *routed, w13_bias, w2_bias, a, backend)
+    else:
+        with torch.no_grad():  # the op has no backward pass, though an input may be a parameter
+            y = _op(
+                x, w13.spec.name, *w13.flatten(), w2.spec.name, *w2.flatten(), *routed,
+                w13_bias, w2_bias, a.kind, a.limit, a.alpha, a.beta, a.linear_beta, a.interleaved,
+                backend,
+            )  # fmt: skip
+    return without_gradient(y, "fused_experts", *inputs) if trains else y
+
+
+def as_weight(name: str, weight: torch.Tensor | Weight) -> Weight:
+    """Return an argument as a checked weight: a 16-bit tensor, or one that is prepared."""
+    if isinstance(weight, torch.Tensor) and weight.dtype in HALVES:
+        weight = UnquantizedWeight(weight)
+    if not isinstance(weight, Weight):
+        raise TypeError(
+            f"{name} must come from prepare_weight or another prepare_*_weight function, or be a "
+            f"bfloat16 or float16 tensor; got {getattr(weight, 'dtype', type(weight).__name__)}"
+        )
+    weight.check(name)
+    return weight
 
 
 def check_experts(
@@ -67,13 +91,10 @@ def check_experts(
     w2_bias: torch.Tensor | None,
 ) -> None:
     """Raise, quoting the value, unless these arguments of `fused_experts` fit one another."""
-    for name, weight in ("w13", w13), ("w2", w2):
-        if not isinstance(weight, Weight) or weight.spec == UNQUANTIZED:
-            raise TypeError(
-                f"{name} must come from prepare_weight, prepare_channel_weight, "
-                f"prepare_int4_weight or prepare_fp4_weight; got a {type(weight).__name__}"
-            )
-        weight.check(name)
+    if UNQUANTIZED in (w13.spec, w2.spec):
+        for name, weight in ("w13", w13), ("w2", w2):
+            check_tensor(name, weight.data, HALVES)
+            check_tensor("x", x, [weight.data.dtype])
     if len(w13.shape) != 3 or w13.shape[1] % 2:
         raise ValueError(f"w13 must have shape (experts, 2 * width, hidden); got {w13.shape}")
     (experts, rows, hidden), where = w13.shape, w13.data.device

@@ -9,8 +9,10 @@ import torch
 
 from ..formats.spec import PLAIN
 from ..runtime import device
+from ..runtime.gradients import is_differentiated, with_gradient
 from ..runtime.tensors import FLOATS, check_tensor
 from .dispatch import empty_outputs, run_router
+from .gradient import logits_gradient
 from .problem import BACKENDS, Routing, contract_refusal
 
 
@@ -30,7 +32,8 @@ def select_experts(
 
     Experts are chosen on score + `bias` [E], from the best `topk_groups` of `num_groups` groups,
     with ties going to the lower id. Weights are the unbiased scores, divided by their sum if
-    `renormalize`, times `scale`. `backend=None` chooses; a named backend runs or raises.
+    `renormalize`, times `scale`, and have a gradient for `logits`. `backend=None` chooses; a named
+    backend runs or raises.
     """
     check_tensor("logits", logits, FLOATS)
     if logits.dim() != 2:
@@ -38,10 +41,13 @@ def select_experts(
     if bias is not None:
         check_tensor("bias", bias, FLOATS, shape=(logits.shape[1],), device=logits.device)
     BACKENDS.check_name(backend)
-    run = _select_experts_op if torch.compiler.is_compiling() else _select_experts
-    options = num_groups, topk_groups, renormalize, scale, scoring
-    with torch.no_grad():  # there is no backward pass, though an input may be a parameter
-        return run(logits, bias, top_k, *options, backend)
+    options = top_k, num_groups, topk_groups, renormalize, scale, scoring
+    if not torch.compiler.is_compiling():
+        if not is_differentiated(logits):
+            with torch.no_grad():  # the bias may be a parameter
+                return _select_experts(logits, bias, *options, backend)
+        Routing(logits.shape[1], *options)  # names a bad option, which the op's schema would not
+    return _differentiable(logits, None if bias is None else bias.detach(), *options, backend)
 
 
 def _select_experts(
@@ -71,7 +77,20 @@ def _choose(where: torch.device, backend: str | None, *fields: Any) -> tuple[Rou
     return routing, BACKENDS.choose_for_call(routing, PLAIN, gpu, backend, contract_refusal).backend
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], *output)
+    ctx.options = inputs[2:]
+
+
+def _backward(ctx: Any, grad: torch.Tensor, _: object) -> tuple[torch.Tensor | None, ...]:
+    logits, weights, ids = ctx.saved_tensors
+    renormalize, scale, scoring = ctx.options[3:6]
+    result = logits_gradient(grad, logits, weights, ids, scoring, scale if renormalize else 0)
+    return result, None, *(None for _ in ctx.options)
+
+
 _select_experts_op = torch.library.custom_op(
     "rocm_moe::select_experts", _select_experts, mutates_args=()
 )
 _select_experts_op.register_fake(lambda logits, bias, top_k, *_: empty_outputs(logits, top_k))
+_differentiable = with_gradient(_select_experts_op, _save, _backward)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from numbers import Integral
-
 import torch
 
 from ...formats.spec import UNQUANTIZED
 from ...formats.weight import UnquantizedWeight, Weight
+from ...runtime.gradients import autocast, is_transformed, without_gradient
 from ...runtime.tensors import FLOATS, HALVES, INTEGERS, check_tensor
 from . import ops
-from .problem import BACKENDS
+from .problem import BACKENDS, checked_num_cu
 
 
 def grouped_gemm(
@@ -23,41 +22,43 @@ def grouped_gemm(
 ) -> torch.Tensor:
     """Return each run of `group_sizes[g]` rows of `x` [M, K] times `weight[g].T`, as [M, N].
 
-    `weight` [G, N, K] is a tensor of x's 16-bit type, with gradients for both, or comes from
-    a `prepare_*weight` function. Rows past the sum of the sizes come out as zero; a
+    `weight` [G, N, K] is a tensor of x's 16-bit type, with gradients for both and autocast, or
+    comes from a `prepare_*weight` function. Rows past the sum of the sizes come out as zero; a
     negative size counts as 0, and groups are cut off at the last row. `num_cu` caps the compute
     units that the product uses. `backend=None` chooses; a named backend runs or raises.
     """
+    if isinstance(weight, torch.Tensor):
+        x, weight = autocast(x), autocast(weight)
     weight = _checked(weight)
     data, (groups, _, k), quantized = weight.data, weight.shape, weight.spec != UNQUANTIZED
     takes = FLOATS if weight.spec.quantizes_inputs else HALVES if quantized else [data.dtype]
     check_tensor("x", x, takes, device=data.device)
     if x.dim() != 2 or x.shape[1] != k:
         raise ValueError(f"x must have shape (M, {k}) for this weight; got {tuple(x.shape)}")
-    if quantized and x.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            "x requires a gradient, which a quantised weight does not give; "
-            "pass weight.dequantize().to(x.dtype), or x.detach()"
-        )
     check_tensor("group_sizes", group_sizes, INTEGERS, shape=(groups,), device=data.device)
-    if num_cu is not None:
-        if isinstance(num_cu, bool) or not isinstance(num_cu, Integral):
-            raise TypeError(f"num_cu must be None or an int; got {num_cu!r}")
-        if (num_cu := int(num_cu)) < 1:
-            raise ValueError(f"num_cu must be at least 1; got {num_cu}")
+    num_cu = checked_num_cu(num_cu)
     BACKENDS.check_name(backend)
 
     if quantized:
+        tensors, options = weight.flatten()
         with torch.no_grad():  # a hand-built weight may hold parameters
-            return ops.quantized_op(
-                x, weight.spec.name, *weight.flatten(), group_sizes, num_cu, backend
+            y = ops.quantized_op(
+                x, weight.spec.name, tensors, options, group_sizes, num_cu, backend
             )
+        return without_gradient(y, "grouped_gemm", x, *tensors)
     if (
         not torch.compiler.is_compiling()
         and ops.chosen(x, weight, num_cu, backend) == "primus_turbo"
+        and not is_transformed()
     ):
         return ops.run(x, weight, group_sizes, num_cu, backend)  # it has its own autograd
-    return ops.grouped_gemm_op(x, data, group_sizes, num_cu, backend)
+    return ops.product(x, data, group_sizes, num_cu, backend)
+
+
+def check_backend(x: torch.Tensor, weight: torch.Tensor, backend: str | None) -> None:
+    """Raise if a named backend cannot multiply by this 16-bit weight. Launches nothing."""
+    if backend is not None and not torch.compiler.is_compiling():
+        ops.chosen(x, UnquantizedWeight(weight), None, backend)
 
 
 def _checked(weight: torch.Tensor | Weight) -> Weight:

@@ -10,6 +10,7 @@ import torch
 from ...formats.weight import UnquantizedWeight, Weight, unflatten
 from ...planning.selection import backend_module
 from ...runtime import device
+from ...runtime.gradients import with_gradient
 from ...runtime.tensors import dtype_name, launching_on
 from .problem import BACKENDS, GroupedProblem
 
@@ -101,14 +102,21 @@ def _backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     x, weight, group_sizes = ctx.saved_tensors
     dx = dw = None
     if ctx.needs_input_grad[0]:
-        dx = grouped_gemm_op(dy, weight.mT, group_sizes, *ctx.options)
+        dx = product(dy, weight.mT, group_sizes, *ctx.options)
     if ctx.needs_input_grad[1]:
         # In the weight's own memory order, or autograd would hold a second copy to reorder it.
         if weight.mT.is_contiguous():
-            dw = weight_grad_op(x, dy, group_sizes, *ctx.options).mT
+            dw = weight_grad(x, dy, group_sizes, *ctx.options).mT
         else:
-            dw = weight_grad_op(dy, x, group_sizes, *ctx.options)
+            dw = weight_grad(dy, x, group_sizes, *ctx.options)
     return dx, dw, None, None, None
+
+
+def _weight_grad_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    dy, x, group_sizes = ctx.saved_tensors
+    of_dy = product(x, grad, group_sizes, *ctx.options) if ctx.needs_input_grad[0] else None
+    of_x = product(dy, grad.mT, group_sizes, *ctx.options) if ctx.needs_input_grad[1] else None
+    return of_dy, of_x, None, None, None
 
 
 grouped_gemm_op.register_fake(lambda x, w, *_: x.new_empty((x.shape[0], w.shape[1])))
@@ -116,4 +124,5 @@ quantized_op.register_fake(lambda x, _, w, *rest: x.new_empty((x.shape[0], w[0].
 weight_grad_op.register_fake(
     lambda dy, x, sizes, *_: x.new_empty((sizes.shape[0], dy.shape[1], x.shape[1]))
 )
-grouped_gemm_op.register_autograd(_backward, setup_context=_remember)
+product = with_gradient(grouped_gemm_op, _remember, _backward)
+weight_grad = with_gradient(weight_grad_op, _remember, _weight_grad_backward)

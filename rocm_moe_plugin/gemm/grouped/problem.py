@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from ...formats.spec import BLOCK, BLOCK_FP8, LAYOUTS, UNQUANTIZED, WeightFormat
 from ...planning.selection import Backend, Backends, Host
@@ -25,6 +26,17 @@ class GroupedProblem:
 
     def __str__(self) -> str:
         return f"{self.groups} groups of {self.n}x{self.k}, {self.format}"
+
+
+def checked_num_cu(num_cu: object) -> int | None:
+    """Return the argument of that name as an int or None, or raise."""
+    if num_cu is None:
+        return None
+    if isinstance(num_cu, bool) or not isinstance(num_cu, Integral):
+        raise TypeError(f"num_cu must be None or an int; got {num_cu!r}")
+    if int(num_cu) < 1:
+        raise ValueError(f"num_cu must be at least 1; got {num_cu}")
+    return int(num_cu)
 
 
 def _primus_turbo_refusal(problem: GroupedProblem, layout: str, host: Host) -> str | None:

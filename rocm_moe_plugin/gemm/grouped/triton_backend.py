@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-from triton import cdiv
 
 from ...formats.spec import UNQUANTIZED
 from ...formats.weight import Weight
@@ -12,34 +11,15 @@ from ...kernels.product import tile_constants
 from ...runtime import device
 from ...runtime.tensors import dense, dense_rows
 from ..operands import as_operand, kind_of, quantize, weight_arguments
+from .groups import Groups, is_ragged
 from .kernels import grouped_gemm_kernel, grouped_gemm_quantized_kernel, weight_grad_kernel
 from .launch import quantized_launch, unquantized_launch, weight_grad_launch
 
 
-class _Groups:
-    """The groups of one call, as every kernel here is told of them."""
-
+class _Groups(Groups):
     def __init__(self, x: torch.Tensor, group_sizes: torch.Tensor, num_cu: int | None) -> None:
-        self.gpu = device.describe(x.device)
-        self.count, self.m = group_sizes.shape[0], x.shape[0]
+        super().__init__(device.describe(x.device), group_sizes.shape[0], x.shape[0], num_cu)
         self.arguments = dense(group_sizes), self.count, self.m
-        self.mean_rows = cdiv(self.m, self.count)
-        self.block_g = 1 << self.count.bit_length()
-        self._num_cu = num_cu
-
-    def tiles(self, launch: Launch, n: int) -> int:
-        """Return an upper bound: each group, and the rows past them, may end in a partial tile."""
-        return min(self.m // launch.block_m + self.count + 1, self.m) * cdiv(n, launch.block_n)
-
-    def grid_for(self, tiles: int) -> tuple[tuple[int], int]:
-        """Return the grid and the tiles per program, which is persistent under a `num_cu` cap."""
-        cap = self._num_cu or tiles
-        programs = tiles if self.gpu.is_gpu and cap >= self.gpu.compute_units else min(tiles, cap)
-        return (programs,), cdiv(tiles, programs)
-
-    def constants(self, launch: Launch) -> dict[str, int]:
-        blocks = {"BLOCK_M": launch.block_m, "BLOCK_N": launch.block_n, "BLOCK_K": launch.block_k}
-        return blocks | compiler_options(self.gpu, launch) | {"BLOCK_G": self.block_g}
 
 
 def grouped_gemm(
@@ -69,7 +49,7 @@ def _unquantized(
     grid, each = groups.grid_for(groups.tiles(launch, n))
     grouped_gemm_kernel[grid](
         x, w, y, *groups.arguments, n, k, each, x.stride(0), *w.stride(),
-        RAGGED=bool(n % launch.block_n or k % launch.block_k), **groups.constants(launch),
+        RAGGED=is_ragged(launch, n, k), **groups.constants(launch),
     )  # fmt: skip
 
 
@@ -95,8 +75,7 @@ def weight_grad(
     n, k = dy.shape[1], x.shape[1]
     launch, run = weight_grad_launch(groups.gpu, groups.count, n, k)
     grad = x.new_empty((groups.count, n, k))
-    tiles = groups.count * cdiv(n, launch.block_n) * cdiv(k, run * launch.block_k)
-    grid, each = groups.grid_for(tiles)
+    grid, each = groups.grid_for(groups.weight_grad_tiles(launch, run, n, k))
     weight_grad_kernel[grid](
         dy, x, grad, *groups.arguments, n, k, each, dy.stride(0), x.stride(0),
         RUN=run, **groups.constants(launch),

@@ -14,6 +14,7 @@ from ...formats.spec import BLOCK, BPRESHUFFLE, LAYOUTS, blocks
 from ...formats.weight import check_matrices
 from ...planning.selection import BackendUnavailableError, Plan
 from ...runtime import device
+from ...runtime.gradients import without_gradient
 from ...runtime.tensors import FLOATS, check_dtype, check_tensor, dense, dtype_name
 from .dispatch import run_linear
 from .operator import LINEAR
@@ -49,6 +50,7 @@ def blockscale_linear(
     run = _blockscale_linear_op if torch.compiler.is_compiling() else _blockscale_linear
     with torch.no_grad():  # there is no backward pass, though an input may be a parameter
         y = run(rows, x_scale, weight.data, weight.scale, weight.layout, bias, out_dtype, backend)
+    y = without_gradient(y, "blockscale_linear", x, x_scale, weight.data, weight.scale, bias)
     return y if rows is x else y.view(*x.shape[:-1], y.shape[1])
 
 

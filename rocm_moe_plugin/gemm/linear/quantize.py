@@ -10,6 +10,7 @@ from ...formats.fp8 import FP8_LIMITS
 from ...formats.spec import blocks
 from ...planning.selection import Host, backend_module
 from ...runtime import device
+from ...runtime.gradients import without_gradient
 from ...runtime.tensors import FLOATS, check_dtype, check_tensor, launching_on
 
 
@@ -29,7 +30,7 @@ def quantize(
     *lead, k = x.shape
     run = _quantize_op if torch.compiler.is_compiling() else _quantize
     q, scale = run(x.detach().reshape(math.prod(lead), k), dtype or _default_fp8(x.device))
-    return q.view(x.shape), scale.view(*lead, blocks(k))
+    return q.view(x.shape), without_gradient(scale.view(*lead, blocks(k)), "quantize", x)
 
 
 @torch.compiler.assume_constant_result

@@ -1,0 +1,1 @@
+"""16-bit experts with gradients: two grouped GEMMs over the picks, sorted by expert."""
