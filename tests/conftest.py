@@ -18,8 +18,13 @@ quicken()
 DOUBLES = Path(__file__).parents[1] / "testing/doubles"
 
 
-# Each engine has an environment of its own, and the trained model must be asked for.
-collect_ignore = ["trained", *(f"engines/{e}" for e in ("vllm", "sglang") if not find_spec(e))]
+# Each engine has an environment of its own, as JAX has, and the trained model must be asked for.
+collect_ignore = [
+    "trained",
+    "jax",
+    *(f"engines/{e}" for e in ("vllm", "sglang") if not find_spec(e)),
+]
+collect_ignore += [] if find_spec("transformers") else ["transformers"]
 
 
 def pytest_collection_modifyitems(items):

@@ -14,7 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "rocm_moe_plugin"
 ORDER = (  # each may import from itself, and from those after it
-    *("__main__", "cli", "engines", "forecast", "measure", "models", "settings", "operators"),
+    *("__main__", "cli", "jax", "transformers", "engines", "forecast", "measure", "models"),
+    *("settings", "operators"),
     *("block", "experts", "norm_quant", "gemm", "topk"),
     *("planning", "aiter_tables", "kernels", "formats", "runtime", "__init__"),
 )
