@@ -23,7 +23,7 @@ QUICK_TESTS := $(addprefix tests/,runtime planning models aiter_tables measure/t
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lint environments test test-quick test-slow test-sglang test-stacks test-older-vllm \
-    test-older-sglang test-trained
+    test-older-sglang test-trained test-jax
 
 demo: .venv/.plugin
 	$(BIN)/python -m examples.demo
@@ -72,11 +72,16 @@ test-older-sglang: .venv-sglang/.plugin
 	        --ignore tests/engines/sglang/test_server.py $(ARGS) || exit; \
 	done
 
+# JAX's tests, with no torch installed.
+test-jax: .venv-jax/.requirements
+	.venv-jax/bin/pytest --confcutdir tests/jax --durations 5 tests/jax $(ARGS)
+
 # Downloads a model from Hugging Face, so no other target calls it.
 test-trained: .venv/.plugin
 	$(BIN)/pytest -s tests/trained $(ARGS)
 
-environments: .venv/.requirements .venv-sglang/.requirements $(STACK_ENVIRONMENTS)
+environments: .venv/.requirements .venv-sglang/.requirements .venv-jax/.requirements \
+    $(STACK_ENVIRONMENTS)
 
 .venv/.requirements: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -90,6 +95,11 @@ environments: .venv/.requirements .venv-sglang/.requirements $(STACK_ENVIRONMENT
 	$(SGLANG_BIN)/python -m pip install --quiet uv
 	$(SGLANG_INSTALL) -r requirements-sglang.txt
 	$(SGLANG_INSTALL) --no-deps sglang==$(SGLANG)
+	touch $@
+
+.venv-jax/.requirements: requirements-jax.txt | .venv/.requirements
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python -r requirements-jax.txt
 	touch $@
 
 # ROCm images do not keep torch's own pin of Triton. Triton 3.6's interpreter fails on NumPy 2.4.

@@ -6,11 +6,10 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import numpy as np
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -19,6 +18,9 @@ from rocm_moe_plugin.runtime.device import KNOWN_DEVICES, Device
 from rocm_moe_plugin.runtime.libraries import triton_interprets
 
 from .kernel import Buffer, Kernel
+
+if TYPE_CHECKING:  # JAX's tests use the emulator with no torch installed
+    import torch
 
 GPUS = {gpu.arch: gpu for gpu in (KNOWN_DEVICES["mi300x"], KNOWN_DEVICES["mi355x"])}
 _decode = functools.lru_cache(maxsize=64)(Kernel)
@@ -73,7 +75,7 @@ def _arguments(name: str, kind: str | tuple[Any, ...], value: Any) -> Iterator[B
     if isinstance(kind, tuple):
         for item_kind, item in zip(kind, value, strict=True):
             yield from _arguments(name, item_kind, item)
-    elif isinstance(value, torch.Tensor):
+    elif hasattr(value, "data_ptr"):
         yield Buffer(name, _span(value))
     elif kind != "constexpr":
         yield value
