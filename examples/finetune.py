@@ -1,6 +1,6 @@
 """Fine-tune an MoE model in transformers for a few steps, on its eager experts and then on ours.
 
-    python examples/finetune.py [MODEL] [--steps N]
+    python examples/finetune.py [MODEL] [--steps N] [--layers N]
 
 The default model is a download of 2.7 GB. With no GPU, our experts run their torch reference.
 """
@@ -21,17 +21,18 @@ TEXT = (
 )
 
 
-def finetune(name: str, ids: torch.Tensor, implementation: str, steps: int) -> list[float]:
-    """Return the loss at each step of training a model's experts and routers on the tokens."""
+def finetune(
+    name: str, ids: torch.Tensor, implementation: str, steps: int, layers: int
+) -> list[float]:
+    """Return the loss at each step of training the last `layers` MoE blocks on the tokens."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.bfloat16, experts_implementation=implementation
     )
     model.to(device).train().requires_grad_(False)
-    for module in model.modules():
-        if hasattr(module, "experts"):
-            module.requires_grad_()
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.02)
+    for block in [module for module in model.modules() if hasattr(module, "experts")][-layers:]:
+        block.requires_grad_()
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
     ids, losses = ids.to(device), []
     for _ in range(steps):
         loss = model(ids, labels=ids, use_cache=False).loss
@@ -46,12 +47,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default=MODEL)
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--layers", type=int, default=2, help="eager experts are slow to train")
     arguments = parser.parse_args()
 
     register()
     ids = AutoTokenizer.from_pretrained(arguments.model)(TEXT, return_tensors="pt").input_ids
     for implementation in "eager", "rocm_moe":
-        losses = finetune(arguments.model, ids, implementation, arguments.steps)
+        losses = finetune(arguments.model, ids, implementation, arguments.steps, arguments.layers)
         print(f"{implementation:>8}:", *(f"{loss:.3f}" for loss in losses), flush=True)
 
 

@@ -31,8 +31,8 @@ def combine_kernel(
     total = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(TOP_K):
         position = tl.load(positions_ptr + token * TOP_K + slot)
-        row = tl.load(rows_ptr + position * N + column, (column < N) & (position >= 0), 0.0)
-        term = row.to(tl.float32)
+        read = column < tl.where(position >= 0, N, 0)
+        term = tl.load(rows_ptr + position * N + column, read, 0.0).to(tl.float32)
         if weights_ptr is not None:
             weight = tl.load(weights_ptr + token * TOP_K + slot).to(tl.float32)
             term *= tl.where(position >= 0, weight, 0.0)
@@ -61,7 +61,7 @@ def combine_grad_kernel(
     products = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, N, BLOCK):
         column = first + tl.arange(0, BLOCK)
-        read = (column < N) & live
+        read = column < tl.where(live, N, 0)
         grad = tl.load(grad_ptr + pick // TOP_K * N + column, read, 0.0).to(tl.float32)
         products += grad * tl.load(rows_ptr + start + column, read, 0.0).to(tl.float32)
         scaled = narrow(grad * weight, rows_grad_ptr.dtype.element_ty)
