@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from ..experts.api import as_weight, check_experts
+from ..experts.api import check_experts
 from ..experts.problem import ExpertsProblem
 from ..experts.shared import Pair
 from ..experts.training.layer import are_trainable, autocast_operands
 from ..formats.spec import PLAIN, SILU, Activation, WeightFormat
-from ..formats.weight import Weight, unflatten
+from ..formats.weight import Weight, as_weight, unflatten
 from ..runtime import device
 from ..runtime.gradients import autocast, is_differentiated, without_gradient
-from ..runtime.tensors import FLOATS, HALVES, check_tensor, dtype_name
+from ..runtime.tensors import FLOATS, check_tensor, dtype_name
 from ..topk.problem import Routing
 from .dispatch import MoeWeights, run_moe
 from .problem import BACKENDS, MoeProblem
@@ -48,17 +48,17 @@ def fused_moe(
 
     The logits are x @ `gate`.T in fp32, with `gate` [E, H]. They are routed as by `select_experts`,
     and the picks run as in `fused_experts`; the keywords are theirs. `shared` is the (w13, w2) of
-    an expert that every token uses with weight 1, not multiplied by `scale`: two 2-D prepared
-    weights, with the same activation and no biases. The same input gives the same bits each time.
+    an expert that every token uses with weight 1, not multiplied by `scale`: two 2-D weights,
+    with the same activation and no biases. The same input gives the same bits each time.
     """
     x, w13, w2 = autocast_operands(x, w13, w2)
-    w13, w2 = as_weight("w13", w13), as_weight("w2", w2)
+    w13, w2 = as_weight("w13", w13, is_w13=True), as_weight("w2", w2)
     check_experts(x, w13, w2, expert_map, activation, w13_bias, w2_bias)
     experts = w13.shape[0] if expert_map is None else expert_map.shape[0]
     check_tensor("gate", gate, FLOATS, shape=(experts, x.shape[1]), device=x.device)
     if bias is not None:
         check_tensor("bias", bias, FLOATS, shape=(experts,), device=x.device)
-    pair = None if shared is None else _checked_shared(x, shared, are_trainable(w13, w2))
+    pair = None if shared is None else _checked_shared(x, shared, activation or SILU, w13)
     BACKENDS.check_name(backend)
 
     a, routing = activation or SILU, (top_k, num_groups, topk_groups, renormalize, scale, scoring)
@@ -66,7 +66,6 @@ def fused_moe(
     matrices = w13, w2, *(pair or ())
     inputs = x, gate, w13_bias, w2_bias, *[t for each in matrices for t in each.parts().values()]
     trains = is_differentiated(*inputs)
-    trains |= are_trainable(*matrices)  # 16-bit weights have no other kernels
     if trains and are_trainable(*matrices):
         return trainable_moe(x, weights, routing, backend)
     if not torch.compiler.is_compiling():
@@ -85,24 +84,24 @@ def fused_moe(
     return without_gradient(y, "fused_moe", *inputs) if trains else y
 
 
-def _checked_shared(x: torch.Tensor, shared: Sequence[torch.Tensor | Weight], plain: bool) -> Pair:
+def _checked_shared(
+    x: torch.Tensor, shared: Sequence[torch.Tensor | Weight], activation: Activation, routed: Weight
+) -> Pair:
     if not isinstance(shared, (tuple, list)) or len(shared) != 2:  # torch 2.9 traces no `|`
         raise TypeError(f"shared must be None or a pair (w13, w2); got {shared!r:.60}")
-    w13, w2 = (
-        as_weight("shared[0]", autocast(shared[0])),
-        as_weight("shared[1]", autocast(shared[1])),
-    )
+    if are_trainable(routed):
+        shared = autocast(shared[0]), autocast(shared[1])
+    w13, w2 = as_weight("shared[0]", shared[0], is_w13=True), as_weight("shared[1]", shared[1])
     for name, weight in ("shared[0]", w13), ("shared[1]", w2):
-        if are_trainable(weight) != plain:
-            raise TypeError(f"{name} must be quantised if and only if w13 is; got {weight.spec}")
-        takes = FLOATS if weight.spec.quantizes_inputs else HALVES
-        check_tensor("x", x, [weight.data.dtype] if plain else takes)
+        check_tensor("x", x, weight.input_dtypes())
         check_tensor(name, weight.data, [weight.data.dtype], device=x.device)
-    hidden = x.shape[1]
-    if len(w13.shape) != 2 or w13.shape[0] % 2 or w13.shape[1] != hidden:
-        raise ValueError(f"shared[0] must have shape (2 * width, {hidden}); got {w13.shape}")
-    if w2.shape != (hidden, w13.shape[0] // 2):
-        raise ValueError(f"shared[1] must have shape {(hidden, w13.shape[0] // 2)}; got {w2.shape}")
+    hidden, projections = x.shape[1], activation.projections
+    if len(w13.shape) != 2 or w13.shape[0] % projections or w13.shape[1] != hidden:
+        height = "2 * width" if projections == 2 else "width"
+        raise ValueError(f"shared[0] must have shape ({height}, {hidden}); got {w13.shape}")
+    shape = hidden, w13.shape[0] // projections
+    if w2.shape != shape:
+        raise ValueError(f"shared[1] must have shape {shape}; got {w2.shape}")
     if w13.spec.quantizes_inputs and w2.spec.quantizes_inputs:
         check_tensor("shared[1]", w2.data, [w13.data.dtype])
     return w13, w2

@@ -54,9 +54,8 @@ class ExpertsChecks(Checks[ExpertsProblem]):
         return ExpertsCheck(problem, where, layout, compact=True)
 
     def compact_check_bytes(self, problem: ExpertsProblem, tokens: int) -> int:
-        p, spec = problem, problem.format
-        shapes = (2 * p.width, p.hidden), (p.hidden, p.width)
-        values = sum(map(math.prod, shapes))  # of one expert
+        p, spec, shapes = problem, problem.format, problem.shapes
+        values = sum(map(math.prod, shapes)) * max(spec.bits // 8, 1)  # of one expert
         # Scales do not overlap, since their strides are compiled in. Each is drawn as a byte.
         scales = sum(math.prod(spec.scale_shape(n, k)) for n, k in shapes)
         scales *= spec.scale_bytes + (spec.scale_bytes > 1)
@@ -64,15 +63,15 @@ class ExpertsChecks(Checks[ExpertsProblem]):
         reference = (
             (10 if spec.quantizes_inputs else 16) * 2 * p.width * p.hidden
         )  # widens a w13 at a time
-        batch = tokens * (_workspace_bytes(p) + 24 * p.hidden)
+        batch = tokens * (_workspace_bytes(p) + 12 * p.hidden)
         return values + p.experts * (scales + biases) + reference + batch
 
     def spans(self, problem: ExpertsProblem) -> list[range]:
         return doubling_spans(1, tuned.longest_launch(problem))
 
     def bytes_per_token(self, problem: ExpertsProblem) -> int:
-        # Ours in a graph and outside, and the engine's.
-        return 3 * _workspace_bytes(problem) + 8 * problem.hidden
+        # vLLM's Triton experts take two workspaces.
+        return 2 * _workspace_bytes(problem) + 8 * problem.hidden
 
     def timed_case(self) -> type[TimedExperts]:
         from .case import TimedExperts

@@ -11,8 +11,9 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..runtime.tensors import HALVES, check_tensor, dense
+from ..runtime.tensors import FLOATS, HALVES, check_tensor, dense, place
 from .draw import Draw
+from .layout import unshuffle
 from .spec import FORMATS, LAYOUTS, PLAIN, UNQUANTIZED, Part, WeightFormat
 
 W = TypeVar("W", bound="Weight")
@@ -59,6 +60,11 @@ class Weight(ABC):
         *rows, words = self.data.shape
         return (*rows, words * (8 * self.data.element_size() // self.spec.bits or 1))
 
+    @property
+    def global_scales(self) -> int:
+        """How many global scales a matrix has. With two, each is for half of its rows."""
+        return 1
+
     def parts(self) -> dict[Part, torch.Tensor]:
         """Return the tensors by name, without an optional one that is absent."""
         found = {name: getattr(self, name) for name in self.spec.parts}
@@ -66,8 +72,7 @@ class Weight(ABC):
 
     def identity(self) -> Hashable:
         """Return a key that is equal for views of the same bytes as the same kind of weight."""
-        parts = [getattr(self, name) for name in self.DTYPES]
-        places = [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in parts if t is not None]
+        places = [place(getattr(self, name)) for name in self.DTYPES]
         return self.spec.name, self.layout, self.small_scales, *places
 
     def check(self, name: str) -> None:
@@ -82,14 +87,21 @@ class Weight(ABC):
                 f"{name} is in layout {self.layout!r}, for which 16 must divide N and "
                 f"{spec.shuffle_step} must divide K; got shape {self.shape}"
             )
-        if spec.is_packed and k % (spec.group or 1):
-            raise ValueError(f"{name}'s K must be a multiple of {spec.group}; got {k}")
-        grid = (*stack, *spec.scale_shape(n, k)[: 2 if spec.group else 1])
+        if k % spec.size_step:
+            raise ValueError(f"{name}'s K must be a multiple of {spec.size_step}; got {k}")
         for part in spec.parts[1:]:
-            tensor, shape = getattr(self, part), tuple(stack) if part == "global_scale" else grid
+            tensor, shape = getattr(self, part), (*stack, *spec.part_shape(part, n, k))
+            if part == "global_scale" and self.global_scales == 2:
+                shape = (*stack, 2)
             if tensor is not None or part == "scale":
                 dtypes, where = self.DTYPES[part], self.data.device
                 check_tensor(f"{name}.{part}", tensor, dtypes, shape=shape, device=where)
+
+    def input_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Return the types of the activations that the weight multiplies."""
+        if self.spec.quantizes_inputs:
+            return FLOATS
+        return HALVES if self.spec.is_packed else (self.data.dtype,)
 
     def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
         """Return the parts, and the other fields as integers, for a custom op."""
@@ -114,24 +126,47 @@ class Weight(ABC):
 
 @dataclass(frozen=True, eq=False)
 class UnquantizedWeight(Weight):
-    """A bf16 or fp16 weight."""
+    """A bf16 or fp16 weight. An engine's is "bpreshuffle" where aiter may read it too."""
 
     data: torch.Tensor
+    layout: str = PLAIN
     spec = UNQUANTIZED
     DTYPES: ClassVar = {"data": HALVES}
+
+    def __post_init__(self) -> None:
+        check_layout(self.layout)
 
     @classmethod
     def from_parts(
         cls, spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
     ) -> UnquantizedWeight:
-        return cls(parts["data"])
+        return cls(parts["data"], layout)
 
     @classmethod
     def sample(cls, spec: WeightFormat, draw: Draw) -> UnquantizedWeight:
-        raise NotImplementedError(f"no operator is checked on {spec} weights")
+        dtype = getattr(torch, draw.dtype)
+        digits, bias = (7, 127) if dtype == torch.bfloat16 else (10, 15)
+        exponent = (bias + max(draw.exponent - 1, 1 - bias)) << digits
+        keep = -0x8000 | (1 << digits) - 1  # the sign and the mantissa
+        return cls(draw.values(draw.k, keep, exponent, torch.int16).view(dtype), draw.layout)
 
     def dequantize(self) -> torch.Tensor:
-        return self.data.float()
+        return (self.data if self.layout == PLAIN else unshuffle(self.data)).float()
+
+
+def as_weight(name: str, weight: torch.Tensor | Weight, *, is_w13: bool = False) -> Weight:
+    """Return an argument as a checked weight: a 16-bit tensor, or one that is prepared."""
+    if isinstance(weight, torch.Tensor) and weight.dtype in HALVES:
+        weight = UnquantizedWeight(weight)
+    if not isinstance(weight, Weight):
+        raise TypeError(
+            f"{name} must come from prepare_weight or another prepare_*_weight function, or be a "
+            f"bfloat16 or float16 tensor; got {getattr(weight, 'dtype', type(weight).__name__)}"
+        )
+    weight.check(name)
+    if weight.global_scales == 2 and not (is_w13 and weight.shape[-2] % 2 == 0):
+        raise ValueError(f"{name} has no gate and up rows, and so takes one global scale; got 2")
+    return weight
 
 
 @functools.cache

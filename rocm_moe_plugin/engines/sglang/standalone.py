@@ -75,7 +75,7 @@ def linear(problem: LinearProblem, weight: BlockScaleWeight) -> Standalone:
 def experts(problem: ExpertsProblem, w13: Any, w2: Any, *biases: torch.Tensor) -> Standalone:
     """Build the runner that SGLang gives FP8 or INT4 experts by default."""
     row, plain_mlp = ROWS.get(problem.format), problem.activation == SILU and not biases
-    if problem.global_experts or not row or row.repacks or not plain_mlp:
+    if problem.global_experts or not (row and row.built_alone and plain_mlp):
         raise NotImplementedError("only a server builds these experts")
     _take_default_options()
     counts = {"num_experts": problem.experts, "num_local_experts": problem.experts}
@@ -118,6 +118,8 @@ def _for_triton(w13: Any, w2: Any) -> Any:
         *data,
         use_fp8_w8a8=format.quantizes_inputs,
         use_int4_w4a16=format.is_packed,
+        w13_zp=w13.parts().get("zero"),
+        w2_zp=w2.parts().get("zero"),
         per_channel_quant=not format.group,
         block_shape=format.group and [format.group if format.quantizes_inputs else 0, format.group],
         **_scales(w13, w2),

@@ -22,11 +22,13 @@ from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
 from ...formats.spec import BLOCK_FP8, WeightFormat
 from ...planning.report import Entry, left_to_engine
-from ...planning.selection import PRIVATE, EngineKernel
+from ...planning.selection import ENGINE, PRIVATE, EngineKernel
 from ...runtime.device import Device
 from ...runtime.libraries import missing
 from ..discovery import attempt
+from ..patches import set_on
 from ..planner import Planner
+from ..plans import PLANS
 from . import formats, policy, weights
 from .experts_kernel import ServedExperts, experts_class
 from .layer_facts import (
@@ -46,10 +48,20 @@ SHAPE = "routed experts"  # in the report, for a layer that could not be read
 
 
 def choose(
-    planner: Planner, config: Any, spec: WeightFormat, stock: type | None, input_bits: int = 16
+    planner: Planner,
+    config: Any,
+    spec: WeightFormat,
+    stock: type | None,
+    input_bits: int = 16,
+    padded: tuple[int, int] | None = None,
 ) -> type | None:
-    """Plan a layer. Return our class for its experts, or None if `stock`, vLLM's own, stays."""
+    """Plan a layer. Return our class for its experts, or None if `stock`, vLLM's own, stays.
+
+    `padded` has the hidden size and the width to which vLLM is going to round them.
+    """
     problem, named = experts_problem(config, spec), planner.settings.preferred("experts")
+    if padded:
+        problem = replace(problem, hidden=padded[0], width=padded[1])
     if reason := policy.experts_refusal(problem) or config_refusal(config, spec, stock, named):
         decline(config, reason, spec)
         return None
@@ -59,6 +71,9 @@ def choose(
         problem = replace(problem, quantized_input=False)
     if layer_of(config).apply_router_weight_on_input:  # each kernel wants that done its own way
         engine = replace(engine, weights=PRIVATE)
+    if reason := policy.layout_refusal(problem, engine):
+        decline(config, reason, spec)
+        return None
     if reason := relayout_refusal(get_current_vllm_config()):
         if engine.weights.layout is None or spec.is_packed:
             decline(config, reason, spec)
@@ -80,19 +95,28 @@ def enter(planner: Planner, name: str, routed: Any) -> None:
     experts, config = served_experts(routed), routed.moe_config
     if experts is None or experts.refusal():
         return
-    local = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), experts)  # so no collective
     w13, w2 = (values_of(routed, part) for part in ("w13", "w2"))
     options = {"activation": routed.activation, "apply_router_weight_on_input": False}
     options |= {"global_num_experts": routed.global_num_experts, "expert_map": routed.expert_map}
 
-    def bind(x: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor) -> Callable[[], Any]:
+    def bind(
+        own: Any, x: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor
+    ) -> Callable[[], Any]:
         if shared := fused_shared_experts(config):  # every token picks them, in the last columns
             ids = ids.sort().values
             ids[:, -shared:] = torch.arange(len(w13) - shared, len(w13), device=ids.device)
+        local = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), own)  # so no collective
         return functools.partial(local.apply, x, w13, w2, scores, ids, **options)
 
+    def unwrap_if_lost() -> None:
+        if PLANS[experts.plan].engine_layout and PLANS[experts.plan].backends == {ENGINE}:
+            set_on(
+                routed.quant_method.moe_kernel.impl, "fused_experts", experts.unwrapped()
+            ).apply()
+
     if is_resident(getattr(routed, values_name(routed, "w13"))):
-        planner.enter(config.rocm_moe_decision, name, bind)
+        ours, stock = (functools.partial(bind, each) for each in (experts, experts.unwrapped()))
+        planner.enter(config.rocm_moe_decision, name, ours, stock=stock, settled=unwrap_if_lost)
 
 
 def decline(config: Any, reason: str, spec: WeightFormat = BLOCK_FP8) -> None:

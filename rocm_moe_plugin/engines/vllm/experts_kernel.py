@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -10,11 +11,11 @@ import torch
 
 from ...experts.dispatch import run_experts
 from ...experts.problem import ExpertsProblem
-from ...formats.spec import WeightFormat
+from ...formats.spec import Part, WeightFormat
 from ...formats.weight import Weight, view_weight
 from ...planning.selection import ENGINE, Step
 from ..mxfp4_scales import SCALES
-from ..planner import PLANS
+from ..plans import PLANS, step_now
 from . import compat
 from .layer_facts import layer_of
 
@@ -26,13 +27,37 @@ def as_weight(spec: WeightFormat, data: torch.Tensor, scale: torch.Tensor, layou
     return view_weight(spec, {"data": data, "scale": scale}, layout, small_scales=SCALES.small)
 
 
+def experts_weights(
+    experts: Any, spec: WeightFormat, values: Sequence[torch.Tensor], layout: str
+) -> list[Weight]:
+    """Return views of w13 and w2, with the other parts that one of vLLM's experts holds of them."""
+    config = experts.quant_config
+    scales = config.w1_scale, config.w2_scale
+    if scales[0] is None and "scale" in spec.parts:  # its MXFP8 classes take them out of the config
+        scales = experts.w1_scale_val, experts.w2_scale_val
+    both: list[dict[Part, Any]] = [
+        {"data": values[0], "scale": scales[0], "zero": config.w1_zp},
+        {"data": values[1], "scale": scales[1], "zero": config.w2_zp},
+    ]
+    both[0]["global_scale"], both[1]["global_scale"] = config.g1_alphas, config.g2_alphas
+    return [view_weight(spec, parts, layout, small_scales=SCALES.small) for parts in both]
+
+
+def local_ids(moe_config: Any, given: torch.Tensor | None) -> torch.Tensor | None:
+    """Return the map from global ids to local ones. For aiter's sake vLLM may give a mask."""
+    is_mask = given is not None and moe_config.rocm_aiter_fmoe_enabled
+    return layer_of(moe_config)._expert_map if is_mask else given
+
+
 @functools.cache
 def experts_class(stock: type, problem: ExpertsProblem, plan: str) -> type:
     """Return a subclass of one of vLLM's experts that follows the plan with this key.
 
     The plan is kept on the class because elastic expert parallelism builds new instances.
     """
-    return type("RocmMoeExperts", (ServedExperts, stock), {"problem": problem, "plan": plan})
+    return type(
+        "RocmMoeExperts", (ServedExperts, stock), {"problem": problem, "plan": plan, "stock": stock}
+    )
 
 
 class ServedExperts:
@@ -40,6 +65,7 @@ class ServedExperts:
 
     problem: ClassVar[ExpertsProblem]
     plan: ClassVar[str]
+    stock: ClassVar[type]
     moe_config: Any
     quant_config: Any
 
@@ -49,7 +75,13 @@ class ServedExperts:
             PLANS[self.plan].engine_layout or self.problem.format.quantizes_inputs
         ):
             return "the model wants each expert's own result"
-        return self._fp8_refusal if self.problem.format.quantizes_inputs else None
+        return None if self.problem.format.is_packed else self._late_refusal
+
+    def unwrapped(self) -> Any:
+        """Return vLLM's own experts, on the same weights."""
+        twin: Any = object.__new__(self.stock)
+        vars(twin).update(vars(self))
+        return twin
 
     def _wants_each_result(self) -> bool:
         return compat.read(self, "post_gemm2_hook") is not None
@@ -59,13 +91,14 @@ class ServedExperts:
         return not (self._wants_each_result() or self.refusal())
 
     @functools.cached_property
-    def _fp8_refusal(self) -> str | None:
-        config, block = self.quant_config, self.problem.format.group
+    def _late_refusal(self) -> str | None:
+        config, spec = self.quant_config, self.problem.format
+        block = spec.scale_rows if spec.scale_rows > 1 else None
         if config.gemm1_clamp_limit not in (None, self.problem.activation.limit):
             return "the activation's clamp was set after the layer was built"
         if block and list(config.block_shape or ()) != [block, block]:
             return f"the scales are not for blocks of {block}x{block}"  # as vLLM had announced
-        scales = config.w1_scale, config.w2_scale
+        scales = (config.w1_scale, config.w2_scale) if spec.scale_bytes == 4 else ()
         if not all(scale.dtype == torch.float32 and scale.is_contiguous() for scale in scales):
             return "the scales are not dense fp32"
         return None
@@ -84,13 +117,8 @@ class ServedExperts:
             return self._stock.workspace_shapes(M, N, K, *args, **kwargs)
         return (0,), (0,), (M, K)
 
-    def local_ids(self, given: torch.Tensor | None) -> torch.Tensor | None:
-        """Return the map from global ids to local ones. For aiter's sake vLLM may give a mask."""
-        is_mask = given is not None and self.moe_config.rocm_aiter_fmoe_enabled
-        return layer_of(self.moe_config)._expert_map if is_mask else given
-
     def apply(self, output: torch.Tensor, hidden_states: torch.Tensor, **call: Any) -> Any:
-        step = PLANS[self.plan].at(len(hidden_states))
+        step = step_now(self.plan, hidden_states.shape[0])
         if step.backend == ENGINE or self.refusal():
             return self._stock.apply(output, hidden_states, **call)
         weights = call["topk_weights"].float()  # and int32 ids: the self-check compiled for those
@@ -105,16 +133,17 @@ class ServedExperts:
     def _run(
         self, step: Step, x: torch.Tensor, weights: torch.Tensor, call: Any, out: torch.Tensor
     ) -> None:
-        config, spec, layout = self.quant_config, self.problem.format, PLANS[self.plan].layout
+        config, layout = self.quant_config, PLANS[self.plan].layout
+        w13, w2 = experts_weights(self, self.problem.format, (call["w1"], call["w2"]), layout)
         run_experts(
             step.backend,
             x,
             call["a1q_scale"],
-            as_weight(spec, call["w1"], config.w1_scale, layout),
-            as_weight(spec, call["w2"], config.w2_scale, layout),
+            w13,
+            w2,
             weights,
             call["topk_ids"].int(),
-            self.local_ids(call["expert_map"]),
+            local_ids(self.moe_config, call["expert_map"]),
             out,
             step.launch,
             activation=self.problem.activation,
@@ -129,6 +158,6 @@ class ServedExperts:
         for slot, only in enumerate(torch.eye(ids.shape[1], dtype=torch.bool, device=x.device)):
             alone = call | {"topk_ids": ids.where(only, -1)}
             self._run(step, x, torch.ones_like(ids, dtype=torch.float32), alone, each[slot])
-        routed = call["topk_weights"], ids, self.local_ids(call["expert_map"])
+        routed = call["topk_weights"], ids, local_ids(self.moe_config, call["expert_map"])
         results = outputs.route_major_moe_output(each.transpose(0, 1).contiguous(), *routed)
         self._stock._run_post_gemm2_hook(results, out)

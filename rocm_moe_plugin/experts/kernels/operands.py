@@ -9,6 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ...kernels.operands import Zeros
+
 
 class Ids(NamedTuple):
     """Each pick's id, and what makes it an index among this rank's experts."""
@@ -24,17 +26,20 @@ class Stack(NamedTuple):
     """One projection's weights [E, N, K]. The shared expert has the same format and no bias."""
 
     ptr: tl.tensor
-    scale_ptr: tl.tensor
+    scale_ptr: tl.tensor  # or None
     global_scale_ptr: tl.tensor  # or None
+    zero_ptr: tl.tensor  # dense int32 [E, groups, N / 8], or None
     stride_expert: tl.tensor
     stride: tl.tensor  # None: four-bit rows are dense
     scale_stride_expert: tl.constexpr
     scale_stride_n: tl.constexpr
     scale_stride_k: tl.constexpr
+    global_scales: tl.constexpr  # of a matrix: 1, or 2 for the halves of its rows
     bias_ptr: tl.tensor  # or None
     shared_ptr: tl.tensor = None
     shared_scale_ptr: tl.tensor = None
     shared_global_scale_ptr: tl.tensor = None
+    shared_zero_ptr: tl.tensor = None
     shared_stride: tl.tensor = None  # None: the same as `stride`
 
 
@@ -83,10 +88,21 @@ def expert_start(
 
 
 @triton.jit
-def global_scale(w: Stack, expert: tl.tensor, is_shared: tl.tensor) -> tl.tensor:
-    """Return the number that multiplies all of an expert's weight."""
+def zero_points(
+    w: Stack, expert: tl.tensor, is_shared: tl.tensor, N: tl.constexpr, GROUPS: tl.constexpr
+) -> Zeros:
+    """Return an expert's zero points."""
+    WORDS: tl.constexpr = (N + 7) // 8
+    start = expert_start(expert, is_shared, w.zero_ptr, GROUPS * WORDS, w.shared_zero_ptr)
+    return Zeros(start, WORDS, 0, 1)
+
+
+@triton.jit
+def global_scale(w: Stack, expert: tl.tensor, is_shared: tl.tensor, half: tl.tensor) -> tl.tensor:
+    """Return the number that multiplies one half, 0 or 1, of the rows of an expert's weight."""
+    index = half if w.global_scales == 2 else 0
     if w.shared_ptr is None:
-        return tl.load(w.global_scale_ptr + expert)
+        return tl.load(w.global_scale_ptr + (expert * w.global_scales + index))
     else:
-        routed = tl.load(w.global_scale_ptr + tl.where(is_shared, 0, expert))
-        return tl.where(is_shared, tl.load(w.shared_global_scale_ptr), routed)
+        routed = w.global_scale_ptr + (tl.where(is_shared, 0, expert) * w.global_scales + index)
+        return tl.where(is_shared, tl.load(w.shared_global_scale_ptr + index), tl.load(routed))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from ...formats.spec import UNQUANTIZED
-from ...formats.weight import UnquantizedWeight, Weight
+from ...formats.spec import PLAIN, UNQUANTIZED
+from ...formats.weight import UnquantizedWeight, Weight, as_weight
 from ...runtime.gradients import autocast, is_transformed, without_gradient
 from ...runtime.tensors import FLOATS, HALVES, INTEGERS, check_tensor
 from . import ops
@@ -67,10 +67,12 @@ def _checked(weight: torch.Tensor | Weight) -> Weight:
     if not isinstance(weight, Weight):
         raise TypeError(
             "weight must be a bfloat16 or float16 tensor, or come from prepare_weight, "
-            "prepare_channel_weight, prepare_int4_weight or prepare_fp4_weight; "
+            "prepare_channel_weight, prepare_int4_weight, prepare_fp4_weight or "
+            "prepare_mxfp8_weight; "
             f"got {getattr(weight, 'dtype', type(weight).__name__)}"
         )
     if len(weight.shape) != 3 or 0 in weight.shape:
         raise ValueError(f"weight must have shape (G, N, K), none of them 0; got {weight.shape}")
-    weight.check("weight")
-    return weight
+    if weight.spec == UNQUANTIZED and weight.layout != PLAIN:
+        raise ValueError(f"a 16-bit weight must be plain; got layout {weight.layout!r}")
+    return as_weight("weight", weight)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rocm_moe_plugin import prepare_weight
+from rocm_moe_plugin import Int4Weight, Mxfp8Weight, prepare_weight
 from rocm_moe_plugin.cli.bench.client import Answer, Arrival, Round, summarize
 from rocm_moe_plugin.cli.bench.comparison import Comparison, Side
 from rocm_moe_plugin.cli.bench.dummy_weights import DEVIATION, randomize
@@ -102,6 +102,15 @@ def dummy_model():
             w2_weight_scale=torch.zeros(2, 64, 8),
             w2_weight_g_idx=torch.zeros(2, 256, dtype=torch.int32),
         ),
+        "awq": module(
+            w2_qweight=torch.zeros(2, 64, 128, dtype=torch.uint8),
+            w2_scales=torch.zeros(2, 64, 2),
+            w2_qzeros=torch.zeros(2, 32, 2, dtype=torch.uint8),
+        ),
+        "mxfp8": module(
+            w2_weight=torch.zeros(2, 64, 256, dtype=torch.float8_e4m3fn),
+            w2_weight_scale=torch.zeros(2, 64, 8, dtype=torch.uint8),
+        ),
     }
     randomize(model := torch.nn.ModuleDict(layers))
     return model
@@ -147,6 +156,10 @@ def test_quantised_dummy_weights_have_a_models_size_and_are_alike_in_every_proce
     nibbles = (model.int4.w2_weight_packed[..., None] >> torch.arange(0, 32, 4) & 15) - 8
     for codes, scale in (fp8.data, fp8.scale), (nibbles, model.int4.w2_weight_scale):
         assert (codes.float() * scale.mean()).std().item() == pytest.approx(DEVIATION, rel=0.2)
+    packed, *others = model.awq.parameters()
+    awq = Int4Weight(packed.view(torch.int32), *others)
+    for weight in awq, Mxfp8Weight(*model.mxfp8.parameters()):
+        assert DEVIATION / 2 < weight.dequantize().square().mean().sqrt() < 2 * DEVIATION
     assert not model.int4.w2_weight_g_idx.any()
     for a, b in zip(model.parameters(), again.parameters(), strict=True):
         assert torch.equal(a.view(torch.uint8), b.view(torch.uint8))
