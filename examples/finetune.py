@@ -22,7 +22,7 @@ TEXT = (
 
 
 def finetune(
-    name: str, ids: torch.Tensor, implementation: str, steps: int, layers: int
+    name: str, ids: torch.Tensor, implementation: str, steps: int, layers: int, rate: float = 0.002
 ) -> list[float]:
     """Return the loss at each step of training the last `layers` MoE blocks on the tokens."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -32,7 +32,7 @@ def finetune(
     model.to(device).train().requires_grad_(False)
     for block in [module for module in model.modules() if hasattr(module, "experts")][-layers:]:
         block.requires_grad_()
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=rate)
     ids, losses = ids.to(device), []
     for _ in range(steps):
         loss = model(ids, labels=ids, use_cache=False).loss

@@ -52,9 +52,7 @@ def _mending(backend: Any) -> Any:
     """Return a copy of a Triton backend whose assembly waits for LDS before every barrier."""
 
     def make_llir(source: Any, metadata: dict[str, Any], options: Any) -> Any:
-        metadata.setdefault(
-            "num_ctas", options.num_ctas
-        )  # Triton 3.8 reads it; jax-triton has none
+        metadata["num_ctas"] = options.num_ctas  # Triton 3.8 reads it, and jax-triton omits it
         return backend.make_llir(source, metadata, options)
 
     mending = copy.copy(backend)

@@ -46,10 +46,11 @@ def test_tiny_scores(scoring):
 
 
 @scorings
-def test_logits_that_are_not_finite_get_zero_and_spoil_no_other(scoring):
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_logits_that_are_not_finite_get_zero_and_spoil_no_other(scoring, backend):
     nan, inf = torch.nan, torch.inf
     logits = torch.tensor([[nan, 1, -inf, 2], [nan] * 4, [-200, 0, 1, 2]], device=DEVICE)
-    weights, _ = select_experts(logits.requires_grad_(), None, 4, scoring=scoring)
+    weights, _ = select_experts(logits.requires_grad_(), None, 4, scoring=scoring, backend=backend)
     weights.backward(torch.randn_like(weights))
     assert torch.equal(logits.grad != 0, logits > -100) and logits.grad.isfinite().all()
 

@@ -124,7 +124,7 @@ def test_the_example_follows_eagers_loss_on_a_small_model_and_the_reference(tmp_
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     ids = torch.randint(64, (1, 24))
     ours, eager = (
-        torch.tensor(finetune(tmp_path, ids, name, 5, 2)) for name in ("rocm_moe", "eager")
+        torch.tensor(finetune(tmp_path, ids, name, 14, 2, 0.02)) for name in ("rocm_moe", "eager")
     )
     assert eager[-1] < 0.8 * eager[0]
     assert (ours / eager - 1).abs().max() < 0.03
