@@ -12,13 +12,16 @@ import torch
 from ..experts.api import check_experts
 from ..experts.problem import ExpertsProblem
 from ..experts.shared import Pair
+from ..experts.training.layer import are_trainable, autocast_operands
 from ..formats.spec import PLAIN, SILU, Activation, WeightFormat
 from ..formats.weight import Weight, as_weight, unflatten
 from ..runtime import device
+from ..runtime.gradients import autocast, is_differentiated, without_gradient
 from ..runtime.tensors import FLOATS, check_tensor, dtype_name
 from ..topk.problem import Routing
 from .dispatch import MoeWeights, run_moe
 from .problem import BACKENDS, MoeProblem
+from .training import trainable_moe
 
 
 def fused_moe(
@@ -48,37 +51,46 @@ def fused_moe(
     an expert that every token uses with weight 1, not multiplied by `scale`: two 2-D weights,
     with the same activation and no biases. The same input gives the same bits each time.
     """
+    x, w13, w2 = autocast_operands(x, w13, w2)
     w13, w2 = as_weight("w13", w13, is_w13=True), as_weight("w2", w2)
     check_experts(x, w13, w2, expert_map, activation, w13_bias, w2_bias)
     experts = w13.shape[0] if expert_map is None else expert_map.shape[0]
     check_tensor("gate", gate, FLOATS, shape=(experts, x.shape[1]), device=x.device)
     if bias is not None:
         check_tensor("bias", bias, FLOATS, shape=(experts,), device=x.device)
-    pair = None if shared is None else _checked_shared(x, shared, activation or SILU)
+    pair = None if shared is None else _checked_shared(x, shared, activation or SILU, w13)
     BACKENDS.check_name(backend)
 
     a, routing = activation or SILU, (top_k, num_groups, topk_groups, renormalize, scale, scoring)
-    if not torch.compiler.is_compiling():
-        weights = MoeWeights(gate, bias, w13, w2, pair, expert_map, a, w13_bias, w2_bias)
-        return _run(x, weights, routing, backend)
+    weights = MoeWeights(gate, bias, w13, w2, pair, expert_map, a, w13_bias, w2_bias)
     matrices = w13, w2, *(pair or ())
-    flat = [each.flatten() for each in matrices]
-    with torch.no_grad():  # there is no backward pass, though an input may be a parameter
-        return _op(
-            x, gate, bias, " ".join([each.spec.name for each in matrices]),
-            [tensor for tensors, _ in flat for tensor in tensors],
-            [option for _, options in flat for option in options],
-            [len(part) for parts in flat for part in parts],
-            expert_map, w13_bias, w2_bias, *routing,
-            a.kind, a.limit, a.alpha, a.beta, a.linear_beta, a.interleaved, backend,
-        )  # fmt: skip
+    inputs = x, gate, w13_bias, w2_bias, *[t for each in matrices for t in each.parts().values()]
+    trains = is_differentiated(*inputs)
+    if trains and are_trainable(*matrices):
+        return trainable_moe(x, weights, routing, backend)
+    if not torch.compiler.is_compiling():
+        y = _run(x, weights, routing, backend)
+    else:
+        flat = [each.flatten() for each in matrices]
+        with torch.no_grad():  # the op has no backward pass, though an input may be a parameter
+            y = _op(
+                x, gate, bias, " ".join([each.spec.name for each in matrices]),
+                [tensor for tensors, _ in flat for tensor in tensors],
+                [option for _, options in flat for option in options],
+                [len(part) for parts in flat for part in parts],
+                expert_map, w13_bias, w2_bias, *routing,
+                a.kind, a.limit, a.alpha, a.beta, a.linear_beta, a.interleaved, backend,
+            )  # fmt: skip
+    return without_gradient(y, "fused_moe", *inputs) if trains else y
 
 
 def _checked_shared(
-    x: torch.Tensor, shared: Sequence[torch.Tensor | Weight], activation: Activation
+    x: torch.Tensor, shared: Sequence[torch.Tensor | Weight], activation: Activation, routed: Weight
 ) -> Pair:
     if not isinstance(shared, (tuple, list)) or len(shared) != 2:  # torch 2.9 traces no `|`
         raise TypeError(f"shared must be None or a pair (w13, w2); got {shared!r:.60}")
+    if are_trainable(routed):
+        shared = autocast(shared[0]), autocast(shared[1])
     w13, w2 = as_weight("shared[0]", shared[0], is_w13=True), as_weight("shared[1]", shared[1])
     for name, weight in ("shared[0]", w13), ("shared[1]", w2):
         check_tensor("x", x, weight.input_dtypes())

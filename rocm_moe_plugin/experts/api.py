@@ -10,9 +10,11 @@ import torch
 from ..formats.spec import BLOCK_FP8, PLAIN, SILU, Activation, WeightFormat
 from ..formats.weight import Weight, as_weight, unflatten
 from ..runtime import device
+from ..runtime.gradients import is_differentiated, without_gradient
 from ..runtime.tensors import FLOATS, INTEGERS, check_tensor, dtype_name
 from .dispatch import run_experts
 from .problem import AITER_MIN_TOKENS, BACKENDS, ExpertsProblem, unpadded_refusal
+from .training.layer import are_trainable, autocast_operands, trainable_experts
 
 
 def fused_experts(
@@ -38,6 +40,7 @@ def fused_experts(
     E, or -1. An id of -1, or any that names none of the E, adds exactly zero.
     `backend=None` chooses; a named backend runs or raises.
     """
+    x, w13, w2 = autocast_operands(x, w13, w2)
     w13, w2 = as_weight("w13", w13, is_w13=True), as_weight("w2", w2)
     check_experts(x, w13, w2, expert_map, activation, w13_bias, w2_bias)
     check_tensor("topk_ids", topk_ids, INTEGERS, device=x.device)
@@ -49,14 +52,20 @@ def fused_experts(
     BACKENDS.check_name(backend)
 
     a, routed = activation or SILU, (topk_weights, topk_ids, expert_map)
+    inputs = x, topk_weights, w13_bias, w2_bias, *w13.parts().values(), *w2.parts().values()
+    trains = is_differentiated(*inputs)
+    if trains and are_trainable(w13, w2):
+        return trainable_experts(x, w13.data, w2.data, *routed, w13_bias, w2_bias, a, backend)
     if not torch.compiler.is_compiling():
-        return _run(x, w13, w2, *routed, w13_bias, w2_bias, a, backend)
-    with torch.no_grad():  # there is no backward pass, though an input may be a parameter
-        return _op(
-            x, w13.spec.name, *w13.flatten(), w2.spec.name, *w2.flatten(), *routed,
-            w13_bias, w2_bias, a.kind, a.limit, a.alpha, a.beta, a.linear_beta, a.interleaved,
-            backend,
-        )  # fmt: skip
+        y = _run(x, w13, w2, *routed, w13_bias, w2_bias, a, backend)
+    else:
+        with torch.no_grad():  # the op has no backward pass, though an input may be a parameter
+            y = _op(
+                x, w13.spec.name, *w13.flatten(), w2.spec.name, *w2.flatten(), *routed,
+                w13_bias, w2_bias, a.kind, a.limit, a.alpha, a.beta, a.linear_beta, a.interleaved,
+                backend,
+            )  # fmt: skip
+    return without_gradient(y, "fused_experts", *inputs) if trains else y
 
 
 def check_experts(
