@@ -138,7 +138,7 @@ if "--multiprocessing-fork" in sys.orig_argv:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     import aiter
     from testing.machines import MI355X
-    from rocm_moe_plugin import device
+    from rocm_moe_plugin.runtime import device
     device.describe = lambda where: MI355X
     aiter.gemm_a8w8_blockscale_bpreshuffle = lambda *_, **__: os.abort()
 """

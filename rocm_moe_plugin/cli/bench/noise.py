@@ -22,6 +22,8 @@ FALSE_ALARMS = 0.03
 # One server's rounds are not independent: a slow spell lasts, and so does a start's luck. So
 # they are taken to share an error with this much of their variance, which no more rounds remove.
 SHARED_VARIANCE = 0.2
+# One stalled round spoils a concurrency's first token and throughput, but not its other measure.
+MAX_BORROWED_VARIANCE = 0.05**2
 
 
 def margins(pairs: Mapping[Key, tuple[Rounds, Rounds]], starts: int) -> dict[Key, float]:
@@ -50,12 +52,15 @@ def _at_least_typical(variances: dict[Key, float]) -> dict[Key, float]:
 
     Three rounds often lie close by luck, above all where a server has two speeds.
     """
-    peers = defaultdict(list)
+    peers: dict[str | int, list[float]] = defaultdict(list)
     for key, value in variances.items():
         for part in key:
             peers[part].append(value)
     typical = {part: median(values) for part, values in peers.items()}
-    return {key: max(value, *(typical[part] for part in key)) for key, value in variances.items()}
+    return {
+        (measure, size): max(value, typical[measure], min(typical[size], MAX_BORROWED_VARIANCE))
+        for (measure, size), value in variances.items()
+    }
 
 
 def _within(sides: Sequence[Rounds], starts: int) -> float:

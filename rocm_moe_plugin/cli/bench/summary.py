@@ -81,7 +81,7 @@ def _speed(cells: Sequence[Cell]) -> list[str]:
 def _kernels(comparison: Comparison) -> list[str]:
     shapes = defaultdict(list)
     for entry in comparison.changed:
-        backends = dict.fromkeys(each["backend"] for each in entry["batches"]) or [entry["backend"]]
+        backends = dict.fromkeys(each["backend"] for each in _batches(entry)) or [entry["backend"]]
         for backend in (name for name in backends if name != ENGINE):
             runs = ", ".join(filter(None, [backend, entry["layout"]]))
             shapes[entry["operator"], runs].append(_layers(entry, backend))
@@ -90,9 +90,13 @@ def _kernels(comparison: Comparison) -> list[str]:
     return [f"{heading}; report.json says why.", *columns(rows)]
 
 
+def _batches(entry: dict[str, Any]) -> list[dict[str, Any]]:
+    return entry["batches"] + entry["eager_batches"]
+
+
 def _layers(entry: dict[str, Any], backend: str) -> str:
     """Return an entry's shape and layers, and the batch sizes that a race left to `backend`."""
-    own = sorted((b["first"], b["last"]) for b in entry["batches"] if b["backend"] == backend)
+    own = sorted((b["first"], b["last"]) for b in _batches(entry) if b["backend"] == backend)
     sizes = batch_sizes(range(first, last + 1) for first, last in own)
     return f"{entry['shape']} (x{len(entry['layers'])}{f', M={sizes}' if own else ''})"
 

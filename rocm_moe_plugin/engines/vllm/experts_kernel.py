@@ -113,7 +113,7 @@ class ServedExperts:
         return quantizes or self._stock.expects_unquantized_inputs
 
     def workspace_shapes(self, M: int, N: int, K: int, *args: Any, **kwargs: Any) -> Any:
-        if self.refusal() or ENGINE in PLANS[self.plan].backends:
+        if ENGINE in PLANS[self.plan].backends or self.refusal():
             return self._stock.workspace_shapes(M, N, K, *args, **kwargs)
         return (0,), (0,), (M, K)
 

@@ -1,5 +1,6 @@
 """How often `rocm-moe bench` sees a difference, in simulated runs. `-rP` prints the shares."""
 
+import itertools
 import math
 import random
 
@@ -7,7 +8,7 @@ import pytest
 
 from rocm_moe_plugin.cli.bench.client import Round
 from rocm_moe_plugin.cli.bench.comparison import Side, speed_cells
-from rocm_moe_plugin.cli.bench.noise import critical_t
+from rocm_moe_plugin.cli.bench.noise import critical_t, log_ratio, margins
 
 SHAPES = {  # each has a standard deviation of about 1
     "normal": lambda rng: rng.gauss(0, 1),
@@ -90,6 +91,15 @@ def test_nor_when_measures_or_rounds_move_together_or_are_more_or_fewer(rounds, 
 def test_a_real_change_is_found(rounds, starts, noise, gain, change):
     gain = gain if change == "faster" else 1 / gain
     assert share({change}.__eq__, 100, rounds, noise, gain=gain, starts=starts) >= 0.9
+
+
+def test_one_stalled_first_token_hides_no_change_in_decoding():
+    steady = ([10.0, 10.01, 10.02], [10.0, 10.02, 10.01])
+    pairs = dict.fromkeys(itertools.product(("tpot", "ttft", "throughput"), (1, 16, 64)), steady)
+    pairs["tpot", 1] = [4.76, 4.77, 4.78], [2.78, 2.78, 2.83]
+    pairs["ttft", 1] = [1354, 112, 99], [73, 57, 67]
+    pairs["throughput", 1] = [39, 154, 159], [255, 258, 272]
+    assert -log_ratio(*pairs["tpot", 1]) > margins(pairs, 1)["tpot", 1]
 
 
 def test_one_noisy_concurrency_hides_no_change_at_another():
