@@ -219,7 +219,13 @@ def _summary(results: Result) -> str:
 
 
 def _serving_runs(engines: Sequence[Result]) -> dict[tuple[str, str], Result]:
-    return {(run["shard"], run["mode"]): run for run in engines if "failed" not in run}
+    """Return the runs by shard and mode, with a key of its own for each prompt's first token."""
+    return {
+        (run["shard"], run["mode"]): run
+        | {f"first_token_us_{prompt}": us for prompt, us in run["first_token_us"].items()}
+        for run in engines
+        if "failed" not in run
+    }
 
 
 def _headline(engines: Sequence[Result]) -> str:
@@ -227,7 +233,8 @@ def _headline(engines: Sequence[Result]) -> str:
     steps = {
         "decode, batch 1": "decode_elapsed_us_batch_1",
         "decode, batch 16": "decode_elapsed_us_batch_16",
-        "prefill, 4096 tokens": "prefill_elapsed_us",
+        "first token, prompt of 256": "first_token_us_256",
+        "of 4096": "first_token_us_4096",
     }
     runs = _serving_runs(engines)
     rows = [
@@ -242,9 +249,10 @@ def _serving(engines: Sequence[Result]) -> str:
     measures = {
         "decode_elapsed_us_batch_1": "decode step, batch 1, µs",
         "decode_elapsed_us_batch_16": "decode step, batch 16, µs",
-        "prefill_elapsed_us": "prefill of 4096 tokens, µs",
-        "prefill_idle_share": "of which the GPU is idle",
-        "prefill_wall_us": "that prefill by the wall clock, unprofiled, µs",
+        **{
+            f"first_token_us_{prompt}": f"first token, prompt of {prompt}, µs"
+            for prompt in engines[0].get("first_token_us", ())
+        },
         "tokens_per_s_batch_1": "wall-clock tokens/s, batch 1",
         "tokens_per_s_batch_16": "wall-clock tokens/s, batch 16",
     }
@@ -256,8 +264,6 @@ def _serving(engines: Sequence[Result]) -> str:
         if (shard, mode) not in runs:
             return ""
         value = runs[shard, mode][key]
-        if key.endswith("_share"):
-            return f"{value:.0%}"
         if mode != "plugin":
             return f"{value:.0f}"
         rivals = [rival for rival in ("portable", "default") if (shard, rival) in runs]
@@ -271,6 +277,13 @@ def _serving(engines: Sequence[Result]) -> str:
         for key, label in measures.items()
     ]
     return table(["shard", "measure", *modes], rows, 2)
+
+
+def _served_host_times(engines: Sequence[Result]) -> str:
+    columns = "ours", "torch.mm", "engine", "engine, wrapped"
+    times = _serving_runs(engines)["DeepSeek-V3 TP8", "plugin"]["host_us"]
+    rows = [[layer, *(us[name] for name in columns)] for layer, us in times.items()]
+    return table(["layer", *columns], rows, 1)
 
 
 def _trained_layer(cells: Sequence[Result]) -> str:
@@ -287,12 +300,9 @@ def _self_check(entries: Sequence[Result]) -> str:
 
 def _overheads(entries: Sequence[Result]) -> str:
     (measured,) = entries
-    rows = [
-        [f"`{name}`", t["call_us"], t["bare_us"], f"{t['call_us'] - t['bare_us']:.1f}"]
-        for name, t in measured["host"].items()
-    ]
+    rows = [[name, *us.values()] for name, us in measured["host"].items()]
     return (
-        table(["eager call", "host µs", "its Triton launches alone", "difference"], rows, 1)
+        table(["eager call", "public", "once planned", "`torch.mm`"], rows, 1)
         + f"\n\nOver all the shapes, the largest workspace of a linear is "
         f"{measured['workspace_bytes'] / 2**20:.1f} MiB, beside its quantised input. Shuffling "
         f"peaks at {measured['prepare_weight_peak_weights']} times the weight's size."
@@ -344,6 +354,7 @@ def sections(results: Result) -> dict[str, str]:
         "summary": _summary(results),
         "headline": section("serving", _headline),
         "serving": section("serving", _serving),
+        "served_host": section("serving", _served_host_times),
         "trained": section("trained_layer", _trained_layer),
         "router": section("select_experts", router),
         "linear": section("blockscale_linear", linear),

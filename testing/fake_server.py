@@ -17,7 +17,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-ENTRY = {"shape": "384x256", "layout": "plain", "batches": [], "layers": ["a"]}
+ENTRY = {"shape": "384x256", "layout": "plain", "batches": [], "eager_batches": [], "layers": ["a"]}
 BATCHES = [  # on two forms of input
     {"first": first, "last": last, "backend": backend}
     for form in (

@@ -32,6 +32,7 @@ _SELECTORS = (
         "select_nvfp4_moe_backend",
     ),
 )
+_EXPAND = "_dequant_mxfp8_weights_to_bf16"  # of the ModelOpt method, which `mxfp8` gets too
 _BACKENDS = {"mxfp4": "Mxfp4MoeBackend", "nvfp4": "NvFp4MoeBackend"}
 
 
@@ -59,6 +60,11 @@ def _get_quant_method(
             decline(moe_config, reason, stored.format)
         elif stored:
             own = None if refused else compat.experts_class(method)
+            expands = hasattr(method, _EXPAND) and own and "Emulation" in own.__name__
+            named = planner.settings.preferred("experts")
+            if expands and (reason := policy.expansion_refusal(os.environ, named)):
+                decline(moe_config, reason, stored.format)
+                return None
             keeps_method = formats.ROWS[stored.format].keeps_method
             padded = _padded_sizes(method, moe_config) if keeps_method else None
             return choose(planner, moe_config, stored.format, own, stored.input_bits, padded)
@@ -69,10 +75,8 @@ def _get_quant_method(
         method.experts_cls = ours
         if not formats.ROWS[ours.problem.format].keeps_method:
             four_bit.take_over(method)
-        elif hasattr(
-            method, "_dequant_mxfp8_weights_to_bf16"
-        ):  # its emulation takes them packed too
-            method._dequant_mxfp8_weights_to_bf16 = lambda layer: None
+        elif hasattr(method, _EXPAND):  # its emulation takes them packed too
+            setattr(method, _EXPAND, lambda layer: None)
     elif refused:
         entry = getattr(moe_config, "rocm_moe_entry", None)
         reasons = "; ".join(entry.remarks()) if entry else formats.OTHER_FORMAT

@@ -64,6 +64,7 @@ class Row:
     triton: str  # the class that it runs where it has no better one
     vendor: Callable[[ExpertsProblem, ServerFacts], str | None]  # that better one
     dtype: str | None  # as `FusedMoEQuantConfig` or the names of its tuning files have it
+    expanded_from: tuple[str, ...] = ()  # the checkpoints that it makes bf16 of, to emulate them
     repacks: bool = False  # without us it changes the loaded bytes for every kernel
     # Its method keeps the post-load step, so we serve only beside a class that shares the bytes.
     keeps_method: bool = False
@@ -266,6 +267,7 @@ TABLE = (
         dtype="mxfp8",
         keeps_method=True,
         plain_readers=("Mxfp8EmulationTritonExperts", "Mxfp8NativeTritonExperts"),
+        expanded_from=("modelopt", "modelopt_mixed", "mxfp8"),
     ),
     Row(
         title="16-bit",

@@ -104,7 +104,7 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
             self.quant_fp8, self.use_triton = self.stock.quant_fp8, self.stock.use_triton
             convert = self.stock.process_weights_after_loading
             weights.prepare(layer, convert, plan.layout, keep_padding=True)
-            if planner.started:
+            if planner.started:  # a reload
                 self._unwrap_if_lost()
             return
         if plan.backend == ENGINE:  # every backend failed its check
@@ -160,7 +160,7 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
     def _unwrap_if_lost(self) -> None:
         """Leave no code of ours in the path of a layer whose batches are all vLLM's."""
         plan = PLANS[self.decision.key]
-        if plan.engine_layout and plan.backends == {ENGINE}:
+        if plan.engine_layout and plan.backends == {ENGINE} and not plan.contenders:
             self.plan = None
 
     def apply_weights(

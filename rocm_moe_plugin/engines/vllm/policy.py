@@ -35,6 +35,7 @@ NO_KERNEL = "nothing: vLLM has no kernel for them"
 NOT_COMPILED = "vLLM does not compile this model"
 INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
 _PLAIN_KINDS = "silu", "gelu", "gelu_tanh", "relu2"  # activations with no constants
+_EXPANDS_MXFP8 = "VLLM_MXFP8_EMULATION_DEQUANT_AT_LOAD"
 _FUSED_EPSILONS = (1e-5, 1e-6)  # vLLM has patterns for these alone
 _AITER_SWITCHES = {"linear": "LINEAR", "norm_quant": "LINEAR"}
 _AFTER_ALL_REDUCE = ("self_attn.fused_qkv_a_proj", "self_attn.qkv_proj", "mlp.gate_up_proj")
@@ -113,6 +114,13 @@ def layout_refusal(problem: ExpertsProblem, kernel: EngineKernel) -> str | None:
     """Return why experts whose weights vLLM always prepares must stay with its kernel, or None."""
     is_unread = formats.ROWS[problem.format].keeps_method and not kernel.weights.layout
     return f"vLLM lays them out for {kernel.name}, as we do not read them" if is_unread else None
+
+
+def expansion_refusal(environ: Mapping[str, str], named: str | None) -> str | None:
+    """Return why MXFP8 experts that vLLM's ModelOpt method emulates are left to it, or None."""
+    if named or not POLICY.flag(environ, _EXPANDS_MXFP8, True):
+        return None
+    return f"vLLM expands them to bf16, where ours cannot race it; {_EXPANDS_MXFP8}=0 lets it"
 
 
 def block_refusal(dtype: str, has_shared_expert: bool) -> str | None:
@@ -249,6 +257,10 @@ class VllmPolicy(Policy):
         if vendor := row.vendor(problem, own):
             own_kernel = kernel(vendor, is_aiter=vendor.startswith("Aiter"))
             return layout_refusal(problem, own_kernel) or own_kernel
+        named = server.settings.preferred("experts")
+        expands = server.quant_method in row.expanded_from
+        if expands and (reason := expansion_refusal(server.environ, named)):
+            return reason
         dtype, block = formats.tuning_key(spec)
         blocks = f",block_shape=[{block},{block}]" if block else ""
         typed = f",dtype={dtype}" if dtype else ""

@@ -160,7 +160,13 @@ NAMED = AITER | {"ROCM_MOE_EXPERTS": "triton"}
         ("MODELOPT_FP8", MI355X, NO_AITER, "bfloat16", "per-tensor FP8"),
         ("MXFP8", MI355X, NO_AITER, "bfloat16", "MXFP8"),
         ("QUARK_MXFP8", R9700, NO_AITER, "bfloat16", "MXFP8"),
-        ("MODELOPT_MXFP8", MI300X, NO_AITER, "bfloat16", "MXFP8"),
+        (
+            "MODELOPT_MXFP8",
+            MI300X,
+            NO_AITER | {"VLLM_MXFP8_EMULATION_DEQUANT_AT_LOAD": "0"},
+            "bfloat16",
+            "MXFP8",
+        ),
         ("NVFP4", MI355X, AITER, "bfloat16", "NVFP4"),
         ("WEIGHT_ONLY_NVFP4", R9700, NO_AITER, "bfloat16", "NVFP4"),
         ("MODELOPT_NVFP4", MI300X, NO_AITER, "bfloat16", "NVFP4"),
@@ -183,6 +189,12 @@ def test_each_kind_of_checkpoint_is_served_as_it_is_stored(name, gpu, env, dtype
     control = control.view(torch.uint8) if control.itemsize == 1 else control
     control.copy_(control.roll(1, 0))
     assert worst_row(served(*call), served.expected(*call)) > bound
+
+
+def test_mxfp8_that_vllm_expands_to_bf16_stays_with_it(build):
+    served = build(formats.MODELOPT_MXFP8, MI300X, NO_AITER).load()
+    assert served.entry.backend == "engine" and "expands them to bf16" in said(served.entry)
+    assert served.routed.w2_weight.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(
