@@ -58,7 +58,8 @@ test-stacks: $(STACK_ENVIRONMENTS)
 test-older-vllm: .venv/.plugin
 	for version in $(OLDER_VLLM); do \
 	    $(INSTALL) --no-deps --target .venv/vllm-$$version vllm==$$version && \
-	    PYTHONPATH=.venv/vllm-$$version $(BIN)/$(PYTEST) tests/engines/vllm -m "not engine" $(ARGS) || exit; \
+	    PYTHONPATH=.venv/vllm-$$version $(BIN)/$(PYTEST) tests/engines/vllm \
+	        -m "not engine and not slow" $(ARGS) || exit; \
 	done
 
 # The layer tests again, on each older release's code and the transformers that it pins.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import os
 
 
@@ -15,6 +16,7 @@ def quicken():
     tl.float8e4b8.to_ir = lambda builder: builder.get_fp8e4b8_ty()  # for tests that pretend gfx942
     _patch_language_once(interpreter)
     _remember_numpy_types(interpreter)
+    _remember_shapes(tl)
     # It repeats each integer operation in 64 bits, for an assertion that it then does not make.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
@@ -47,3 +49,23 @@ def _remember_numpy_types(interpreter):
         return known[name]
 
     interpreter._get_np_dtype = remembered
+
+
+def _remember_shapes(tl):
+    """Every operation wraps each size of its result's shape anew, for the type and the tensor."""
+    new_type, new_tensor, types, tensors = tl.block_type.__init__, tl.tensor.__init__, {}, {}
+
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, *map(operator.index, shape)
+        if key not in types:
+            new_type(self, element_ty, shape)
+            types[key] = vars(self).copy()
+        vars(self).update(types[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, handle, type)
+            tensors[type.name] = vars(self) | {"handle": None}
+        vars(self).update(tensors[type.name], handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor

@@ -1,5 +1,6 @@
 """The same tests run our Triton kernels on a GPU where there is one, and interpreted otherwise."""
 
+import gc
 import json
 import os
 import sys
@@ -13,7 +14,9 @@ from testing.interpreter import quicken
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    torch.set_num_threads(1)  # the tensors are tiny, and each core has a worker
 quicken()
+gc.set_threshold(100_000)  # an engine's imports make each collection slow
 
 DOUBLES = Path(__file__).parents[1] / "testing/doubles"
 

@@ -93,6 +93,7 @@ class Planner:
         self.report = Report(engine)
         SCALES.reset()
         self.missing_hooks: dict[str, str] = {}  # by operator, why the engine could not be hooked
+        self.aiter_off_for: dict[str, str | None] = {}  # by operator, a switch for it alone
         self.host = functools.cache(functools.partial(self._host, aiter_off))
         self.warn_passed_over = functools.cache(self._warn_passed_over)
         self._warn_once = functools.cache(functools.partial(logger.warning, "%s"))
@@ -134,7 +135,7 @@ class Planner:
         """
         prefer = self.settings.preferred(operator.name)
         races = self.settings.autotune and timer.can_time(where)
-        host = self.host(where)
+        host = self.host(where).without_aiter(self.aiter_off_for.get(operator.name))
         context = Context(host, installed_tables(), engine, prefer, {}, self.tuning, races)
         intended = choose(operator, problem, context)
         crashed = self._sitting_out(operator, problem, intended, where)

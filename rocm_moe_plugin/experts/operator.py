@@ -60,9 +60,7 @@ class ExpertsChecks(Checks[ExpertsProblem]):
         scales = sum(math.prod(spec.scale_shape(n, k)) for n, k in shapes)
         scales *= spec.scale_bytes + (spec.scale_bytes > 1)
         biases = 12 * (2 * p.width + p.hidden) * p.has_bias
-        reference = (
-            (10 if spec.quantizes_inputs else 16) * 2 * p.width * p.hidden
-        )  # widens a w13 at a time
+        reference = (11 if spec.quantizes_inputs else 16) * 2 * p.width * p.hidden  # a widened w13
         batch = tokens * (_workspace_bytes(p) + 12 * p.hidden)
         return values + p.experts * (scales + biases) + reference + batch
 

@@ -137,7 +137,8 @@ class Deployment:
             return None, left_to_engine(operator.name, str(work.problem), engine)
         prefer = self.settings.preferred(operator.name)
         races = self.settings.autotune and host.device.is_gpu
-        context = Context(host, tables, engine, prefer, {}, self.tuning, races)
+        off = self.policy.aiter_off_for(operator.name, self.settings, self.server(host).environ)
+        context = Context(host.without_aiter(off), tables, engine, prefer, {}, self.tuning, races)
         return conclude(operator, work.problem, choose(operator, work.problem, context), context)
 
     def forecast(self, work: Work, host: Host, tables: AiterTables) -> tuple[Plan | None, Entry]:

@@ -78,6 +78,12 @@ class Policy:
         """Return the switch that leaves every layer of an operator to the engine, if any."""
         return f"ROCM_MOE_{operator.upper()}=off" if settings.mode(operator) == "off" else None
 
+    def aiter_off_for(
+        self, operator: str, settings: Settings, environ: Mapping[str, str]
+    ) -> str | None:
+        """Return the engine's switch that forbids aiter for this operator alone, if any."""
+        return None
+
     def shared_layout(self, shared: SharedExperts, server: ServerFacts) -> SharedLayout:
         """Return how the engine holds a model's shared experts."""
         return "cut"
@@ -115,6 +121,11 @@ class Policy:
         name = device.name.replace(" ", "_")
         pattern = f"{config},device_name={name},dtype=fp8_w8a8,block_shape=?128,*128?.json"
         return EngineKernel(triton, is_tuned=bool(self.folder and any(self.folder.glob(pattern))))
+
+
+def named_baseline(option: str, value: str) -> str:
+    """Return why only a measurement replaces the kernel that an engine's option names."""
+    return f"{option} {value} names the baseline, and no race has shown a faster kernel"
 
 
 def width_refusal(width: int) -> str | None:

@@ -49,6 +49,10 @@ class Host:
         """Describe a serving image that has every library, without importing any."""
         return cls(device, lambda name: None, not device.is_gpu, aiter_off)
 
+    def without_aiter(self, switch: str | None) -> Host:
+        """Return this host with aiter forbidden by one more switch, if there is one."""
+        return replace(self, aiter_off=self.aiter_off or switch)
+
     def aiter_refusal(self, function: str = "dtypes") -> str | None:
         """Return why aiter, or one function of it, cannot be used. Other GPUs never import it."""
         if self.device.arch not in AITER_ARCHS:

@@ -14,7 +14,11 @@ from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
 
 BF16 = BUILTIN_MODELS["glm-5"] | {"quantization_config": None, "num_hidden_layers": 4}
 FLAGS = "--device=mi300x", "--max-tokens=8", "--json"
-WITHOUT_FP8 = {"router", "block"}  # the operators that an unquantised model has entries for
+WITHOUT_FP8 = {
+    "router",
+    "experts",
+    "block",
+}  # the operators that an unquantised model has entries for
 
 
 def operators(data):

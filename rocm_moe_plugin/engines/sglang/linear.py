@@ -12,6 +12,7 @@ import torch
 from sglang.srt.layers.quantization import fp8
 from sglang.srt.layers.quantization.compressed_tensors.schemes import CompressedTensorsW8A8Fp8
 
+from ...forecast.policy import named_baseline
 from ...formats.spec import BLOCK, BPRESHUFFLE, PLAIN
 from ...gemm.linear.operator import LINEAR
 from ...gemm.linear.problem import LinearProblem
@@ -25,7 +26,7 @@ from ..planner import Planner
 from . import compat, linear_op, model_load, policy, stock, weights
 from .hooks import Wrappers
 from .protocols import Runner
-from .server_facts import architecture, max_tokens
+from .server_facts import architecture, max_tokens, option
 
 METHODS = (fp8.Fp8LinearMethod, CompressedTensorsW8A8Fp8)
 _OTHER_SCHEMES = ("use_mxfp8", "block_fp8_as_mxfp8", "use_marlin")
@@ -182,6 +183,8 @@ def _plan(load: model_load.ModelLoad, method: Any, layer: Any) -> Entry:
         return left_to_engine("linear", f"{n}x{k}", engine)
     if engine.is_aiter and is_fp8:
         engine = replace(engine, same_as="aiter")
+    if (named := option(runner, "fp8_gemm_runner_backend")) not in (None, "auto", "aiter"):
+        engine = replace(engine, keep=named_baseline("--fp8-gemm-backend", named))
     problem = LinearProblem(
         n=n,
         k=k,

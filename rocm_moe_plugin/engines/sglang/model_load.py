@@ -34,7 +34,7 @@ class ModelLoad:
         settings = self.planner.settings
         return {
             name: policy.POLICY.switched_off(name, settings, os.environ)
-            or self._ask(f"the {name}", functools.partial(policy.option_refusal, name, settings))
+            or self._ask(f"the {name}", functools.partial(policy.option_refusal, name))
             or self.planner.missing_hooks.get(name)
             or self._no_ranks
             for name in policy.HARMLESS_OPTIONS

@@ -131,7 +131,7 @@ HARMLESS_OPTIONS: dict[str, Harmless] = {
 }
 
 
-def option_refusal(operator: str, settings: Settings, option: Option) -> str | None:
+def option_refusal(operator: str, option: Option) -> str | None:
     """Return the server option that leaves every layer of an operator to SGLang, if any."""
     if reason := _first_harmful(HARMLESS_OPTIONS[operator], option):
         return reason
@@ -141,9 +141,7 @@ def option_refusal(operator: str, settings: Settings, option: Option) -> str | N
         return reason
     if option("moe_a2a_backend") == "megamoe":  # it takes in the shared experts
         return "it stands aside under --moe-a2a-backend megamoe"
-    named = option("fp8_gemm_runner_backend")
-    if named not in (None, "auto", "aiter") and not settings.preferred("linear"):
-        return f"--fp8-gemm-backend {named} names another kernel"
+    option("fp8_gemm_runner_backend")  # each layer reads it, so a renamed one must stop them all
     return None
 
 
@@ -413,7 +411,7 @@ class SglangPolicy(Policy):
         fused = host.device.is_amd and model == "GlmMoeDsaForCausalLM"
         defaults = {"enable_aiter_allreduce_fusion": fused}
         ours = any(plan.backends != {ENGINE} or plan.contenders for plan in linears)
-        return option_refusal("norm_quant", server.settings, defaults.get) or norm_kernel(
+        return option_refusal("norm_quant", defaults.get) or norm_kernel(
             norm, model, host, feeds_ours=ours
         )
 

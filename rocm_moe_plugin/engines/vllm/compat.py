@@ -107,6 +107,12 @@ def choose_linear_kernel(config: Any, listed: dict[Any, list[type]]) -> type:
     return choose(config, listed, **{"quantization": "fp8_block_w8a8"} if named else {})
 
 
+def linear_backend() -> str:
+    """Return the backend that the user names for block-FP8 linears, or "auto". Retired by 0.30."""
+    get = import_module("vllm.model_executor.kernels.linear")._get_linear_backend
+    return get(**dict.fromkeys(inspect.signature(get).parameters, "fp8_block_w8a8"))
+
+
 def forbids_relayout(layer: Any) -> bool:
     """Return whether a linear has the mark that only 0.30 sets. Retired by 0.31."""
     return getattr(layer, "skip_weight_relayout", False)

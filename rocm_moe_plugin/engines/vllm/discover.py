@@ -106,6 +106,6 @@ class _Model:
                 yield Found("linear", name, "linear", partial(self._linear, kernel, reason))
 
     def _linear(self, kernel: Any, reason: str | None, _: Gather) -> Entry:
-        chosen = f"vLLM chose {type(kernel).__name__} (--linear-backend, VLLM_DISABLED_KERNELS)"
+        chosen = f"vLLM chose {type(kernel).__name__} (VLLM_DISABLED_KERNELS)"
         reason = reason or linear_refusal(kernel.config, self.config) or chosen
         return left_to_engine("linear", "{}x{}".format(*kernel.config.weight_shape), reason)

@@ -20,6 +20,7 @@ from vllm.platforms import current_platform
 
 from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
+from ...forecast.policy import named_baseline
 from ...formats.spec import BLOCK_FP8, WeightFormat
 from ...planning.report import Entry, left_to_engine
 from ...planning.selection import ENGINE, PRIVATE, EngineKernel
@@ -59,14 +60,16 @@ def choose(
 
     `padded` has the hidden size and the width to which vLLM is going to round them.
     """
-    problem, named = experts_problem(config, spec), planner.settings.preferred("experts")
+    problem = experts_problem(config, spec)
     if padded:
         problem = replace(problem, hidden=padded[0], width=padded[1])
-    if reason := policy.experts_refusal(problem) or config_refusal(config, spec, stock, named):
+    if reason := policy.experts_refusal(problem) or config_refusal(config, spec, stock):
         decline(config, reason, spec)
         return None
     where = compute_device(torch.device(config.device))
     engine = engine_kernel(stock, problem, planner.host(where).device, input_bits == 4)
+    if stock and config.moe_backend != "auto":
+        engine = replace(engine, keep=named_baseline("--moe-backend", config.moe_backend))
     if engine.is_aiter:  # it has vLLM send 16-bit tokens
         problem = replace(problem, quantized_input=False)
     if layer_of(config).apply_router_weight_on_input:  # each kernel wants that done its own way
@@ -124,7 +127,7 @@ def decline(config: Any, reason: str, spec: WeightFormat = BLOCK_FP8) -> None:
     config.rocm_moe_entry = left_to_engine("experts", str(experts_problem(config, spec)), reason)
 
 
-def config_refusal(config: Any, spec: WeightFormat, stock: Any, named: str | None) -> str | None:
+def config_refusal(config: Any, spec: WeightFormat, stock: Any) -> str | None:
     """Return why experts with this configuration must stay with `stock`, vLLM's class."""
     parallel, vllm_config = config.moe_parallel_config, get_current_vllm_config()
     if reason := engine_refusal(vllm_config):
@@ -137,8 +140,6 @@ def config_refusal(config: Any, spec: WeightFormat, stock: Any, named: str | Non
         return "LoRA is enabled"
     if stock and stock.activation_format() == FusedMoEActivationFormat.BatchedExperts:
         return "tokens arrive in a batched format"
-    if config.moe_backend != "auto" and not named:
-        return f"--moe-backend {config.moe_backend}"
     if parallel.use_ep and fused_shared_experts(config):
         return policy.SHARED_UNDER_EP
     elastic = vllm_config.parallel_config.enable_elastic_ep

@@ -38,6 +38,7 @@ def install(settings: Settings) -> list[str]:
     # Without the first two, stale graphs could load and ranks could disagree.
     if _apply("cache_key", planner) and _apply("worker", planner):
         for operator in OPERATORS:
+            planner.aiter_off_for[operator] = POLICY.aiter_off_for(operator, settings, os.environ)
             if not POLICY.switched_off(operator, settings, os.environ):
                 _apply(operator, planner)
         return _faults(planner)

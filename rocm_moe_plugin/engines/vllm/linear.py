@@ -13,6 +13,7 @@ import vllm.model_executor.kernels.linear as kernels
 from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 
+from ...forecast.policy import named_baseline
 from ...formats.spec import BPRESHUFFLE
 from ...gemm.linear.operator import LINEAR
 from ...gemm.linear.problem import LinearProblem
@@ -44,13 +45,14 @@ def patches(planner: Planner) -> list[Patch]:
     by_platform, by_backend = "_POSSIBLE_FP8_BLOCK_KERNELS", "_LINEAR_BACKEND_KERNEL_MAP"
     ours, platform = RocmMoeLinearKernel, current_platform._enum
     others = require(kernels, by_platform).get(platform, [])
+    named = require(kernels, by_backend)
     transposed_producers.define_ops()
     ours.planner, ours.loaded = planner, weakref.WeakKeyDictionary()
     return [
         # First in the list: the public way appends, and we would never be chosen.
         set_item(kernels, by_platform, platform, [ours, *others]),
-        # Or `--linear-backend aiter` would drop us.
-        set_item(kernels, by_backend, "aiter", require(kernels, by_backend)["aiter"] | {ours}),
+        # Or `--linear-backend` would drop us.
+        *(set_item(kernels, by_backend, name, listed | {ours}) for name, listed in named.items()),
         quantize_pass.patch(),
     ]
 
@@ -65,6 +67,7 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
         super().__init__(config)
         self.vllm_config = get_current_vllm_config()
         self.stock = stock.stock_kernel(config, RocmMoeLinearKernel)
+        self.named = compat.linear_backend()
         self.problem: LinearProblem | None = None
         self.plan: str | None = None
         self.wants_transposed_scale = self.gives_up_a_range = False
@@ -120,6 +123,8 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
     def _decide(self, layer: Any) -> Decision:
         self.problem = self.problem or linear_problem(self.config, layer, self.vllm_config)
         engine = stock.describe(self.stock)
+        if self.named not in ("auto", "aiter"):
+            engine = replace(engine, keep=named_baseline("--linear-backend", self.named))
         return self.planner.plan(LINEAR, self.problem, engine, layer.weight.device)
 
     def enter(self, layer: Any) -> None:

@@ -163,11 +163,14 @@ class VllmPolicy(Policy):
     ) -> str | None:
         if reason := super().switched_off(operator, settings, environ):
             return reason
-        if environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
-            return "VLLM_BATCH_INVARIANT=1"
+        return "VLLM_BATCH_INVARIANT=1" if environ.get("VLLM_BATCH_INVARIANT", "0") != "0" else None
+
+    def aiter_off_for(
+        self, operator: str, settings: Settings, environ: Mapping[str, str]
+    ) -> str | None:
         switch = self._aiter_switch(operator)
-        kept = self.flag(environ, self.aiter_flag) and not self.flag(environ, switch, True)
-        return f"{switch}=0" if kept and not settings.preferred(operator) else None
+        is_on = self.flag(environ, switch, True) or settings.preferred(operator) == "aiter"
+        return None if is_on else f"{switch}=0"
 
     def _aiter_switch(self, operator: str) -> str:
         return f"{self.aiter_flag}_{_AITER_SWITCHES.get(operator, 'MOE')}"

@@ -37,7 +37,6 @@ REFUSALS = {
         "dcp_replicate_q_proj": True,
         "dense_dwdp_size": 2,
         "enable_cp_decode_attn_tp": True,
-        "fp8_gemm_backend": "triton",
         "load_format": "remote",
         "shared_experts_dwdp_size": 2,
         **COPYING,
@@ -112,6 +111,16 @@ def test_no_rank_races_on_symmetric_or_host_memory(option, start, checkpoint, mo
     timed = set_speeds(monkeypatch, {"engine": lambda tokens: 10.0, "triton": lambda tokens: 5.0})
     engine = start(*EVERY, gpu=MI300X, options={option: REFUSALS[EVERY][option]})
     assert is_untouched(engine.load(checkpoint("minimax", size=SIZE))) and timed == []
+
+
+def test_sglangs_choice_of_gemm_is_replaced_only_by_a_race(start, checkpoint, monkeypatch):
+    options, folder = {"fp8_gemm_backend": "triton"}, checkpoint("minimax", size=SIZE)
+    (engine := start("linear", options=options)).load(folder)
+    assert "--fp8-gemm-backend triton names the baseline" in engine.why("o_proj")
+    assert engine.entry("o_proj").backend == "engine"
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10.0, "triton": lambda tokens: 5.0})
+    (engine := start("linear", options=options | {"chunked_prefill_size": 2})).load(folder)
+    assert engine.entry("o_proj").swaps
 
 
 def test_a_named_backend_overrides_sglangs_choice_of_gemm(start, checkpoint):

@@ -35,6 +35,8 @@ def test_it_generates_the_references_tokens_with_our_kernels(
     """One test, since a server takes longer to start than to do all this."""
     model = checkpoint(family, size=SMALL)
     with serve(tmp_path / "server", model, STRICT, show_calls=True) as server:
+        assert server.started()
+        at_start, fp8_at_start = server.calls("triton"), server.log.count("harness: FP8 input")
         answer = assert_matches(server, model)
 
         assert "is on in SGLang" in server.log and "  router: triton: top-2 of 32" in server.log
@@ -45,9 +47,10 @@ def test_it_generates_the_references_tokens_with_our_kernels(
             assert served.pop("kv_b_proj") == ("triton", "plain")
         assert set(served.values()) == {("triton", "bpreshuffle")}
         layers = {"router": 0, "experts": 0, "moe": moe_layers, "linear": linears}
-        assert server.calls("triton") == {name: STEPS * count for name, count in layers.items()}
+        served_calls = {name: at_start[name] + STEPS * count for name, count in layers.items()}
+        assert server.calls("triton") == served_calls
         assert set(server.backends("norm_quant").values()) == {("triton", None)}
-        assert server.log.count("harness: FP8 input") == STEPS * norms
+        assert server.log.count("harness: FP8 input") == fp8_at_start + STEPS * norms
 
         server.update(in_a_wrong_layout(model, tmp_path / "wrong"))
         wrong = server.answer(PROMPT)

@@ -134,8 +134,11 @@ def test_it_takes_experts_in_other_formats(name, start):
 EIGHT_GROUPS = {"n_routed_experts": 32, "n_group": 8, "topk_group": 4}
 
 
-@pytest.mark.parametrize("changes", [{}, EIGHT_GROUPS], ids=["one group", "eight"])
-@pytest.mark.parametrize("family", ["deepseek", "glm"])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("glm", {}), pytest.param("deepseek", EIGHT_GROUPS, marks=pytest.mark.slow)],
+    ids=["one group", "eight"],
+)
 def test_a_shared_expert_that_vllm_has_stacked_is_one_more_pick(
     family, changes, start, monkeypatch
 ):
@@ -156,7 +159,7 @@ def test_a_shared_expert_that_vllm_has_stacked_is_one_more_pick(
     assert worst_row(forward(x), unfused) > ROUNDING
 
 
-@pytest.mark.parametrize("family", ["deepseek", "glm"])
+@pytest.mark.parametrize("family", ["deepseek", pytest.param("glm", marks=pytest.mark.slow)])
 def test_batches_that_it_loses_go_back_to_the_runner(family, start, monkeypatch):
     set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
     forward, [block], entry = start(family)

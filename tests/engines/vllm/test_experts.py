@@ -115,7 +115,7 @@ def test_a_batched_format_stays_with_the_engine(rocm):
     from rocm_moe_plugin.engines.vllm.experts_choice import config_refusal
 
     layer = make_experts(vllm)
-    assert "batched" in config_refusal(layer.moe_config, BLOCK_FP8, BatchedTritonExperts, None)
+    assert "batched" in config_refusal(layer.moe_config, BLOCK_FP8, BatchedTritonExperts)
 
 
 @pytest.fixture

@@ -60,7 +60,7 @@ def test_patches_are_applied_once_listed_and_undone(rocm, monkeypatch):
 
 @pytest.mark.parametrize(
     "env",
-    [{"ROCM_MOE_ROUTER": "off"}, {"VLLM_ROCM_USE_AITER_MOE": "0"}, {"VLLM_BATCH_INVARIANT": "1"}],
+    [{"ROCM_MOE_ROUTER": "off"}, {"VLLM_BATCH_INVARIANT": "1"}],
 )
 def test_the_router_can_be_left_to_the_engine(env, rocm):
     rocm(env=AITER | env)

@@ -175,12 +175,11 @@ def test_weights_that_stay_plain(options, reason, rocm):
     ("env", "options", "ours"),
     [
         ({}, {"linear_backend": "aiter"}, True),
-        ({}, {"linear_backend": "triton"}, False),
+        ({}, {"linear_backend": "triton"}, True),
         ({"VLLM_DISABLED_KERNELS": "RocmMoeLinearKernel"}, {}, False),
         ({"VLLM_BATCH_INVARIANT": "1"}, {}, False),
         ({"ROCM_MOE_LINEAR": "off"}, {}, False),
-        ({"VLLM_ROCM_USE_AITER_LINEAR": "0"}, {}, False),
-        ({"VLLM_ROCM_USE_AITER_LINEAR": "0", "ROCM_MOE_LINEAR": "triton"}, {}, True),
+        ({"VLLM_ROCM_USE_AITER_LINEAR": "0"}, {}, True),
         ({"VLLM_ROCM_USE_AITER_MOE": "0"}, {}, True),
     ],
 )

@@ -10,7 +10,7 @@ import torch
 from rocm_moe_plugin.engines.planner import alone
 from testing import oracles
 from testing.checkpoints import TINY, model_config
-from testing.machines import MI300X, MI355X
+from testing.machines import MI300X, MI355X, write_table
 from testing.oracles import random_input, random_picks, worst_row
 from testing.racing import set_speeds
 from testing.vllm_layers import (
@@ -103,6 +103,48 @@ def test_a_linear_is_shared_with_aiters_gemm_on_vllms_own_weight(gpu, rocm, monk
         vllm.aiter.calls.clear()
         assert_answers(layer, tokens)
         assert vllm.aiter.calls.count("gemm_a8w8_blockscale") == calls
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "baseline"),
+    [
+        ({}, {"linear_backend": "triton"}, "Triton"),
+        ({"VLLM_ROCM_USE_AITER_LINEAR": "0"}, {}, "Triton"),
+        ({}, {"linear_backend": "aiter"}, "Aiter"),
+    ],
+)
+def test_a_recipes_flag_names_the_linears_baseline(
+    env, options, baseline, rocm, tables, monkeypatch
+):
+    if baseline == "Triton":  # which would otherwise bring in aiter's shuffled GEMM
+        write_table(tables["bpreshuffle"], MI355X, [(256, 384)], ms=(16, 32))
+    vllm = rocm(MI355X, AITER | env, **TOKENS, **options)
+    monkeypatch.setattr("rocm_moe_plugin.measure.timer.can_time", lambda where: True)
+    plan = (kernel := vllm.linear().quant_method.fp8_linear).decision.plan
+    assert type(kernel.stock).__name__.startswith(baseline)
+    assert (plan.contenders, plan.engine_layout, "aiter" in plan.backends) == (
+        ("triton",),
+        True,
+        False,
+    )
+    assert kernel.decision.race.baseline == "engine" and not vllm.aiter.calls
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "baseline"),
+    [
+        ({}, {"moe_backend": "aiter"}, "Aiter"),
+        ({}, {"moe_backend": "triton"}, "Triton"),
+        ({"VLLM_ROCM_USE_AITER_MOE": "0"}, {}, "Triton"),
+    ],
+)
+def test_a_recipes_flag_names_the_experts_baseline(env, options, baseline, rocm, monkeypatch):
+    vllm = rocm(MI300X, AITER | env, **TOKENS, **options)
+    monkeypatch.setattr("rocm_moe_plugin.measure.timer.can_time", lambda where: True)
+    monkeypatch.setattr(vllm.planner, "run_check", lambda *_: None)
+    race = make_experts(vllm).routed_experts.moe_config.rocm_moe_decision.race
+    assert race.engine.name.startswith(baseline)
+    assert (race.baseline, race.plan.contenders) == ("engine", ("triton",))
 
 
 def test_layers_that_lose_every_batch_are_vllms_own_again(
