@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import product
 
 from ..formats.spec import MXFP4, MXFP8, NVFP4
 from ..runtime.files import InputError
@@ -140,17 +142,25 @@ def quark(declared: Config, config: Config) -> Lookup:
             return agreed(named(part) or default for part in module.parts)
         by_child = module.is_experts and config.engine == "sglang"
         if by_child and not named(module.name):
-            _require_projections(declared, layers, module.name)
+            _require_one_scheme(declared, layers, module.name)
         return named(module.name) or (by_child and _first_child(layers, module.name)) or default
 
     return scheme
 
 
-def _require_projections(declared: Config, keys: Iterable[str], experts: Name) -> None:
-    """Raise as SGLang does for an entry that names a whole expert."""
-    for key in keys:
-        if key.rpartition(".")[0] in experts:
-            raise InputError(f"{declared.name}: SGLang needs {key!r:.80} to name a projection")
+def _require_one_scheme(declared: Config, layers: Mapping[str, Scheme], experts: Name) -> None:
+    """Raise as SGLang does, unless entries give experts 0 to n the same projections and scheme."""
+    projections, found = defaultdict(set), set()
+    for key, prefix in product(layers, experts):
+        if key.startswith(f"{prefix}."):
+            index, _, projection = key[len(prefix) + 1 :].partition(".")
+            if not (index.isdigit() and projection):
+                raise InputError(f"{declared.name}: SGLang needs {key!r:.80} to name a projection")
+            projections[int(index)].add(projection)
+            found.add(layers[key])
+    has_gap = sorted(projections) != list(range(len(projections)))
+    if has_gap or len(found) > 1 or len(set(map(frozenset, projections.values()))) > 1:
+        raise InputError(f"{declared.name}: the experts of {experts[0]} are not quantised alike")
 
 
 def modelopt(declared: Config, config: Config) -> Lookup:

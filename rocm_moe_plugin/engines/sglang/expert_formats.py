@@ -37,11 +37,8 @@ _UNREAD = (
     "input_global_scale",
     "weight_global_scale",  # which `invert_global_scales` reads
 )
-_KINDS = {
-    (True, "gelu"),
-    (True, "gelu_tanh"),
-    (False, "relu2"),
-}  # (is gated, name), with no constants
+# The activations that have no constants, as (is gated, name).
+_KINDS = {(True, "gelu"), (True, "gelu_tanh"), (False, "relu2")}
 
 
 def method_of(layer: Any) -> Any:

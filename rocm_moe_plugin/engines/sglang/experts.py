@@ -267,11 +267,8 @@ def _shape(layer: Any, format: WeightFormat, projections: int) -> tuple[int, ...
                 raise NotServedError(f"SGLang has not laid them out as {layout}")
             shapes.append(weight.shape)
     experts, hidden, width = shapes[1]
-    if hidden != layer.moe_runner_config.hidden_size or shapes[0] != (
-        experts,
-        projections * width,
-        hidden,
-    ):
+    fitting = experts, projections * width, hidden
+    if hidden != layer.moe_runner_config.hidden_size or shapes[0] != fitting:
         raise NotServedError("SGLang has padded their hidden size")
     return shapes[1]
 
@@ -300,9 +297,8 @@ def scales_twice(layer: Any, block: torch.nn.Module) -> bool:
 def _runner_of(layer: Any) -> str:
     """Return the name of a layer's MoE runner, as --moe-runner-backend spells it."""
     method = expert_formats.method_of(layer)
-    if type(method).__name__ == "UnquantizedFusedMoEMethod" and compat.read(
-        method, "_aiter_runner"
-    ):
+    is_16_bit = type(method).__name__ == "UnquantizedFusedMoEMethod"
+    if is_16_bit and compat.read(method, "_aiter_runner"):
         return "aiter"
     if runner := compat.read(method, "runner"):
         name = runner.runner_backend.value

@@ -107,7 +107,7 @@ def test_the_routed_scale_is_ours_to_apply_unless_the_model_does(compiled, start
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"activation": "gelu"}, "their activation is gated gelu"),
+        ({"activation": "relu2"}, "their activation is gated relu2"),
         ({"no_combine": True}, "the model sets no_combine"),
         ({"gemm1_clamp_limit": 7.0}, "the model clamps the gate after its SiLU"),
     ],

@@ -111,6 +111,10 @@ def test_layers_are_named_as_sglang_matches_them(kind, architecture, build):
         except AttributeError:  # it trips over a shared expert of which one linear is ignored
             assert ours["3.mlp.shared_experts.down_proj"] == "none", names
             continue
+        except AssertionError:  # or whose two linears have different scales
+            shared = {ours[f"3.mlp.shared_experts.{part}_proj"] for part in ("gate_up", "down")}
+            assert shared == {"block", "other"}, names
+            continue
         layers = {name: m for name, m in (linears | experts).items() if not name.endswith(".gate")}
         outcomes.append({name: ignore_lists.built_scheme(m) for name, m in layers.items()})
         assert ours == outcomes[-1], names
