@@ -15,7 +15,7 @@ _NORM_QUANT = (
     "Tensor! result, Tensor input, Tensor weight, Tensor! scale, float epsilon, Tensor? scale_ub, "
     "Tensor!? residual"
 )
-# vLLM's fusion passes name these compiled ops as they are imported. Only the last is ever run.
+# vLLM's fusion passes name these compiled ops as they are imported. Few are ever run.
 _COMPILED_OPS = {
     "dynamic_per_token_scaled_fp8_quant": f"({_QUANT}, Tensor? scale_ub) -> ()",
     "silu_and_mul": "(Tensor! result, Tensor input) -> ()",
@@ -77,6 +77,11 @@ def _norm_group_quant(q, x, weight, scale, epsilon, _, residual, *__):
     _group_quant(normed.to(x.dtype), q, scale)
 
 
+def _static_quant(q, x, scale, *_):
+    limit = torch.finfo(q.dtype).max
+    q.copy_((x.float() / scale).clamp(-limit, limit))
+
+
 @functools.cache
 def start():
     """vLLM fixes its platform as it is imported, so this comes first, with aiter's double found."""
@@ -89,6 +94,7 @@ def start():
         torch.library.register_fake(f"_C::{name}", lambda *_, **__: None)
     define_group_quant()
     torch.library.impl("_C::rms_norm_per_block_quant", "CPU", _norm_group_quant)
+    torch.library.impl("_C::static_scaled_fp8_quant", "CPU", _static_quant)
 
     with _importing_for("gfx950"), patch.dict(os.environ, VLLM_ROCM_USE_AITER="1"):
         import vllm.platforms

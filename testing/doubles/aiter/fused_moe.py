@@ -30,7 +30,9 @@ def fused_moe(
     quant_type=None,
     w1_scale=None,
     w2_scale=None,
+    gate_mode="separated",
 ):
+    require(gate_mode == "separated", "interleaved rows need four-bit or MXFP8 weights")
     require(quant_type is QuantType.per_1x128, "the default reads FP8 bytes as 16-bit weights")
     require(getattr(w1, "is_shuffled", False) and w2.is_shuffled, "unmarked: the wrong kernels")
     assert hidden_states.dtype in (torch.bfloat16, torch.float16)

@@ -155,7 +155,8 @@ def test_compressed_tensors_on_the_aiter_double(root, off_and_on, tmp_path):
     linears = outcomes(run, "linear")
     assert linears.pop("kv_b_proj")[1] == "plain"
     assert set(linears.values()) == {("aiter", "bpreshuffle")}
-    assert outcomes(run, "router") == {"experts": ("aiter", None)}
+    # Off ROCm, vLLM would not call aiter's router, so the plugin does not bring it in.
+    assert outcomes(run, "router") == {"experts": ("triton", None)}
 
 
 @pytest.fixture(scope="module")
