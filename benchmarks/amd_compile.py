@@ -157,7 +157,7 @@ def _other_format_calls(gpu: Device) -> Iterator[Call]:
         x, routed = new(m, hidden, dtype=BF16), (new(m, 8), new(m, 8, dtype=torch.int32), None)
         weights = make(e, 2 * width, hidden), make(e, hidden, width)
         call = partial(experts.fused_experts, x, None, *weights, *routed, x, **options)
-        yield {"case": "experts", "m": m}, call
+        yield {"case": "experts", "m": m, "zero_points": make is awq}, call
 
 
 def _block_calls(gpu: Device) -> Iterator[Call]:

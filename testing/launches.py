@@ -46,3 +46,16 @@ def triton_launches():
 
     with patch.object(InterpretedFunction, "run", record), _Recorder(calls):
         yield calls
+
+
+@contextmanager
+def triton_runs():
+    """A list of the Triton kernels that run, in order."""
+    calls, run = [], InterpretedFunction.run
+
+    def record(kernel, *args, **kwargs):
+        calls.append(kernel.fn.__name__.removesuffix("_kernel"))
+        return run(kernel, *args, **kwargs)
+
+    with patch.object(InterpretedFunction, "run", record):
+        yield calls

@@ -84,7 +84,24 @@ def logits(tokens=5, dtype=torch.float32, experts=256):
     return torch.randn(tokens, experts, dtype=dtype)
 
 
+def plan(router, experts=256):
+    """Plan a router as a worker would, if the plugin hooks routers, but for the race."""
+    from vllm.config import get_current_vllm_config
+
+    from rocm_moe_plugin.engines.planner import alone
+    from rocm_moe_plugin.engines.vllm import install
+    from rocm_moe_plugin.engines.vllm.router import leave, plan_router
+
+    where, config = torch.device("cpu"), get_current_vllm_config()
+    entry = plan_router(install.planner, router, experts, where, config, alone)
+    return leave(router, experts, entry) if isinstance(entry, str) else entry
+
+
 def route(router, x, *index_type):
+    from rocm_moe_plugin.engines.vllm import install
+
+    if install.planner and not hasattr(router, "rocm_moe_plan"):
+        plan(router, x.shape[1])
     return router.select_experts(torch.empty(len(x), 1), x, *index_type)
 
 
@@ -105,13 +122,13 @@ def said(entry):
     return "; ".join([entry.backend, *entry.remarks()])
 
 
-def survey(vllm, model):
+def survey(vllm, model, gather=None):
     """Plan a model's layers as a worker would, and return its fused blocks."""
     from rocm_moe_plugin.engines.discovery import plan_layers
     from rocm_moe_plugin.engines.planner import alone
     from rocm_moe_plugin.engines.vllm.discover import discover
 
-    return plan_layers(vllm.planner, discover(vllm.planner, model, vllm.config), alone)
+    return plan_layers(vllm.planner, discover(vllm.planner, model, vllm.config), gather or alone)
 
 
 def start_up(vllm, monkeypatch):

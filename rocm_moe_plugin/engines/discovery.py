@@ -40,13 +40,22 @@ class Found(NamedTuple):
     undo: Callable[[str], Entry | None] = lambda reason: None  # after a refusal, on every rank
 
 
+def finish(planner: Planner, start_up: Callable[[], None]) -> None:
+    """Run all that follows a model's load. A guest's error costs the plugin, and not the start."""
+    if not planner.is_guest:
+        start_up()
+    elif attempt(planner, "this model", lambda _: start_up()):
+        planner.stand_down()
+
+
 def plan_layers(planner: Planner, layers: Iterable[Found], gather: Gather) -> list[Fused]:
     """Plan and report each layer. Return the fused ones, to be attached after the race."""
-    fused = []
-    for operator, name, shape, plan, undo in layers:
-        ranks = gather if OPERATORS[operator].ranks_must_agree else alone
+    fused, found = [], attempt(planner, "this model", lambda _: list(layers), gather)
+    for operator, name, shape, plan, undo in () if isinstance(found, str) else found:
+        ranks = gather if OPERATORS[operator].ranks_must_agree or planner.is_guest else alone
         planned = attempt(planner, f"the {operator}", plan, ranks)
         if isinstance(planned, str):
+            planner.withdraw(name)
             planned = undo(planned) or left_to_engine(operator, shape, planned)
         if planned:
             planner.report.layers[name], served = (

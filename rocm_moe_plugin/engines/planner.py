@@ -18,7 +18,7 @@ import torch
 from ..aiter_tables.installed import installed_tables
 from ..measure import timer
 from ..measure.race import fingerprint
-from ..measure.race.cache import RaceCache
+from ..measure.race.cache import RaceCache, cache_name
 from ..measure.race.crashes import Crashes
 from ..measure.race.entrant import Bind, Entrant, LoadedLayer
 from ..measure.race.heats import Heats
@@ -86,11 +86,16 @@ class Planner:
         engine: str,
         aiter_off: str | None,
         package: str = "engine",
+        guest: str | None = None,
     ) -> None:
-        """`engine` is its name and version for the report, and `package` names its races' cache."""
-        self.settings, self._package = settings, package
+        """`engine` is its name and version for the report, and `package` names its races' cache.
+
+        In a release that we do not know, `guest` is the report's note on that.
+        """
+        self.settings, self.is_guest = settings, bool(guest)
+        self._package = cache_name(package, self.is_guest)
         self.tuning = load_tuning(settings.tuning)
-        self.report = Report(engine)
+        self.report = Report(engine, guest=guest)
         SCALES.reset()
         self.missing_hooks: dict[str, str] = {}  # by operator, why the engine could not be hooked
         self.aiter_off_for: dict[str, str | None] = {}  # by operator, a switch for it alone
@@ -206,6 +211,17 @@ class Planner:
             )
         else:
             settled()
+
+    def withdraw(self, layer: str) -> None:
+        """Take a layer out of the race again."""
+        for key, entrant in [*self._entrants.items()]:
+            if entrant.layers.pop(layer, None) and not entrant.layers:
+                del self._entrants[key]
+
+    def stand_down(self) -> None:
+        """Give the engine every batch of a guest's layers. Its kernels can always take them."""
+        for key in self._ruled_out:
+            PLANS[key] = replace(PLANS[key], backend=ENGINE, steps=(), fp8_steps=(), eager=None)
 
     def race(self, gather: Gather = alone, release: Callable[[], None] = lambda: None) -> None:
         """Compare and race the layers that were entered, and put the outcome into their plans.

@@ -11,7 +11,7 @@ from ..aiter_tables.installed import AiterTables
 from ..experts.problem import ExpertsProblem
 from ..formats.spec import BLOCK_FP8, WeightFormat
 from ..gemm.linear.problem import LinearProblem
-from ..measure.race.cache import RaceCache
+from ..measure.race.cache import RaceCache, cache_name
 from ..measure.race.notes import amend
 from ..measure.race.race import Race
 from ..models.allow_list import keep_plain_reason
@@ -27,6 +27,7 @@ from ..runtime.libraries import installed_versions
 from ..settings import Settings
 from ..topk.problem import RouterProblem
 from .policy import Policy, ServerFacts
+from .releases import KEEPS_WEIGHTS, NO_READING, as_guest
 
 Problems = dict[tuple[str, Any], list[str]]  # by an operator's name and a problem, its layers
 
@@ -80,6 +81,12 @@ class Deployment:
     experts: ExpertsShape | None = None
     shared: SharedExperts = field(default_factory=SharedExperts)
 
+    @property
+    def guest_note(self) -> str | None:
+        """Why the plugin would be a guest in the engine, and what that costs, or None."""
+        version = self.policy.version(os.environ)
+        return self.policy.releases.guest_note(version, os.environ) if self.engine else None
+
     def server(self, host: Host) -> ServerFacts:
         fused = self.shared.fusable if self.shared_layout(host) == "fused" else 0
         return replace(self._unfused(host), shared_experts=fused)
@@ -106,6 +113,8 @@ class Deployment:
         for (operator, problem), layers in problems.items():
             for layer in layers:
                 adapted = self.policy.problem(operator, problem, layer, server)
+                if operator == "linear" and self.guest_note:
+                    adapted = replace(adapted, keep_plain=KEEPS_WEIGHTS)
                 posed[operator, adapted].append(layer)
         return [self._as_sent(Work(*key, tuple(layers)), host) for key, layers in posed.items()]
 
@@ -124,7 +133,12 @@ class Deployment:
             return work.engine
         measured = work.operator.measurement(work.problem, self.tuning, host.device)
         server = replace(self.server(host), timed=measured.engine_kernel if measured else None)
-        return self.policy.kernel(work.operator_name, work.problem, server)
+        kernel = self.policy.kernel(work.operator_name, work.problem, server)
+        if isinstance(kernel, str) or not self.guest_note:
+            return kernel
+        if work.operator_name == "router":
+            return as_guest(kernel)
+        return as_guest(kernel, kernel.weights.layout) if kernel.weights.layout else NO_READING
 
     def switched_off(self, operator: str, host: Host) -> str | None:
         return self.policy.switched_off(operator, self.settings, self.server(host).environ)
@@ -150,7 +164,8 @@ class Deployment:
         engine = self.engine_kernel(work, host)
         if plan and plan.contenders and isinstance(engine, EngineKernel):
             race = Race(work.operator, work.problem, plan, engine)
-            remembered = RaceCache(self.settings.cache, host, self.policy.package).read()
+            name = cache_name(self.policy.package, bool(self.guest_note))
+            remembered = RaceCache(self.settings.cache, host, name).read()
             if any(results := race.recall(remembered, host.device)) or not race.pending(None):
                 # A form of input with no result is unused by this engine.
                 forms = [results[0], *filter(None, results[1:])]

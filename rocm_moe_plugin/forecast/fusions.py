@@ -38,7 +38,8 @@ def fusions_of(
                 planned[work.operator_name, name].append(Part(work.problem, plan))
     layers: dict[Work | Entry, dict[str, None]] = defaultdict(dict)
     blocks = _blocks(planned, shard, deployment, host)
-    for posed, name in chain(blocks, _norms(works, planned, shard, deployment, host)):
+    norms = () if deployment.guest_note else _norms(works, planned, shard, deployment, host)
+    for posed, name in chain(blocks, norms):
         layers[posed][name] = None
     return Fusions(
         [replace(w, layers=tuple(names)) for w, names in layers.items() if isinstance(w, Work)],

@@ -6,6 +6,7 @@ and `explain`, `check` and `tune` take them from a model's configuration.
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,10 @@ from typing import Any, ClassVar
 
 from ..models.shard import ExpertsShape, SharedExperts, SharedLayout
 from ..planning.selection import EngineKernel, Host, Plan
+from ..runtime.libraries import installed_versions
 from ..settings import Settings
 from .fusion_rules import Block, Norm, Parts
+from .releases import SWITCH, Releases
 
 SIXTEEN_BIT_INPUTS = "the checkpoint asks for FP4 activations; they stay in 16 bits here"
 
@@ -53,6 +56,7 @@ class Policy:
     plugin_filter: ClassVar[str]  # the variable that limits which plugins the engine loads
     aiter_flag: ClassVar[str]
     true_values: ClassVar[tuple[str, ...]]
+    releases: ClassVar[Releases]
 
     @property
     def folder(self) -> Path | None:
@@ -62,6 +66,16 @@ class Policy:
         except ValueError:  # imported already, and with no spec
             return None
         return Path(spec.origin).parent if spec and spec.origin else None
+
+    def version(self, environ: Mapping[str, str]) -> str:
+        """Return the release that is stated, or else installed, or else the newest that we know."""
+        stated = environ.get(SWITCH, "").strip()
+        return stated or _installed_version(self.package) or self.releases.last
+
+    def release(self, environ: Mapping[str, str]) -> tuple[int, ...] | None:
+        """Return the number of `version`, or None if the plugin would be its guest."""
+        known = self.releases.known(self.version(environ), environ)
+        return known.release if known else None
 
     def flag(self, environ: Mapping[str, str], name: str, default: bool = False) -> bool:
         """Read one of the engine's on/off variables as the engine does."""
@@ -121,6 +135,11 @@ class Policy:
         name = device.name.replace(" ", "_")
         pattern = f"{config},device_name={name},dtype=fp8_w8a8,block_shape=?128,*128?.json"
         return EngineKernel(triton, is_tuned=bool(self.folder and any(self.folder.glob(pattern))))
+
+
+@functools.cache
+def _installed_version(package: str) -> str | None:
+    return installed_versions().get(package)
 
 
 def named_baseline(option: str, value: str) -> str:

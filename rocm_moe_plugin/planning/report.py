@@ -116,6 +116,7 @@ class Report:
     check_seconds: float = 0.0
     layers: dict[str, Entry] = field(default_factory=dict)
     race: RaceCost | None = None
+    guest: str | None = None  # why the plugin is a guest in this release, and what that costs
 
     def entries(self) -> dict[Entry, list[str]]:
         """Return each decision and its layers, routers first."""
@@ -136,6 +137,8 @@ class Report:
             f"on {self.device}; self-check of {self.checked_kernels} kernels took "
             f"{self.check_seconds:.1f} s, compiling included"
         ]
+        if self.guest:
+            lines.append(f"  guest: {self.guest}")
         if self.race:
             swapped = sum(bool(entry.swaps or entry.eager_swaps) for entry in self.entries())
             lines.append(
@@ -154,6 +157,7 @@ class Report:
             "format_version": FORMAT_VERSION,
             "plugin_version": __version__,
             "engine": self.engine,
+            "guest": self.guest,
             "rank": self.rank,
             "device": asdict(self.device) if self.device else None,
             "self_check": {"kernels": self.checked_kernels, "seconds": self.check_seconds},

@@ -13,6 +13,7 @@ import torch
 import zmq
 from packaging.version import Version
 
+from rocm_moe_plugin.engines.sglang.policy import POLICY
 from rocm_moe_plugin.planning.selection import Plan
 from rocm_moe_plugin.settings import Settings
 
@@ -90,7 +91,8 @@ class Engine:
 
         aiter_off = None if switches.get("SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
         settings = Settings.read(os.environ | switches)
-        self.planner.__init__(settings, "SGLang", aiter_off)
+        guest = POLICY.releases.guest_note(sglang.__version__, os.environ)
+        self.planner.__init__(settings, "SGLang", aiter_off, guest=guest)
         router.plans.clear()
         weights._has_our_layout.clear()
         # Checking our own kernels takes seconds when they are interpreted; the servers do it.
@@ -246,9 +248,9 @@ def switch_aiter_on(monkeypatch, gpu, aiter):
             ),
         },
     }
-    if RELEASE >= (1, 0):
-        names[fp8] |= {"_use_aiter": True, "_is_hip": True}
-        names |= _aiters_experts(shuffle_weight, gpu)
+    names[fp8_utils]["triton_gemm_a8w8_blockscale"] = aiter.gemm_a8w8_blockscale
+    names[fp8] |= {"_use_aiter": True, "_is_hip": True}
+    names |= (_aiters_experts if RELEASE >= (1, 0) else _older_aiters_experts)(shuffle_weight, gpu)
     for module, values in names.items():
         for name, value in values.items():
             monkeypatch.setattr(module, name, value, raising=False)
@@ -286,3 +288,25 @@ def _aiters_experts(shuffle_weight, gpu):
         compressed: on | {"is_fp8_fnuz": lambda: fnuz},
         quark: on | {"_is_fp8_fnuz": fnuz},
     }
+
+
+def _older_aiters_experts(shuffle_weight, gpu):
+    """The same before 1.0, whose aiter took weights as shuffled with no mark on them."""
+    from aiter import QuantType
+    from aiter.fused_moe import fused_moe
+    from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
+    from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+
+    stock = MoeRunner.run
+
+    def run(runner, given, weights, *args, **kwargs):
+        if not runner.runner_backend.is_aiter():
+            return stock(runner, given, weights, *args, **kwargs)
+        w13, w2 = weights.w13_weight.data, weights.w2_weight.data
+        w13.is_shuffled = w2.is_shuffled = True
+        scales = {"w1_scale": weights.w13_scale, "w2_scale": weights.w2_scale}
+        picks = given.topk_output
+        operands = given.hidden_states, w13, w2, picks.topk_weights.float(), picks.topk_ids.int()
+        return StandardCombineInput(fused_moe(*operands, quant_type=QuantType.per_1x128, **scales))
+
+    return {MoeRunner: {"run": run}}

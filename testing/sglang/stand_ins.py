@@ -31,7 +31,9 @@ def experts(op):
 
 
 def _product(x, call, gemm, expert):
-    w, scale, bias = call[f"w{gemm}"][expert], call[f"w{gemm}_scale"][expert], call[f"b{gemm}"]
+    w, scales, bias = call[f"w{gemm}"][expert], call[f"w{gemm}_scale"], call[f"b{gemm}"]
+    scale = torch.ones(len(w)) if scales is None else scales[expert]
+    scale = scale if scale.dim() else scale.expand(len(w))
     if call["use_int4_w4a16"]:
         w = torch.stack([w & 15, w >> 4], -1).flatten(1).double() - 8
     scale = scale.double().reshape(len(scale), -1)

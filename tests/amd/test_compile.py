@@ -144,7 +144,7 @@ def four_bit_loops(arch, **settings):
 
 
 def test_four_bit_weights_are_decoded_in_registers(arch):
-    """A step writes no more to LDS than the input's tile and the scales."""
+    """A step writes no more to LDS than the input's tile, the scales and any zero points."""
     if arch not in ("gfx942", "gfx90a"):
         pytest.skip("gfx950 loads packed weights straight into LDS, and Radeons stage them there")
     for kernel in four_bit_loops(arch):
@@ -153,7 +153,8 @@ def test_four_bit_weights_are_decoded_in_registers(arch):
             if store := re.match(r"ds_write(2?)\w*?_b(\d+)", opcode):
                 written += count * int(store[1] or 1) * int(store[2]) // 8
         weight, x = tile_bytes(kernel)
-        assert x <= written * 64 * settings["num_warps"] <= x + weight // 4, kernel
+        small_parts = 1 + kernel.get("zero_points", False)
+        assert x <= written * 64 * settings["num_warps"] <= x + small_parts * weight // 4, kernel
 
 
 @older_triton_misses("one build copies its accumulators in every step")

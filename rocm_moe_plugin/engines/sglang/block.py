@@ -15,7 +15,6 @@ import torch
 from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe import topk
-from sglang.srt.layers.moe.fused_moe_triton import layer as fused_moe_layer
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 
 from ...block.case import block_margins
@@ -26,6 +25,7 @@ from ...forecast.fusion_rules import Block, Part, Parts
 from ...models.families import served_family
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
+from .. import skipped_code
 from ..addresses import Addresses
 from ..discovery import Found, Planned
 from ..patches import Patch, applied, set_on, wrap
@@ -39,6 +39,7 @@ from .server_facts import architecture, compute_device
 
 # Nothing but the router reads their logits, and nothing but the experts their picks.
 _MODULES = ("DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "GraniteMoeMoE", "MiniMaxM2MoE")
+_in_piecewise_graph = compat.in_piecewise_graph()
 
 
 def wrappers(planner: Planner) -> Wrappers:
@@ -60,13 +61,24 @@ def _plan(
     """Return a block's plan, or why its layers run apart, or None if its family is never fused."""
     if not served_family(architecture(runner), runner.model_config.hf_text_config).fused_gate:
         return None
-    posed = off or compat.fusion_refusal() or _refusal(module) or _pose(planner, module)
+    if planner.is_guest:
+        off = off or skipped_code.unread(skipped(module), compat.READ_CODE)
+    posed = off or _refusal(module) or _pose(planner, module)
     if isinstance(posed, str):
         return posed
     decision = planner.plan(MOE, posed.problem, posed.kernel, compute_device(runner), gather)
     block = ServedBlock(module, posed, decision.key)
     planner.enter(decision, name, block.bind, compared=block.bind_module, margin=block.margins)
     return decision.entry, block
+
+
+def skipped(module: Any) -> Iterator[skipped_code.Skipped]:
+    """Yield SGLang's functions that a fused call skips, or that are handed a `Deferred`."""
+    yield module, "forward|forward_normal.*"
+    yield type(module.topk), "forward_(cuda|hip|native)"
+    yield topk, "select_experts|_post_process_topk_ids"
+    yield module.experts, "forward|forward_impl|run_moe_core"
+    yield module.experts.dispatcher, "dispatch"
 
 
 def _refusal(module: Any) -> str | None:
@@ -121,7 +133,7 @@ class ServedBlock:
         ]
 
     def _gate(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        traced = torch.compiler.is_compiling() or fused_moe_layer.is_in_tc_piecewise_cuda_graph()
+        traced = torch.compiler.is_compiling() or _in_piecewise_graph()
         if traced or step_now(self.key, x.shape[0]).backend == ENGINE:
             return self.gate(x, *args, **kwargs)
         return (Deferred(), None) if self.gate_is_a_linear else Deferred()

@@ -10,19 +10,22 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import sglang
-from packaging.version import InvalidVersion, Version
 
 from ..patches import MissingSeamError
 from .hooks import find
+from .policy import POLICY
 
 Release = tuple[int, ...]
-OLDEST, FIRST_UNKNOWN = (0, 5, 11), (1, 1)
+_UNKNOWN = (sys.maxsize,)  # later than any, so that a guest has no workaround
 
 _RUNNER = "sglang.srt.model_executor.model_runner"
 _CONTEXT = "sglang.srt.runtime_context"
+_MOE_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer"
 _FP8 = "sglang.srt.layers.quantization.fp8"
 
 # By the release that brought them, names and what each amounts to in the releases before it.
@@ -54,6 +57,8 @@ _ADDED: dict[Release, dict[str, Any]] = {
         "dcp_replicate_q_proj": False,
         "dwdp_size": 1,
         "enable_cp_decode_attn_tp": False,
+        "is_in_tc_piecewise_cuda_graph": None,
+        "sym": True,  # until then, the scheme asserts it
         "weight_cache_mode": "off",
     },
     (0, 5, 18): {"gemm1_beta": None, "startup_weight_load_mode": "serial"},
@@ -86,14 +91,32 @@ _ADDED: dict[Release, dict[str, Any]] = {
     },
 }
 _ABSENT = object()
+# The digests of the newest release's code that the fused block skips. A guest fuses no other.
+READ_CODE = {
+    "DeepseekV2MoE.forward": "069ed528acce",
+    "DeepseekV2MoE.forward_normal": "0dafcee47fb6",
+    "DeepseekV2MoE.forward_normal_dual_stream": "6a655de64ec7",
+    "FusedMoE.forward": "c45bf97c2165",
+    "FusedMoE.forward_impl": "8671c26d0331",
+    "FusedMoE.run_moe_core": "23b891f1f666",
+    "Glm4MoeSparseMoeBlock.forward": "3c2fa30d91c4",
+    "Glm4MoeSparseMoeBlock.forward_normal": "ebf2c73c9845",
+    "Glm4MoeSparseMoeBlock.forward_normal_dual_stream": "d33e02ab39d1",
+    "GraniteMoeMoE.forward": "82435d02dcd5",
+    "MiniMaxM2MoE.forward": "0afbbe021b84",
+    "MiniMaxM2MoE.forward_normal": "6eed5b9887db",
+    "StandardDispatcher.dispatch": "ca602bc61fad",
+    "TopK.forward_cuda": "a6b9dbdae1e7",
+    "TopK.forward_native": "38600c6a7dcf",
+    "_post_process_topk_ids": "28c3e830aeca",
+    "select_experts": "0f3f9cf0d125",
+}
 
 
 def release() -> Release:
-    """Return SGLang's release number, or the one that ROCM_MOE_ENGINE_VERSION states."""
-    try:
-        return Version(os.environ.get("ROCM_MOE_ENGINE_VERSION") or sglang.__version__).release
-    except InvalidVersion:
-        return (0,)
+    """Return the number of the release that this SGLang is taken for."""
+    known = POLICY.releases.known(sglang.__version__, os.environ)
+    return known.release if known else _UNKNOWN
 
 
 def read(owner: Any, name: str) -> Any:
@@ -215,12 +238,14 @@ def has_experts_seams() -> bool:
     return read(_FP8, "_tp_refined_moe_block_sizes") is not None
 
 
-def aiter_experts_refusal() -> str | None:
-    """Return why FP8 experts stay with SGLang while aiter is on. Retired by 1.0."""
-    reason = "with aiter on, SGLang before 1.0 may shuffle them for any runner"
-    return reason if release() < (1, 0) else None
+def marks_experts(*, aiter: bool, needs_1_0: bool) -> bool:
+    """Return whether SGLang's marks tell experts' layout, or a trial must. Retired by 1.0."""
+    return release() >= (1, 0) or not (aiter or needs_1_0)
 
 
-def fusion_refusal() -> str | None:
-    """Return why neither blocks nor norms are fused. Retired by 1.0."""
-    return "the plugin fuses it from SGLang 1.0 on" if release() < (1, 0) else None
+def in_piecewise_graph() -> Callable[[], bool]:
+    """Return the function that says whether a piecewise graph is in use. Retired by 0.5.17."""
+    module = find(_MOE_LAYER)
+    return read(module, "is_in_tc_piecewise_cuda_graph") or read(
+        module, "is_in_piecewise_cuda_graph"
+    )

@@ -28,10 +28,9 @@ from ...runtime.tensors import dtype_name
 from ..discovery import attempt
 from ..patches import Patch, set_item
 from ..planner import Planner
-from ..plans import PLANS
-from . import compat, expert_formats, four_bit_methods, model_load, policy, weights
+from . import compat, expert_formats, four_bit_methods, model_load, policy, tried_experts, weights
 from .expert_formats import GEMMS
-from .experts_op import ServedExperts
+from .experts_op import ServedExperts, is_lost, runner_of, served_experts
 from .formats import MXFP4_ARCHS, ROWS, NotServedError, tuning_key
 from .hooks import Wrappers
 from .model_load import ModelLoad
@@ -130,7 +129,7 @@ def _keep_mxfp4(process: Callable[[Any, Any], None], method: Any, layer: Any) ->
             layer.rocm_moe_entry = left_to_engine("experts", type(layer).__name__, entry)
         elif entry:
             layer.rocm_moe_entry = entry
-            if _served(layer):
+            if served_experts(layer):
                 layer.rocm_moe_skipped_step = functools.partial(process, method, layer)
     if not hasattr(layer, "rocm_moe_skipped_step"):
         process(method, layer)
@@ -150,22 +149,27 @@ def _plan_mxfp4(load: ModelLoad, method: Any, layer: Any) -> Entry | None:
     return _plan(load, layer)
 
 
-def plan_experts(load: ModelLoad, layer: Any, name: str) -> Entry:
+def plan_experts(load: ModelLoad, layer: Any, name: str) -> Entry | str:
     """Plan a loaded `FusedMoE` layer, unless that is done, and offer it to the race."""
+    if _needs_trial(layer):
+        return tried_experts.plan_experts(load, layer, name, is_tuned)
     entry = getattr(layer, "rocm_moe_entry", None) or _plan(load, layer)
-    if served := _served(layer):
+    if served := served_experts(layer):
         load.planner.enter(layer.rocm_moe_decision, name, served.bind, stock=served.bind_stock)
     return entry
 
 
-def _served(layer: Any) -> ServedExperts | None:
-    apply = getattr(getattr(layer, "quant_method", None), "apply", None)
-    return apply if isinstance(apply, ServedExperts) else None
+def _needs_trial(layer: Any) -> bool:
+    try:
+        needs_1_0 = ROWS[expert_formats.format_of(layer)].needs_1_0
+    except NotServedError:
+        return False
+    return not compat.marks_experts(aiter=fused_moe._use_aiter, needs_1_0=needs_1_0)
 
 
 def give_back(layer: Any) -> None:
     """Have SGLang run every call of a layer, on weights as it would have had them without us."""
-    if _served(layer):
+    if served_experts(layer):
         del layer.quant_method.apply
     expert_formats.restore_scales(layer)
     if step := vars(layer).pop("rocm_moe_skipped_step", None):
@@ -174,9 +178,8 @@ def give_back(layer: Any) -> None:
 
 def give_back_losers(layers: Iterable[Any]) -> None:
     """Give back each layer that the race has left with no batch."""
-    for layer in layers:
-        if (served := _served(layer)) and PLANS[served.key].backends == {ENGINE}:
-            give_back(layer)
+    for layer in filter(is_lost, layers):
+        give_back(layer)
 
 
 def _plan(load: ModelLoad, layer: Any) -> Entry:
@@ -186,7 +189,7 @@ def _plan(load: ModelLoad, layer: Any) -> Entry:
         problem = _problem(load, layer)
     except NotServedError as reason:
         return left_to_engine("experts", f"{layer.num_local_experts} experts", str(reason))
-    runner = _runner_of(layer)
+    runner = runner_of(layer)
     engine = policy.experts_kernel(
         problem,
         runner,
@@ -237,17 +240,13 @@ def _problem(load: ModelLoad, layer: Any) -> ExpertsProblem:
 def _refusal(load: ModelLoad, layer: Any, format: WeightFormat, gpu: device.Device) -> str | None:
     """Return what about this server leaves experts of this format to SGLang, or None."""
     named = policy.names_our_experts(load.planner.settings)
-    if reason := policy.runner_refusal(_runner_of(layer), format, gpu, named):
+    if reason := policy.runner_refusal(runner_of(layer), format, gpu, named):
         return reason
     if type(layer.dispatcher) is not StandardDispatcher:
-        return "an all-to-all backend arranges their tokens"
-    if ROWS[format].needs_1_0 and not compat.has_experts_seams():
-        return f"the plugin serves {format} from SGLang 1.0 on"
+        return policy.ALL_TO_ALL
     if reason := policy.offload_refusal(format, functools.partial(option, load.runner)):
         return reason
-    if format.is_packed:  # we rearrange their scales
-        return load.layout_refusal
-    return compat.aiter_experts_refusal() if fused_moe._use_aiter else None
+    return load.layout_refusal if format.is_packed else None  # we rearrange their scales
 
 
 def _shape(layer: Any, format: WeightFormat, projections: int) -> tuple[int, ...]:
@@ -256,7 +255,7 @@ def _shape(layer: Any, format: WeightFormat, projections: int) -> tuple[int, ...
         w13, w2 = (expert_formats.parameters(layer, gemm)[0] for gemm in GEMMS)
         shapes = [(*data.shape[:2], 2 * data.shape[2]) for data in (w13, w2)]
     else:
-        layout = BPRESHUFFLE if _runner_of(layer) == "aiter" else PLAIN
+        layout = BPRESHUFFLE if runner_of(layer) == "aiter" else PLAIN
         shapes = []
         for gemm in GEMMS:
             try:
@@ -287,22 +286,8 @@ def scales_twice(layer: Any, block: torch.nn.Module) -> bool:
     """Whether both SGLang's Triton experts and the `block` that holds them apply the scale."""
     block_scales = any(cls.__name__ in _SCALING_BLOCKS for cls in type(block).__mro__)
     experts_scale = block_scales and (
-        _runner_of(layer) == "triton"
+        runner_of(layer) == "triton"
         and type(layer.dispatcher) is StandardDispatcher
         and layer.moe_runner_config.routed_scaling_factor not in (None, 1)
     )
     return experts_scale and not (fused_moe._is_cuda or fused_moe._use_aiter)
-
-
-def _runner_of(layer: Any) -> str:
-    """Return the name of a layer's MoE runner, as --moe-runner-backend spells it."""
-    method = expert_formats.method_of(layer)
-    is_16_bit = type(method).__name__ == "UnquantizedFusedMoEMethod"
-    if is_16_bit and compat.read(method, "_aiter_runner"):
-        return "aiter"
-    if runner := compat.read(method, "runner"):
-        name = runner.runner_backend.value
-        is_absent = name == "marlin" and compat.read(four_bit_methods.COMPRESSED, "_is_hip")
-        return policy.NO_RUNNER if is_absent else name
-    named = utils.get_moe_runner_backend().value  # some are called directly, with no runner
-    return policy.NO_RUNNER if named in ("auto", "aiter", "triton") else named

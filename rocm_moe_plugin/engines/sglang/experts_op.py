@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from sglang.srt.layers.moe import utils
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.moe.token_dispatcher.standard import (
     StandardCombineInput,
@@ -19,9 +20,9 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from ...experts.dispatch import run_experts
 from ...experts.problem import ExpertsProblem
 from ...formats.weight import Weight
-from ...planning.selection import ENGINE
+from ...planning.selection import ENGINE, Step
 from ..plans import PLANS, step_now
-from . import expert_formats
+from . import compat, expert_formats, four_bit_methods, policy
 from .expert_formats import GEMMS
 from .formats import ROWS
 from .hooks import hand_back
@@ -70,42 +71,41 @@ class ServedExperts:
         if not self._is_sglangs(len(x)):
             return self._ours(x, weights, ids)
         picks = StandardTopKOutput(weights, ids, None)
-        return self._run_stock(
-            StandardDispatchOutput(hidden_states=x, hidden_states_scale=None, topk_output=picks)
-        )
-
-    def _run_stock(self, call: Any) -> torch.Tensor:
-        config = self.layer.moe_runner_config
-        inplace, config.inplace = config.inplace, False
-        try:
-            return self.stock(layer=self.layer, dispatch_output=call).hidden_states
-        finally:
-            config.inplace = inplace
+        call = StandardDispatchOutput(hidden_states=x, hidden_states_scale=None, topk_output=picks)
+        return out_of_place(self.stock, self.layer, call)
 
     def bind(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
     ) -> Callable[[], torch.Tensor]:
         """Return a call for the race, from the ids that a router would give."""
-        picks = self.layer.dispatcher.dispatch(
-            x, StandardTopKOutput(weights, ids, None)
-        ).topk_output
+        picks = dispatched(self.layer, x, weights, ids).topk_output
         return lambda: self.run(x, picks.topk_weights, picks.topk_ids)
 
     def bind_stock(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
     ) -> Callable[[], torch.Tensor]:
         """Return SGLang's own call for the race."""
-        call = self.layer.dispatcher.dispatch(x, StandardTopKOutput(weights, ids, None))
-        return functools.partial(self._run_stock, call)
+        call = dispatched(self.layer, x, weights, ids)
+        return functools.partial(out_of_place, self.stock, self.layer, call)
 
     def _is_sglangs(self, tokens: int) -> bool:
         return tokens > 0 and step_now(self.key, tokens).backend == ENGINE
 
     def _ours(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        layer, problem, step = self.layer, self.problem, step_now(self.key, x.shape[0])
+        return self.compute(step_now(self.key, x.shape[0]), self.weights(), x, weights, ids)
+
+    def compute(
+        self,
+        step: Step,
+        matrices: Sequence[Weight],
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+    ) -> torch.Tensor:
+        """Return the experts' sum by one of our backends. The ids are the dispatcher's."""
+        layer, problem, (w13, w2) = self.layer, self.problem, matrices
         if self.scale != 1:
             weights = weights * self.scale
-        w13, w2 = self.weights()
         options: dict[str, Any] = {"activation": problem.activation}
         if problem.has_bias:
             options["w13_bias"], options["w2_bias"] = expert_formats.biases(layer)
@@ -117,7 +117,7 @@ class ServedExperts:
         )
 
     def _on_quantized_input(self, dispatch_output: Any) -> Any:
-        if ROWS[self.problem.format].repacks:  # SGLang has not prepared the weights
+        if not PLANS[self.key].engine_layout and ROWS[self.problem.format].repacks:
             raise ValueError(
                 f"the plugin's {self.problem.format} experts take 16-bit input; "
                 f"got {dispatch_output.hidden_states.dtype}. "
@@ -125,6 +125,47 @@ class ServedExperts:
             )
         hand_back("experts", "its input is quantised")
         return self.stock(layer=self.layer, dispatch_output=dispatch_output)
+
+
+def served_experts(layer: Any) -> ServedExperts | None:
+    """Return what takes a layer's calls, if that is ours."""
+    apply = getattr(getattr(layer, "quant_method", None), "apply", None)
+    return apply if isinstance(apply, ServedExperts) else None
+
+
+def is_lost(layer: Any) -> bool:
+    """Return whether a layer's calls pass through us, and all go on to SGLang."""
+    served = served_experts(layer)
+    return bool(served and PLANS[served.key].backends == {ENGINE})
+
+
+def dispatched(layer: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> Any:
+    """Return the argument of a layer's `apply`, from the ids that a router would give."""
+    return layer.dispatcher.dispatch(x, StandardTopKOutput(weights, ids, None))
+
+
+def out_of_place(apply: Callable[..., Any], layer: Any, call: Any) -> torch.Tensor:
+    """Return the result of SGLang's `apply`, and keep it from writing over its input."""
+    config = layer.moe_runner_config
+    inplace, config.inplace = config.inplace, False
+    try:
+        return apply(layer=layer, dispatch_output=call).hidden_states
+    finally:
+        config.inplace = inplace
+
+
+def runner_of(layer: Any) -> str:
+    """Return the name of a layer's MoE runner, as --moe-runner-backend spells it."""
+    method = expert_formats.method_of(layer)
+    is_16_bit = type(method).__name__ == "UnquantizedFusedMoEMethod"
+    if is_16_bit and compat.read(method, "_aiter_runner"):
+        return "aiter"
+    if runner := compat.read(method, "runner"):
+        name = runner.runner_backend.value
+        is_absent = name == "marlin" and compat.read(four_bit_methods.COMPRESSED, "_is_hip")
+        return policy.NO_RUNNER if is_absent else name
+    named = utils.get_moe_runner_backend().value  # some are called directly, with no runner
+    return policy.NO_RUNNER if named in ("auto", "aiter", "triton") else named
 
 
 def _expert_map(

@@ -55,7 +55,7 @@ class Row:
     archs: tuple[str, ...] = ()  # the only AMD GPUs on which it loads them, if not all
     built_alone: bool = False  # `standalone` builds its runner, for `tune`
     pads_rows: bool = False  # under SGLANG_MOE_PADDING, with columns that are not part of K
-    needs_1_0: bool = False  # older releases lack the seams, or do not mark what they shuffle
+    needs_1_0: bool = False  # older releases do not mark its layout, so a trial finds it
 
 
 def _read(owner: Any, name: str) -> Any:
@@ -101,7 +101,7 @@ def _require_dynamic_inputs(layer: Any) -> None:
 
 def _int4(method: Any, layer: Any) -> WeightFormat:
     is_reordered = method.actorder not in (None, "static", "weight")
-    return _integers(method.num_bits, method.group_size, not method.sym, is_reordered)
+    return _integers(method.num_bits, method.group_size, not _read(method, "sym"), is_reordered)
 
 
 def _gptq_or_awq(method: Any, layer: Any) -> WeightFormat:

@@ -8,6 +8,7 @@ import logging
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -19,6 +20,13 @@ from ..planner import Planner, warn_or_raise
 logger = logging.getLogger(__name__)
 
 Wrappers = Mapping[str, Callable[..., Any]]  # dotted target: wrapper(original, *args, **kwargs)
+_AS_GUEST = {"linear": "guest_linear", "experts": "tried_experts"}
+
+
+def adapter(name: str, planner: Planner) -> Any:
+    """Return the module of an operator's hooks. A guest's take no part in building a model."""
+    module = _AS_GUEST.get(name, name) if planner.is_guest else name
+    return import_module(f".{module}", __package__)
 
 
 def find(target: str) -> Any:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import os
-from importlib import import_module
 from itertools import chain
 
 import sglang
@@ -15,9 +14,9 @@ import sglang
 from ...operators import OPERATORS
 from ...settings import Settings, is_on
 from ..patches import MissingSeamError, Patch
-from ..planner import Planner, warn_or_raise
-from .compat import FIRST_UNKNOWN, OLDEST, release
-from .hooks import Hook, HookRegistry, register, stand_down, stand_down_if_unapplied
+from ..planner import Planner
+from .hooks import Hook, HookRegistry, adapter, register, stand_down, stand_down_if_unapplied
+from .policy import POLICY
 
 # Everything that is hooked, by module. A module is absent if SGLang lacks one of its seams.
 hooks: dict[str, list[Hook | Patch]] = {}
@@ -25,21 +24,15 @@ hooks: dict[str, list[Hook | Patch]] = {}
 
 @functools.cache
 def install(settings: Settings) -> Planner | None:
-    if not OLDEST <= release() < FIRST_UNKNOWN:
-        warn_or_raise(
-            settings,
-            f"rocm-moe-plugin stands aside: it knows SGLang 0.5.11 to 1.0, not {sglang.__version__}"
-            " (for an untagged build, set ROCM_MOE_ENGINE_VERSION=X.Y.Z)",
-        )
-        return None
-
     uninstall()
     aiter_off = None if is_on(os.environ, "SGLANG_USE_AITER") else "SGLANG_USE_AITER is not 1"
-    planner = Planner(settings, f"SGLang {sglang.__version__}", aiter_off, "sglang")
+    guest = POLICY.releases.guest_note(sglang.__version__, os.environ)
+    planner = Planner(settings, f"SGLang {sglang.__version__}", aiter_off, "sglang", guest)
     if not _attach("loading", planner, hooks):
         return None
     for operator in OPERATORS:
-        _attach(operator, planner, off=settings.mode(operator) == "off")
+        if not (guest and operator == "norm_quant"):
+            _attach(operator, planner, off=settings.mode(operator) == "off")
     return planner
 
 
@@ -62,9 +55,9 @@ def uninstall() -> None:
 def _attach(module: str, planner: Planner, *arguments: object, off: bool = False) -> bool:
     """Register a module's hooks, or say what SGLang lacks. Any other error is ours, and raises."""
     try:
-        adapter = import_module(f".{module}", __package__)
-        wrappers = adapter.wrappers(planner, *arguments)
-        patches, earlier = getattr(adapter, "patches", list), chain(*hooks.values())
+        own = adapter(module, planner)
+        wrappers = own.wrappers(planner, *arguments)
+        patches, earlier = getattr(own, "patches", list), chain(*hooks.values())
         hooks[module] = [] if off else register(wrappers, patches(), earlier)
     except (ImportError, MissingSeamError) as error:
         if isinstance(error, ImportError) and not (error.name or "").startswith("sglang."):

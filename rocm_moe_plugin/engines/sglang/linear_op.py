@@ -13,6 +13,7 @@ from ...gemm.linear.dispatch import run_linear
 from ...planning.selection import ENGINE, Plan
 from ..plans import PLANS, step_now
 from . import policy, stock
+from .weights import kernel_name
 
 _FP8_FORM = "rocm_moe_fp8"
 _ON_SGLANGS_TRITON = Plan(ENGINE)
@@ -96,7 +97,7 @@ def _linear(
         return run_linear(step.backend, x, scale, prepared, bias, _out_dtype(x, scale), step.launch)
     operands = x, weight, [BLOCK, BLOCK], weight_scale
     kernel = _shared_kernels[key] if key and plan.engine_layout else stock.plain_linear
-    if stock.name_of(kernel) == policy.AITER_LINEAR:
+    if kernel_name(kernel) == policy.AITER_LINEAR:
         extra = {"bpreshuffled": True} if bpreshuffled else {}
         return kernel(*operands, x_scale, bias, **extra)
     scale = None if x_scale is None else _logical_scale(x, x_scale, weight.dtype).contiguous()

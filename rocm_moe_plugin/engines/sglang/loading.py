@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
@@ -14,12 +13,12 @@ from sglang.srt.layers.moe.topk import TopK
 from torch import distributed
 
 from ...planning.report import Entry, left_to_engine
-from ..discovery import Found, attempt, plan_layers
+from ..discovery import Found, attempt, finish, plan_layers
 from ..patches import Patch
 from ..planner import Gather, Planner, warn_or_raise
 from ..plans import follow_captures
 from . import compat, model_load, policy, weights
-from .hooks import Hook, Wrappers, stand_down_if_unapplied
+from .hooks import Hook, Wrappers, adapter, stand_down_if_unapplied
 from .protocols import Runner
 from .server_facts import compute_device, replica
 
@@ -44,12 +43,16 @@ def _load_model(
         load(runner)
     finally:
         model_load.current.reset(token)
+    finish(planner, functools.partial(_start_up, this, hooks))
 
-    model = _Model(this, importable=hooks)
-    fused = plan_layers(planner, model.discover(), this.gather)
-    model.warn_of_faults()
+
+def _start_up(this: model_load.ModelLoad, importable: Collection[str]) -> None:
+    """Plan, race and report a runner's loaded layers."""
+    planner, runner, model = this.planner, this.runner, _Model(this, importable)
     # EPLB is recording already, and takes a call outside any layer for a call of all of them.
     with get_global_expert_distribution_recorder().disable_this_region():
+        fused = plan_layers(planner, model.discover(), this.gather)
+        model.warn_of_faults()
         planner.race(this.gather)
     model.give_back_losers(needed=[served.attach() for served in fused])
     attempt(planner, "graph capture", lambda _: follow_captures(compat.tp_group()))
@@ -86,7 +89,9 @@ class _Model:
         planner, runner, hooked = self._planner, self._load.runner, self._importable
         planner.host(compute_device(runner))
         if {"linear", "norm_quant"}.issubset(hooked):  # before the linears enter the race
-            yield from _adapter("norm_quant").find(planner, runner, self.off["norm_quant"])
+            yield from adapter("norm_quant", self._planner).find(
+                planner, runner, self.off["norm_quant"]
+            )
         for path, layer in runner.model.named_modules():
             name = f"draft.{path}" if runner.is_draft_worker else path
             if isinstance(layer, TopK):
@@ -100,7 +105,7 @@ class _Model:
             elif method := weights.block_fp8_method(layer):
                 yield self._found("linear", self._linear, layer, name, method)
         if {"router", "experts", "block"}.issubset(hooked):
-            yield from _adapter("block").find(planner, runner, self.off["block"])
+            yield from adapter("block", self._planner).find(planner, runner, self.off["block"])
 
     def warn_of_faults(self) -> None:
         """Note each of SGLang's faults in the report, and warn of those that remain."""
@@ -116,10 +121,17 @@ class _Model:
         """Unhook each layer whose batches are all SGLang's, but those `needed` by fused layers."""
         for operator, layers in self._layers.items():
             if layers:
-                _adapter(operator).give_back_losers([it for it in layers if it not in needed])
+                adapter(operator, self._planner).give_back_losers(
+                    [it for it in layers if it not in needed]
+                )
 
     def _found(
-        self, operator: str, step: Callable[..., Entry], layer: Any, name: str, *arguments: Any
+        self,
+        operator: str,
+        step: Callable[..., Entry | str],
+        layer: Any,
+        name: str,
+        *arguments: Any,
     ) -> Found:
         """Return a layer that gets back to SGLang if its step raises, but for a repair.
 
@@ -128,7 +140,7 @@ class _Model:
 
         def undo(reason: str) -> None:
             if operator != "router" and operator in self._importable:
-                _adapter(operator).give_back(layer)
+                adapter(operator, self._planner).give_back(layer)
 
         return Found(
             operator, name, type(layer).__name__, lambda _: step(layer, name, *arguments), undo
@@ -143,8 +155,11 @@ class _Model:
         load = self._load  # it gathers for itself, to change the layer only once all ranks agree
         return plan_router(load.planner, load.runner, layer, load.gather, name, self.off["router"])
 
-    def _experts(self, layer: Any, name: str, block: Any) -> Entry:
-        if "experts" in self._importable:
+    def _experts(self, layer: Any, name: str, block: Any) -> Entry | str:
+        if self._planner.is_guest and not self.off["experts"]:
+            self._layers["experts"].append(layer)
+            return adapter("experts", self._planner).plan_experts(self._load, layer, name)
+        if "experts" in self._importable and not self._planner.is_guest:
             from . import experts
 
             scales_twice = experts.scales_twice(layer, block)
@@ -156,8 +171,11 @@ class _Model:
         shape = f"{layer.num_local_experts} experts"
         return left_to_engine("experts", shape, self.off["experts"] or "")
 
-    def _linear(self, layer: Any, name: str, method: Any) -> Entry:
-        if "linear" in self._importable:
+    def _linear(self, layer: Any, name: str, method: Any) -> Entry | str:
+        if self._planner.is_guest and not self.off["linear"]:
+            self._layers["linear"].append(layer)
+            return adapter("linear", self._planner).plan_linear(self._load, layer, name)
+        if "linear" in self._importable and not self._planner.is_guest:
             from . import linear
 
             misread = getattr(layer, "rocm_moe_misread", False) or linear.is_misread(method, layer)
@@ -181,7 +199,3 @@ class _Model:
 
 def _hash_router(layer: Any, name: str) -> Entry:
     return left_to_engine("router", f"top-{layer.topk}", policy.HASH_ROUTER)
-
-
-def _adapter(operator: str) -> Any:
-    return import_module(f".{operator}", __package__)

@@ -63,7 +63,7 @@ def _plan(
         has_residual=readers.has_residual,
         max_tokens=max_tokens(runner),
     )
-    engine = (off or compat.fusion_refusal()) or policy.norm_kernel(
+    engine = off or policy.norm_kernel(
         _describe(module, problem, readers),
         architecture(runner),
         planner.host(where),

@@ -12,6 +12,7 @@ from typing import Any
 from ...experts.problem import ExpertsProblem
 from ...forecast.fusion_rules import LINEAR_NOT_SERVED, Block, Norm, Parts, block_problem
 from ...forecast.policy import SIXTEEN_BIT_INPUTS, Policy, ServerFacts
+from ...forecast.releases import Releases
 from ...formats.spec import BLOCK, BPRESHUFFLE, PLAIN, WeightFormat
 from ...gemm.linear.problem import LinearProblem
 from ...models.allow_list import SHUFFLEABLE
@@ -42,6 +43,7 @@ AITER_TRITON = (
     "SGLang runs this shape on aiter's Triton GEMM, and nothing shows another kernel to be faster "
     "(`rocm-moe tune` times them)"
 )
+ALL_TO_ALL = "an all-to-all backend arranges their tokens"
 HASH_ROUTER = "a hash layer looks its experts up by token id"
 JIT_ROUTER = "SGLANG_OPT_USE_JIT_KERNEL_GROUPED_TOPK"
 RADIX_ROUTER = "SGLANG_K3_RADIX4_TOPK"
@@ -145,9 +147,9 @@ def option_refusal(operator: str, option: Option) -> str | None:
     return None
 
 
-def offload_refusal(format: WeightFormat, option: Option) -> str | None:
+def offload_refusal(format: WeightFormat | None, option: Option) -> str | None:
     """Return the option that offloads experts. MXFP4 ones stay ours: they are never raced."""
-    return None if ROWS[format].repacks else _first_harmful(_OFFLOADING, option)
+    return None if format and ROWS[format].repacks else _first_harmful(_OFFLOADING, option)
 
 
 def layout_refusal(option: Option) -> str | None:
@@ -328,6 +330,7 @@ class SglangPolicy(Policy):
     plugin_filter = "SGLANG_PLUGINS"
     aiter_flag = "SGLANG_USE_AITER"
     true_values = SGLANG_TRUE_VALUES
+    releases = Releases("SGLang", "0.5.11", "1.0")
 
     def shared_layout(self, shared: SharedExperts, server: ServerFacts) -> SharedLayout:
         family, device = family_of(shared.architecture), server.host.device

@@ -18,6 +18,7 @@ from sglang.srt.layers.moe import topk
 from torch.compiler import is_compiling
 
 from ...forecast.fusion_rules import Part
+from ...forecast.releases import as_guest
 from ...planning.report import Entry, left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
@@ -105,7 +106,7 @@ def plan_router(
                 margin=margin,
                 stock=lambda logits: functools.partial(_unplanned, bind(logits)),
             )
-        compat.keep_bias_in_fp32(config, problem.bias_dtype == "float32")
+        compat.keep_bias_in_fp32(config, problem.bias_dtype == "float32" and not planner.is_guest)
     if problem.bias_dtype in (None, "float32"):
         return decision.entry
     note = f"SGLang stores the correction bias as {problem.bias_dtype}, which rounds it"
@@ -140,6 +141,7 @@ def _choose(
     engine = policy.router_kernel(problem, bool(shared), model, planner.host(where), os.environ)
     if isinstance(engine, str):
         return left_to_engine("router", str(routing), engine)
+    engine = as_guest(engine) if planner.is_guest else engine
     return problem, planner.plan(ROUTER, problem, engine, where, gather)
 
 

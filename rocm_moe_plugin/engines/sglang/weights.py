@@ -74,6 +74,12 @@ def block_fp8_method(layer: Any) -> Any:
     return method if has_blocks or (has_kernel and getattr(method, "block_quant", True)) else None
 
 
+def kernel_name(kernel: Any) -> str:
+    """Return the name of the function that a method runs a linear with."""
+    function = kernel.func if isinstance(kernel, functools.partial) else kernel
+    return getattr(function, "__name__", type(kernel).__name__)
+
+
 def is_served(layer: Any) -> bool:
     return hasattr(layer, "rocm_moe_layout")
 

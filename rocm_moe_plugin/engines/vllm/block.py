@@ -27,24 +27,25 @@ from ...formats.weight import Weight
 from ...models.families import served_family
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
+from .. import skipped_code
 from ..addresses import Addresses
 from ..discovery import Found, Planned
 from ..patches import Patch, applied, require, set_on
 from ..planner import Gather, Planner
 from ..plans import PLANS, step_now
 from . import cache_key, compat, policy, weights
-from .experts_choice import served_experts
 from .experts_kernel import as_weight, experts_weights, local_ids
 from .layer_facts import (
     compute_device,
     correction_bias,
     is_resident,
-    linear_kernel,
     routing_of,
     values_name,
 )
+from .loaded_experts import served_experts
 from .protocols import VllmConfig
 from .router import padding_mask
+from .served_linear import served_linear
 
 # Their forward is the gate, if the runner does not hold it, and then the runner.
 _MODULES = ("DeepseekV2MoE", "Glm4MoE", "GraniteMoeMoE", "MiniMaxM2MoE")
@@ -75,6 +76,8 @@ def _plan(
     off: str | None,
     gather: Gather,
 ) -> Planned | str:
+    if planner.is_guest:
+        off = off or skipped_code.unread(skipped(module), compat.READ_CODE)
     if isinstance(posed := off or _refusal(module, vllm_config) or _pose(planner, module), str):
         return posed
     where = compute_device(module.gate.weight.device)
@@ -90,6 +93,18 @@ def _plan(
             stock=block.bind_stock,
         )
     return decision.entry, block
+
+
+def skipped(module: Any) -> Iterator[skipped_code.Skipped]:
+    """Yield vLLM's functions that a fused call skips or counts on, but for kernels' launches."""
+    runner = module.experts
+    yield module, "forward"
+    yield runner, "forward|_select_forward|_forward_impl|_apply_quant_method"
+    yield runner, "_maybe_(dispatch|combine|apply_shared_experts|apply_routed_scale_to_output)"
+    yield runner.router, "_?select_experts"
+    yield runner.routed_experts, "forward_modular"
+    if _shared(module):
+        yield module.shared_experts, "forward"
 
 
 def _refusal(module: Any, vllm_config: VllmConfig) -> str | None:
@@ -110,6 +125,9 @@ def _refusal(module: Any, vllm_config: VllmConfig) -> str | None:
         return "its gate is quantised or has a bias"
     if gate.weight.shape[1] != runner.moe_config.hidden_dim:
         return "vLLM pads the experts' input"
+    inner = module.shared_experts.modules() if _shared(module) else ()
+    if reason := skipped_code.hooked([gate, *inner]):
+        return reason
     return policy.block_refusal(dtype_name(runner.moe_config.in_dtype), bool(_shared(module)))
 
 
@@ -125,7 +143,7 @@ def _pose(planner: Planner, module: Any) -> Block | str:
     parts = Parts(
         router and router.part,
         Part(experts.problem, PLANS[experts.plan]) if experts and experts.is_fusable else None,
-        [_linear_part(linear_kernel(layer)) for layer in _shared(module)],
+        [_linear_part(layer) for layer in _shared(module)],
         dtype_name(module.gate.weight.dtype),
     )
     if isinstance(block := fusion_rules.block_problem(parts, planner.settings), str):
@@ -136,9 +154,9 @@ def _pose(planner: Planner, module: Any) -> Block | str:
     return fusion_rules.rescaled(block, runner.routed_scaling_factor, shared_too=bool(stacked))
 
 
-def _linear_part(kernel: Any) -> Part | None:
-    key = getattr(kernel, "plan", None)
-    return Part(kernel.problem, PLANS[key]) if key else None
+def _linear_part(layer: Any) -> Part | None:
+    served = served_linear(layer)
+    return Part(served.problem, PLANS[served.plan]) if served and served.plan else None
 
 
 class ServedBlock:

@@ -34,7 +34,10 @@ class _Model:
     def __init__(self, planner: Planner, model: Any, vllm_config: VllmConfig) -> None:
         self.planner, self.model, self.config = planner, model, vllm_config
         self.where = compute_device(next(model.parameters()).device)
-        self.aside = attempt(planner, "this model", lambda _: engine_refusal(vllm_config))
+        # Kernels that read vLLM's weights find them unchanged by a guest.
+        self.aside = None
+        if not planner.is_guest:
+            self.aside = attempt(planner, "this model", lambda _: engine_refusal(vllm_config))
 
     def layers(self) -> Iterator[Found]:
         planner, missing = self.planner, self.planner.missing_hooks.keys()
@@ -44,10 +47,9 @@ class _Model:
             if hasattr(layer, "routed_experts"):
                 plan, undo = partial(self._router, name, layer), partial(self._leave_router, layer)
                 yield Found("router", name, "router", plan, undo)
-                name = f"{name}.routed_experts"
-                yield Found("experts", name, "routed experts", partial(self._experts, name, layer))
+                yield self._found_experts(f"{name}.routed_experts", layer.routed_experts)
         yield from self._linears()
-        if "norm_quant" not in missing:
+        if "norm_quant" not in missing and not planner.is_guest:
             from . import norm_quant
 
             yield from norm_quant.find(
@@ -83,10 +85,20 @@ class _Model:
 
         return leave(router, experts, reason)
 
-    def _experts(self, name: str, layer: Any, _: Gather) -> Entry:
-        routed = layer.routed_experts
+    def _found_experts(self, name: str, routed: Any) -> Found:
+        found = partial(Found, "experts", name, "routed experts")
+        if self._unhooked("experts") or not self.planner.is_guest:
+            return found(partial(self._experts, name, routed))
+        from .guest_experts import give_back, plan
+
+        return found(
+            lambda _: plan(self.planner, name, routed, self.config), lambda _: give_back(routed)
+        )
+
+    def _experts(self, name: str, routed: Any, _: Gather) -> Entry:
         if not (reason := self._unhooked("experts")):
-            from .experts_choice import enter, report_entry
+            from .experts_choice import report_entry
+            from .loaded_experts import enter
 
             enter(self.planner, name, routed)
             if entry := report_entry(routed):
@@ -95,15 +107,26 @@ class _Model:
         return left_to_engine("experts", shape, reason or OTHER_FORMAT)
 
     def _linears(self) -> Iterator[Found]:
-        if not (reason := self._unhooked("linear")):
+        reason, is_guest = self._unhooked("linear"), self.planner.is_guest
+        if not (reason or is_guest):
             from .linear import RocmMoeLinearKernel
 
             for layer, kernel in RocmMoeLinearKernel.loaded.items():
                 kernel.enter(layer)
         for layer in self.model.modules():
             kernel, name = linear_kernel(layer), getattr(layer, "prefix", None)
-            if kernel is not None and name and name not in self.planner.report.layers:
+            if kernel is None or not name or name in self.planner.report.layers:
+                continue
+            if is_guest and not reason:
+                yield self._guest_linear(name, layer, kernel)
+            else:
                 yield Found("linear", name, "linear", partial(self._linear, kernel, reason))
+
+    def _guest_linear(self, name: str, layer: Any, kernel: Any) -> Found:
+        from .guest_linear import give_back, plan
+
+        found = partial(Found, "linear", name, "{}x{}".format(*kernel.config.weight_shape))
+        return found(lambda _: plan(self.planner, layer, self.config), lambda _: give_back(layer))
 
     def _linear(self, kernel: Any, reason: str | None, _: Gather) -> Entry:
         chosen = f"vLLM chose {type(kernel).__name__} (VLLM_DISABLED_KERNELS)"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,11 +10,6 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
-from vllm.model_executor.layers.fused_moe.modular_kernel import (
-    FusedMoEActivationFormat,
-    FusedMoEKernel,
-)
-from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
 from vllm.platforms import current_platform
 
 from ...experts.operator import EXPERTS
@@ -23,27 +17,21 @@ from ...experts.problem import ExpertsProblem
 from ...forecast.policy import named_baseline
 from ...formats.spec import BLOCK_FP8, WeightFormat
 from ...planning.report import Entry, left_to_engine
-from ...planning.selection import ENGINE, PRIVATE, EngineKernel
+from ...planning.selection import PRIVATE, EngineKernel
 from ...runtime.device import Device
 from ...runtime.libraries import missing
 from ..discovery import attempt
-from ..patches import set_on
 from ..planner import Planner
-from ..plans import PLANS
 from . import formats, policy, weights
-from .experts_kernel import ServedExperts, experts_class
+from .experts_kernel import experts_class
 from .layer_facts import (
-    activation_of,
     compute_device,
     engine_refusal,
     experts_problem,
-    fused_shared_experts,
-    is_resident,
     layer_of,
     relayout_refusal,
-    values_name,
-    values_of,
 )
+from .loaded_experts import config_refusal, served_experts
 
 SHAPE = "routed experts"  # in the report, for a layer that could not be read
 
@@ -63,7 +51,7 @@ def choose(
     problem = experts_problem(config, spec)
     if padded:
         problem = replace(problem, hidden=padded[0], width=padded[1])
-    if reason := policy.experts_refusal(problem) or config_refusal(config, spec, stock):
+    if reason := policy.experts_refusal(problem) or _refusal(config, spec, stock):
         decline(config, reason, spec)
         return None
     where = compute_device(torch.device(config.device))
@@ -93,64 +81,24 @@ def choose(
     )
 
 
-def enter(planner: Planner, name: str, routed: Any) -> None:
-    """Offer a layer's loaded experts to the start-up race."""
-    experts, config = served_experts(routed), routed.moe_config
-    if experts is None or experts.refusal():
-        return
-    w13, w2 = (values_of(routed, part) for part in ("w13", "w2"))
-    options = {"activation": routed.activation, "apply_router_weight_on_input": False}
-    options |= {"global_num_experts": routed.global_num_experts, "expert_map": routed.expert_map}
-
-    def bind(
-        own: Any, x: torch.Tensor, scores: torch.Tensor, ids: torch.Tensor
-    ) -> Callable[[], Any]:
-        if shared := fused_shared_experts(config):  # every token picks them, in the last columns
-            ids = ids.sort().values
-            ids[:, -shared:] = torch.arange(len(w13) - shared, len(w13), device=ids.device)
-        local = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), own)  # so no collective
-        return functools.partial(local.apply, x, w13, w2, scores, ids, **options)
-
-    def unwrap_if_lost() -> None:
-        if PLANS[experts.plan].engine_layout and PLANS[experts.plan].backends == {ENGINE}:
-            set_on(
-                routed.quant_method.moe_kernel.impl, "fused_experts", experts.unwrapped()
-            ).apply()
-
-    if is_resident(getattr(routed, values_name(routed, "w13"))):
-        ours, stock = (functools.partial(bind, each) for each in (experts, experts.unwrapped()))
-        planner.enter(config.rocm_moe_decision, name, ours, stock=stock, settled=unwrap_if_lost)
-
-
 def decline(config: Any, reason: str, spec: WeightFormat = BLOCK_FP8) -> None:
     """Note for the report why a layer's experts are left to vLLM."""
     config.rocm_moe_entry = left_to_engine("experts", str(experts_problem(config, spec)), reason)
 
 
-def config_refusal(config: Any, spec: WeightFormat, stock: Any) -> str | None:
-    """Return why experts with this configuration must stay with `stock`, vLLM's class."""
-    parallel, vllm_config = config.moe_parallel_config, get_current_vllm_config()
-    if reason := engine_refusal(vllm_config):
+def _refusal(config: Any, spec: WeightFormat, stock: Any) -> str | None:
+    """Return why experts that are being built must stay with `stock`, vLLM's class."""
+    vllm_config = get_current_vllm_config()
+    suits_ours = stock is TritonExperts and spec == BLOCK_FP8
+    if reason := engine_refusal(vllm_config) or config_refusal(
+        config, stock, any_all2all=suits_ours
+    ):
         return reason
-    if layer_of(config) is None:
-        return "the model builds their quantisation method itself"
-    if activation_of(config) is None:
-        return f"it has no kernel for this {config.activation.value} activation"
-    if config.is_lora_enabled:
-        return "LoRA is enabled"
-    if stock and stock.activation_format() == FusedMoEActivationFormat.BatchedExperts:
-        return "tokens arrive in a batched format"
-    if parallel.use_ep and fused_shared_experts(config):
-        return policy.SHARED_UNDER_EP
     elastic = vllm_config.parallel_config.enable_elastic_ep
     if elastic and spec.is_packed:
         return "elastic expert parallelism rebuilds four-bit experts on vLLM's own tensors"
     if elastic and config.rocm_aiter_fmoe_enabled:
         return "elastic expert parallelism is set up for aiter"
-    if stock is TritonExperts and spec == BLOCK_FP8:  # what surrounds it suits our subclass
-        return None
-    if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
-        return f"the {parallel.all2all_backend} all-to-all is set up for vLLM's own kernel"
     return None
 
 
@@ -177,12 +125,6 @@ def report_entry(routed: Any) -> Entry | None:
     if entry and (experts := served_experts(routed)) and (reason := experts.refusal()):
         return left_to_engine("experts", entry.shape, reason)
     return entry
-
-
-def served_experts(routed: Any) -> ServedExperts | None:
-    """Return the object that runs a layer's experts, if it is ours."""
-    experts = getattr(getattr(routed.quant_method, "moe_kernel", None), "fused_experts", None)
-    return experts if isinstance(experts, ServedExperts) else None
 
 
 def guarded(planner: Planner, config: Any, decide: Callable[[], type | None]) -> type | None:

@@ -13,12 +13,13 @@ from ...settings import Settings
 from ..patches import MissingSeamError, Patch
 from ..planner import Planner, warn_or_raise
 from .policy import POLICY
-from .release import release_refusal
 
 logger = logging.getLogger(__name__)
 
 applied: list[Patch] = []  # every change to vLLM that is in force
 planner: Planner | None = None
+# The modules that a guest has in place of those that take part in building a model.
+_AS_GUEST = {"linear": "guest_linear", "experts": "guest_experts", "norm_quant": None}
 
 
 def install(settings: Settings) -> list[str]:
@@ -27,14 +28,11 @@ def install(settings: Settings) -> list[str]:
     if planner is not None:
         return _faults(planner)
     logging.getLogger("rocm_moe_plugin").parent = logging.getLogger("vllm")  # its level and format
-    if reason := release_refusal(settings):
-        warn_or_raise(settings, f"rocm-moe-plugin stands aside: {reason}")
-        return [reason]
-
     aiter_off = (
         None if POLICY.flag(os.environ, POLICY.aiter_flag) else f"{POLICY.aiter_flag} is not 1"
     )
-    own = planner = Planner(settings, f"vLLM {vllm.__version__}", aiter_off, "vllm")
+    guest = POLICY.releases.guest_note(vllm.__version__, os.environ)
+    own = planner = Planner(settings, f"vLLM {vllm.__version__}", aiter_off, "vllm", guest)
     # Without the first two, stale graphs could load and ranks could disagree.
     if _apply("cache_key", planner) and _apply("worker", planner):
         for operator in OPERATORS:
@@ -65,8 +63,9 @@ def uninstall() -> None:
 
 def _apply(hook: str, planner: Planner) -> bool:
     """Apply all of a module's patches, or none of them and say why."""
+    module = _AS_GUEST.get(hook, hook) if planner.is_guest else hook
     try:
-        patches = import_module(f".{hook}", __package__).patches(planner)
+        patches = import_module(f".{module}", __package__).patches(planner) if module else []
     except Exception as error:
         source = (error.name or "") if isinstance(error, ImportError) else ""
         if isinstance(error, MissingSeamError) or source.partition(".")[0] == "vllm":

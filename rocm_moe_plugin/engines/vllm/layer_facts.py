@@ -21,7 +21,6 @@ from ...runtime.tensors import dtype_name
 from ...topk.problem import Routing
 from . import compat, formats, policy
 from .protocols import LinearConfig, VllmConfig
-from .release import shuffle_refusal
 
 # Loaders that hand over a checkpoint's own bytes. Others (sharded_state, tensorizer) store
 # processed weights and process them again.
@@ -45,7 +44,9 @@ _ROUTER_FIELDS = {  # by a router's class, the attribute that has each further f
 }
 
 
-def linear_problem(config: LinearConfig, layer: Any, vllm_config: VllmConfig) -> LinearProblem:
+def linear_problem(
+    config: LinearConfig, layer: Any, vllm_config: VllmConfig, keep_plain: str | None = None
+) -> LinearProblem:
     name, compilation = layer.prefix, vllm_config.compilation_config
     tokens = vllm_config.scheduler_config.max_num_batched_tokens
     if name.endswith("kv_b_proj"):  # it also expands cached context, in chunks of its own
@@ -62,7 +63,7 @@ def linear_problem(config: LinearConfig, layer: Any, vllm_config: VllmConfig) ->
         fp8=dtype_name(current_platform.fp8_dtype()),
         out_dtype=dtype_name(config.out_dtype),
         max_tokens=tokens,
-        keep_plain=keep_plain_reason(vllm_config, layer) or shuffle_refusal(),
+        keep_plain=keep_plain or keep_plain_reason(vllm_config, layer),
         copies_scales=copies_scales,
     )
 

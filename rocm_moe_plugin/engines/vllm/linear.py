@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import MutableMapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -16,27 +15,25 @@ from vllm.platforms import current_platform
 from ...forecast.policy import named_baseline
 from ...formats.spec import BPRESHUFFLE
 from ...gemm.linear.operator import LINEAR
-from ...gemm.linear.problem import LinearProblem
-from ...measure.timer import as_compiled
 from ...planning.report import left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.libraries import missing
 from ..discovery import attempt
 from ..patches import Patch, require, set_item
 from ..planner import Decision, Planner
-from ..plans import PLANS, step_now
+from ..plans import step_now
 from . import (
     cache_key,
     compat,
-    compile_ranges,
     linear_op,
     quantize_pass,
     stock,
     transposed_producers,
     weights,
 )
-from .layer_facts import is_compiled, is_resident, linear_problem, linear_refusal
+from .layer_facts import linear_problem, linear_refusal
 from .protocols import LinearConfig
+from .served_linear import ServedLinear
 
 Fp8BlockLinearKernel: Any = compat.linear_class("Fp8BlockLinearKernel")
 
@@ -57,10 +54,9 @@ def patches(planner: Planner) -> list[Patch]:
     ]
 
 
-class RocmMoeLinearKernel(Fp8BlockLinearKernel):
+class RocmMoeLinearKernel(ServedLinear, Fp8BlockLinearKernel):
     """vLLM makes one for each layer. It calls the stock kernel unless it has a plan."""
 
-    planner: ClassVar[Planner]
     loaded: ClassVar[MutableMapping[Any, Any]]  # each planned layer's kernel, a draft model's too
 
     def __init__(self, config: Any) -> None:
@@ -68,9 +64,6 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
         self.vllm_config = get_current_vllm_config()
         self.stock = stock.stock_kernel(config, RocmMoeLinearKernel)
         self.named = compat.linear_backend()
-        self.problem: LinearProblem | None = None
-        self.plan: str | None = None
-        self.wants_transposed_scale = self.gives_up_a_range = False
         if self.quant_fp8.use_aiter and missing("aiter"):
             self.quant_fp8.use_aiter = self.stock.quant_fp8.use_aiter = False
 
@@ -127,47 +120,6 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
             engine = replace(engine, keep=named_baseline("--linear-backend", self.named))
         return self.planner.plan(LINEAR, self.problem, engine, layer.weight.device)
 
-    def enter(self, layer: Any) -> None:
-        """Offer the loaded layer to the start-up race."""
-        # Only a traced linear can be fed FP8, by a norm or SiLU that vLLM has fused.
-        traced = is_compiled(self.vllm_config) and ".shared_experts." not in layer.prefix
-
-        def bind(kernel: Any, x: torch.Tensor, x_scale: torch.Tensor | None) -> Callable[[], Any]:
-            weight, scale = layer.weight, getattr(layer, weights.scale_name(layer))
-            if x_scale is not None and self.quant_fp8.column_major_scales:
-                x_scale = x_scale.T.contiguous().T
-            if kernel is self and traced:
-                options = self.config.out_dtype, self.decision.key, False
-                op = torch.ops.rocm_moe.vllm_linear.default
-                return functools.partial(op, x, x_scale, weight, scale, *options)
-            if x_scale is None:
-                return functools.partial(kernel.apply_weights, layer, x)
-            return functools.partial(kernel.apply_block_scaled_mm, x, weight, x_scale, scale)
-
-        def settled() -> None:
-            self._unwrap_if_lost()
-            if self.plan and traced and self.decision.plan.engine_layout:
-                self.gives_up_a_range = compile_ranges.offer(self.plan, self.vllm_config)
-            if self.plan is None:
-                cache_key.traced[layer.prefix] = ENGINE
-
-        if self.plan and is_resident(layer.weight):
-            self.planner.enter(
-                self.decision,
-                layer.prefix,
-                functools.partial(bind, self),
-                forms=2 if traced else 1,
-                stock=functools.partial(bind, self.stock),
-                stock_on_host=(lambda *x: as_compiled(bind(self.stock, *x))) if traced else None,
-                settled=settled,
-            )
-
-    def _unwrap_if_lost(self) -> None:
-        """Leave no code of ours in the path of a layer whose batches are all vLLM's."""
-        plan = PLANS[self.decision.key]
-        if plan.engine_layout and plan.backends == {ENGINE} and not plan.contenders:
-            self.plan = None
-
     def apply_weights(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None, **kwargs: Any
     ) -> torch.Tensor:
@@ -185,13 +137,3 @@ class RocmMoeLinearKernel(Fp8BlockLinearKernel):
         if bias is not None:
             y = (y + bias).to(self.config.out_dtype)
         return y if rows is x else y.view(*x.shape[:-1], weight.shape[0])
-
-    def apply_block_scaled_mm(
-        self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
-    ) -> torch.Tensor:
-        if self.plan is None:
-            return self.stock.apply_block_scaled_mm(A, B, As, Bs)
-        operands = A, As, B, Bs, self.config.out_dtype, self.plan
-        if self.gives_up_a_range:
-            return torch.ops.rocm_moe.vllm_linear_by_range(*operands)
-        return torch.ops.rocm_moe.vllm_linear(*operands, self.wants_transposed_scale)

@@ -34,7 +34,7 @@ def linear(
     if m and step.backend in (ENGINE, "sgl_kernel"):
         kernel = last_resorts[plan]
         if x_scale is None:
-            x, x_scale = kernel.quant_fp8(x.contiguous(), None, None, use_triton=kernel.use_triton)
+            x, x_scale = _input_for(kernel, x)
         elif step.backend == ENGINE:
             x_scale = _as_vllm_writes(x_scale, kernel.quant_fp8.column_major_scales)
         if step.backend == ENGINE:
@@ -42,6 +42,13 @@ def linear(
             return y if y.dtype == out_dtype else y.to(out_dtype)
     prepared = BlockScaleWeight(weight, weight_scale, PLANS[plan].layout)
     return run_linear(step.backend, x, x_scale, prepared, None, out_dtype, step.launch)
+
+
+def _input_for(kernel: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a 16-bit input as a kernel's `apply_weights` hands it to the GEMM."""
+    if not kernel.apply_input_quant:
+        return x, x.new_empty(1)
+    return kernel.quant_fp8(x.contiguous(), None, None, use_triton=kernel.use_triton)
 
 
 def _as_vllm_writes(scale: torch.Tensor, by_column: bool) -> torch.Tensor:

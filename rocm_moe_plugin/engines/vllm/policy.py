@@ -32,6 +32,7 @@ SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts
 AITER_SHARED_ROUTER = "vLLM has a router of its own for softmax with fused shared experts"
 MONOLITHIC = "the experts' kernel does its own routing"
 NO_KERNEL = "nothing: vLLM has no kernel for them"
+OFFLOADED = "its weights are offloaded, so it cannot be raced"
 NOT_COMPILED = "vLLM does not compile this model"
 INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
 _PLAIN_KINDS = "silu", "gelu", "gelu_tanh", "relu2"  # activations with no constants
@@ -154,6 +155,7 @@ class VllmPolicy(Policy):
     plugin_filter = "VLLM_PLUGINS"
     aiter_flag = "VLLM_ROCM_USE_AITER"
     true_values = ("1", "true")
+    releases = compat.RELEASES
 
     def allowed_plugins(self, environ: Mapping[str, str]) -> list[str] | None:
         return [] if environ.get(self.plugin_filter) == "" else super().allowed_plugins(environ)
@@ -205,6 +207,12 @@ class VllmPolicy(Policy):
         )
         return "fused" if fuses and shared.fusable else "cut"
 
+    def kernel(self, operator: str, problem: Any, server: ServerFacts) -> EngineKernel | str:
+        if isinstance(kernel := super().kernel(operator, problem, server), str):
+            return kernel
+        name = compat.name_in(self.release(server.environ), kernel.name)
+        return replace(kernel, name=name, other_names=compat.other_names(name))
+
     def router(self, problem: RouterProblem, server: ServerFacts) -> EngineKernel | str:
         routing, device = problem.routing, server.host.device
         # vLLM drops a grouping of one, unless only the grouped router could apply the scale.
@@ -236,8 +244,7 @@ class VllmPolicy(Policy):
         kernel = self._by_device(aiter, "TritonFp8BlockLinearKernel", config, server)
         if _runs_aiter_triton(problem, server):
             kernel = EngineKernel(aiter, is_aiter=True, is_aiter_triton=True)
-        other_names = compat.other_names(kernel.name)
-        return replace(kernel, weights=EITHER, other_names=other_names)
+        return replace(kernel, weights=EITHER)
 
     def experts(self, problem: ExpertsProblem, server: ServerFacts) -> EngineKernel | str:
         spec, device, own = problem.format, server.host.device, self._for("experts", server)

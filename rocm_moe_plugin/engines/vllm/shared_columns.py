@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 from vllm._aiter_ops import rocm_aiter_ops
-from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe
-from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
 from ...topk.dispatch import with_shared_columns
 from ...topk.problem import Routing
@@ -22,14 +20,14 @@ def refusal(router: Any, routing: Routing, vllm_config: Any) -> str | None:
     """Return why the router's shared columns are not the constant ones that `routing` gives."""
     if not routing.shared_experts:
         return None
-    if vllm_config and _uses_ep(vllm_config.parallel_config):
+    if _uses_ep(vllm_config.parallel_config):
         return policy.SHARED_UNDER_EP
     # Without aiter, routers omit the shared columns or leave them unmasked.
     if not rocm_aiter_ops.is_fused_moe_enabled():
         return "shared experts are fused into the routing, and aiter's MoE is off"
     if router.global_num_experts != routing.experts:
         return "the fused shared experts' ids follow those of redundant experts"
-    if isinstance(router, GroupedTopKRouter) and not _buffer_matches(routing):
+    if type(router).__name__ == "GroupedTopKRouter" and not _buffer_matches(routing):
         return "vLLM's buffer holds other ids or weights for the fused shared experts"
     return None
 
@@ -41,6 +39,8 @@ def _uses_ep(parallel: Any) -> bool:
 
 
 def _buffer_matches(routing: Routing) -> bool:
+    from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe
+
     if (buffers := rocm_aiter_moe.aiter_topK_meta_data) is None:
         return False
     weights, ids = buffers

@@ -12,7 +12,7 @@ from vllm.config import ParallelConfig
 from vllm.v1.worker import workspace
 from vllm.v1.worker.worker_base import WorkerBase
 
-from ..discovery import plan_layers
+from ..discovery import finish, plan_layers
 from ..patches import MissingSeamError, Patch, require, wrap
 from ..planner import Gather, Planner
 from ..plans import follow_captures
@@ -33,7 +33,7 @@ def patches(planner: Planner) -> list[Patch]:
     for name in _PARALLEL_OPTIONS:  # without them, ranks could wait for each other for ever
         if name not in {field.name for field in dataclasses.fields(ParallelConfig)}:
             raise MissingSeamError(f"ParallelConfig has no {name}")
-    return [wrap(WorkerBase, "__init__", init), *weights.patches()]
+    return [wrap(WorkerBase, "__init__", init), *([] if planner.is_guest else weights.patches())]
 
 
 def _hook(worker: Any, planner: Planner) -> None:
@@ -42,24 +42,29 @@ def _hook(worker: Any, planner: Planner) -> None:
     @functools.wraps(load_model)
     def load_and_report(*args: Any, **kwargs: Any) -> Any:
         result = load_model(*args, **kwargs)
-        parallel = worker.vllm_config.parallel_config
-        gather = functools.partial(_gather, parallel)
-        layers = discover(planner, worker.get_model(), worker.vllm_config)
-        blocks = plan_layers(planner, layers, gather)
-        race(planner, gather)
-        compile_ranges.split(worker.vllm_config)
-        follow_captures(distributed.get_tp_group())
-        for block in blocks:
-            block.attach()
-        replica = parallel.data_parallel_index
-        planner.report.rank = replica * parallel.world_size + worker.rank % parallel.world_size
-        planner.publish(log=worker.rank % parallel.tensor_parallel_size == 0)
+        finish(planner, functools.partial(_start_up, worker, planner))
         return result
 
     worker.load_model = load_and_report
     for name in ("save_sharded_state", "save_tensorized_model", "reload_weights"):
-        if hasattr(worker, name):  # a platform's own worker may lack it
+        if hasattr(worker, name) and not planner.is_guest:  # a platform's own worker may lack it
             setattr(worker, name, _on_plain_weights(worker, getattr(worker, name)))
+
+
+def _start_up(worker: Any, planner: Planner) -> None:
+    """Plan, race and report a worker's loaded layers."""
+    parallel = worker.vllm_config.parallel_config
+    gather = functools.partial(_gather, parallel)
+    layers = discover(planner, worker.get_model(), worker.vllm_config)
+    blocks = plan_layers(planner, layers, gather)
+    race(planner, gather)
+    compile_ranges.split(worker.vllm_config)
+    follow_captures(distributed.get_tp_group())
+    for block in blocks:
+        block.attach()
+    replica = parallel.data_parallel_index
+    planner.report.rank = replica * parallel.world_size + worker.rank % parallel.world_size
+    planner.publish(log=worker.rank % parallel.tensor_parallel_size == 0)
 
 
 def race(planner: Planner, gather: Gather) -> None:

@@ -47,9 +47,9 @@ class Agreement:
 
         outliers = telling & (errors > WORST_ROW * rounding)
         typical, worst = errors[telling].median().item(), errors[telling].max().item()
-        self._misread = None
+        self.misread: str | None = None  # how our reference differs from the engine, if it does
         if typical > rounding or outliers.sum() > case.near_ties * telling.sum():
-            self._misread = (
+            self.misread = (
                 f"so does our reference, by {typical:.3g} in a typical row and {worst:.3g} in the "
                 f"worst, where rounding gives {rounding}"
             )
@@ -58,8 +58,8 @@ class Agreement:
 
     def fault(self, run: Run, tokens: int) -> str | None:
         """Describe how a batch of `tokens` differs from the engine's answers, or return None."""
-        if self._misread:
-            return self._misread
+        if self.misread:
+            return self.misread
         actual = self._rows(
             run, (part if part is None else cycled(part, tokens) for part in self._probe)
         )

@@ -21,6 +21,11 @@ logger = logging.getLogger(__name__)
 LOCK_SECONDS = 2.0  # a sound holder of the lock keeps it for milliseconds
 
 
+def cache_name(package: str, is_guest: bool) -> str:
+    """Return an engine's name in the cache. A guest makes other calls, and so has other times."""
+    return f"{package}-guest" if is_guest else package
+
+
 class RaceCache:
     """One tuning file for each GPU, engine and `fingerprint.setup`."""
 

@@ -152,5 +152,6 @@ def loaders_gpu_ops(engine, monkeypatch):
         if name.startswith(package) and hasattr(module, "scaled_fp8_quant"):
             monkeypatch.setattr(module, "scaled_fp8_quant", quantize)
     monkeypatch.setattr(f"{package}.fp8._is_hip", True)
-    monkeypatch.setattr(f"{package}.fp8._is_gfx95_supported", True)  # it is asked of MXFP8
+    if RELEASE >= (1, 0):
+        monkeypatch.setattr(f"{package}.fp8._is_gfx95_supported", True)  # it is asked of MXFP8
     monkeypatch.setattr(f"{package}.moe_wna16.get_device_capability", lambda: (9, 4))

@@ -14,7 +14,6 @@ from testing.sglang.runner import RELEASE, fuse_shared_experts
 
 from .test_experts import BLOCKS, REQUANTIZED_ERROR
 
-pytestmark = pytest.mark.skipif(RELEASE < (1, 0), reason="the block is fused from 1.0 on")
 SIZES = {"deepseek": replace(TINY, width=128), "minimax": replace(TINY, experts=8, width=128)}
 SIZES["granite"] = SIZES["minimax"]
 STACKED = replace(TINY, experts=256, top_k=2, width=128)  # SGLang stacks the shared expert
@@ -41,14 +40,17 @@ def launched(module, x):
 
 @pytest.mark.parametrize("family", SIZES)
 def test_it_gives_the_unfused_modules_result(family, load):
+    if family == "granite" and RELEASE < (1, 0):
+        pytest.skip("an older SGLang may not load these experts")
     x = random_input(3, 256)
     unfused = load(family, ROCM_MOE_BLOCK="off")[1](x.clone())
     engine, module = load(family, compare=True)
-    assert engine.entry(BLOCKS[family]).backend == "triton"
+    assert engine.entry(BLOCKS[family]).backend == "triton", engine.why(BLOCKS[family])
     assert worst_row(module(x.clone()), unfused) < REQUANTIZED_ERROR
     assert "gate_logits" in launched(module, x)
 
 
+@pytest.mark.skipif(RELEASE < (1, 0), reason="`test_guest` has the formats of older releases")
 @pytest.mark.parametrize("name", ["AWQ", "UNQUANTIZED", "TENSOR_FP8", "NVFP4"])
 def test_it_takes_experts_in_other_formats(name, load, loaders_gpu_ops):
     how = {"quantization": getattr(expert_formats, name)}
@@ -60,6 +62,7 @@ def test_it_takes_experts_in_other_formats(name, load, loaders_gpu_ops):
     assert "gate_logits" in launched(module, x)
 
 
+@pytest.mark.skipif(RELEASE < (1, 0), reason="the harness stacks it on SGLang 1.0 only")
 @pytest.mark.parametrize("aiter", ["1", ""], ids=["aiter", "no aiter"])
 def test_a_stacked_shared_expert_keeps_its_weight(aiter, load, monkeypatch):
     from sglang.srt.layers.moe.fused_moe_triton import layer

@@ -74,9 +74,6 @@ def test_a_deepseek_block_applies_its_scale_once(aiter, start, checkpoint, monke
     engine = start("router", "linear", "experts", gpu=MI355X if aiter else None, **switches)
     folder = checkpoint("deepseek")
     block = engine.load(folder).get_submodule(BLOCKS["deepseek"])
-    if aiter and RELEASE < (1, 0):
-        assert "may shuffle them" in engine.why(".experts")
-        return
     monkeypatch.setattr(deepseek_v2, "_use_aiter", aiter)
     monkeypatch.setattr(block, "_forward_shared_experts", lambda *_, **__: None)
     x = oracles.random_input(3, 256)

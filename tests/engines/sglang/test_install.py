@@ -86,19 +86,17 @@ def test_a_misspelt_value_stops_the_process(registry):
 
 
 @pytest.mark.parametrize("version", ["0.5.10.post1", "1.1.0", "0.0.0.dev0"])
-def test_an_unknown_sglang_is_a_warning_or_a_stop(version, registry, monkeypatch, caplog):
+def test_in_an_unknown_sglang_nothing_that_builds_a_model_is_hooked(version, registry, monkeypatch):
     monkeypatch.setattr("sglang.__version__", version)
-    assert registry(ROCM_MOE_PLUGIN="1") == []
-    assert f"0.5.11 to 1.0, not {version}" in caplog.text
-    with pytest.raises(SystemExit, match="stands aside"):
-        registry(ROCM_MOE_STRICT="1")
+    hooked = registry(ROCM_MOE_PLUGIN="1")
+    assert [name for name in hooked if "topk" not in name] == ["load_model"]
 
 
-def test_an_untagged_build_is_taken_for_the_stated_release(registry, monkeypatch, caplog):
+def test_an_untagged_build_is_taken_for_the_stated_release(registry, monkeypatch):
     monkeypatch.setattr("sglang.__version__", "0.0.0.dev0")
-    assert registry(ROCM_MOE_PLUGIN="1") == [] and "set ROCM_MOE_ENGINE_VERSION" in caplog.text
     stated = ".".join(map(str, RELEASE))
-    assert "fused_topk" in registry(ROCM_MOE_ENGINE_VERSION=stated, ROCM_MOE_STRICT="1")
+    switches = {"ROCM_MOE_PLUGIN": "1", "ROCM_MOE_STRICT": "1", "ROCM_MOE_ENGINE_VERSION": stated}
+    assert {"fused_topk", "_initialize_model"} <= set(registry(**switches))
 
 
 def test_a_missing_seam_costs_only_its_operator(registry, monkeypatch, caplog):

@@ -10,7 +10,6 @@ from testing.oracles import quantized, random_input, worst_row
 from testing.racing import set_speeds
 from testing.sglang.runner import RELEASE
 
-newest = pytest.mark.skipif(RELEASE < (1, 0), reason="older releases keep their norms")
 LAYER, INPUT, QUERY = "model.layers.0", ".0.input_layernorm", ".0.self_attn.q_a_layernorm"
 SAME_ARITHMETIC = 0.005  # FP8 inputs that were rounded afresh would give 0.04
 UP_TO_8 = {"engine": lambda tokens: 10.0, "triton": lambda tokens: 5.0 if tokens <= 8 else 20.0}
@@ -53,7 +52,6 @@ def errors(norm, linear, x, residual=None):
     return [worst_row(*pair) for pair in pairs]
 
 
-@newest
 @pytest.mark.parametrize("compressed", [False, True], ids=["fp8", "compressed-tensors"])
 def test_each_linear_reads_the_fp8_that_its_norm_made(compressed, load, fp8_inputs, monkeypatch):
     engine, layer = load(compressed=compressed)
@@ -74,7 +72,6 @@ def test_each_linear_reads_the_fp8_that_its_norm_made(compressed, load, fp8_inpu
     assert max(norms) < SAME_ARITHMETIC and linear > 0.9
 
 
-@newest
 def test_what_it_does_not_know_goes_to_sglang_and_a_copy_is_quantised_afresh(load, fp8_inputs):
     _, layer = load("minimax")
     norm, linear, x = layer.input_layernorm, layer.self_attn.qkv_proj, random_input(4, 256)
@@ -93,7 +90,7 @@ def test_what_it_does_not_know_goes_to_sglang_and_a_copy_is_quantised_afresh(loa
     assert norm(x[:0]).shape == (0, 256)
 
 
-@newest
+@pytest.mark.skipif(RELEASE < (1, 0), reason="older releases shuffle nothing on an MI300X")
 def test_on_an_mi300x_it_takes_the_batches_that_it_wins_from_aiter(load, fp8_inputs, monkeypatch):
     """aiter's shuffled GEMM keeps the FP8 input, so the scales must be in its layout."""
     set_speeds(monkeypatch, UP_TO_8 | {("triton", "FP8"): lambda tokens: 20.0})
@@ -113,7 +110,6 @@ def test_on_an_mi300x_it_takes_the_batches_that_it_wins_from_aiter(load, fp8_inp
         assert max(errors(norm, linear, x, residual)) < SAME_ARITHMETIC
 
 
-@newest
 def test_aiters_plain_gemm_gets_its_scales_by_row(load, monkeypatch):
     """SGLang leaves the weight plain for aiter's Triton GEMM, which a stand-in plays here."""
     from sglang.srt.layers.quantization import fp8_utils
@@ -134,7 +130,6 @@ def test_aiters_plain_gemm_gets_its_scales_by_row(load, monkeypatch):
     assert torch.equal(scales[-1], quantized(normed, torch.float8_e4m3fnuz)[1])
 
 
-@newest
 def test_a_race_that_it_loses_leaves_the_norm_untouched(load, monkeypatch):
     set_speeds(monkeypatch, {"engine": lambda tokens: 10.0, "triton": lambda tokens: 9.8})
     engine, layer = load("minimax", gpu=MI300X)
@@ -142,7 +137,6 @@ def test_a_race_that_it_loses_leaves_the_norm_untouched(load, monkeypatch):
     assert "forward" not in vars(layer.input_layernorm)
 
 
-@newest
 def test_a_kernel_that_fails_its_check_is_not_used(start, checkpoint, monkeypatch, caplog):
     engine = start("linear", "norm_quant", options={"chunked_prefill_size": 8})
     check, right = type(engine.planner).run_check, triton_backend.norm_quant
@@ -155,13 +149,11 @@ def test_a_kernel_that_fails_its_check_is_not_used(start, checkpoint, monkeypatc
     assert "forward" not in vars(layer.input_layernorm)
 
 
-@newest
 @pytest.mark.parametrize(
     ("how", "reason"),
     [
         ({"ROCM_MOE_NORM_QUANT": "off"}, "ROCM_MOE_NORM_QUANT=off"),
         ({"ROCM_MOE_LINEAR": "off"}, "the linear that it feeds"),
-        ({"ROCM_MOE_ENGINE_VERSION": "0.5.15"}, "from SGLang 1.0 on"),
         ({"family": "qwen"}, "not on the allow-list"),
         ({"gpu": MI355X}, "fusing norms is left to SGLang"),
         ({"gpu": MI300X, "ROCM_MOE_LINEAR": "triton"}, "the engine's aiter kernel"),

@@ -16,7 +16,7 @@ from . import test_formats
 from .test_experts import REQUANTIZED_ERROR, routed_sum
 from .test_linear import O_PROJ, stored
 
-pytestmark = pytest.mark.skipif(RELEASE < (1, 0), reason="older ones do not mark what they shuffle")
+shuffles_linears = pytest.mark.skipif(RELEASE < (1, 0), reason="older ones do so on other terms")
 GPUS = pytest.mark.parametrize("gpu", [MI300X, MI355X], ids=lambda gpu: gpu.name)
 SIZE = replace(TINY, experts=8, top_k=2, width=128)
 MOE = "model.layers.1.block_sparse_moe"
@@ -68,6 +68,7 @@ def test_few_tokens_go_to_our_experts_and_more_to_aiters(compiled, gpu, race):
         assert oracles.worst_row(y, expected) < REQUANTIZED_ERROR and aiter == (tokens > 1)
 
 
+@shuffles_linears
 @pytest.mark.parametrize(  # Qwen is not on the allow-list
     ("family", "gpu"), [("minimax", MI300X), ("qwen", MI355X)], ids=["MI300X", "MI355X"]
 )
@@ -83,6 +84,7 @@ def test_decode_goes_to_our_linear_and_prefill_to_aiters(family, gpu, race, chec
             assert oracles.worst_row(y, expected) < 0.05 and aiter == (tokens > 16)
 
 
+@shuffles_linears
 def test_sglang_reloads_a_weight_that_it_shares_with_us(race, checkpoint):
     engine, model, _ = race("linear", MI355X, UP_TO_16, 16)
     new = checkpoint("minimax", size=SIZE, seed=1)
@@ -121,6 +123,7 @@ def test_aiter_stays_unless_it_is_beaten_by_three_percent(operator, layer, race)
     assert engine.why(layer).startswith("engine; ") and "not 3% faster" in engine.why(layer)
 
 
+@pytest.mark.skipif(RELEASE < (1, 0), reason="the harness runs its Triton kernel from 1.0 on")
 def test_int4_races_sglangs_triton_experts_on_the_same_bytes(race, sglangs_triton, tmp_path):
     folder = write_checkpoint(tmp_path / "model", "qwen", SIZE, INT4)
     # Triton's interpreter has no bf16 product, which SGLang's kernel would ask for.

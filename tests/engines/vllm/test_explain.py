@@ -10,6 +10,7 @@ from importlib.util import find_spec
 import pytest
 
 from rocm_moe_plugin.cli import main
+from rocm_moe_plugin.engines.vllm.policy import POLICY
 from testing import expert_formats as formats
 from testing.checkpoints import COMPRESSED_TENSORS, FP8, MODELOPT, QUARK, TINY, model_config
 from testing.families import as_one_of_three_copies, family_config, local_name
@@ -74,9 +75,9 @@ def compare(rocm, tables, shared_buffer, monkeypatch, capsys):
             config = family_config(family)
         options = {"tp": tp, "enable_expert_parallel": ep, "enforce_eager": False}
         options |= {"language_model_only": True} if "text_config" in config else {}
+        if POLICY.release({}) < (0, 35) and (family, quantization) != ("minimax-m2", FP8):
+            pytest.skip("of an older vLLM, `explain` knows only the names of its kernels")
         vllm = rocm(gpu, env | {"ROCM_MOE_AUTOTUNE": "0"}, model=config, **options)
-        if vllm.is_older and (family, quantization) != ("minimax-m2", FP8):
-            pytest.skip("`explain` follows the newest vLLM")
         if vllm.is_older and (gpu is R9700 or "VLLM_BATCH_INVARIANT" in env):
             pytest.skip("this vLLM has no aiter kernel for that")
         if before:

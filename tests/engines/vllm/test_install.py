@@ -7,11 +7,13 @@ from testing.machines import MI355X, write_table
 from testing.vllm_layers import (
     AITER,
     NO_AITER,
-    decision,
+    backend,
     is_ours,
     logits,
+    make_experts,
     make_router,
     route,
+    survey,
     warnings,
 )
 
@@ -44,18 +46,16 @@ def test_patches_are_applied_once_listed_and_undone(rocm, monkeypatch):
 
     from rocm_moe_plugin.engines.vllm import install
 
-    stock_key, stock_routing = compile_factors(), type(make_router())._compute_routing
+    stock_key = compile_factors()
     vllm.plug_in()
     targets = [patch.target for patch in install.applied]
-    assert {"GroupedTopKRouter._compute_routing", "WorkerBase.__init__"} <= set(targets)
+    assert {"RoutedExperts._get_quant_method", "WorkerBase.__init__"} <= set(targets)
     monkeypatch.setenv("ROCM_MOE_LINEAR", "triton")  # other settings, the same process
     vllm.plug_in()
     assert [patch.target for patch in install.applied] == targets
-    assert type(make_router())._compute_routing.__wrapped__ is stock_routing
 
     install.uninstall()
     assert compile_factors() == stock_key and not is_ours(vllm.linear())
-    assert type(make_router())._compute_routing is stock_routing
 
 
 @pytest.mark.parametrize(
@@ -63,33 +63,34 @@ def test_patches_are_applied_once_listed_and_undone(rocm, monkeypatch):
     [{"ROCM_MOE_ROUTER": "off"}, {"VLLM_BATCH_INVARIANT": "1"}],
 )
 def test_the_router_can_be_left_to_the_engine(env, rocm):
-    rocm(env=AITER | env)
-    assert not hasattr(type(make_router())._compute_routing, "__wrapped__")
-
-
-@pytest.mark.parametrize("version", ["0.25.1", "0.37.0", "1.0.0", "0.1.dev4+ge6821ceac", "dev"])
-def test_an_unknown_vllm_is_one_warning(version, rocm, monkeypatch, caplog):
-    vllm = rocm(plug_in=False)
-    monkeypatch.setattr("vllm.__version__", version)
-    assert not is_ours(vllm.plug_in().linear())
-    (warning,) = warnings(caplog)
-    assert f"0.26 to 0.36, not {version}" in warning and "ROCM_MOE_ENGINE_VERSION" in warning
+    vllm = rocm(env=AITER | env)
+    layer = make_experts(vllm)
+    survey(vllm, layer)
+    assert backend(layer.router) == "engine" and "_compute_routing" not in vars(layer.router)
 
 
 @pytest.mark.parametrize(
-    ("version", "taken_for", "layout"),
+    ("version", "taken_for", "is_guest"),
     [
-        ("0.36.0+rocm723", "", "bpreshuffle"),
-        ("0.28.1rc1.dev681+g1234abc", "", "bpreshuffle"),
-        ("0.37.0rc2.dev9+g1234abc", "", "plain"),
-        ("0.37.0rc2.dev9+g1234abc", "0.36.0", "bpreshuffle"),
-        ("dev", "0.36.0", "bpreshuffle"),
+        ("{}+rocm723", "", False),
+        ("0.26.1rc1.dev681+g1234abc", "", False),
+        ("0.37.0rc2.dev9+g1234abc", "{}", False),
+        ("dev", "{}", False),
+        ("0.37.0rc2.dev9+g1234abc", "", True),
+        ("0.1.dev4+ge6821ceac", "", True),
+        ("dev", "", True),
+        ("0.25.1", "", True),
+        ("1.0.0", "", True),
+        ("{}", "0.99", True),
     ],
 )
-def test_nightlies_and_untagged_builds(version, taken_for, layout, rocm, monkeypatch):
-    vllm = rocm(env=NO_AITER | {"ROCM_MOE_ENGINE_VERSION": taken_for}, plug_in=False)
-    monkeypatch.setattr("vllm.__version__", version)
-    assert decision(vllm.plug_in(), vllm.linear()) == ("triton", layout)
+def test_which_builds_it_is_a_guest_in(version, taken_for, is_guest, rocm, monkeypatch):
+    vllm = rocm(env=NO_AITER, plug_in=False)
+    real = "{}.{}.0".format(*vllm.release)
+    monkeypatch.setattr("vllm.__version__", version.format(real))
+    monkeypatch.setenv("ROCM_MOE_ENGINE_VERSION", taken_for.format(real))
+    assert is_ours(vllm.plug_in().linear()) != is_guest
+    assert ("ROCM_MOE_ENGINE_VERSION" in vllm.planner.report.text()) == is_guest
 
 
 def test_a_missing_seam_is_one_warning_and_the_rest_works(rocm, monkeypatch, caplog):
@@ -106,12 +107,14 @@ def test_a_missing_seam_is_one_warning_and_the_rest_works(rocm, monkeypatch, cap
 
 def test_a_seam_with_other_parameters_counts_as_missing(rocm, monkeypatch, caplog):
     vllm = rocm(plug_in=False)
-    cls = type(make_router(8, 4))
-    monkeypatch.setattr(cls, "_compute_routing", lambda self, router_logits, indices_type: None)
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+    from vllm.model_executor.layers.quantization import fp8
+
+    monkeypatch.setattr(RoutedExperts, "_get_quant_method", lambda self, quant_config: None)
     vllm.plug_in()
     (warning,) = warnings(caplog)
-    assert "router hook stands aside: this vLLM lacks a seam" in warning
-    assert not hasattr(type(make_router())._compute_routing, "__wrapped__")  # nor is half applied
+    assert "experts hook stands aside: this vLLM lacks a seam" in warning
+    assert not hasattr(fp8.select_fp8_moe_backend, "__wrapped__")  # nor is it half applied
 
 
 def test_a_bug_of_ours_is_not_called_a_missing_seam(rocm, monkeypatch, caplog):

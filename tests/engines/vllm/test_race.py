@@ -236,7 +236,7 @@ def test_the_router_changes_with_the_batch(env, rival, raced_router, monkeypatch
 )
 def test_a_router_that_vllm_computes_otherwise_stays_with_it(change, raced_router):
     router, entry = raced_router(NO_AITER, "engine", change)
-    assert router._compute_routing.__func__ is type(router)._compute_routing.__wrapped__
+    assert "_compute_routing" not in vars(router)
     assert entry.backend == "engine" and "triton differs from vLLM" in said(entry)
 
 

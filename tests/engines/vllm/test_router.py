@@ -14,7 +14,17 @@ from rocm_moe_plugin.topk.problem import Routing
 from testing.launches import launches
 from testing.machines import AMD, MI250X, MI300X, MI355X
 from testing.oracles import assert_routes
-from testing.vllm_layers import AITER, DEEPSEEK, NO_AITER, backend, logits, make_router, route, said
+from testing.vllm_layers import (
+    AITER,
+    DEEPSEEK,
+    NO_AITER,
+    backend,
+    logits,
+    make_router,
+    plan,
+    route,
+    said,
+)
 
 MI455X = Device("MI455X", "gfx1250", 256, (7, 2))
 UNBIASED_SOFTMAX = {"scoring_func": "softmax", "e_score_correction_bias": None}
@@ -233,5 +243,6 @@ def test_what_is_left_to_the_engine(options, attributes, reason, rocm, monkeypat
     stock = functools.wraps(type(router)._compute_routing)(lambda *_, **__: stock_answer)
     monkeypatch.setattr(type(router), "_compute_routing", stock)
     vllm.plug_in()
+    plan(router)
     assert router._compute_routing(None, logits(), None) is stock_answer
     assert backend(router) == "engine" and reason in said(router.rocm_moe_plan.entry)

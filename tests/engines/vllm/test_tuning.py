@@ -81,12 +81,12 @@ def test_explain_expects_the_kernels_that_vllm_builds(gpu, env, shape, rocm, mon
     problem = LinearProblem(n=shape[0], k=shape[1], fp8=gpu.fp8)
     built = standalone.linear(problem, LinearCheck(problem, "plain", CPU).weight).kernel
     server = ServerFacts(host=host, settings=Settings(), environ=env, architecture="")
-    assert replace(built, weights=EITHER) == POLICY.linear(problem, server)
+    assert replace(built, weights=EITHER) == POLICY.kernel("linear", problem, server)
     if env is AITER and gpu is MI250X and vllm.is_older:
         pytest.skip("this vLLM refuses an MI250 its aiter experts")
     problem = ExpertsProblem(experts=4, hidden=256, width=128, top_k=2, fp8=gpu.fp8)
     built = standalone.experts(problem, *ExpertsCheck(problem, CPU).weights).kernel
-    assert built == POLICY.experts(problem, server)
+    assert built == POLICY.kernel("experts", problem, server)
 
 
 def test_vllms_own_linear_and_router_run_outside_a_model(rocm, monkeypatch):
