@@ -25,6 +25,7 @@ SWITCHES = (
     "ROCM_MOE_ENGINE_VERSION",
     "ROCM_MOE_AUTOTUNE",
     "ROCM_MOE_CACHE",
+    "ROCM_MOE_WARMING",
 )
 _MODES = ("auto", "off", "aiter", "triton", "sgl_kernel", "torch")  # valid for every operator
 SGLANG_TRUE_VALUES = ("true", "1", "yes", "y", "on")
@@ -61,6 +62,7 @@ class Settings:
     cache: Path = Path("~/.cache/rocm-moe")  # where races are remembered
     block: str = "auto"
     norm_quant: str = "auto"
+    warming: bool = False  # the race has no time limit, and logs its progress
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> Settings:
@@ -77,6 +79,7 @@ class Settings:
             tuning=_path(environ, "ROCM_MOE_TUNING"),
             engine_version=_version(environ, "ROCM_MOE_ENGINE_VERSION"),
             autotune=_FLAGS[_one_of(environ, "ROCM_MOE_AUTOTUNE", tuple(_FLAGS), "1")],
+            warming=_FLAGS[_one_of(environ, "ROCM_MOE_WARMING", tuple(_FLAGS), "0")],
             cache=_path(environ, "ROCM_MOE_CACHE") or _default_cache(environ),
         )
 

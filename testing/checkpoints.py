@@ -146,13 +146,16 @@ def write_config(folder, config):
     return folder
 
 
-def write_checkpoint(folder, family, size=TINY, quantization=FP8, seed=0):
-    """`family` is "deepseek", "minimax", "qwen", "granite" or "gpt-oss" (with GPT_OSS_MXFP4)."""
+def write_checkpoint(folder, family, size=TINY, quantization=FP8, seed=0, mtp=False):
+    """`family` is "deepseek", "minimax", "qwen", "granite" or "gpt-oss" (with GPT_OSS_MXFP4).
+
+    With `mtp`, DeepSeek has a layer that drafts tokens.
+    """
     weights = _Weights(seed, quantization)
     weights.floats("model.embed_tokens.weight", 1.0, VOCABULARY, size.hidden)
     weights.floats("lm_head.weight", 2 * size.hidden**-0.5, VOCABULARY, size.hidden)
     weights.norm("model.norm", size.hidden)
-    for index in range(size.layers):
+    for index in range(size.layers + mtp):
         layer = f"model.layers.{index}"
         weights.norm(f"{layer}.input_layernorm", size.hidden)
         weights.norm(f"{layer}.post_attention_layernorm", size.hidden)
@@ -167,9 +170,20 @@ def write_checkpoint(folder, family, size=TINY, quantization=FP8, seed=0):
             _qwen_layer(weights, layer, size)
         else:
             _deepseek_layer(weights, layer, size, dense=index == 0)
-    write_config(folder, model_config(family, size, quantization))
+    if mtp:
+        _draft_parts(weights, f"model.layers.{size.layers}", size)
+    draft = {"num_nextn_predict_layers": 1} if mtp else {}
+    write_config(folder, model_config(family, size, quantization) | draft)
     save_file(weights.tensors, folder / "model.safetensors")
     return folder
+
+
+def _draft_parts(weights, layer, size):
+    for name in "enorm", "hnorm", "shared_head.norm":
+        weights.norm(f"{layer}.{name}", size.hidden)
+    weights.floats(f"{layer}.eh_proj.weight", size.hidden**-0.5, size.hidden, 2 * size.hidden)
+    for own, shared in ("embed_tokens", "model.embed_tokens"), ("shared_head.head", "lm_head"):
+        weights.tensors[f"{layer}.{own}.weight"] = weights.tensors[f"{shared}.weight"].clone()
 
 
 def _deepseek_layer(weights, layer, size, dense):

@@ -1,5 +1,7 @@
 """Plain torch stand-ins for the compiled kernels that vLLM's CUDA wheel cannot run on a CPU."""
 
+import itertools
+
 import torch
 import vllm.model_executor.layers.fused_moe.modular_kernel as modular
 from torch.nn import functional
@@ -14,6 +16,12 @@ def mla_decode(out, query, cache, scale, block_table, lengths):
         latent = cache[block_table[i].long()].flatten(0, 1)[:length].float()
         attention = torch.softmax(scale * query[i].float() @ latent.T, -1)
         out[i] = attention @ latent[:, : out.shape[-1]]
+
+
+def gather_latents(src_cache, dst, block_table, cu_seq_lens, seq_starts, **_):
+    for i, (first, last) in enumerate(itertools.pairwise(cu_seq_lens.tolist())):
+        cached = src_cache[block_table[i].long()].flatten(0, 1)
+        dst[first:last] = cached[seq_starts[i] :][: last - first]
 
 
 def write_cache(key, value, key_cache, value_cache, slots, *_, **__):

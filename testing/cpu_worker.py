@@ -93,6 +93,7 @@ class HarnessWorker(cpu_worker.CPUWorker):
         _cpu_ops.cpu_attn_reshape_and_cache = cpu_kernels.write_cache
         _cpu_ops.cpu_attention_with_kv_cache = cpu_kernels.attention
         _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+        _custom_ops.gather_and_maybe_dequant_cache = cpu_kernels.gather_latents
         _custom_ops.topk_sigmoid = cpu_kernels.topk_sigmoid
         _custom_ops.topk_softmax = cpu_kernels.topk_softmax
         # Compiled for a GPU, vLLM's grouped router scores in fp32. Here it would round each step.

@@ -143,3 +143,13 @@ def gap(one, other):
     return fmean(
         abs(a - b) for x, y in zip(one, other, strict=True) for a, b in zip(x, y, strict=True)
     )
+
+
+def assert_same_within_rounding(ours, theirs, noise):
+    """Two greedy answers must be close up to where they part, and may part only at a near-tie."""
+    for step, (token, other) in enumerate(zip(ours["tokens"], theirs["tokens"], strict=True)):
+        logprobs = theirs["logprobs"][step]
+        assert gap([ours["logprobs"][step]], [logprobs]) < noise
+        assert logprobs[other] - logprobs[token] < 3 * noise
+        if token != other:
+            break

@@ -68,6 +68,26 @@ def clearest_greedy_answer(llm, steps, count):
     return max(answers, key=lambda answer: answer["margin"])
 
 
+def drafted_answers(llm, steps):
+    """Greedy answers with the whole vocabulary's log-probabilities at each step."""
+    from vllm import SamplingParams
+
+    greedily = SamplingParams(
+        temperature=0, max_tokens=steps, ignore_eos=True, logprobs=VOCABULARY, detokenize=False
+    )
+    prompts = [{"prompt_token_ids": [5, 6, last]} for last in (7, 8)]
+    return [
+        {
+            "prompt": output.prompt_token_ids,
+            "tokens": list(output.outputs[0].token_ids),
+            "logprobs": [
+                [s[t].logprob for t in range(VOCABULARY)] for s in output.outputs[0].logprobs
+            ],
+        }
+        for output in llm.generate(prompts, greedily, use_tqdm=False)
+    ]
+
+
 def addresses(model):
     return {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
 
@@ -99,11 +119,15 @@ def main(options, steps=4, greedy=0, export=False, reload=None):
     from vllm import LLM
 
     fusions = count_fusions()
-    llm = LLM(**options, enable_trace_replay=True, max_logprobs=VOCABULARY)
+    drafts = "speculative_config" in options  # which cannot be made to follow given tokens
+    llm = LLM(**options, enable_trace_replay=not drafts, max_logprobs=VOCABULARY)
     if export:
         llm.collective_rpc("save_sharded_state", kwargs={"path": os.getcwd()})
     compiled_at_start = triton_variants()
-    result = {"logprobs": log_probabilities(llm, steps)}
+    if drafts:
+        result = {"answers": drafted_answers(llm, steps)}
+    else:
+        result = {"logprobs": log_probabilities(llm, steps)}
     result["compiled_while_serving"] = triton_variants() - compiled_at_start
     result["fusions"] = fusions
     if greedy:

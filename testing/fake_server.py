@@ -107,11 +107,14 @@ def main():
     faults = json.loads(os.environ.get("FAKE_SERVER", "{}"))
     fault = faults.get(side)
     if isinstance(fault, list):  # one for each start
-        fault = fault[len([*Path("out").glob(f"*-{side}.log")]) - 1]
+        starts = Path("starts.jsonl")
+        fault = fault[starts.read_text().count(f'"side": "{side}"') if starts.exists() else 0]
     command = ["sh", "-c", "trap '' INT; " * (fault == "stalls") + "exec sleep 600"]
     apart = {"preexec_fn": getattr(os, faults["worker"])} if "worker" in faults else {}
     worker = subprocess.Popen(command, **apart)
-    variables = {k: v for k, v in os.environ.items() if k.startswith(("VLLM_", "HF_HUB_OFF"))}
+    variables = {
+        k: v for k, v in os.environ.items() if k.startswith(("VLLM_", "HF_HUB_OFF", "ROCM_MOE_W"))
+    }
     start = {"side": side, "argv": sys.argv[1:], "environ": variables}
     note("starts", start | {"pids": [os.getpid(), worker.pid]})
     for word in f"arguments: {sys.argv[1:]}, {os.environ.get('HF_TOKEN')}\n":
@@ -121,7 +124,9 @@ def main():
     if fault == "hangs":
         time.sleep(600)
     if side == "on" and fault != "has no plugin":
-        Path(os.environ["ROCM_MOE_REPORT"]).write_text(json.dumps(REPORT))
+        race = {"unfinished": "the GPU is busy" if fault == "busy" else None}
+        print("rocm-moe-plugin has run 7 of 9 races", flush=True)
+        Path(os.environ["ROCM_MOE_REPORT"]).write_text(json.dumps(REPORT | {"race": race}))
     ThreadingHTTPServer.request_queue_size = 64
     server = ThreadingHTTPServer((address.host, address.port), Handler)
     server.side, server.fault, server.three = side, fault, threading.Barrier(3)

@@ -9,22 +9,26 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 
 from .. import __version__
 from ..runtime.files import InputError
 from ..runtime.libraries import cu_num
 from ..settings import Settings, plugin_switch
-from . import explain, merge_tuning, tables
+from . import explain, merge_tuning, serve_line, tables, warm
+from .arguments import Parser
 from .bench import command as bench
+from .bench.redaction import Secrets
 from .check import command as check
 from .output import BAD_INPUT, INTERRUPTED, Outcome, printable, progress
 from .tune import command as tune
 
-COMMANDS = (explain, check, bench, tune, merge_tuning, tables)
+COMMANDS = (explain, check, bench, warm, tune, merge_tuning, tables)
+_TAKE_A_SERVE_LINE = "explain", "check", "bench", "warm", "tune"
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(
+    top = Parser(
         prog="rocm-moe",
         description="See which kernels would serve an MoE model, check and tune them on this "
         "GPU, and keep aiter's tuning tables sound. No weights are needed.",
@@ -61,28 +65,42 @@ def _check_environment() -> None:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    if words[:1] != ["bench"] or "--" not in words:
-        return parser().parse_args(words)
-    split = words.index("--")  # argparse cannot take the rest after options that follow MODEL
-    arguments = parser().parse_args(words[:split])
-    arguments.engine_args = words[split + 1 :]
+    """Return the arguments. A server's command after `--` supplies what they leave open."""
+    if "--" not in words or words[0] not in _TAKE_A_SERVE_LINE:
+        arguments = parser().parse_args(words)
+    else:  # argparse cannot take the rest after options that follow MODEL
+        split = words.index("--")
+        arguments = parser().parse_args(words[:split])
+        arguments.line = line = serve_line.split(words[split + 1 :])
+        if line.engine and arguments.engine not in (None, line.engine):
+            raise InputError(f"--engine is {arguments.engine}, but the command is {line.engine}'s")
+        arguments.model, arguments.engine = (
+            arguments.model or line.model,
+            arguments.engine or line.engine,
+        )
+        os.environ.update(line.variables)
+    if words[0] in _TAKE_A_SERVE_LINE and words[0] != "check" and arguments.model is None:
+        raise InputError(f"name a MODEL; see `rocm-moe {words[0]} --help`")
     return arguments
 
 
 def run(argv: Sequence[str] | None) -> int:
-    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    words = list(sys.argv[1:] if argv is None else argv)
+    as_json = "--json" in takewhile("--".__ne__, words)
     logger, warnings = logging.getLogger("rocm_moe_plugin"), _Warnings()
     logger.addHandler(warnings)
     try:
+        arguments = _parse(words)
+        as_json = arguments.json
         _check_environment()
         outcome = arguments.command(arguments)
     except (InputError, OSError) as error:
-        outcome = _failure(BAD_INPUT, str(error))
+        outcome = _failure(BAD_INPUT, Secrets(words).hide(str(error)))
     except KeyboardInterrupt:
         outcome = _failure(INTERRUPTED, "interrupted")
     finally:
         logger.removeHandler(warnings)
-    _show(outcome, arguments.json)
+    _show(outcome, as_json)
     return outcome.status
 
 

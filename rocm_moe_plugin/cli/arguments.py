@@ -6,11 +6,22 @@ import argparse
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
+from ..runtime.files import InputError
 from .output import Outcome
+from .serve_line import ServeLine
 
 Command = Callable[[argparse.Namespace], Outcome]
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises a usage error as one line, with no usage text round it."""
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized"):
+            message += " (an engine's flags go after `--`)"
+        raise InputError(f"{message}; see `{self.prog} --help`")
 
 
 def add_command(
@@ -22,6 +33,13 @@ def add_command(
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.set_defaults(command=command)
     return parser
+
+
+def take_serve_line(parser: argparse.ArgumentParser, model_help: str) -> None:
+    """Add MODEL, which a server's command after `--` may name instead."""
+    parser.usage = "%(prog)s MODEL [options] [-- ENGINE ARGS]"
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
+    parser.set_defaults(line=ServeLine([], {}))
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:

@@ -9,6 +9,7 @@ import re
 import textwrap
 from collections import Counter
 from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..aiter_tables.installed import AiterTables, installed_tables
 from ..forecast.deployment import Deployment, Work
 from ..forecast.fusions import fusions_of
 from ..forecast.loading import LoadError, as_loaded
+from ..forecast.policy import Policy
 from ..models.shard import Shard
 from ..operators import OPERATORS
 from ..planning.report import Entry, batch_sizes, counted, joined
@@ -24,10 +26,12 @@ from ..planning.selection import Host
 from ..runtime import libraries
 from ..runtime.device import KNOWN_DEVICES, ROCM, Device
 from ..runtime.files import InputError, check_output
+from ..settings import plugin_switch
 from . import machine, workload
 from .arguments import add_command
 from .child import Child, ChildFailedError
 from .device_names import EXAMPLES, device_named
+from .digest import digest
 from .engines import ENGINES
 from .output import FINDING, OK, Outcome
 from .untuned import table_rows, write_untuned
@@ -59,6 +63,9 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument(
         "--engine", choices=ENGINES, help="(default: the one that is installed, or vllm)"
+    )
+    parser.add_argument(
+        "--verbose", "-v", action="store_true", help="list every shape, with all its reasons"
     )
     parser.add_argument(
         "--aiter-tables",
@@ -97,6 +104,7 @@ def _explain(arguments: argparse.Namespace) -> Outcome:
         shard = as_loaded(shard, deployment, host)
     except LoadError as error:
         return _outcome(FINDING, str(error), shard, deployment, host, notes)
+    notes = [*_off_in_command(arguments, deployment, host), *notes]
     notes += _assumptions(deployment, host, tables)
 
     works = workload.works_of(arguments, shard, deployment, host)
@@ -130,16 +138,21 @@ def _explain(arguments: argparse.Namespace) -> Outcome:
         unfused[entry.operator, entry.passed_over[0][1]] += len(layers)
     for (operator, reason), count in unfused.items():
         lines += ["", f"{operator} ({counted(count, 'layer')}): not fused", f"  {reason}"]
-    said = verdict(arguments, shard, deployment, host, plans)
-    outcome = _outcome(OK, said, shard, deployment, host, notes)
+    said, step = verdict(arguments, shard, deployment, host, plans)
+    outcome = _outcome(OK, "; ".join(filter(None, (said, step))), shard, deployment, host, notes)
     data = outcome.data | {"entries": entries}
+    if arguments.verbose:
+        lines = [*outcome.lines, *lines]
+    else:
+        _, *set_up = islice(outcome.lines, 3)
+        lines = digest([f"verdict: {said}", *set_up], entries, outcome.data["notes"], step)
     if arguments.untuned_csv:
         family = FAMILIES[arguments.untuned_family]
         data["untuned_csv"], wrote = write_untuned(
             arguments.untuned_csv, family, works, host.device, tables
         )
         lines += ["", *wrote]
-    return Outcome(OK, data, [*outcome.lines, *lines])
+    return Outcome(OK, data, lines)
 
 
 def _outcome(
@@ -155,6 +168,8 @@ def _outcome(
         "ep": deployment.ep,
         "device": asdict(device) | {"compute_units": device.compute_units or None},
         "engine": engine.package,
+        "engine_version": engine.version(os.environ),
+        "guest": deployment.guest_note,
         "aiter": not host.aiter_off,
         "entries": [],
         "unserved": [
@@ -163,11 +178,11 @@ def _outcome(
         ],
         "notes": notes,
     }
-    flag = "ROCM_MOE_PLUGIN" if host.aiter_off or not device.is_amd else engine.aiter_flag
+    flag = _switch(engine, host)
     lines = [
         f"verdict: {said}",
         f"{shard.name} ({shard.architecture}), TP {deployment.tp}, EP {deployment.ep}",
-        f"on {device}, in {engine.name} with {flag}=1",
+        f"on {device}, in {engine.name} {data['engine_version']} with {flag}=1",
         *(f"note: {note}" for note in notes),
     ]
     return Outcome(status, data, lines)
@@ -218,9 +233,28 @@ def _missing_here(requirement: str) -> str | None:
     return libraries.missing(requirement) if ">=" in requirement else None
 
 
+def _off_in_command(arguments: argparse.Namespace, deployment: Deployment, host: Host) -> list[str]:
+    """Return a note if a server's whole command was given, and it would leave the plugin off."""
+    engine = deployment.policy
+    is_on = plugin_switch(os.environ) is not None or engine.flag(os.environ, engine.aiter_flag)
+    if is_on or not arguments.line.engine:
+        return []
+    switch = _switch(engine, host)
+    return [f"the plugin is off in this command, unless the image sets {switch}=1; add that"]
+
+
+def _switch(engine: Policy, host: Host) -> str:
+    """Return the variable that turns the plugin on for this forecast."""
+    return "ROCM_MOE_PLUGIN" if host.aiter_off or not host.device.is_amd else engine.aiter_flag
+
+
 def _assumptions(deployment: Deployment, host: Host, tables: AiterTables) -> list[str]:
     """Return a note for each thing that the forecast takes for granted."""
     notes, engine = deployment.tuning_notes(host), deployment.policy
+    if deployment.guest_note:
+        notes.append(f"as a guest, whose trials at start-up decide: {deployment.guest_note}")
+    if deployment.options.keys() & {"speculative_config", "speculative_algorithm"}:
+        notes.append("the draft model's layers are served too, and are not listed here")
     if engine.package == "vllm" and 1 < deployment.ep < deployment.tp:
         notes.append("vLLM deals the experts to all of its ranks; only SGLang has a lower --ep")
     with_aiter = host.device.facts.has_aiter and not host.aiter_off

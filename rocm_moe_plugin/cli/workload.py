@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..aiter_tables.families import ALL_FAMILIES
 from ..aiter_tables.installed import installed_tables
@@ -14,28 +16,36 @@ from ..forecast.loading import as_loaded
 from ..forecast.policy import Policy
 from ..measure.tuning_file import load_tuning
 from ..models.builtin import BUILTIN_MODELS
-from ..models.config import load_config
+from ..models.config import Config, load_config
 from ..models.shard import Shard, shard_of
 from ..planning.report import counted
 from ..planning.selection import Host
+from ..runtime.files import InputError
 from ..settings import Settings
-from .arguments import whole_number
+from . import serve_line
+from .arguments import take_serve_line, whole_number
 from .engines import VLLM, forecast_engine
 
 MAX_TOKENS = 8192
 INTERPRETED_TOKENS = 32
+LIMITS = {"tp": 4096, "ep": 4096, "dp": 4096, "max_tokens": 1 << 18}
+_DTYPES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
+# What --quantization makes of a 16-bit checkpoint as it loads.
+_ONLINE = {
+    "fp8": {"quant_method": "fp8"},
+    "fp8_per_block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     """Add MODEL, and the server's options that decide its shapes under the engines' spellings."""
-    parser.add_argument(
-        "model",
-        nargs="?" if optional else None,
-        metavar="MODEL",
-        help="a config.json, a folder that holds one, a Hugging Face id, or one of "
+    take_serve_line(
+        parser,
+        "a config.json, a folder that holds one, a Hugging Face id, or one of "
         + ", ".join(BUILTIN_MODELS),
     )
-    ranks = whole_number(1, 4096)
+    parser.set_defaults(dp=1, options={})
+    ranks = whole_number(1, LIMITS["tp"])
     parser.add_argument(
         *("--tp", "-tp", "--tp-size", "--tensor-parallel-size"),
         type=ranks,
@@ -56,7 +66,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
     )
     parser.add_argument(
         *("--max-tokens", "--max-num-batched-tokens", "--chunked-prefill-size"),
-        type=whole_number(1, 1 << 18),
+        type=whole_number(1, LIMITS["max_tokens"]),
         metavar="N",
         help=f"the engine's limit on tokens in a batch (default: {MAX_TOKENS})",
     )
@@ -69,12 +79,51 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, optional: bool = Fal
 
 
 def read_shard(arguments: argparse.Namespace) -> Shard:
-    """Return one rank's shard of MODEL. This settles `arguments.ep` and `arguments.config`."""
+    """Return one rank's shard of MODEL. This settles the sizes, `options` and `config`."""
+    engine = VLLM if arguments.engine == "none" else forecast_engine(arguments)
+    arguments.options = options = serve_line.options(arguments.line.flags, engine)
+    _take_sizes(arguments, options)
     if arguments.enable_expert_parallel:
-        arguments.ep = arguments.tp
-    engine = "vllm" if arguments.engine == "none" else forecast_engine(arguments).package
-    arguments.config = replace(load_config(arguments.model), engine=engine)
-    return shard_of(arguments.config, arguments.tp, arguments.ep)
+        options["enable_expert_parallel"] = True
+    arguments.ep, arguments.dp = engine.ranks(arguments.tp, arguments.ep, options)
+    config = _as_served(load_config(arguments.model), options)
+    arguments.config = replace(config, engine=engine.package)
+    return shard_of(arguments.config, arguments.tp, arguments.ep, dp=arguments.dp)
+
+
+def _take_sizes(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+    """Move the sizes that follow `--` to our own options of the same names."""
+    if options.get("max_tokens") == -1:  # SGLang's word for whole prompts
+        del options["max_tokens"]
+    for name in LIMITS.keys() & options.keys():
+        flag, value, own = f"--{name.replace('_', '-')}", options[name], getattr(arguments, name)
+        if not 1 <= value <= LIMITS[name]:
+            raise InputError(f"{flag} must be from 1 to {LIMITS[name]}; got {value}")
+        if own not in (None, 1, value):
+            raise InputError(f"{flag} is {own} before `--`, and {value} after it")
+        setattr(arguments, name, value)
+
+
+def _as_served(config: Config, options: Mapping[str, Any]) -> Config:
+    """Return a model's configuration as a server's options change it."""
+    changes = dict(options.get("overrides", {}))
+    if (dtype := options.get("dtype", "auto")) != "auto":
+        if dtype not in _DTYPES:
+            raise InputError(f"--dtype must be auto, {', '.join(_DTYPES)}; got {dtype!r:.40}")
+        changes["dtype"] = _DTYPES[dtype]
+    online = options.get("quantization")
+    if online and not config.has("quantization_config", "compression_config"):
+        if online not in _ONLINE:
+            raise InputError(
+                f"only a server's report can say what --quantization {online!r:.40} makes of a "
+                "16-bit checkpoint; use `rocm-moe bench`"
+            )
+        changes["quantization_config"] = _ONLINE[online]
+    inner = changes.pop("text_config", {})
+    if config.text is not config.outer and isinstance(inner, dict):
+        own = {name: changes[name] for name in changes.keys() & {"dtype"}}
+        changes["text_config"] = {**config.text, **own, **inner}
+    return replace(config, outer={**config.outer, **changes})
 
 
 def input_files(arguments: argparse.Namespace) -> list[Path]:
@@ -96,7 +145,8 @@ def read_deployment(
     aiter_off = "--no-aiter is given" if arguments.no_aiter else None
     if engine and not engine.flag(os.environ, engine.aiter_flag, default=True):
         aiter_off = aiter_off or f"{engine.aiter_flag} is not 1"
-    unfused = arguments.disable_shared_experts_fusion
+    name = "disable_shared_experts_fusion"
+    unfused = getattr(arguments, name) or arguments.options.get(name)
     return Deployment(
         engine=engine.package if engine else None,
         policy=engine or VLLM,
@@ -106,6 +156,8 @@ def read_deployment(
         architecture=shard.architecture,
         tp=arguments.tp,
         ep=arguments.ep,
+        dp=arguments.dp,
+        options=arguments.options,
         quant_method=shard.quant_method,
         four_bit_inputs=shard.four_bit_inputs,
         experts=next(iter(shard.experts), None),
@@ -125,8 +177,7 @@ def works_of(
 ) -> list[Work]:
     """Return the problems of a shard that the engine has loaded."""
     tokens = arguments.max_tokens or (MAX_TOKENS if host.device.is_gpu else INTERPRETED_TOKENS)
-    copies = max(deployment.ep // deployment.tp, 1)
-    return deployment.works(problems(loaded, host.device, tokens, copies), host)
+    return deployment.works(problems(loaded, host.device, tokens, deployment.copies), host)
 
 
 def remarks(shard: Shard) -> list[str]:

@@ -6,12 +6,13 @@ import functools
 import gc
 import hashlib
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -29,7 +30,7 @@ from ..measure.tuning_file import load_tuning
 from ..operators import OPERATORS
 from ..planning.choose import choose, conclude
 from ..planning.operator import Context, Operator, P, Trial
-from ..planning.report import Entry, RaceCost, Report
+from ..planning.report import PROGRESS, Entry, RaceCost, Report
 from ..planning.selection import ENGINE, REFERENCE, EngineKernel, Host, Plan
 from ..planning.self_check import SelfCheck
 from ..planning.timed_case import Margin
@@ -42,6 +43,7 @@ from .plans import PLANS
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 FIRST_ROUND = 0.8  # of the race's time, if a second round needs the rest
 Failures = dict[str, str]  # by backend, why it is ruled out
 
@@ -236,7 +238,10 @@ class Planner:
         host = self.host(where) if entrants else Host.assumed(device.describe(where))
         cache = RaceCache(self.settings.cache, host, self._package)
         crashes = self._crashes(where) if entrants else Crashes(self.settings.cache, "")
-        referee = Referee(where, host.device, PLANS, self._check_contender, crashes, release)
+        check: Callable[..., str | None] = self._check_contender
+        if self.settings.warming:
+            check = functools.partial(_with_progress, check, [*entrants])
+        referee = Referee(where, host.device, PLANS, check, crashes, release)
         remembered = cache.read() if any(e.race.plan.contenders for e in entrants) else Tuning()
         if self._round(first, remembered, gather, referee, cache, FIRST_ROUND if last else 1.0):
             remembered = Tuning()  # the second round's baselines may have changed
@@ -258,7 +263,7 @@ class Planner:
         start, cost = time.perf_counter(), self.report.race or RaceCost(str(cache.path))
         for entrant in entrants:
             entrant.results = entrant.race.recall(remembered, cache.device)[: entrant.forms]
-        heats = Heats(referee, cache, cost, budget)
+        heats = Heats(referee, cache, cost, math.inf if self.settings.warming else budget)
         card = timer.card(referee.where)
         timed = settle(entrants, gather, card, self._ruled_out, heats.run, referee.verify)
         cost.seconds += time.perf_counter() - start
@@ -270,6 +275,8 @@ class Planner:
                 self.report.layers[name] = entrant.amend(self.report.layers[name])
             if entrant.race.plan.contenders:
                 self.report.race = cost
+            if entrant.unfinished and entrant.pending():
+                cost.unfinished = f"{entrant.race.title}: {entrant.unfinished}"
         return timed
 
     def _check_plan(
@@ -369,6 +376,15 @@ class Planner:
                 self.report.write(self.settings.report)
             except (OSError, ValueError) as error:
                 logger.warning("cannot write ROCM_MOE_REPORT=%s: %s", self.settings.report, error)
+
+
+def _with_progress(check: Callable[..., T], entrants: Sequence[Entrant], *arguments: Any) -> T:
+    """Log how many races are done, and run the check that comes before each."""
+    total = sum(entrant.forms * len(entrant.race.pending(None)) for entrant in entrants)
+    # An entrant has no results until its round begins.
+    left = (e.pending() if e.results else e.forms * e.race.pending(None) for e in entrants)
+    logger.info(PROGRESS, total - sum(map(len, left)), total)
+    return check(*arguments)
 
 
 def _refusals(operator: Operator[P], problem: P, plan: Plan, context: Context) -> Failures:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -76,6 +77,8 @@ class Deployment:
     architecture: str
     tp: int
     ep: int
+    dp: int = 1  # see `shard_of`
+    options: Mapping[str, Any] = field(default_factory=dict)  # the server's that change a choice
     quant_method: str = "fp8"
     four_bit_inputs: bool = False
     experts: ExpertsShape | None = None
@@ -86,6 +89,11 @@ class Deployment:
         """Why the plugin would be a guest in the engine, and what that costs, or None."""
         version = self.policy.version(os.environ)
         return self.policy.releases.guest_note(version, os.environ) if self.engine else None
+
+    @property
+    def copies(self) -> int:
+        """How many data-parallel copies of the other layers send the experts their tokens."""
+        return max(self.ep // self.tp, self.dp if self.policy.package == "vllm" else 1)
 
     def server(self, host: Host) -> ServerFacts:
         fused = self.shared.fusable if self.shared_layout(host) == "fused" else 0
@@ -102,6 +110,8 @@ class Deployment:
             architecture=self.architecture,
             tp=self.tp,
             ep=self.ep,
+            dp=self.dp,
+            options=self.options,
             quant_method=self.quant_method,
             four_bit_inputs=self.four_bit_inputs,
             experts=self.experts,
@@ -120,7 +130,7 @@ class Deployment:
 
     def _as_sent(self, work: Work, host: Host) -> Work:
         """Return experts with FP8 input, if vLLM's data-parallel ranks send each other that."""
-        if self.ep <= self.tp or work.operator_name != "experts" or work.format != BLOCK_FP8:
+        if self.copies == 1 or work.operator_name != "experts" or work.format != BLOCK_FP8:
             return work
         engine = self.engine_kernel(work, host)
         if isinstance(engine, str) or engine.is_aiter:
@@ -141,7 +151,9 @@ class Deployment:
         return as_guest(kernel, kernel.weights.layout) if kernel.weights.layout else NO_READING
 
     def switched_off(self, operator: str, host: Host) -> str | None:
-        return self.policy.switched_off(operator, self.settings, self.server(host).environ)
+        policy, server = self.policy, self.server(host)
+        off = policy.switched_off(operator, self.settings, server.environ)
+        return off or policy.option_refusal(operator, server)
 
     def before_race(self, work: Work, host: Host, tables: AiterTables) -> tuple[Plan | None, Entry]:
         """Return the plan, if the plugin makes one, and its entry, by the rules and tuning file."""

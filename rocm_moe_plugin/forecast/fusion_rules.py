@@ -13,6 +13,7 @@ from ..planning.selection import ENGINE, EngineKernel, Ownership, Plan
 from ..settings import Settings
 
 SHAPE = "gate, router and experts"  # in the report, for a block that is not planned
+EXCHANGED = "tokens are exchanged between ranks after the gate"
 UNMEASURED = "nothing shows it to be faster than the kernels that it would replace"
 SHARED_APART = "the shared expert is not a block-FP8 expert of the routed ones' size"
 

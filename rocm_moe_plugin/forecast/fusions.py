@@ -52,8 +52,8 @@ def _blocks(planned: Planned, shard: Shard, deployment: Deployment, host: Host) 
         return
     layers = {*chain(*shard.linears.values(), *shard.unserved.values())}
     off, server = deployment.switched_off("block", host), deployment.server(host)
-    if deployment.ep > deployment.tp:
-        off = off or "tokens are exchanged between ranks after the gate"
+    if deployment.copies > 1:
+        off = off or fusion_rules.EXCHANGED
 
     def parts_of(operator: str, layer: str) -> Sequence[Part | None]:
         return planned[operator, layer] or (None,)

@@ -20,7 +20,7 @@ class LoadError(InputError):
 def as_loaded(shard: Shard, deployment: Deployment, host: Host) -> Shard:
     """Return the shard with its shared experts as the engine holds them, or raise LoadError."""
     if (layout := deployment.shared_layout(host)) != "cut":
-        shard = shard_of(shard.config, deployment.tp, deployment.ep, layout)
+        shard = shard_of(shard.config, deployment.tp, deployment.ep, layout, deployment.dp)
     if deployment.engine and (refusal := _refusal(shard, deployment, host)):
         remedies = " or ".join(dict.fromkeys(_options_that_load(shard, deployment, host)))
         raise LoadError(
@@ -46,8 +46,9 @@ def _cut_block(shard: Shard, deployment: Deployment, host: Host) -> str | None:
         if k % BLOCK and (cut := next(filter(shard.row_parallel.__contains__, layers), None)):
             return f"each rank would hold {k} columns of {cut.split('.', 3)[-1]}"
     finest = deployment.policy.finest_scale_block(deployment.server(host))
+    is_cut = deployment.tp * deployment.copies > deployment.ep
     for shape in shard.experts:
-        if shape.format == BLOCK_FP8 and deployment.tp > deployment.ep and shape.width % finest:
+        if shape.format == BLOCK_FP8 and is_cut and shape.width % finest:
             return f"each rank would hold {shape.width} columns of an expert"
     return None
 
@@ -61,7 +62,9 @@ def _options_that_load(shard: Shard, deployment: Deployment, host: Host) -> Iter
     for candidates in [(ranks, ranks)], less_tp:
         for other in (replace(deployment, tp=tp, ep=ep) for tp, ep in candidates):
             with suppress(InputError):
-                cut = shard_of(shard.config, other.tp, other.ep, other.shared_layout(host))
+                cut = shard_of(
+                    shard.config, other.tp, other.ep, other.shared_layout(host), other.dp
+                )
                 if not _refusal(cut, other, host):
                     yield _options(other)
                     break

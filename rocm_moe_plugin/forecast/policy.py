@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -37,6 +37,8 @@ class ServerFacts:
     four_bit_inputs: bool = False  # the checkpoint asks for FP4 activations in its experts
     experts: ExpertsShape | None = None  # of the first MoE layer in a format of ours
     shared_experts: int = 0  # how many are fused into the routed experts
+    dp: int = 1  # see `shard_of`
+    options: Mapping[str, Any] = field(default_factory=dict)  # those of `option_kinds` that are set
     timed: str | None = None  # the engine's kernel for this problem, if a tuning file names it
 
     @property
@@ -57,6 +59,9 @@ class Policy:
     aiter_flag: ClassVar[str]
     true_values: ClassVar[tuple[str, ...]]
     releases: ClassVar[Releases]
+    # The server's own options that change a choice: each one's type, and its other spellings.
+    option_kinds: ClassVar[Mapping[str, type]]
+    option_spellings: ClassVar[Mapping[str, str]]
 
     @property
     def folder(self) -> Path | None:
@@ -97,6 +102,14 @@ class Policy:
     ) -> str | None:
         """Return the engine's switch that forbids aiter for this operator alone, if any."""
         return None
+
+    def ranks(self, tp: int, ep: int, given: Mapping[str, Any]) -> tuple[int, int]:
+        """Return the `ep` and the `dp` of `shard_of` that a server's options amount to."""
+        raise NotImplementedError
+
+    def option_refusal(self, operator: str, server: ServerFacts) -> str | None:
+        """Return the server's option that leaves every layer of an operator to the engine."""
+        raise NotImplementedError
 
     def shared_layout(self, shared: SharedExperts, server: ServerFacts) -> SharedLayout:
         """Return how the engine holds a model's shared experts."""
@@ -145,6 +158,11 @@ def _installed_version(package: str) -> str | None:
 def named_baseline(option: str, value: str) -> str:
     """Return why only a measurement replaces the kernel that an engine's option names."""
     return f"{option} {value} names the baseline, and no race has shown a faster kernel"
+
+
+def unknown_baseline(option: str, value: str) -> str:
+    """Return why a forecast stops at a kernel that an engine's option names."""
+    return f"only a server's report can say whether we read the weights of {option} {value!r:.40}"
 
 
 def width_refusal(width: int) -> str | None:

@@ -72,12 +72,20 @@ class Shard:
         return self.config.name
 
 
-def shard_of(config: Config, tp: int = 1, ep: int = 1, shared: SharedLayout = "cut") -> Shard:
+def shard_of(
+    config: Config, tp: int = 1, ep: int = 1, shared: SharedLayout = "cut", dp: int = 1
+) -> Shard:
     """Return one rank's shard, as `config.engine` builds it.
 
     Experts are dealt to `ep` ranks, and each is cut `tp / ep` ways. If `ep` is the larger, the
     other layers run in `ep / tp` data-parallel copies.
+
+    In vLLM, `dp` copies that do not deal out the experts cut them further. In SGLang, the `tp`
+    ranks run attention in `dp` groups.
     """
+    if config.engine == "sglang" and tp % dp:
+        raise InputError(f"{dp} attention groups do not divide --tp {tp}")
+    attention_tp, experts_tp = (tp // dp, tp) if config.engine == "sglang" else (tp, tp * dp)
     if tp % ep and ep % tp:
         raise InputError(f"one of --tp {tp} and --ep {ep} must be a multiple of the other")
     architecture, config = identify(config)
@@ -109,12 +117,14 @@ def shard_of(config: Config, tp: int = 1, ep: int = 1, shared: SharedLayout = "c
             )
     for layer in range(num_layers):
         holds = mixers[layer : layer + 1] or ("attention", "mlp")
-        linears = list(layers.attention(config, layer, tp)) if "attention" in holds else []
+        linears = (
+            list(layers.attention(config, layer, attention_tp)) if "attention" in holds else []
+        )
         if "mlp" in holds and (layer not in sparse or family.mlp_beside_experts):
             linears += layers.mlp(config, family.dense_mlp, layers.dense_width(config, layer), tp)
             linears += layers.per_layer_inputs(config)
         if layer in sparse:
-            _add_experts(shard, quantization, layer, tp, ep)
+            _add_experts(shard, quantization, layer, experts_tp, ep)
             linears += layers.latent_projections(config)
             linears += layers.router_gate(config, moe.routing(config).experts)
             if (width := moe.shared_width(config)) and not shard.fused_experts:

@@ -15,6 +15,7 @@ from ..runtime.files import write_atomically
 from .selection import ENGINE
 
 FORMAT_VERSION = 1
+PROGRESS = "rocm-moe-plugin has run %d of %d races"  # in the log, for `rocm-moe warm`
 PLUGIN = "the plugin"  # what is passed over when no backend is considered
 
 
@@ -105,6 +106,7 @@ class RaceCost:
     timing_seconds: float = 0.0
     compiling_seconds: float = 0.0
     seconds: float = 0.0  # in all, waiting for other ranks included
+    unfinished: str | None = None  # why some race is left for the next start
 
 
 @dataclass

@@ -10,6 +10,7 @@ import select
 import shlex
 import shutil
 import stat
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -146,6 +147,15 @@ def check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
         raise InputError(f"cannot write {output}: {folder} is not a folder")
     if file_identity(output) in map(file_identity, inputs):
         raise InputError(f"{output} is one of the inputs, which are never changed; name another")
+
+
+def check_writable(folder: Path, name: str) -> None:
+    """Create a folder if it is missing, and raise unless files can be made in it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {name}={folder}: {error.strerror}") from None
 
 
 def write_atomically(path: Path, text: str) -> None:

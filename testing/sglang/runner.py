@@ -59,17 +59,21 @@ def start_runner(model):
 
 
 def server_args(options, model="dummy"):
-    """SGLang's own `ServerArgs`, from its command line with these flags added.
+    """SGLang's own `ServerArgs`, from its command line with a list or a dict of flags added.
 
     With its name for no model, SGLang does not go on to refuse what a CPU cannot run.
     """
     from sglang.srt.server_args import prepare_server_args
 
-    flags = [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for name, value in options.items()
-        if value is not False
-    ]
+    flags = (
+        options
+        if isinstance(options, list)
+        else [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for name, value in options.items()
+            if value is not False
+        ]
+    )
     try:
         with mock.patch.dict(os.environ), mock.patch("logging.basicConfig"):
             return prepare_server_args([f"--model-path={model}", *CPU_OPTIONS, *flags])

@@ -28,7 +28,8 @@ def rocm_moe(capsys, monkeypatch, tmp_path):
     def run(*arguments):
         capsys.readouterr()
         try:
-            status = main([str(argument) for argument in arguments])
+            with patch.dict(os.environ):  # which a serve line may add to
+                status = main([str(argument) for argument in arguments])
         except SystemExit as exit:
             status = exit.code
         out, err = capsys.readouterr()

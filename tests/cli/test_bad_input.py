@@ -122,7 +122,7 @@ def test_no_command_overwrites_an_input(command, source, spelling, rocm_moe):
 def test_printed_commands_are_quoted(rocm_moe, tmp_path):
     model, todo = Path("model").rename("my $(model)"), tmp_path / "a b;c.csv"
     tables = Path("configs").rename(tmp_path / "aiter's tables")
-    flags = "--no-aiter", "--untuned-csv", todo, "--aiter-tables", tables
+    flags = "--verbose", "--no-aiter", "--untuned-csv", todo, "--aiter-tables", tables
     first, *_, tuner, merge, _, _ = rocm_moe(*EXPLAIN.split(), model, *flags).out.splitlines()
     assert shlex.split(first.partition("run: ")[2]) == ["rocm-moe", "bench", str(model)]
     assert shlex.split(tuner)[-3:] == [str(todo), "-o", "tuned.csv"]

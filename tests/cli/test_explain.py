@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import charset_normalizer
+import packaging
 import pytest
 
 from rocm_moe_plugin.aiter_tables.families import BPRESHUFFLE, FMOE, GEMM
@@ -141,7 +142,9 @@ def test_the_first_line_is_a_verdict(flags, verdict, rocm_moe, configs, monkeypa
     data = rocm_moe(*command, "--json").json
     assert verdict in data["verdict"]
     assert f"changes {sum(entry['changes'] for entry in data['entries'])} of" in verdict
-    assert rocm_moe(*command).out.splitlines()[0] == f"verdict: {data['verdict']}"
+    assert rocm_moe(*command, "--verbose").out.splitlines()[0] == f"verdict: {data['verdict']}"
+    first, *_, last = rocm_moe(*command).out.splitlines()
+    assert f"{first}; {last.removeprefix('next: ')}" == f"verdict: {data['verdict']}"
     monkeypatch.setenv("ROCM_MOE_PLUGIN", "0")
     assert rocm_moe(*command).out.startswith("verdict: ROCM_MOE_PLUGIN=0 keeps the plugin off")
 
@@ -320,14 +323,19 @@ def test_it_reads_the_switches_as_serving_would(explain, rocm_moe, monkeypatch, 
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [
-        (["explain", "deepseek-v3", "--tp", "8"], 0, "linear 2112x7168 (fused_qkv_a_proj x61)"),
+        (
+            ["explain", "deepseek-v3", "--tp", "8", "-v"],
+            0,
+            "linear 2112x7168 (fused_qkv_a_proj x61)",
+        ),
         (["tables", "lint", "configs"], 0, "6 rows"),
         (["check"], 2, "needs torch"),
         (["tune", "glm-5", "-o", "out.json"], 2, "needs torch"),
     ],
 )
 def test_without_torch(arguments, status, said, configs):
-    (configs.parent / "charset_normalizer").symlink_to(*charset_normalizer.__path__)
+    for dependency in charset_normalizer, packaging:
+        (configs.parent / dependency.__name__).symlink_to(*dependency.__path__)
     no_site_packages = [sys.executable, "-S", "-m", "rocm_moe_plugin", *arguments]
     environ = {"PYTHONPATH": str(Path(__file__).parents[2])}
     result = subprocess.run(

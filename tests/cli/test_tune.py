@@ -90,7 +90,7 @@ def test_an_mi300x_gets_the_shuffled_gemm_and_serving_would_use_it(
     assert entry["device"]["arch"] == "gfx942" and entry["versions"]["torch"] in torch.__version__
 
     monkeypatch.setenv("ROCM_MOE_TUNING", str(FILE))
-    served = rocm_moe("explain", model(), "--device=mi300x", "--engine=vllm").out
+    served = rocm_moe("explain", model(), "--device=mi300x", "--engine=vllm", "--verbose").out
     assert served.count(": aiter, bpreshuffle") == served.count("2.00x the default") == 2
 
 

@@ -5,27 +5,23 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import signal
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ...forecast.policy import Policy
 from ...runtime.device import Device
 from ...runtime.files import MIB, InputError, read_json, shell_command
 from ...runtime.libraries import installed_versions
-from ..arguments import add_command, seconds, whole_number
-from ..engines import ENGINES
+from ..arguments import add_command, whole_number
 from ..output import FINDING, OK, Outcome, progress
 from . import dummy_weights, summary
+from .arguments import add_server_arguments, launching
 from .client import Answer, Client, Workload
 from .comparison import Comparison, Side
 from .dialects import DIALECTS
-from .launch import SERVABLE_MODELS, Launch, prepare, relevant_variables, without_access_options
+from .launch import Launch, relevant_variables
 from .redaction import Secrets
 from .server import ServerError, log_tail, serving
 from .summary import Setup
@@ -35,22 +31,8 @@ LOG_LINES = 25
 MESSAGE_LENGTH = 500  # of a server's error
 
 
-class _Parser(argparse.ArgumentParser):
-    """Quotes no secret in a usage error, as when the `--` before an engine's options is missing."""
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        self._words = args
-        arguments, unknown = super().parse_known_args(args, namespace)
-        if unknown:
-            self.error(f"unrecognized arguments: {' '.join(unknown)} (an engine's go after `--`)")
-        return arguments, unknown
-
-    def error(self, message: str) -> NoReturn:
-        super().error(Secrets(self._words).hide(message))
-
-
 def add_to(commands: Any) -> None:
-    common = add_command(
+    parser = add_command(
         commands,
         "bench",
         run,
@@ -58,28 +40,8 @@ def add_to(commands: Any) -> None:
         "Starts the engine's server with the plugin off and then on, and compares speed, noise "
         "and log-probabilities. What follows `--` goes to both servers.",
     )
-    parser = commands.choices["bench"] = _Parser(
-        common.prog, description=common.description, parents=[common], add_help=False
-    )
-    parser.usage = "%(prog)s MODEL [options] [-- ENGINE ARGS]"
-    parser.set_defaults(engine_args=[])
+    add_server_arguments(parser)
     add = parser.add_argument
-    add(
-        "model",
-        metavar="MODEL",
-        help="a checkpoint's folder or Hugging Face name; with --dummy also a config.json, or one "
-        f"of {', '.join(SERVABLE_MODELS)}",
-    )
-    add("--engine", type=str.lower, choices=DIALECTS, help="needed only if both are installed")
-    add("--dummy", action="store_true", help="random weights, so that none is downloaded or read")
-    add(
-        "--tp",
-        "--tp-size",
-        "--tensor-parallel-size",
-        type=whole_number(1, 4096),
-        metavar="N",
-        help="short for `-- --tensor-parallel-size N`",
-    )
     add(
         "--concurrency",
         type=_concurrencies,
@@ -96,13 +58,6 @@ def add_to(commands: Any) -> None:
         number = whole_number(least, most)
         add(flag, type=number, default=default, metavar="N", help=f"{meaning} (default: {default})")
     add(
-        "--timeout",
-        type=seconds,
-        default=3600.0,
-        metavar="SECONDS",
-        help="for a server to start, and for each reply (default: 3600)",
-    )
-    add(
         "-o",
         "--output",
         metavar="DIR",
@@ -115,19 +70,7 @@ def _concurrencies(text: str) -> tuple[int, ...]:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    secrets = Secrets([arguments.model, *arguments.engine_args], os.environ)
-    try:
-        return _bench(arguments, secrets)
-    except (InputError, OSError) as error:
-        raise InputError(secrets.hide(str(error))) from None
-
-
-def _bench(arguments: argparse.Namespace, secrets: Secrets) -> Outcome:
-    engine = _engine(arguments.engine)
-    engine_args = [f"--tensor-parallel-size={arguments.tp}"] if arguments.tp else []
-    engine_args += without_access_options(arguments.engine_args)
-    with tempfile.TemporaryDirectory(prefix="rocm-moe-") as scratch, _ending_like_ctrl_c():
-        launch = prepare(engine, arguments.model, engine_args, arguments.dummy, Path(scratch))
+    with launching(arguments, "bench") as (engine, engine_args, launch, secrets, _):
         setup = _setup(arguments, engine, engine_args, launch, secrets)
         folder = _folder(arguments.output)
         sides = {side: Side(starts=arguments.starts) for side in ("off", "on")}
@@ -154,27 +97,7 @@ def _bench(arguments: argparse.Namespace, secrets: Secrets) -> Outcome:
                 f"{engine.name} kept its own dummy weights, with which all tokens pick the same "
                 "experts and agreement shows nothing"
             )
-    return _result(setup, Comparison.of(sides["off"], sides["on"], entries), folder)
-
-
-def _engine(name: str | None) -> Policy:
-    """Return the engine to start. What would stop its second server is refused before its first."""
-    wanted = [ENGINES[name]] if name else [ENGINES[package] for package in DIALECTS]
-    installed = [engine for engine in wanted if engine.folder]
-    if not installed:
-        names = " or ".join(engine.name for engine in wanted)
-        raise InputError(
-            f"bench starts {names}, which is not installed here; use the serving image"
-        )
-    if len(installed) > 1:
-        raise InputError(
-            f"both engines are installed: add --engine {' or --engine '.join(DIALECTS)}"
-        )
-    (engine,) = installed
-    allowed = engine.allowed_plugins(os.environ)
-    if allowed is not None and "rocm_moe_plugin" not in allowed:
-        raise InputError(f"{engine.plugin_filter} is set, and does not list rocm_moe_plugin")
-    return engine
+        return _result(setup, Comparison.of(sides["off"], sides["on"], entries), folder)
 
 
 def _setup(
@@ -224,16 +147,6 @@ def _folder(name: str | None) -> Path:
 def _order(starts: int) -> list[str]:
     """Return off, on, on, off and so on, in which a steady drift favours neither side."""
     return [("off", "on", "on", "off")[index % 4] for index in range(2 * starts)]
-
-
-@contextmanager
-def _ending_like_ctrl_c() -> Iterator[None]:
-    """Let `kill` and `docker stop` shut the server down in good order too."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def _read_report(path: Path, setup: Setup, engine: Policy) -> list[dict[str, Any]]:

@@ -8,14 +8,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ...forecast.policy import Policy
 from ...models import hub
 from ...models.builtin import BUILTIN_MODELS
+from ...models.servable import servable_config
 from ...runtime.files import MIB, InputError, read_json
 from ..machine import OFFLINE
-from ..output import progress
 from . import dummy_weights
 from .dialects import DIALECTS
 from .redaction import Secrets, is_secret, without_secrets
@@ -24,23 +23,6 @@ from .redaction import Secrets, is_secret, without_secrets
 _ACCESS = re.compile(r"--(host|port|uds|(admin[-_])?api[-_]key|ssl[-_][\w-]+)(=.*)?", re.DOTALL)
 _RELEVANT = ("ROCM_MOE_", "VLLM_", "SGLANG_", "AITER_", "HIP_", "HSA_", "ROCR_", "TRITON_")
 SAFE_VOCABULARY = 30_000  # for a model whose config.json only the engine will fetch
-
-# What an engine needs of a built-in model beyond its shapes, by architecture.
-_SERVABLE: dict[str, dict[str, Any]] = {
-    "DeepseekV3ForCausalLM": {"model_type": "deepseek_v3", "vocab_size": 129280},
-    "MiniMaxM2ForCausalLM": {
-        "model_type": "minimax_m2",
-        "vocab_size": 200064,
-        "rotary_dim": 64,
-        "scoring_func": "sigmoid",
-        "use_routing_bias": True,
-        "use_qk_norm": True,
-    },
-    "Qwen3MoeForCausalLM": {"model_type": "qwen3_moe", "vocab_size": 151936},
-}
-SERVABLE_MODELS = [
-    name for name, fields in BUILTIN_MODELS.items() if fields["architectures"][0] in _SERVABLE
-]
 
 
 @dataclass(frozen=True)
@@ -73,15 +55,15 @@ def prepare(
     return Launch(arguments, environ, vocabulary, has_tokenizer)
 
 
-def without_access_options(engine_args: Sequence[str]) -> list[str]:
-    """Return the arguments without the address, keys and TLS options, and say what is dropped."""
-    kept, dropping = [], False
+def without_access_options(engine_args: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the arguments without the address, keys and TLS options, and the names of those."""
+    kept, dropped, dropping = [], [], False
     for word in engine_args:
         if match := _ACCESS.fullmatch(word):
-            progress(f"ignoring --{match[1]}: bench serves only itself, on loopback")
+            dropped.append(match[1])
         dropping = bool(match) or (dropping and not word.startswith("-"))
         kept += [] if dropping else [word]
-    return kept
+    return kept, dropped
 
 
 def relevant_variables(secrets: Secrets) -> dict[str, str]:
@@ -105,7 +87,7 @@ def _model_folder(model: str, dummy: bool, scratch: Path) -> Path | None:
     if path.exists() or model.lower() in BUILTIN_MODELS:
         if not dummy:
             raise InputError(f"{model!r} has no weights: add --dummy, or name a checkpoint")
-        config = read_json(path, 16 * MIB) if path.exists() else _builtin_config(model.lower())
+        config = read_json(path, 16 * MIB) if path.exists() else servable_config(model.lower())
         if path.name == "config.json" and "auto_map" in config:  # its code lies beside it
             return path.parent.absolute()
         (folder := scratch / "model").mkdir()
@@ -114,27 +96,9 @@ def _model_folder(model: str, dummy: bool, scratch: Path) -> Path | None:
     if not hub.is_id(model):
         raise InputError(
             f"{model!r} is no file or folder, nor a Hugging Face name like owner/model, nor, with "
-            f"--dummy, one of {', '.join(SERVABLE_MODELS)}"
+            f"--dummy, one of {', '.join(BUILTIN_MODELS)}"
         )
     return None
-
-
-def _builtin_config(name: str) -> dict[str, Any]:
-    if name not in SERVABLE_MODELS:
-        raise InputError(
-            f"only the shapes of {name} are built in; to serve it, give its config.json or its "
-            f"Hugging Face name. These are complete: {', '.join(SERVABLE_MODELS)}"
-        )
-    fields = BUILTIN_MODELS[name]
-    common = {
-        "num_key_value_heads": fields["num_attention_heads"],
-        "max_position_embeddings": 32768,
-        "torch_dtype": "bfloat16",
-        "tie_word_embeddings": False,
-    }
-    quantization = {"activation_scheme": "dynamic"} | fields["quantization_config"]
-    extra = _SERVABLE[fields["architectures"][0]] | {"quantization_config": quantization}
-    return common | fields | extra
 
 
 def _vocabulary(config: Path) -> int:

@@ -34,7 +34,7 @@ _SECRET_NAME = re.compile(
 _ABBREVIABLE = ("--hf-token", "--api-key", "--admin-api-key")  # argparse takes any prefix
 _ENGINES_VARIABLES = ("VLLM_", "SGLANG_", "LMCACHE_", "MOONCAKE_")  # no other's file is read
 _OTHER_ESCAPES = {" ": "+", "'": "'\"'\"'"}  # a form's, and a shell's
-_OPTION = r"""--|-[a-zA-Z]{1,3}(?:$|[.=\s"'])"""
+_OPTION = r"""--|-(?:O\d|[a-zA-Z]{1,3})(?:$|[.=\s"'])"""
 _SETTING = re.compile(rf"(?i)|-?\d|true|false|none|null|yes|no|on|off|\[\]|\{{\}}|{HIDDEN}")
 _NAMED = re.compile(  # name=, "name": and the like; or an option before its value
     rf"""(?<![\w.-]) (?: ([\w.-]+) \\*["']? [ \t]* [:=] [ \t]*

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,8 +39,8 @@ class Server:
         """Return a direct connection: proxy variables do not apply."""
         return closing(http.client.HTTPConnection(HOST, self.port, timeout=timeout))
 
-    def wait_until_ready(self, timeout: float) -> float:
-        """Return the seconds until the health check passed."""
+    def wait_until_ready(self, timeout: float, show: Callable[[], None] | None = None) -> float:
+        """Return the seconds until the health check passed. `show` is to show the progress."""
         start, next_line = time.monotonic(), PATIENCE
         while not self._is_healthy():
             waited = time.monotonic() - start
@@ -49,7 +49,9 @@ class Server:
                 raise ServerError(f"the server {fate} before it was ready")
             if waited > timeout:
                 raise ServerError(f"the server was not ready after {timeout:g} s (see --timeout)")
-            if waited > next_line:
+            if show:
+                show()
+            elif waited > next_line:
                 progress(f"  still starting after {waited:.0f} s: {''.join(log_tail(self.log, 1))}")
                 next_line += PATIENCE
             time.sleep(min(0.5, 0.02 + waited / 10))

@@ -52,7 +52,7 @@ def add_to(commands: Any) -> None:
         "on small ones without a MODEL. That fills Triton's and aiter's caches for serving. "
         "Attach the output to a bug report.",
     )
-    workload.add_model_arguments(parser, optional=True)
+    workload.add_model_arguments(parser)
     parser.add_argument(
         "--engine",
         choices=[*ENGINES, "none"],

@@ -35,6 +35,7 @@ from . import compat, expert_formats, policy
 from .experts_op import ServedExperts
 from .hooks import Wrappers
 from .protocols import Runner
+from .release import READ_CODE
 from .server_facts import architecture, compute_device
 
 # Nothing but the router reads their logits, and nothing but the experts their picks.
@@ -62,7 +63,7 @@ def _plan(
     if not served_family(architecture(runner), runner.model_config.hf_text_config).fused_gate:
         return None
     if planner.is_guest:
-        off = off or skipped_code.unread(skipped(module), compat.READ_CODE)
+        off = off or skipped_code.unread(skipped(module), READ_CODE)
     posed = off or _refusal(module) or _pose(planner, module)
     if isinstance(posed, str):
         return posed

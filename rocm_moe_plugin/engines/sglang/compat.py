@@ -18,7 +18,7 @@ import sglang
 
 from ..patches import MissingSeamError
 from .hooks import find
-from .policy import POLICY
+from .release import RELEASES
 
 Release = tuple[int, ...]
 _UNKNOWN = (sys.maxsize,)  # later than any, so that a guest has no workaround
@@ -91,31 +91,11 @@ _ADDED: dict[Release, dict[str, Any]] = {
     },
 }
 _ABSENT = object()
-# The digests of the newest release's code that the fused block skips. A guest fuses no other.
-READ_CODE = {
-    "DeepseekV2MoE.forward": "069ed528acce",
-    "DeepseekV2MoE.forward_normal": "0dafcee47fb6",
-    "DeepseekV2MoE.forward_normal_dual_stream": "6a655de64ec7",
-    "FusedMoE.forward": "c45bf97c2165",
-    "FusedMoE.forward_impl": "8671c26d0331",
-    "FusedMoE.run_moe_core": "23b891f1f666",
-    "Glm4MoeSparseMoeBlock.forward": "3c2fa30d91c4",
-    "Glm4MoeSparseMoeBlock.forward_normal": "ebf2c73c9845",
-    "Glm4MoeSparseMoeBlock.forward_normal_dual_stream": "d33e02ab39d1",
-    "GraniteMoeMoE.forward": "82435d02dcd5",
-    "MiniMaxM2MoE.forward": "0afbbe021b84",
-    "MiniMaxM2MoE.forward_normal": "6eed5b9887db",
-    "StandardDispatcher.dispatch": "ca602bc61fad",
-    "TopK.forward_cuda": "a6b9dbdae1e7",
-    "TopK.forward_native": "38600c6a7dcf",
-    "_post_process_topk_ids": "28c3e830aeca",
-    "select_experts": "0f3f9cf0d125",
-}
 
 
 def release() -> Release:
     """Return the number of the release that this SGLang is taken for."""
-    known = POLICY.releases.known(sglang.__version__, os.environ)
+    known = RELEASES.known(sglang.__version__, os.environ)
     return known.release if known else _UNKNOWN
 
 

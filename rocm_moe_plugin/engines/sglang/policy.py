@@ -7,12 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from ...experts.problem import ExpertsProblem
 from ...forecast.fusion_rules import LINEAR_NOT_SERVED, Block, Norm, Parts, block_problem
-from ...forecast.policy import SIXTEEN_BIT_INPUTS, Policy, ServerFacts
-from ...forecast.releases import Releases
+from ...forecast.policy import (
+    SIXTEEN_BIT_INPUTS,
+    Policy,
+    ServerFacts,
+    named_baseline,
+    unknown_baseline,
+)
 from ...formats.spec import BLOCK, BPRESHUFFLE, PLAIN, WeightFormat
 from ...gemm.linear.problem import LinearProblem
 from ...models.allow_list import SHUFFLEABLE
@@ -34,6 +39,7 @@ from ...settings import SGLANG_TRUE_VALUES, Settings, is_on
 from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
 from . import formats
 from .formats import ROWS
+from .release import RELEASES
 
 AITER_LINEAR, TRITON_LINEAR = "aiter_w8a8_block_fp8_linear", "triton_w8a8_block_fp8_linear"
 AITER_EXPERTS, TRITON_EXPERTS = "aiter's experts", "SGLang's Triton experts"
@@ -130,6 +136,16 @@ HARMLESS_OPTIONS: dict[str, Harmless] = {
         "init_expert_location": ("trivial",),
     },
     "norm_quant": {**_EVERY_OPERATOR, **_OFFLOADING, "enable_aiter_allreduce_fusion": (False,)},
+}
+# Further options that the commands obey, each with its default.
+_OTHER_OPTIONS: Harmless = {
+    "attn_dp_size": (1,),
+    "disable_shared_experts_fusion": (False,),
+    "enable_dp_attention": (False,),
+    "enable_elastic_expert_backup": (False,),
+    "fp8_gemm_runner_backend": ("auto",),
+    "moe_runner_backend": ("auto",),
+    "speculative_algorithm": (),
 }
 
 
@@ -330,7 +346,25 @@ class SglangPolicy(Policy):
     plugin_filter = "SGLANG_PLUGINS"
     aiter_flag = "SGLANG_USE_AITER"
     true_values = SGLANG_TRUE_VALUES
-    releases = Releases("SGLang", "0.5.11", "1.0")
+    releases = RELEASES
+    option_kinds: ClassVar = {
+        name: type(harmless[0]) if harmless else str
+        for table in (*HARMLESS_OPTIONS.values(), _OFFLOADING, _COPYING, _OTHER_OPTIONS)
+        for name, harmless in table.items()
+    }
+    option_spellings: ClassVar = {
+        "attention_data_parallel_size": "attn_dp_size",
+        "fp8_gemm_backend": "fp8_gemm_runner_backend",
+        "speculative_algo": "speculative_algorithm",
+    }
+
+    def ranks(self, tp: int, ep: int, given: Mapping[str, Any]) -> tuple[int, int]:
+        deals_all = given.get("enable_expert_parallel") or _exchanges_tokens(given)
+        groups = given.get("dp", 1) if given.get("enable_dp_attention") else 1
+        return tp if deals_all else ep, max(given.get("attn_dp_size", groups), 1)
+
+    def option_refusal(self, operator: str, server: ServerFacts) -> str | None:
+        return option_refusal(operator, server.options.get)
 
     def shared_layout(self, shared: SharedExperts, server: ServerFacts) -> SharedLayout:
         family, device = family_of(shared.architecture), server.host.device
@@ -342,7 +376,12 @@ class SglangPolicy(Policy):
             "with aiter": runs_aiter(server.host),
             "on gfx950": device.arch == "gfx950",
         }.get(family.sglang_fusion)
-        if fuses and shared.fusable and (server.ep == 1 or device.is_amd):
+        if (
+            fuses
+            and shared.fusable
+            and not _exchanges_tokens(server.options)
+            and (server.ep == 1 or device.is_amd)
+        ):
             return "fused"
         whole = self.flag(server.environ, "SGLANG_SHARED_EXPERT_TP1")
         return "whole" if whole and family.sglang_scaling_block == "DeepseekV2MoE" else "cut"
@@ -368,7 +407,11 @@ class SglangPolicy(Policy):
 
     def linear(self, problem: LinearProblem, server: ServerFacts) -> EngineKernel | str:
         config, device = f"**/configs/N={problem.n},K={problem.k}", server.host.device
-        kernel = self._by_device(AITER_LINEAR, TRITON_LINEAR, config, server)
+        named = server.options.get("fp8_gemm_runner_backend", "auto")
+        if named not in ("auto", "aiter", "triton"):
+            return unknown_baseline("--fp8-gemm-backend", named)
+        own = replace(server, host=server.host.without_aiter(named if named == "triton" else None))
+        kernel = self._by_device(AITER_LINEAR, TRITON_LINEAR, config, own)
         if not (device.is_gpu or server.timed):
             kernel = EngineKernel(TRITON_LINEAR)
         if kernel.is_aiter:
@@ -387,7 +430,10 @@ class SglangPolicy(Policy):
             kernel, shuffles = EngineKernel(TRITON_LINEAR), False
         else:
             shuffles = False
-        return linear_kernel(kernel, server.architecture, shuffles=shuffles)
+        found = linear_kernel(kernel, server.architecture, shuffles=shuffles)
+        if named != "triton" or isinstance(found, str):
+            return found
+        return replace(found, keep=named_baseline("--fp8-gemm-backend", named))
 
     def experts(self, problem: ExpertsProblem, server: ServerFacts) -> EngineKernel | str:
         row = ROWS.get(problem.format)
@@ -395,7 +441,13 @@ class SglangPolicy(Policy):
             return f"the plugin does not read SGLang's {server.quant_method} {problem.format}"
         if (gpu := server.host.device).is_amd and gpu.arch not in (row.archs or [gpu.arch]):
             return f"SGLang does not load {problem.format} experts on {gpu.arch}"
-        runner = _runner(problem, server)
+        given = server.options.get
+        if reason := offload_refusal(problem.format, given) or (
+            layout_refusal(given) if problem.format.is_packed else None
+        ):
+            return reason
+        if (runner := given("moe_runner_backend", "auto")) == "auto":
+            runner = _runner(problem, server)
         named = names_our_experts(server.settings)
         return runner_refusal(runner, problem.format, server.host.device, named) or experts_kernel(
             problem,
@@ -426,6 +478,10 @@ class SglangPolicy(Policy):
         name += ",per_channel_quant=True" if per_channel else ""
         folder = self.folder if host.device.is_amd else None
         return bool(folder and any(folder.glob(f"srt/layers/moe/**/configs/*/{name}.json")))
+
+
+def _exchanges_tokens(given: Mapping[str, Any]) -> bool:
+    return given.get("moe_a2a_backend", "none") != "none"
 
 
 def _runner(problem: ExpertsProblem, server: ServerFacts) -> str:

@@ -33,7 +33,7 @@ from ..discovery import Found, Planned
 from ..patches import Patch, applied, require, set_on
 from ..planner import Gather, Planner
 from ..plans import PLANS, step_now
-from . import cache_key, compat, policy, weights
+from . import cache_key, compat, options, policy, weights
 from .experts_kernel import as_weight, experts_weights, local_ids
 from .layer_facts import (
     compute_device,
@@ -44,6 +44,7 @@ from .layer_facts import (
 )
 from .loaded_experts import served_experts
 from .protocols import VllmConfig
+from .release import READ_CODE
 from .router import padding_mask
 from .served_linear import served_linear
 
@@ -77,7 +78,7 @@ def _plan(
     gather: Gather,
 ) -> Planned | str:
     if planner.is_guest:
-        off = off or skipped_code.unread(skipped(module), compat.READ_CODE)
+        off = off or skipped_code.unread(skipped(module), READ_CODE)
     if isinstance(posed := off or _refusal(module, vllm_config) or _pose(planner, module), str):
         return posed
     where = compute_device(module.gate.weight.device)
@@ -113,13 +114,13 @@ def _refusal(module: Any, vllm_config: VllmConfig) -> str | None:
         if type(part) is not plain:
             return f"the model runs it through its own {type(part).__name__}"
     if parallel.dp_size > 1 or parallel.pcp_size > 1 or runner.moe_config.is_sequence_parallel:
-        return "tokens are exchanged between ranks after the gate"
+        return fusion_rules.EXCHANGED
     if parallel.enable_eplb:
-        return "EPLB maps the router's picks"
+        return options.EPLB
     if compat.records_routing(vllm_config) or runner.router.capture_fn is not None:
-        return "--enable-return-routed-experts records the router's picks"
+        return options.RECORDED
     if vllm_config.lora_config:
-        return "LoRA is enabled"
+        return options.LORA
     gate = module.gate
     if gate.bias is not None or gate.weight.element_size() < 2:
         return "its gate is quantised or has a bias"

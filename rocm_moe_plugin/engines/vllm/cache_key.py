@@ -29,8 +29,8 @@ def patches(planner: Planner) -> list[Patch]:
     traced.clear()
     getters: dict[str, Any] = {name: functools.partial(os.environ.get, name) for name in SWITCHES}
     # Forwarded, but no graph depends on them: of a tuning file, it is the content that counts.
-    for name in ("ROCM_MOE_CACHE", "ROCM_MOE_REPORT", "ROCM_MOE_STRICT", "ROCM_MOE_TUNING"):
-        getters[name] = lambda: None
+    for name in "CACHE", "REPORT", "STRICT", "TUNING", "WARMING":
+        getters[f"ROCM_MOE_{name}"] = lambda: None
     getters["ROCM_MOE_FINGERPRINT"] = functools.partial(fingerprint, planner.tuning.digest)
     return [set_item(envs, "environment_variables", *item) for item in getters.items()]
 

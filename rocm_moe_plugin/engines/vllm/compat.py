@@ -12,10 +12,9 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from ...forecast.releases import Releases
 from ..patches import MissingSeamError
+from .release import RELEASES
 
-RELEASES = Releases("vLLM", "0.26", "0.36")
 _ABSENT = object()
 # By the release that brought them, names and what each amounts to in the releases before it.
 _ADDED: dict[str, dict[str, Any]] = {
@@ -59,27 +58,6 @@ _FORMER_NAMES = {
         ),
         "AiterExperts",
     ),
-}
-
-# The digests of the newest release's code that the fused block skips. A guest fuses no other.
-READ_CODE = {
-    "BaseRouter._select_experts": "415afaa041b1",
-    "DeepseekV2MLP.forward": "e6c854a83e85",
-    "DeepseekV2MoE.forward": "d9fdaed73ffc",
-    "FusedMoERouter.select_experts": "39fe6cb2b8b5",
-    "Glm4MoE.forward": "ded793f6d678",
-    "Glm4MoeMLP.forward": "e6c854a83e85",
-    "GraniteMoeMoE.forward": "0684859f2261",
-    "MiniMaxM2MoE.forward": "ded793f6d678",
-    "MoERunner._apply_quant_method": "a327facefdd2",
-    "MoERunner._forward_impl": "d4a95d12c2fd",
-    "MoERunner._maybe_apply_routed_scale_to_output": "a815dd6780ab",
-    "MoERunner._maybe_apply_shared_experts": "12d414075bc7",
-    "MoERunner._maybe_combine": "9fafc3a23271",
-    "MoERunner._maybe_dispatch": "a507f782470c",
-    "MoERunner._select_forward": "16903a1326d6",
-    "MoERunner.forward": "56d3bb7a251f",
-    "RoutedExperts.forward_modular": "4022c87c3fbc",
 }
 
 

@@ -22,7 +22,7 @@ from ...runtime.device import Device
 from ...runtime.libraries import missing
 from ..discovery import attempt
 from ..planner import Planner
-from . import formats, policy, weights
+from . import formats, options, policy, weights
 from .experts_kernel import experts_class
 from .layer_facts import (
     compute_device,
@@ -96,9 +96,9 @@ def _refusal(config: Any, spec: WeightFormat, stock: Any) -> str | None:
         return reason
     elastic = vllm_config.parallel_config.enable_elastic_ep
     if elastic and spec.is_packed:
-        return "elastic expert parallelism rebuilds four-bit experts on vLLM's own tensors"
+        return options.ELASTIC_FOUR_BIT
     if elastic and config.rocm_aiter_fmoe_enabled:
-        return "elastic expert parallelism is set up for aiter"
+        return options.ELASTIC_AITER
     return None
 
 

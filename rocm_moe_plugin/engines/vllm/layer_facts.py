@@ -19,15 +19,9 @@ from ...gemm.linear.problem import LinearProblem
 from ...models import allow_list
 from ...runtime.tensors import dtype_name
 from ...topk.problem import Routing
-from . import compat, formats, policy
+from . import compat, formats, options, policy
 from .protocols import LinearConfig, VllmConfig
 
-# Loaders that hand over a checkpoint's own bytes. Others (sharded_state, tensorizer) store
-# processed weights and process them again.
-_CHECKPOINT_LOADERS = (
-    *("auto", "dummy", "fastsafetensors", "hf", "instanttensor"),
-    *("mistral", "npcache", "pt", "runai_streamer", "safetensors"),
-)
 _WHOLE_WEIGHT_TRANSFERS = ("nccl", "ipc")  # the sparse ones patch the live bytes in place
 _PART_NAMES: dict[Part, tuple[str, ...]] = {  # each method has its own
     "data": ("weight_packed", "qweight", "weight"),
@@ -71,17 +65,17 @@ def linear_problem(
 def engine_refusal(vllm_config: VllmConfig) -> str | None:
     """Return the option for which the plugin leaves every layer to vLLM, or None."""
     if compat.read(vllm_config.kernel_config, "monokernel"):
-        return "--monokernel runs whole layers in kernels of its own, which read vLLM's weights"
+        return options.MONOKERNEL
     return None
 
 
 def sharing_refusal(vllm_config: VllmConfig) -> str | None:
     """Return why another process takes this one's weights for vLLM's, or the reverse, or None."""
     if compat.read(vllm_config, "model_share_config") is not None:
-        return "--model-share-config shares weights in vLLM's own layout"
+        return options.MODEL_SHARE
     is_daemon = any(module in sys.modules for module in compat.DAEMON_MODULES)
     if vllm_config.load_config.load_format == "ipc_cache" or is_daemon:
-        return "the weight cache shares weights in vLLM's own layout"
+        return options.WEIGHT_CACHE
     return None
 
 
@@ -106,8 +100,8 @@ def relayout_refusal(vllm_config: VllmConfig) -> str | None:
     """Return why every weight must stay exactly as vLLM lays it out, or None."""
     if reason := sharing_refusal(vllm_config):
         return reason
-    if (load_format := vllm_config.load_config.load_format) not in _CHECKPOINT_LOADERS:
-        return f"--load-format {load_format} may bring weights that were processed already"
+    if reason := options.loader_refusal(vllm_config.load_config.load_format):
+        return reason
     transfer = vllm_config.weight_transfer_config
     if transfer is not None and transfer.backend not in _WHOLE_WEIGHT_TRANSFERS:
         return f"the {transfer.backend} weight transfer may write into it directly"

@@ -17,7 +17,7 @@ from ...planning.selection import ENGINE
 from ..patches import set_on
 from ..planner import Planner
 from ..plans import PLANS
-from . import policy
+from . import options, policy
 from .experts_kernel import ServedExperts
 from .layer_facts import (
     activation_of,
@@ -40,13 +40,13 @@ def config_refusal(config: Any, stock: Any, *, any_all2all: bool = False) -> str
     if activation_of(config) is None:
         return f"it has no kernel for this {config.activation.value} activation"
     if config.is_lora_enabled:
-        return "LoRA is enabled"
+        return options.LORA
     if stock and stock.activation_format() == FusedMoEActivationFormat.BatchedExperts:
-        return "tokens arrive in a batched format"
+        return options.BATCHED
     if parallel.use_ep and fused_shared_experts(config):
         return policy.SHARED_UNDER_EP
     if parallel.use_all2all_kernels and not (parallel.use_ag_rs_all2all_kernels or any_all2all):
-        return f"the {parallel.all2all_backend} all-to-all is set up for vLLM's own kernel"
+        return options.all2all_refusal(parallel.all2all_backend)
     return None
 
 

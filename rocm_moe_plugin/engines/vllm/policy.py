@@ -16,7 +16,14 @@ from typing import Any
 
 from ...experts.problem import ExpertsProblem, format_refusal
 from ...forecast.fusion_rules import LINEAR_NOT_SERVED, Block, Norm, Parts, block_problem
-from ...forecast.policy import SIXTEEN_BIT_INPUTS, Policy, ServerFacts, width_refusal
+from ...forecast.policy import (
+    SIXTEEN_BIT_INPUTS,
+    Policy,
+    ServerFacts,
+    named_baseline,
+    unknown_baseline,
+    width_refusal,
+)
 from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, PLAIN
 from ...gemm.linear.problem import LinearProblem
 from ...models.families import family_of
@@ -26,7 +33,8 @@ from ...planning.selection import EITHER, ENGINE, FALLBACK, PRIVATE, EngineKerne
 from ...runtime.device import AITER_ARCHS, Device
 from ...settings import Settings
 from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
-from . import compat, formats
+from . import compat, formats, options
+from .release import RELEASES
 
 SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts for aiter"
 AITER_SHARED_ROUTER = "vLLM has a router of its own for softmax with fused shared experts"
@@ -38,6 +46,7 @@ INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
 _PLAIN_KINDS = "silu", "gelu", "gelu_tanh", "relu2"  # activations with no constants
 _EXPANDS_MXFP8 = "VLLM_MXFP8_EMULATION_DEQUANT_AT_LOAD"
 _FUSED_EPSILONS = (1e-5, 1e-6)  # vLLM has patterns for these alone
+_KERNEL_OPTIONS = {"experts": "moe_backend", "linear": "linear_backend"}
 _AITER_SWITCHES = {"linear": "LINEAR", "norm_quant": "LINEAR"}
 _AFTER_ALL_REDUCE = ("self_attn.fused_qkv_a_proj", "self_attn.qkv_proj", "mlp.gate_up_proj")
 
@@ -155,7 +164,15 @@ class VllmPolicy(Policy):
     plugin_filter = "VLLM_PLUGINS"
     aiter_flag = "VLLM_ROCM_USE_AITER"
     true_values = ("1", "true")
-    releases = compat.RELEASES
+    releases = RELEASES
+    option_kinds, option_spellings = options.KINDS, options.SPELLINGS
+
+    def ranks(self, tp: int, ep: int, given: Mapping[str, Any]) -> tuple[int, int]:
+        dp = given.get("dp", 1)
+        return (tp * dp, 1) if given.get("enable_expert_parallel") else (ep, dp)
+
+    def option_refusal(self, operator: str, server: ServerFacts) -> str | None:
+        return options.refusal(operator, server.options)
 
     def allowed_plugins(self, environ: Mapping[str, str]) -> list[str] | None:
         return [] if environ.get(self.plugin_filter) == "" else super().allowed_plugins(environ)
@@ -178,8 +195,9 @@ class VllmPolicy(Policy):
         return f"{self.aiter_flag}_{_AITER_SWITCHES.get(operator, 'MOE')}"
 
     def _for(self, operator: str, server: ServerFacts) -> ServerFacts:
-        """Return the server with aiter off, if vLLM's switch for this operator says so."""
-        if self.flag(server.environ, switch := self._aiter_switch(operator), True):
+        """Return the server with aiter off, if a switch or an option says so for this operator."""
+        is_on = self.flag(server.environ, switch := self._aiter_switch(operator), True)
+        if is_on and _named_kernel(operator, server) != "triton":
             return server
         return replace(server, host=replace(server.host, aiter_off=f"{switch}=0"))
 
@@ -192,7 +210,9 @@ class VllmPolicy(Policy):
         if operator != "linear":
             return problem
         problem = replace(problem, has_bias=False)  # the hook adds it after the GEMM
-        if not family_of(server.architecture).vllm_compiles:
+        if reason := options.relayout_refusal(server.options):
+            problem = replace(problem, keep_plain=reason)
+        if not _compiles(server):
             return problem
         fused = _fuses_all_reduce(server)
         return replace(problem, copies_scales=copies_scales(layer, fused_all_reduce=fused))
@@ -201,7 +221,7 @@ class VllmPolicy(Policy):
         environ, fusion = server.environ, family_of(shared.architecture).vllm_fusion
         fuses = (
             self.flag(environ, "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS")
-            and self._for("experts", server).runs_aiter
+            and self._for("router", server).runs_aiter
             and server.quant_method in ("", "fp8", "quark")
             and (fusion == "always" or (fusion == "without EP" and server.ep == 1))
         )
@@ -211,7 +231,8 @@ class VllmPolicy(Policy):
         if isinstance(kernel := super().kernel(operator, problem, server), str):
             return kernel
         name = compat.name_in(self.release(server.environ), kernel.name)
-        return replace(kernel, name=name, other_names=compat.other_names(name))
+        kernel = replace(kernel, name=name, other_names=compat.other_names(name))
+        return _under_options(operator, problem, kernel, server)
 
     def router(self, problem: RouterProblem, server: ServerFacts) -> EngineKernel | str:
         routing, device = problem.routing, server.host.device
@@ -231,7 +252,7 @@ class VllmPolicy(Policy):
         own = self._for("router", server)
         stays = server.experts and formats.ROWS[server.experts.format].keeps_method
         stays = stays or server.settings.preferred("experts") in (None, "aiter")
-        if stays and formats.routes_in_experts(own):
+        if stays and formats.routes_in_experts(self._for("experts", server)):
             return MONOLITHIC
         aiter = own.runs_aiter or (device.arch == "gfx1250" and not own.host.aiter_off)
         return router_kernel(routing, device.arch, grouped=grouped, aiter=aiter, dsv4=dsv4)
@@ -283,7 +304,7 @@ class VllmPolicy(Policy):
         return block_refusal(dtype, bool(parts.shared)) or block_problem(parts, server.settings)
 
     def norm(self, norm: Norm, linears: Sequence[Plan], server: ServerFacts) -> EngineKernel | str:
-        if not family_of(server.architecture).vllm_compiles:
+        if not _compiles(server):
             return NOT_COMPILED
         if server.quant_method == "quark" and server.host.aiter_off:
             return INDUCTOR_QUANTIZES  # vLLM does not see that Quark's scales are by block
@@ -291,7 +312,7 @@ class VllmPolicy(Policy):
             norm,
             feeds_ours=any(plan.backend != ENGINE or plan.engine_layout for plan in linears),
             aiter=not server.host.aiter_off,
-            fuse_norm_quant=True,
+            fuse_norm_quant=options.fuses(server.options, "fuse_norm_quant", True),
             fuse_allreduce_rms=_fuses_all_reduce(server),
         )
 
@@ -302,7 +323,46 @@ class VllmPolicy(Policy):
 
 
 def _fuses_all_reduce(server: ServerFacts) -> bool:
-    return server.tp > 1 and server.runs_aiter
+    by_default = server.runs_aiter and server.options.get("optimization_level", 2) >= 2
+    return server.tp > 1 and options.fuses(server.options, "fuse_allreduce_rms", by_default)
+
+
+def _compiles(server: ServerFacts) -> bool:
+    return family_of(server.architecture).vllm_compiles and options.compiles(server.options)
+
+
+def _named_kernel(operator: str, server: ServerFacts) -> str | None:
+    """Return the kernel that an option names for an operator, if one does."""
+    option = _KERNEL_OPTIONS.get(operator)
+    return option and options.kernel_option(server.options, option)
+
+
+def _under_options(
+    operator: str, problem: Any, kernel: EngineKernel, server: ServerFacts
+) -> EngineKernel | str:
+    """Return vLLM's kernel on the terms that the server's options set, or why it must stay."""
+    if named := _named_kernel(operator, server):
+        flag = f"--{_KERNEL_OPTIONS[operator].replace('_', '-')}"
+        if not str(named).startswith(("aiter", "triton")):
+            return unknown_baseline(flag, named)
+        if (operator, named) != ("linear", "aiter") and kernel.name != NO_KERNEL:
+            kernel = replace(kernel, keep=named_baseline(flag, named))
+    if operator != "experts":
+        return kernel
+    given, is_packed = server.options, problem.format.is_packed
+    all2all = given.get("all2all_backend", "auto") if server.ep > server.tp else "auto"
+    if all2all.endswith(("low_latency", "batched")) and not all2all.startswith("mori"):
+        return options.BATCHED
+    suits_ours = (kernel.name, problem.format) == ("TritonExperts", BLOCK_FP8)
+    if all2all not in ("auto", "allgather_reducescatter") and not suits_ours:
+        return options.all2all_refusal(all2all)
+    if given.get("enable_elastic_ep") and (is_packed or server.runs_aiter):
+        return options.ELASTIC_FOUR_BIT if is_packed else options.ELASTIC_AITER
+    if reason := options.relayout_refusal(given):
+        if kernel.weights.layout is None or is_packed:
+            return reason
+        return replace(kernel, weights=kernel.weights._replace(kind="engine"))
+    return kernel
 
 
 def _runs_aiter_triton(problem: LinearProblem, server: ServerFacts) -> bool:

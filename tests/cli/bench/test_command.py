@@ -272,7 +272,6 @@ def test_the_workers_of_a_server_that_crashed_are_ended(bench):
         ("./no/where", [], "is no file or folder"),
         ("site", [], "a folder with no config.json"),
         ("deepseek-v3", [], "has no weights: add --dummy"),
-        ("glm-5", ["--dummy"], "give its config.json"),
         ("model", ["-o", "model"], "model is in the way"),
         ("model", ["--concurrency=1,0"], "'0' is not a number from 1 to 512"),
         ("model", ["--concurrency="], "'' is not a number"),

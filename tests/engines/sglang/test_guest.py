@@ -148,12 +148,12 @@ def test_an_error_after_the_load_costs_the_plugin_and_not_the_start(visit, engin
 def test_the_newest_releases_blocks_are_the_code_that_we_have_read(family, start, checkpoint):
     from sglang.srt.models.glm4_moe import Glm4MoeSparseMoeBlock
 
-    from rocm_moe_plugin.engines.sglang import block, compat
+    from rocm_moe_plugin.engines.sglang import block, release
 
     module = start().load(checkpoint(family)).get_submodule(BLOCKS[family])
     (_, pattern), *_ = skipped = list(block.skipped(module))
     found = dict(skipped_code.digests([*skipped, (Glm4MoeSparseMoeBlock, pattern)]))
-    assert found == {name: compat.READ_CODE.get(name) for name in found}
+    assert found == {name: release.READ_CODE.get(name) for name in found}
 
 
 @pytest.mark.skipif(RELEASE >= (1, 0), reason="the newest release marks its layouts")

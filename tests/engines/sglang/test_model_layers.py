@@ -8,6 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
+from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
+from rocm_moe_plugin.models.servable import servable_config
 from testing import ignore_lists
 from testing.checkpoints import write_config
 from testing.families import ARCHITECTURES, family_config, listed_layers, local_name
@@ -119,3 +121,14 @@ def test_layers_are_named_as_sglang_matches_them(kind, architecture, build):
         outcomes.append({name: ignore_lists.built_scheme(m) for name, m in layers.items()})
         assert ours == outcomes[-1], names
     assert kind == "fp8, two lists" or any(outcome != outcomes[0] for outcome in outcomes)
+
+
+@pytest.mark.parametrize("name", BUILTIN_MODELS)
+def test_each_built_in_model_can_be_served_on_dummy_weights(name, build):
+    config = servable_config(name)
+    config |= {} if "linear_attn_config" in config else {"num_hidden_layers": 4}
+    (listed,) = listed_layers(config, "sglang")[0].experts
+    for experts in build(config)[1].values():
+        values = next(p for n, p in experts.named_parameters() if n.startswith("w2_weight"))
+        bits = 8 * values[0].nbytes / (listed.hidden * listed.width)
+        assert round(bits) == listed.format.bits

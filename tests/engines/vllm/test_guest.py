@@ -213,7 +213,7 @@ def test_what_another_rank_refuses_is_left_to_vllm_here_too(guest):
 @pytest.mark.parametrize("family", MODELS)
 def test_the_newest_releases_blocks_are_the_code_that_we_have_read(family, guest):
     module = build(guest(family), family)
-    from rocm_moe_plugin.engines.vllm import block, compat
+    from rocm_moe_plugin.engines.vllm import block, release
 
     found = dict(skipped_code.digests(block.skipped(module)))
-    assert found == {name: compat.READ_CODE.get(name) for name in found}
+    assert found == {name: release.READ_CODE.get(name) for name in found}

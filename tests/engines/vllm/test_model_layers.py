@@ -9,7 +9,11 @@ from unittest import mock
 import pytest
 import torch
 
+from rocm_moe_plugin.models.builtin import BUILTIN_MODELS
+from rocm_moe_plugin.models.config import Config
 from rocm_moe_plugin.models.families import FAMILIES
+from rocm_moe_plugin.models.servable import servable_config
+from rocm_moe_plugin.models.shard import shard_of
 from rocm_moe_plugin.runtime.files import InputError
 from rocm_moe_plugin.topk.problem import Routing
 from testing import ignore_lists
@@ -227,3 +231,22 @@ def test_layers_are_named_as_vllm_matches_them(kind, architecture, start):
         assert ours == built, names
         outcomes.append(built)
     assert any(outcome != outcomes[0] for outcome in outcomes)
+
+
+@pytest.mark.parametrize("name", BUILTIN_MODELS)
+def test_each_built_in_model_can_be_served_on_dummy_weights(name, start):
+    config = servable_config(name) | {"num_hidden_layers": 4}
+    _, moes = build(start(config))
+    built = {formats_of(moe.routed_experts) for moe in moes.values()}
+    listed = shard_of(Config(name, BUILTIN_MODELS[name])).experts
+    assert built == {(shape.experts, shape.format.bits) for shape in listed}
+    assert listed.keys() == shard_of(Config(name, config)).experts.keys()
+
+
+def formats_of(routed):
+    """Return how many experts a layer has, and the bits that a value of theirs takes."""
+    from rocm_moe_plugin.engines.vllm.layer_facts import values_name
+
+    values, config = getattr(routed, values_name(routed, "w2")), routed.moe_config
+    size = config.hidden_dim * config.intermediate_size_per_partition
+    return len(values), round(8 * values[0].nbytes / size)

@@ -1,0 +1,25 @@
+"""What we have read of vLLM: its releases, and the code that the fused block skips."""
+
+from ...forecast.releases import Releases
+
+RELEASES = Releases("vLLM", "0.26", "0.36")
+# The newest release's digests. A guest fuses no block that would skip other code.
+READ_CODE = {
+    "BaseRouter._select_experts": "415afaa041b1",
+    "DeepseekV2MLP.forward": "e6c854a83e85",
+    "DeepseekV2MoE.forward": "d9fdaed73ffc",
+    "FusedMoERouter.select_experts": "39fe6cb2b8b5",
+    "Glm4MoE.forward": "ded793f6d678",
+    "Glm4MoeMLP.forward": "e6c854a83e85",
+    "GraniteMoeMoE.forward": "0684859f2261",
+    "MiniMaxM2MoE.forward": "ded793f6d678",
+    "MoERunner._apply_quant_method": "a327facefdd2",
+    "MoERunner._forward_impl": "d4a95d12c2fd",
+    "MoERunner._maybe_apply_routed_scale_to_output": "a815dd6780ab",
+    "MoERunner._maybe_apply_shared_experts": "12d414075bc7",
+    "MoERunner._maybe_combine": "9fafc3a23271",
+    "MoERunner._maybe_dispatch": "a507f782470c",
+    "MoERunner._select_forward": "16903a1326d6",
+    "MoERunner.forward": "56d3bb7a251f",
+    "RoutedExperts.forward_modular": "4022c87c3fbc",
+}
