@@ -1,4 +1,4 @@
-"""An emulator of the gfx942 and gfx950 assembly that Triton emits. See docs/kernels.md.
+"""An emulator of the CDNA and RDNA assembly that Triton emits. See docs/kernels.md.
 
     from emulator import install
     gpu = install("gfx950")      # for the rest of the process; TRITON_INTERPRET must be unset
@@ -9,7 +9,15 @@ run's result would show it.
 """
 
 from .driver import GPUS, EmulatedGpu, install
-from .faults import Fault, LdsRace, MissingWait, OutOfBounds, UnfencedStore, UnknownInstruction
+from .faults import (
+    Fault,
+    LdsRace,
+    MissingWait,
+    OutOfBounds,
+    UnequalHalves,
+    UnfencedStore,
+    UnknownInstruction,
+)
 
 __all__ = [
     "GPUS",
@@ -18,6 +26,7 @@ __all__ = [
     "LdsRace",
     "MissingWait",
     "OutOfBounds",
+    "UnequalHalves",
     "UnfencedStore",
     "UnknownInstruction",
     "install",

@@ -6,15 +6,17 @@ import re
 from dataclasses import dataclass, field
 
 from .faults import UnknownInstruction
+from .rdna import is_rdna, respell
 
 # One numbering for all registers: the hardware's for scalars, then VGPRs, then AGPRs.
 VCC, M0, EXEC, FIRST_VGPR, FIRST_AGPR, REGISTERS = 106, 124, 126, 128, 384, 640
-_FILES = {"s": 0, "v": FIRST_VGPR, "a": FIRST_AGPR}
+FIRST_TTMP = 108  # gfx12 starts a wave with its ids in these
+_FILES = {"s": 0, "ttmp": FIRST_TTMP, "v": FIRST_VGPR, "a": FIRST_AGPR}
 _NAMED = {
     "vcc": (VCC, 2), "vcc_lo": (VCC, 1), "vcc_hi": (VCC + 1, 1), "m0": (M0, 1),
     "exec": (EXEC, 2), "exec_lo": (EXEC, 1), "exec_hi": (EXEC + 1, 1),
 }  # fmt: skip
-_REGISTER = re.compile(r"([sva])(?:(\d+)|\[(\d+):(\d+)\])")
+_REGISTER = re.compile(r"([sva]|ttmp)(?:(\d+)|\[(\d+):(\d+)\])(?:\.([lh]))?")
 _TOKEN = re.compile(r"(?:[^\s,\[(]|\[[^\]]*\]|\([^)]*\))+,?")
 
 
@@ -28,6 +30,7 @@ class Operand:
     negated: bool = False
     absolute: bool = False
     sign_extended: bool = False
+    half: int | None = None  # of the register, if it is named as in `v1.l` and `v1.h` (true16)
 
     @property
     def is_vector(self) -> bool:
@@ -51,6 +54,11 @@ class Instruction:
     operands: list[Operand]
     modifiers: dict[str, str]
     labels: dict[str, int] = field(repr=False)
+    pair: tuple[Instruction, ...] = ()  # the two operations of a dual-issue (VOPD) instruction
+
+    @property
+    def is_rdna(self) -> bool:
+        return is_rdna(self.arch)
 
     def flag(self, name: str) -> bool:
         return self.modifiers.pop(name, None) is not None
@@ -102,7 +110,11 @@ def parse(text: str, arch: str) -> Assembly:
 
 
 def _instruction(arch: str, number: int, text: str, labels: dict[str, int]) -> Instruction:
-    mnemonic, *tokens = _TOKEN.findall(text)
+    if " :: " in text:
+        pair = tuple(_instruction(arch, number, part, labels) for part in text.split(" :: "))
+        operands = [operand for part in pair for operand in part.operands]
+        return Instruction(arch, number, text, "v_dual", "", operands, {}, labels, pair)
+    mnemonic, *tokens = _TOKEN.findall(respell(text) if is_rdna(arch) else text)
     opcode, _, encoding = mnemonic.rpartition("_")
     if encoding not in ("e32", "e64", "sdwa", "dpp"):
         opcode, encoding = mnemonic, ""
@@ -124,11 +136,12 @@ def _operand(token: str) -> Operand:
         text = text[1:-1]
     if sign_extended := text.startswith("sext("):
         text = text[5:-1]
-    first, count = _NAMED.get(text, (0, 0))
+    (first, count), half = _NAMED.get(text, (0, 0)), None
     if register := _REGISTER.fullmatch(text):
         low, high = int(register[2] or register[3]), int(register[2] or register[4])
         first, count = _FILES[register[1]] + low, high - low + 1
-    return Operand(text, first, count, negated, absolute, sign_extended)
+        half = "lh".index(register[5]) if register[5] else None
+    return Operand(text, first, count, negated, absolute, sign_extended, half)
 
 
 def register_name(number: int) -> str:

@@ -22,7 +22,8 @@ from .kernel import Buffer, Kernel
 if TYPE_CHECKING:  # JAX's tests use the emulator with no torch installed
     import torch
 
-GPUS = {gpu.arch: gpu for gpu in (KNOWN_DEVICES["mi300x"], KNOWN_DEVICES["mi355x"])}
+_MODELS = "mi300x", "mi355x", "rx7900xtx", "8060s", "r9700"
+GPUS = {KNOWN_DEVICES[name].arch: KNOWN_DEVICES[name] for name in _MODELS}
 _decode = functools.lru_cache(maxsize=64)(Kernel)
 ORDINARY_RUN = triton.JITFunction.run
 
@@ -93,7 +94,7 @@ def _span(tensor: torch.Tensor) -> np.ndarray:
 def install(arch: str) -> EmulatedGpu:
     """Treat CPU tensors as this GPU's from now on. Use one process for each target."""
     if arch not in GPUS:
-        raise ValueError(f"the emulator has {' and '.join(GPUS)}, not {arch!r}")
+        raise ValueError(f"the emulator has {', '.join(GPUS)}, not {arch!r}")
     if triton_interprets():
         raise RuntimeError("unset TRITON_INTERPRET: the emulator runs compiled kernels")
     gpu = EmulatedGpu(GPUS[arch])

@@ -10,7 +10,7 @@ class UnknownInstruction(Fault):
 
 
 class MissingWait(Fault):
-    """A register was used before an `s_waitcnt` covered the load that writes it."""
+    """A register was used before a wait covered the load that writes it."""
 
 
 class LdsRace(Fault):
@@ -22,4 +22,8 @@ class OutOfBounds(Fault):
 
 
 class UnfencedStore(Fault):
-    """A wave released the workgroup's stores while another wave's were still in flight."""
+    """A wave released the workgroup's stores while some were still in flight."""
+
+
+class UnequalHalves(Fault):
+    """The two halves of a wave gave gfx11's matrix unit different copies of an operand."""

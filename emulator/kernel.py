@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import isa
-from .assembly import FIRST_VGPR, parse
+from .assembly import FIRST_TTMP, FIRST_VGPR, parse
 from .faults import Fault, UnknownInstruction
 from .lds import Lds
 from .memory import GlobalMemory
-from .wave import LANE, LANES, Wave, Workgroup
+from .wave import LANE, Wave, Workgroup
 
 MAX_STEPS = 5_000_000  # of one wave between two barriers; past that it is taken to be stuck
 
@@ -34,7 +34,8 @@ class Kernel:
     """A decoded kernel. Every instruction must be implemented, whether or not it will run."""
 
     def __init__(self, text: str, arch: str) -> None:
-        self._assembly = parse(text, arch)
+        self._assembly, self._arch = parse(text, arch), arch
+        self._lanes = 32 if self._assembly.descriptor.get("wavefront_size32") else 64
         self._code: list[tuple[isa.Step, int]] = []  # with the registers that must have arrived
         unknown: dict[str, str] = {}
         for instruction in self._assembly.instructions:
@@ -64,7 +65,7 @@ class Kernel:
         random.Random(seed).shuffle(ids)
         with np.errstate(all="ignore"):
             for group_id in ids:
-                group = Workgroup(memory, Lds(lds))
+                group = Workgroup(memory, Lds(lds), self._lanes)
                 group.waves += (self._start(group, i, group_id, kernarg) for i in range(waves))
                 self._run_workgroup(group, group_id)
 
@@ -76,7 +77,7 @@ class Kernel:
         waves: int,
     ) -> np.ndarray:
         hidden = {f"hidden_block_count_{axis}": n for axis, n in zip("xyz", grid, strict=True)}
-        hidden |= {"hidden_group_size_x": waves * LANES, "hidden_grid_dims": 3}
+        hidden |= {"hidden_group_size_x": waves * self._lanes, "hidden_grid_dims": 3}
         hidden |= {"hidden_group_size_y": 1, "hidden_group_size_z": 1}
         segment = bytearray(self._assembly.descriptor["kernarg_size"] + 64)  # loads round up
         given = iter(arguments)  # Triton's scratch pointers follow them, and are null
@@ -96,12 +97,16 @@ class Kernel:
         wave, descriptor = Wave(group, index), self._assembly.descriptor
         earlier = descriptor["user_sgpr_dispatch_ptr"] + descriptor["user_sgpr_queue_ptr"]
         wave.set_scalar(2 * earlier, 2, kernarg)
+        wave.vgprs[FIRST_VGPR] = index * self._lanes + LANE
+        if self._arch.startswith("gfx12"):
+            x, y, z = group_id
+            wave.sgprs[FIRST_TTMP + 7 : FIRST_TTMP + 10] = y | z << 16, index << 25, x
+            return wave
         register = descriptor["user_sgpr_count"]
         for axis, value in zip("xyz", group_id, strict=True):
             if descriptor[f"system_sgpr_workgroup_id_{axis}"]:
                 wave.set_scalar(register, 1, value)
                 register += 1
-        wave.vgprs[FIRST_VGPR] = index * LANES + LANE
         return wave
 
     def _run_workgroup(self, group: Workgroup, group_id: Sequence[int]) -> None:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
 from .assembly import EXEC, FIRST_VGPR, REGISTERS, Operand, register_name
-from .faults import MissingWait
+from .faults import LdsRace, MissingWait
 from .lds import Access, Lds
 from .memory import GlobalMemory
 
-LANES = 64
+LANES = 64  # of every array. In a wave of 32, the upper half is never active
 LANE = np.arange(LANES)
 ALL_LANES = (1 << LANES) - 1
 POISON = 0x7FF5_7FF5  # what registers start as: a NaN in fp32, fp16 and bf16, and a huge index
-Queue = Literal["vector", "lds", "scalar"]  # vmcnt counts the first, and lgkmcnt the other two
+# Each wait counter follows one or two of these. CDNA's stores are in "vector", with its loads.
+Queue = Literal["vector", "store", "lds", "scalar"]
 
 
 def to_lanes(mask: int) -> np.ndarray:
@@ -43,6 +44,7 @@ class Operation:
 class Workgroup:
     memory: GlobalMemory
     lds: Lds
+    lanes: int  # of each wave
     waves: list[Wave] = field(default_factory=list)
 
 
@@ -58,8 +60,9 @@ class Wave:
         self.sgprs = [POISON] * FIRST_VGPR
         self.vgprs = np.full((REGISTERS, LANES), POISON, np.uint32)  # by register number
         self.awaited = 0  # registers that operations in flight will write, as a bit set
-        self.queues: dict[Queue, list[Operation]] = {"vector": [], "lds": [], "scalar": []}
-        self.set_scalar(EXEC, 2, ALL_LANES)
+        self.queues: dict[Queue, list[Operation]] = {name: [] for name in get_args(Queue)}
+        self.has_signalled = False  # gfx12's barrier, for which it has not yet waited
+        self.set_scalar(EXEC, 2, (1 << group.lanes) - 1)
 
     def scalar(self, first: int, count: int) -> int:
         return self.sgprs[first] | self.sgprs[first + 1] << 32 if count > 1 else self.sgprs[first]
@@ -84,6 +87,8 @@ class Wave:
         return self.vgprs[operand.first : operand.first + operand.count].T.copy().view(np.uint8)
 
     def issue(self, queue: Queue, operation: Operation) -> None:
+        if operation.access and self.has_signalled:
+            raise LdsRace("an LDS access comes between a barrier's signal and its wait")
         if operation.registers & self.awaited:  # only one queue's loads return in order
             for name, others in self.queues.items():
                 if name != queue or queue == "scalar":

@@ -4,21 +4,58 @@ To add an opcode, add a line to the table of its kind; most are in `vector.py` a
 """
 
 from ..assembly import Instruction, unknown
-from . import control, convert, cross_lane, local_memory, matrix, scalar, vector, vector_memory
+from ..wave import Wave
+from . import (
+    control,
+    convert,
+    cross_lane,
+    local_memory,
+    matrix,
+    scalar,
+    scalar_float,
+    vector,
+    vector_memory,
+)
 from .operands import Decoder, Step
 
 __all__ = ["Step", "decode"]
 
-_KINDS = control, convert, cross_lane, local_memory, matrix, scalar, vector, vector_memory
+_KINDS = (
+    control,
+    convert,
+    cross_lane,
+    local_memory,
+    matrix,
+    scalar,
+    scalar_float,
+    vector,
+    vector_memory,
+)
 DECODERS: dict[str, Decoder] = {
     opcode: decoder for kind in _KINDS for opcode, decoder in kind.DECODERS.items()
 }
 
 
 def decode(instruction: Instruction) -> Step:
+    if instruction.pair:
+        return _dual(*instruction.pair)
     if instruction.opcode not in DECODERS:
         raise unknown("the opcode")
     step = DECODERS[instruction.opcode](instruction)
     if instruction.modifiers:
         raise unknown(f"the modifier {next(iter(instruction.modifiers))}")
+    return step
+
+
+def _dual(first: Instruction, second: Instruction) -> Step:
+    """Return the step of a VOPD pair, both of which read their sources before either writes."""
+    target, run_first, run_second = first.operands[0].first, decode(first), decode(second)
+
+    def step(wave: Wave) -> None:
+        old = wave.vgprs[target].copy()
+        run_first(wave)
+        new, wave.vgprs[target] = wave.vgprs[target].copy(), old
+        run_second(wave)
+        wave.vgprs[target] = new
+
     return step

@@ -13,7 +13,7 @@ from .formats import FP4, FP8, from_e8m0, to_bf16, to_fp8
 from .operands import TYPES, Decoder, Reader, Step, half, reader, writer
 
 
-def _to_integer(kind: type[np.integer], values: np.ndarray) -> np.ndarray:
+def to_integer(kind: type[np.integer], values: np.ndarray) -> np.ndarray:
     limits = np.iinfo(kind)
     return np.nan_to_num(values.astype(np.float64)).clip(limits.min, limits.max)
 
@@ -87,8 +87,8 @@ DECODERS: dict[str, Decoder] = {
         for i in range(4)
     },
     "v_cvt_off_f32_i4": lanewise("f32 <- i32", lambda a: (a << 28 >> 28) / 16),
-    "v_cvt_u32_f32": lanewise("u32 <- f32", partial(_to_integer, np.uint32)),
-    "v_cvt_i32_f32": lanewise("i32 <- f32", partial(_to_integer, np.int32)),
+    "v_cvt_u32_f32": lanewise("u32 <- f32", partial(to_integer, np.uint32)),
+    "v_cvt_i32_f32": lanewise("i32 <- f32", partial(to_integer, np.int32)),
     "v_pack_b32_f16": lanewise("u32 <- f16 f16", partial(_pair, "f16"), op_sel=True),
     "v_cvt_pk_f16_f32": lanewise("u32 <- f32 f32", partial(_pair, "f16")),
     "v_cvt_pk_bf16_f32": lanewise("u32 <- f32 f32", lambda a, b: to_bf16(a) | to_bf16(b) << 16),

@@ -28,6 +28,10 @@ def _dpp_sources(instruction: Instruction) -> np.ndarray:
         return _ROW - 1 if n == 15 else np.where(LANE >= 32, 31, -1)
     if "row_newbcast" in instruction.modifiers:
         return _ROW + instruction.number("row_newbcast")
+    if "row_share" in instruction.modifiers:
+        return _ROW + instruction.number("row_share")
+    if n := instruction.number("row_xmask"):
+        return LANE ^ n
     if instruction.flag("wave_shr"):
         return LANE - 1
     if instruction.flag("row_mirror"):
@@ -56,7 +60,7 @@ def _read_lane(instruction: Instruction) -> Step:
     target, source, *lane = instruction.operands
     chosen = scalar_reader(lane[0]) if lane else lambda wave: int(wave.active.argmax())
     return lambda wave: wave.set_scalar(
-        target.first, 1, int(wave.vgprs[source.first, chosen(wave) % LANES])
+        target.first, 1, int(wave.vgprs[source.first, chosen(wave) % wave.group.lanes])
     )
 
 
@@ -64,7 +68,7 @@ def _write_lane(instruction: Instruction) -> Step:
     target, value, lane = instruction.operands[0], *map(scalar_reader, instruction.operands[1:])
 
     def step(wave: Wave) -> None:
-        wave.vgprs[target.first, lane(wave) % LANES] = value(wave)
+        wave.vgprs[target.first, lane(wave) % wave.group.lanes] = value(wave)
 
     return step
 
@@ -78,6 +82,22 @@ def _swap_rows(width: int, instruction: Instruction) -> Step:
         a, b = wave.vgprs[[first, second]]
         wave.set_vector(first, np.where(odd, b[LANE ^ width], a))
         wave.set_vector(second, np.where(odd, b, a[LANE ^ width]))
+
+    return step
+
+
+def _select_in_row(across: int, instruction: Instruction) -> Step:
+    """Each lane reads the one that its four bits of two scalars name, in its row or the other."""
+    target, source = (operand.first for operand in instruction.operands[:2])
+    low, high = map(scalar_reader, instruction.operands[2:])
+    reads_inactive = instruction.numbers("op_sel")[0]
+
+    def step(wave: Wave) -> None:
+        selects = np.array([low(wave), high(wave)])[_COLUMN // 8] >> _COLUMN % 8 * 4 & 15
+        lanes = _ROW ^ across | selects
+        if not (reads_inactive or wave.active[lanes][wave.active].all()):
+            raise unknown("reading an inactive lane")
+        wave.set_vector(target, wave.vgprs[source][lanes])
 
     return step
 
@@ -100,7 +120,8 @@ def _permute(instruction: Instruction) -> Step:
     gathers = instruction.opcode == "ds_bpermute_b32"
 
     def step(wave: Wave) -> None:
-        lanes, values = (address(wave) + offset) // 4 % LANES, source(wave) * wave.active
+        lanes = (address(wave) + offset) // 4 % wave.group.lanes
+        values = source(wave) * wave.active
         if gathers:
             result = values[lanes]
         else:
@@ -149,6 +170,8 @@ DECODERS: dict[str, Decoder] = {
     "v_swap_b32": _swap,
     "v_permlane16_swap_b32": partial(_swap_rows, 16),
     "v_permlane32_swap_b32": partial(_swap_rows, 32),
+    "v_permlane16_b32": partial(_select_in_row, 0),
+    "v_permlanex16_b32": partial(_select_in_row, 16),
     "ds_bpermute_b32": _permute,
     "ds_permute_b32": _permute,
     "ds_swizzle_b32": _swizzle,

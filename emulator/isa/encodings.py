@@ -32,7 +32,7 @@ def lanewise(signature: str, function: Function, *, op_sel: bool = False) -> Dec
     """`signature` is as "u32 mask <- u32 u32". An input marked "=" is the destination's old value.
 
     With `op_sel`, 16-bit operands may be either half of a register, and the destination's other
-    half is kept. Without it, that half is cleared.
+    half is kept. Without it, that half is cleared. RDNA always keeps it.
     """
     outputs, inputs = (side.split() for side in signature.split("<-"))
 
@@ -48,11 +48,10 @@ def lanewise(signature: str, function: Function, *, op_sel: bool = False) -> Dec
         fields = [SDWA_FIELDS[modifiers.pop(f"src{i}_sel", "DWORD")] for i in range(len(kinds))]
         field = SDWA_FIELDS[modifiers.pop("dst_sel", "DWORD")]
         unused = modifiers.pop("dst_unused", "UNUSED_PAD")
-        if op_sel:
+        if op_sel or instruction.is_rdna:
             halves = instruction.numbers("op_sel")
-            is_half = [TYPES[kind].bits == 16 for kind in kinds]
-            fields = [half(halves[i]) if is_half[i] else DWORD for i in range(len(kinds))]
-            if TYPES[outputs[0]].bits == 16:
+            fields = [half(halves[i]) if "16" in kind else DWORD for i, kind in enumerate(kinds)]
+            if "16" in outputs[0]:
                 field, unused = half(halves[len(kinds)]), "UNUSED_PRESERVE"
 
         readers = list(map(reader, sources, kinds, fields))
@@ -61,7 +60,7 @@ def lanewise(signature: str, function: Function, *, op_sel: bool = False) -> Dec
         if instruction.encoding == "dpp":
             shuffled, written = dpp(instruction, bits_reader(sources[0], kinds[0]))
             readers[0] = reader(sources[0], kinds[0], bits=shuffled)
-            writers[0] = _only_where(written, writers[0], reader(targets[0], outputs[0]))
+            writers[0] = _only_where(written, writers[0], reader(targets[0], outputs[0], field))
         clamps = instruction.flag("clamp")
         return _step(_clamped(function, outputs[0]) if clamps else function, readers, writers)
 

@@ -16,10 +16,9 @@ def _minifloats(exponent_bits: int, mantissa_bits: int, bias: int) -> np.ndarray
 
 
 FP4 = _minifloats(2, 1, bias=1)
-FP8 = {  # e4m3fnuz and e4m3fn
-    "gfx942": np.where(np.arange(256) == 0x80, np.float32("nan"), _minifloats(4, 3, bias=8)),
-    "gfx950": np.where(np.arange(256) % 128 == 127, np.float32("nan"), _minifloats(4, 3, bias=7)),
-}
+_E4M3FNUZ = np.where(np.arange(256) == 0x80, np.float32("nan"), _minifloats(4, 3, bias=8))
+_E4M3FN = np.where(np.arange(256) % 128 == 127, np.float32("nan"), _minifloats(4, 3, bias=7))
+FP8 = {"gfx942": _E4M3FNUZ, "gfx950": _E4M3FN, "gfx1201": _E4M3FN}
 
 
 def from_fp4(packed: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from ..assembly import Instruction
 from ..wave import LANES, Operation, Wave
 from .operands import Decoder, Reader, Step
-from .transfers import Width, spread
+from .transfers import Width, into_halves, spread
 
 
 def _starts(instruction: Instruction, size: int) -> Reader:
@@ -64,6 +64,7 @@ _WORDS = {f"b{bits}": Width(bits // 8) for bits in (32, 64, 96, 128)}
 _READS = _WORDS | {
     "u8": Width(1), "i8": Width(1, signed=True), "u16": Width(2), "i16": Width(2, signed=True),
 }  # fmt: skip
+_READS |= into_halves(_READS)
 _WRITES = _WORDS | {
     "b8": Width(1), "b8_d16_hi": Width(1, high=True),
     "b16": Width(2), "b16_d16_hi": Width(2, high=True),

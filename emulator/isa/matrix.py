@@ -1,6 +1,6 @@
 """The matrix unit. Products are summed in float64 and rounded once, which hardware does not do.
 
-Of an n x n tile's operand, lane l holds row l % n, and the (l // n)-th run of values along K.
+Of an MFMA's n x n operand, lane l holds row l % n, and the (l // n)-th run of values along K.
 Of the result it holds column l % n, and runs of four rows, dealt in turn to each n lanes.
 """
 
@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from ..assembly import Instruction, Operand, unknown
+from ..faults import UnequalHalves
 from ..wave import LANES, Wave
 from .formats import FP8, from_bf16, from_e8m0, from_fp4
 from .operands import Decoder, Reader, Step, reader
@@ -19,8 +20,8 @@ from .operands import Decoder, Reader, Step, reader
 _F8F6F4 = {0: "fp8", 4: "fp4"}  # by cbsz for A, and by blgp for B
 
 
-def _operand(operand: Operand, kind: str, n: int, arch: str) -> Reader:
-    """A reader of the [n, K] matrix."""
+def _lane_values(operand: Operand, kind: str, arch: str) -> Reader:
+    """Return a reader of the [lanes, values] that an operand's registers hold."""
     decoders: dict[str, Callable[[np.ndarray], np.ndarray]] = {
         "f32": lambda data: data.view(np.float32),
         "f16": lambda data: data.view(np.float16),
@@ -30,10 +31,16 @@ def _operand(operand: Operand, kind: str, n: int, arch: str) -> Reader:
     }
     if not operand.is_vector:
         raise unknown("a matrix that is not in vector registers")
-    decode, pieces = decoders[kind], -(-operand.count // 4)  # each 16 bytes cover K on their own
+    return lambda wave: decoders[kind](wave.lane_bytes(operand))
+
+
+def _operand(operand: Operand, kind: str, n: int, arch: str) -> Reader:
+    """Return a reader of an MFMA's [n, K] matrix."""
+    held = _lane_values(operand, kind, arch)
+    pieces = -(-operand.count // 4)  # each 16 bytes cover K on their own
 
     def read(wave: Wave) -> np.ndarray:
-        values = decode(wave.lane_bytes(operand)).reshape(LANES // n, n, pieces, -1)
+        values = held(wave).reshape(LANES // n, n, pieces, -1)
         return values.transpose(1, 2, 0, 3).reshape(n, -1).astype(np.float64)
 
     return read
@@ -68,6 +75,39 @@ def _mfma(n: int, kind: str, instruction: Instruction) -> Step:
     return step
 
 
+def _wmma_operand(operand: Operand, kind: str, arch: str) -> Reader:
+    """Return a reader of a WMMA's 16 x 16 matrix, of which lanes l and l + 16 hold row l.
+
+    On gfx12 each has half of the row. On gfx11 each must have all of it.
+    """
+    held = _lane_values(operand, kind, arch)
+    if arch.startswith("gfx12"):
+        return lambda wave: np.hstack(held(wave)[:32].reshape(2, 16, 8)).astype(np.float64)
+
+    def read(wave: Wave) -> np.ndarray:
+        words = wave.vgprs[operand.first : operand.first + operand.count]
+        if (words[:, :16] != words[:, 16:32]).any():
+            raise UnequalHalves(f"lanes 16 to 31 of {operand.text} do not repeat lanes 0 to 15")
+        return held(wave)[:16].astype(np.float64)
+
+    return read
+
+
+def _wmma(kind: str, instruction: Instruction) -> Step:
+    """Lanes l and l + 16 get column l: its halves on gfx12, its even and odd rows on gfx11."""
+    (target, a, b, c), arch = instruction.operands, instruction.arch
+    left, right = (_wmma_operand(operand, kind, arch) for operand in (a, b))
+    rows = np.arange(16).reshape(2, 8).T if arch.startswith("gfx12") else np.arange(16)
+    start = None if c.count else reader(c, "f32")
+
+    def step(wave: Wave) -> None:
+        total, floats = (left(wave) @ right(wave).T)[rows].reshape(8, 32), wave.vgprs.view("f4")
+        total += start(wave)[:32] if start else floats[c.first : c.first + 8, :32]
+        floats[target.first : target.first + 8, :32] = total
+
+    return step
+
+
 _DEPTHS = {
     "f32": [4],
     "f16": [16, 32],
@@ -81,4 +121,8 @@ DECODERS: dict[str, Decoder] = {
     for scale in (["", "scale_"] if name == "f8f6f4" else [""])
     for depth in depths
     for n in (16, 32)
+}
+DECODERS |= {
+    f"v_wmma_f32_16x16x16_{name}": partial(_wmma, name.split("_")[0])
+    for name in ("f16", "bf16", "fp8_fp8")
 }

@@ -93,6 +93,7 @@ def reader(operand: Operand, kind: str, field: Field = DWORD, bits: Reader | Non
     if kind == "mask":
         mask = scalar_reader(operand, "u64")
         return lambda wave: to_lanes(mask(wave))
+    field = field if operand.half is None else half(operand.half)
     read_bits, from_bits = bits or bits_reader(operand, kind), TYPES[kind].from_bits
     if field == DWORD and not (operand.negated or operand.absolute):
         return lambda wave: from_bits(read_bits(wave))
@@ -115,7 +116,9 @@ def writer(operand: Operand, kind: str, field: Field = DWORD, unused: str = "UNU
     """Writes the active lanes. `unused` says what becomes of the bits outside `field`."""
     first = operand.first
     if kind == "mask":
-        return lambda wave, lanes: wave.set_scalar(first, 2, to_mask(lanes) & wave.exec)
+        return lambda wave, lanes: wave.set_scalar(first, operand.count, to_mask(lanes) & wave.exec)
+    if operand.half is not None:
+        field, unused = half(operand.half), "UNUSED_PRESERVE"
     to_bits, (low, width) = TYPES[kind].to_bits, field
     if TYPES[kind].bits == 64:
         return lambda wave, values: wave.set_vector(

@@ -81,8 +81,8 @@ def _save_exec(function: Function, instruction: Instruction) -> Step:
 
     def step(wave: Wave) -> None:
         mask = function(source(wave), wave.exec)
-        wave.set_scalar(target.first, 2, wave.exec)
-        wave.set_scalar(EXEC, 2, mask)
+        wave.set_scalar(target.first, target.count, wave.exec)
+        wave.set_scalar(EXEC, target.count, mask)
         wave.scc = wave.exec != 0
 
     return step
@@ -124,6 +124,7 @@ def _of_width(bits: int) -> dict[str, Decoder]:
     u, i, b, nonzero = f"u{bits}", f"i{bits}", f"b{bits}", _nonzero(bits)
     return {
         **{f"s_{name}_{b}": _arithmetic(f"{u} {u}", f, nonzero) for name, f in _LOGIC.items()},
+        **{f"s_{name}_saveexec_{b}": partial(_save_exec, f) for name, f in _LOGIC.items()},
         f"s_mov_{b}": _arithmetic(u, int),
         f"s_not_{b}": _arithmetic(u, operator.invert, nonzero),
         f"s_brev_{b}": _arithmetic(u, lambda a: int(f"{a:0{bits}b}"[::-1], 2)),
@@ -156,19 +157,22 @@ DECODERS: dict[str, Decoder] = {
     "s_sub_i32": _arithmetic("i32 i32", operator.sub, _overflows),
     "s_subb_u32": _arithmetic("u32 u32 scc", lambda a, b, borrow: a - b - borrow, _carries),
     "s_mul_i32": _arithmetic("i32 i32", operator.mul),
+    "s_add_nc_u64": _arithmetic("u64 u64", operator.add),
+    "s_sub_nc_u64": _arithmetic("u64 u64", operator.sub),
+    "s_mul_u64": _arithmetic("u64 u64", operator.mul),
     "s_mulk_i32": _arithmetic("=i32 k", operator.mul),
     "s_abs_i32": _arithmetic("i32", abs, _nonzero(32)),
     "s_sext_i32_i8": _arithmetic("u32", lambda a: _signed(a, 8)),
     "s_sext_i32_i16": _arithmetic("u32", lambda a: _signed(a, 16)),
     "s_pack_ll_b32_b16": _arithmetic("u32 u32", lambda a, b: a & 0xFFFF | b << 16),
     "s_pack_lh_b32_b16": _arithmetic("u32 u32", lambda a, b: a & 0xFFFF | b & ~0xFFFF),
+    "s_pack_hl_b32_b16": _arithmetic("u32 u32", lambda a, b: a >> 16 | b << 16),
     "s_pack_hh_b32_b16": _arithmetic("u32 u32", lambda a, b: a >> 16 | b & ~0xFFFF),
     **{
         f"s_lshl{n}_add_u32": _arithmetic("u32 u32", lambda a, b, n=n: (a << n) + b, _carries)
         for n in range(1, 5)
     },
-    **{f"s_{name}_saveexec_b64": partial(_save_exec, f) for name, f in _LOGIC.items()},
-    **{f"s_load_dword{width}": _load for width in ("", "x2", "x4", "x8", "x16")},
+    **{f"s_load_dword{width}": _load for width in ("", "x2", "x3", "x4", "x8", "x16")},
 }
 for _kind in "i32", "u32":
     _both = f"{_kind} {_kind}"

@@ -14,6 +14,16 @@ from .operands import TYPES, Decoder, Step, half, reader, writer
 
 Lanes = np.ndarray
 _BELOW = (1 << LANE.astype(np.uint64)) - 1  # for each lane, a mask of the lanes below it
+UNARY_FLOATS: dict[str, Function] = {
+    "rcp": np.reciprocal, "sqrt": np.sqrt, "rsq": lambda a: a.astype(np.float64) ** -0.5,
+    "exp": lambda a: np.exp2(a, dtype=np.float64),
+    "log": lambda a: np.log2(a, dtype=np.float64),
+    "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "rndne": np.rint,
+}  # fmt: skip
+_ORDERED = {name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")}
+FLOAT_RELATIONS = _ORDERED | {"lg": lambda a, b: (a < b) | (a > b)}
+FLOAT_RELATIONS |= {f"n{name}": lambda a, b, f=f: ~f(a, b) for name, f in FLOAT_RELATIONS.items()}
+FLOAT_RELATIONS |= {"o": lambda a, b: (a == a) & (b == b), "u": lambda a, b: (a != a) | (b != b)}
 
 
 def _same(kind: str, inputs: int, function: Function, *, op_sel: bool = False) -> Decoder:
@@ -21,7 +31,7 @@ def _same(kind: str, inputs: int, function: Function, *, op_sel: bool = False) -
     return lanewise(f"{kind} <- {' '.join([kind] * inputs)}", function, op_sel=op_sel)
 
 
-def _fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+def fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
     return a.astype(np.float64) * b + c
 
 
@@ -120,7 +130,7 @@ def _mixed_fma(result_half: int | None, instruction: Instruction) -> Step:
         write = writer(target, "f32")
     else:
         write = writer(target, "f16", half(result_half), "UNUSED_PRESERVE")
-    return lambda wave: write(wave, _fma(*(read(wave) for read in readers)))
+    return lambda wave: write(wave, fma(*(read(wave) for read in readers)))
 
 
 def _move_pair(instruction: Instruction) -> Step:
@@ -134,17 +144,25 @@ def _move_pair(instruction: Instruction) -> Step:
     return step
 
 
+def _logic(bits: int) -> dict[str, Decoder]:
+    u = f"u{bits}"
+    return {
+        f"v_cndmask_b{bits}": lanewise(f"{u} <- {u} {u} mask", lambda a, b, on: np.where(on, b, a)),
+        f"v_not_b{bits}": _same(u, 1, np.invert),
+        f"v_and_b{bits}": _same(u, 2, np.bitwise_and),
+        f"v_or_b{bits}": _same(u, 2, np.bitwise_or),
+        f"v_xor_b{bits}": _same(u, 2, np.bitwise_xor),
+    }
+
+
 def _moves_and_logic() -> dict[str, Decoder]:
     return {
-        "v_mov_b32": _same("u32", 1, np.asarray),
-        "v_mov_b64": _same("u64", 1, np.asarray),
+        **{f"v_mov_b{n}": _same(f"u{n}", 1, np.asarray) for n in (16, 32, 64)},
         "v_pk_mov_b32": _move_pair,
         **{f"v_accvgpr_{way}_b32": _same("u32", 1, np.asarray) for way in ("read", "write", "mov")},
-        "v_cndmask_b32": lanewise("u32 <- u32 u32 mask", lambda a, b, mask: np.where(mask, b, a)),
-        "v_not_b32": _same("u32", 1, np.invert),
-        "v_and_b32": _same("u32", 2, np.bitwise_and),
-        "v_or_b32": _same("u32", 2, np.bitwise_or),
-        "v_xor_b32": _same("u32", 2, np.bitwise_xor),
+        **_logic(16),
+        **_logic(32),
+        "v_xor3_b32": _same("u32", 3, lambda a, b, c: a ^ b ^ c),
         "v_xnor_b32": _same("u32", 2, lambda a, b: ~(a ^ b)),
         "v_or3_b32": _same("u32", 3, lambda a, b, c: a | b | c),
         "v_and_or_b32": _same("u32", 3, lambda a, b, c: a & b | c),
@@ -199,7 +217,7 @@ def _integers() -> dict[str, Decoder]:
             f"v_mul_hi_{s}32_{s}24": lanewise(f"{s}32 <- {s}24 {s}24", lambda a, b: a * b >> 32),
             f"v_mad_{s}32_{s}24": lanewise(f"{s}32 <- {s}24 {s}24 {s}32", _mad),
             f"v_mad_{s}64_{s}32": lanewise(f"{s}64 mask <- {s}32 {s}32 {s}64", _mad_64),
-            f"v_mad_{s}32_{s}16": lanewise(f"{s}32 <- {s}16 {s}16 {s}32", _fma, op_sel=True),
+            f"v_mad_{s}32_{s}16": lanewise(f"{s}32 <- {s}16 {s}16 {s}32", fma, op_sel=True),
             f"v_mad_{s}16": _same(f"{s}16", 3, _mad, op_sel=True),
             f"v_pk_mad_{s}16": packed(f"{s}16", _mad),
         }
@@ -207,19 +225,13 @@ def _integers() -> dict[str, Decoder]:
 
 
 def _floats() -> dict[str, Decoder]:
-    unary: dict[str, Function] = {
-        "rcp": np.reciprocal, "sqrt": np.sqrt, "rsq": lambda a: a.astype(np.float64) ** -0.5,
-        "exp": lambda a: np.exp2(a, dtype=np.float64),
-        "log": lambda a: np.log2(a, dtype=np.float64),
-        "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "rndne": np.rint,
-    }  # fmt: skip
     table: dict[str, Decoder] = {
         "v_rcp_iflag_f32": _same("f32", 1, np.reciprocal),
-        "v_fma_f32": _same("f32", 3, _fma),
-        "v_fmaak_f32": _same("f32", 3, _fma),
-        "v_fmamk_f32": _same("f32", 3, _fma),
-        "v_fmac_f32": lanewise("f32 <- f32 f32 =f32", _fma),
-        "v_fma_f16": _same("f16", 3, _fma, op_sel=True),
+        "v_fma_f32": _same("f32", 3, fma),
+        "v_fmaak_f32": _same("f32", 3, fma),
+        "v_fmamk_f32": _same("f32", 3, fma),
+        "v_fmac_f32": lanewise("f32 <- f32 f32 =f32", fma),
+        "v_fma_f16": _same("f16", 3, fma, op_sel=True),
         "v_fma_mix_f32": partial(_mixed_fma, None),
         "v_fma_mixlo_f16": partial(_mixed_fma, 0),
         "v_fma_mixhi_f16": partial(_mixed_fma, 1),
@@ -230,14 +242,14 @@ def _floats() -> dict[str, Decoder]:
         "v_minimum3_f32": _same("f32", 3, lambda a, b, c: np.minimum(np.minimum(a, b), c)),
         # The division sequence rounds correctly, so its last step gives the quotient outright.
         "v_div_scale_f32": lanewise("f32 mask <- f32 f32 f32", lambda a, *_: (a, LANE < 0)),
-        "v_div_fmas_f32": _same("f32", 3, _fma),
+        "v_div_fmas_f32": _same("f32", 3, fma),
         "v_div_fixup_f32": _same("f32", 3, lambda _, divisor, dividend: dividend / divisor),
     }
     for kind in "f16", "f32":
-        table |= {f"v_{name}_{kind}": _same(kind, 1, f) for name, f in unary.items()}
+        table |= {f"v_{name}_{kind}": _same(kind, 1, f) for name, f in UNARY_FLOATS.items()}
         table[f"v_mul_{kind}"] = _same(kind, 2, np.multiply)
         table[f"v_pk_mul_{kind}"] = packed(kind, np.multiply)
-        table[f"v_pk_fma_{kind}"] = packed(kind, _fma)
+        table[f"v_pk_fma_{kind}"] = packed(kind, fma)
         table[f"v_cmp_class_{kind}"] = lanewise(f"mask <- {kind} u32", _is_of_class)
     return table | {"v_pk_add_f32": packed("f32", np.add)}
 
@@ -251,6 +263,8 @@ def _of_every_type() -> dict[str, Decoder]:
         "min3": lambda a, b, c: np.fmin(np.fmin(a, b), c),
         "max3": lambda a, b, c: np.fmax(np.fmax(a, b), c),
         "med3": _median,
+        "maxmin": lambda a, b, c: np.fmin(np.fmax(a, b), c),
+        "minmax": lambda a, b, c: np.fmax(np.fmin(a, b), c),
     }
     table: dict[str, Decoder] = {}
     for kind in "u16", "i16", "f16", "u32", "i32", "f32":
@@ -265,14 +279,11 @@ def _of_every_type() -> dict[str, Decoder]:
 
 
 def _comparisons() -> dict[str, Decoder]:
-    ordered = {name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")}
-    floats = ordered | {"lg": lambda a, b: (a < b) | (a > b)}
-    floats |= {f"n{name}": lambda a, b, f=f: ~f(a, b) for name, f in floats.items()}
-    floats |= {"o": lambda a, b: (a == a) & (b == b), "u": lambda a, b: (a != a) | (b != b)}
+    integers = _ORDERED | {"ne": operator.ne}
     return {
         f"v_cmp_{name}_{kind}": lanewise(f"mask <- {kind} {kind}", holds)
         for kind in ("u16", "i16", "f16", "u32", "i32", "f32", "u64", "i64")
-        for name, holds in (floats if kind[0] == "f" else ordered | {"ne": operator.ne}).items()
+        for name, holds in (FLOAT_RELATIONS if kind[0] == "f" else integers).items()
     }
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..assembly import M0, Instruction, Operand, unknown
 from ..faults import OutOfBounds
-from ..wave import LANE, Operation, Wave
-from .control import ignore_cache_policy
+from ..wave import LANE, Operation, Queue, Wave
+from .control import ignore_cache_policy, refuse_stores_in_flight
 from .operands import Decoder, Step, reader, scalar_reader
-from .transfers import Width, spread
+from .transfers import Width, into_halves, spread
 
 Addresses = Callable[[Wave], tuple[np.ndarray, np.ndarray]]  # which lanes access memory, and where
 
@@ -88,11 +88,12 @@ def _split_data(instruction: Instruction, operands: list[Operand]) -> tuple[Oper
 
 def _store(width: Width, instruction: Instruction) -> Step:
     source, addresses = _split_data(instruction, instruction.operands)
+    queue: Queue = "store" if instruction.is_rdna else "vector"
 
     def step(wave: Wave) -> None:
         lanes, where = addresses(wave)
         wave.group.memory.store(where, width.take(wave, source)[lanes])
-        wave.issue("vector", Operation(is_store=len(where) > 0))
+        wave.issue(queue, Operation(is_store=len(where) > 0))
 
     return step
 
@@ -101,9 +102,12 @@ def _atomic(dtype: type[np.number], combine: np.ufunc, instruction: Instruction)
     returns, operands = instruction.flag("sc0"), instruction.operands
     names_result = returns and instruction.opcode.startswith("global")
     source, addresses = _split_data(instruction, operands[1:] if names_result else operands)
+    queue: Queue = "store" if instruction.is_rdna and not returns else "vector"
 
     def step(wave: Wave) -> None:
         (lanes, where), memory = addresses(wave), wave.group.memory
+        if instruction.is_rdna and len(where):  # with one L2, a release is only a wait
+            refuse_stores_in_flight(wave.group.waves)
         values, old = (
             wave.lane_bytes(source)[lanes].view(dtype),
             np.empty((len(where), 4), np.uint8),
@@ -113,7 +117,7 @@ def _atomic(dtype: type[np.number], combine: np.ufunc, instruction: Instruction)
             memory.store(
                 where[i : i + 1], combine(old[i].view(dtype), values[i]).view(np.uint8)[None]
             )
-        wave.issue("vector", Operation(operands[0].registers if returns else 0))
+        wave.issue(queue, Operation(operands[0].registers if returns else 0))
         if returns:
             Width(4).fill(wave, operands[0], spread(old, lanes))
 
@@ -125,6 +129,7 @@ _LOADS = _WORDS | {
     "ubyte": Width(1), "sbyte": Width(1, signed=True),
     "ushort": Width(2), "sshort": Width(2, signed=True),
 }  # fmt: skip
+_LOADS |= into_halves(_LOADS | {"short": Width(2)})
 _STORES = _WORDS | {
     "byte": Width(1), "byte_d16_hi": Width(1, high=True),
     "short": Width(2), "short_d16_hi": Width(2, high=True),
