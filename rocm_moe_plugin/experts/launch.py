@@ -221,6 +221,8 @@ def _sixteen_bit_tile(device: Device, block_m: int, k: int) -> Launch:
     if not device.is_gpu:  # the interpreter's time goes by steps, not by their size
         return Launch(min(block_m, 64), 128, block_k=256)
     stages = 2 if device.is_amd else 4 if device.facts.has_large_shared_memory else 3
+    if device.is_rdna and block_m == 128:  # a Radeon's caches hold few experts: read each once
+        return Launch(128, 128, warps=16, block_k=64)
     if device.is_amd and not device.is_cdna:  # RDNA 3 holds each operand twice
         return Launch(min(block_m, 64), 64, weight_left=block_m == 16, block_k=64)
     if block_m <= 32:

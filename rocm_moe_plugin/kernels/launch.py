@@ -66,6 +66,9 @@ def four_bit_launch(device: Device, block_m: int, k: int) -> Launch:
         )
     if not device.is_amd:  # the interpreter's time depends on the number of steps, not their size
         return Launch(block_m, 128, weight_left=True, block_k=256)
+    if device.is_rdna:  # a wave takes 16 x 16, or twice that where operands are held only once
+        most = 8 if device.has_fp8_matmul(device.fp8) else 16
+        return Launch(block_m, 64, warps=min(block_m // 4, most), weight_left=True)
     if not device.is_cdna:
         return Launch(16, 64, weight_left=True)
     if block_m == 16:  # a step of 256 reads whole 128-byte cache lines

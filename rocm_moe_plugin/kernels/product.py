@@ -37,6 +37,8 @@ def tile_constants(gpu: Device, launch: Launch, kind: WeightKind, *, aligned: bo
     is_mx = loop == "mxfp4" or (loop == "mxfp8" and gpu.has_fp8_matmul(kind.dtype))
     if is_mx and gpu.arch == "gfx950" and not triton_interprets():
         decode = "scaled"
+    if gpu.is_rdna and kind.spec.is_packed and not triton_interprets():
+        decode = "fp16"
     return Tile(
         FORMAT=loop,
         BITS=kind.spec.bits,

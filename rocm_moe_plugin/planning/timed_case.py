@@ -112,5 +112,4 @@ def cache_bytes(where: torch.device) -> int:
         return 0
     if not torch.version.hip:
         return torch.cuda.get_device_properties(where).L2_cache_size
-    is_radeon = device.describe(where).arch.startswith(("gfx10", "gfx11", "gfx120"))
-    return (128 if is_radeon else 256) << 20
+    return device.describe(where).facts.cache_mib << 20

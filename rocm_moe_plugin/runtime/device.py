@@ -22,6 +22,7 @@ class Arch:
     has_fp8_matmul: bool = True  # if not, our kernels widen FP8 to fp16
     has_aiter: bool = False  # on any other, aiter's compiled kernels crash the process
     shared_memory_kib: int = 64  # the LDS that a program can count on
+    cache_mib: int = 256  # at least any model's last-level cache, which torch omits on AMD
     xcd_sizes: tuple[int, ...] = ()  # CUs in an XCD (chiplet), in the models that exist
     kpack: int = 2  # Triton's option that feeds each MFMA lane 16 bytes
 
@@ -42,8 +43,12 @@ ARCHS = {
     "gfx94": replace(_CDNA, fp8=E4M3FNUZ),
     "gfx942": replace(_CDNA, fp8=E4M3FNUZ, has_aiter=True, xcd_sizes=(38, 20)),
     "gfx950": replace(_CDNA, has_aiter=True, shared_memory_kib=160, xcd_sizes=(32,), kpack=1),
-    "gfx117": Arch(),
+    "gfx10": Arch(has_fp8_matmul=False, cache_mib=128),
+    "gfx11": Arch(has_fp8_matmul=False, cache_mib=96),
+    "gfx115": Arch(has_fp8_matmul=False, cache_mib=32),
+    "gfx117": Arch(cache_mib=128),
     "gfx12": Arch(),
+    "gfx120": Arch(cache_mib=64),
     "gfx125": Arch(shared_memory_kib=320),
     "gfx1250-strict": Arch(shared_memory_kib=320, has_fp8_matmul=False),
     "sm_7": Arch(has_fp8_matmul=False),
@@ -75,6 +80,11 @@ class Device:
     @property
     def is_cdna(self) -> bool:
         return self.facts.has_mfma
+
+    @property
+    def is_rdna(self) -> bool:
+        """Whether it is a Radeon's architecture. gfx125 has waves of 32 too, but is not one."""
+        return self.arch.startswith(("gfx10", "gfx11", "gfx120"))
 
     @property
     def is_nvidia(self) -> bool:

@@ -5,7 +5,8 @@ are decoded two at a time, in the halves of a 32-bit word, in the registers that
 unit. `DECODE` says what the GPU offers for that:
 
     "bf16"    multiplication of bf16 pairs (NVIDIA)
-    "fp32"    no bf16 arithmetic: values are scaled in fp32 and cut to bf16 (AMD, the interpreter)
+    "fp16"    `fp16_pairs`; what is to be bf16 is then scaled as with "fp32" (RDNA)
+    "fp32"    no bf16 arithmetic: values are scaled in fp32 and cut to bf16 (CDNA, the interpreter)
     "scaled"  an instruction that converts and scales MXFP4, by `tl.dot_scaled` (gfx950)
 
 bf16 holds any e2m1 value times any scale exactly. An INT4 value times its scale is rounded to the
@@ -18,6 +19,7 @@ import triton.language as tl
 from ..fp8 import dot_16_bit, narrow, widen
 from ..operands import Matrix, Rows
 from ..tiles import load_indices
+from .fp16_pairs import fp4_pairs, int4_pairs
 
 # With "bf16" decoding, weights come out 2^HEADROOM too small, so that their scales have
 # room for the power of two that subnormal values lack. The accumulator makes up for it.
@@ -62,7 +64,11 @@ def _unpack(word: tl.tensor, FORMAT: tl.constexpr, HALF: tl.constexpr) -> tl.ten
     """Return [n, words, 2, 2, 2] of HALF, in which [..., a, b, c] is a word's value 2a + b + 4c."""
     even = tl.join(_pair(word, 0, FORMAT, HALF), _pair(word, 2, FORMAT, HALF))
     odd = tl.join(_pair(word, 1, FORMAT, HALF), _pair(word, 3, FORMAT, HALF))
-    pairs = tl.join(even, odd)
+    return _halves(tl.join(even, odd), HALF)
+
+
+@triton.jit
+def _halves(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     return _as_half(tl.join(pairs, pairs >> 16), HALF)
 
 
@@ -95,6 +101,17 @@ def _multiply(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
 @triton.jit
 def _cut_to_bf16(values: tl.tensor) -> tl.tensor:
     return _as_half(values.to(tl.int32, bitcast=True) >> 16, tl.bfloat16)
+
+
+@triton.jit
+def _decode_int4_in_pairs(word: tl.tensor, scale: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """Return the values that `_decode_int4` does, for a scale of the activations' type."""
+    if scale.dtype == tl.float16:
+        return _halves(int4_pairs(word, zero, scale), tl.float16)
+    else:  # 2^16 + 1 times a bf16 scale is exact, so scaling and rounding take two fmas in all
+        steps = _halves(int4_pairs(word, zero, None), tl.float16).to(tl.float32)
+        scales = _for_each_value(scale, scale).to(tl.float32)
+        return _cut_to_bf16(tl.fma(steps, scales * -65536.0, tl.fma(steps, scales * 65537.0, 0.0)))
 
 
 @triton.jit
@@ -156,7 +173,10 @@ def _decode_fp4(
             factor = _as_half(tl.maximum(scale.to(tl.int32) << 7, 0x40), tl.bfloat16)  # 2^-127
         return _multiply(values, factor)
     else:
-        values = _unpack(word, FORMAT, tl.float16)
+        if DECODE == "fp16":
+            values = _halves(fp4_pairs(word), tl.float16)
+        else:
+            values = _unpack(word, FORMAT, tl.float16)
         if FORMAT == "nvfp4":
             factor = widen(scale, "float8_e4m3fn").to(tl.float32) * 2.0**14
         elif SMALL_SCALES:
@@ -221,6 +241,7 @@ def four_bit_tile(
     DTYPE: tl.constexpr = x.ptr.dtype.element_ty
     BOTH_BF16: tl.constexpr = DTYPE == tl.bfloat16 and w.scale_ptr.dtype.element_ty == tl.bfloat16
     DECODING: tl.constexpr = "fp32" if T.FORMAT == "int4" and not BOTH_BF16 else T.DECODE
+    IN_PAIRS: tl.constexpr = T.DECODE == "fp16" and w.scale_ptr.dtype.element_ty == DTYPE
     PACKED: tl.constexpr = 2 if T.DECODE == "scaled" else 8  # values to an element of w
     WORDS: tl.constexpr = T.BLOCK_K // PACKED
     BY_LANE: tl.constexpr = T.CDNA and T.DECODE != "scaled"
@@ -249,6 +270,8 @@ def four_bit_tile(
         b_ptrs = w_ptr + step * WORDS + w_offsets
         b = tl.load(b_ptrs, live & (word < words), 0, cache_modifier=CACHING)
         scale_ptrs = scale_ptr + step * (T.BLOCK_K // T.GROUP) * w.scale_stride_k + scale_offsets
+        if T.DECODE == "fp16":  # each lane loads its own, or they would be dealt out through LDS
+            scale_ptrs = tl.max_contiguous(scale_ptrs, (1, 1))
         scale = tl.load(scale_ptrs, live & (group < left // T.GROUP), 0)
         zero = None
         if w.zeros is not None:
@@ -259,7 +282,9 @@ def four_bit_tile(
         if T.DECODE != "scaled":
             b = _as_words(b, T.BLOCK_N, WORDS, BY_LANE)
             scale = _as_words(scale, T.BLOCK_N, WORDS, BY_LANE)
-            if T.FORMAT == "int4":
+            if T.FORMAT == "int4" and IN_PAIRS:
+                b = _decode_int4_in_pairs(b, scale, zero)
+            elif T.FORMAT == "int4":
                 b = _decode_int4(b, scale, zero, DTYPE, DECODING)
             else:
                 b = _decode_fp4(b, scale, T.FORMAT, T.SMALL_SCALES, T.DECODE)
