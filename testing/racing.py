@@ -23,15 +23,16 @@ def set_speeds(monkeypatch, speeds, slowdown=lambda: 1.0):
         us = (speed or speeds.get(backend, lambda tokens: 1e6))(call.tokens)
         return us if isinstance(us, list) else [us] * 10
 
-    def paper_timer(contenders):
+    def paper_timer(contenders, brief=False):
         return [samples(calls[0]) for calls in contenders]
 
-    def host_us(contenders):
+    def host_us(contenders, gpu_us=0.0):
         return [speeds.get((calls[0].plan.backend, "host"), 0.0) for calls in contenders]
 
     folder = tempfile.TemporaryDirectory()
     paper_timer.keeps_alive, paper_timer.slowdown = folder, slowdown
     paper_timer.in_turns, paper_timer.forget = lambda pair, _: paper_timer(pair), lambda: None
+    paper_timer.round_us = lambda pair: 0.0
     monkeypatch.setenv("ROCM_MOE_CACHE", folder.name)
     monkeypatch.setattr(timer, "can_time", lambda where: True)
     monkeypatch.setattr(timer, "cold_timer", lambda where: paper_timer)

@@ -20,6 +20,10 @@ from ..planning.timed_case import Calls, cache_bytes
 Timer = Callable[[Sequence[Calls]], list[list[float]]]  # gives each contender's samples
 SAMPLES = 5
 HOST_CALLS = 8  # of each contender, between two waits for the GPU
+HOST_US = 50_000  # of the GPU's time, that the calls which time the host may take
+MIN_HOST_CALLS = 3
+ROUND_US = 10_000  # a replay of each contender. One call that outlasts this takes fewer samples
+LONG_SAMPLES = 3  # in each of such a call's two turns
 FEW_CALLS = 16  # the GPU may replay fewer than this faster than the host can launch them
 HEAD_START_US = 4000  # of evictions, which keep the GPU busy while the host queues every replay
 PROBE_US = 8000  # a long run takes several of a shared GPU's time slices
@@ -54,15 +58,17 @@ def wall_timer(contenders: Sequence[Calls]) -> list[list[float]]:
     return [[sample(calls), sample(calls)] for calls in contenders]
 
 
-def host_us(contenders: Sequence[Calls]) -> list[float]:
+def host_us(contenders: Sequence[Calls], gpu_us: float = 0.0) -> list[float]:
     """Return the host's median time to launch a call of each contender, with no wait for the GPU.
 
     Contenders alternate call by call, since a shared host's speed can halve within a second.
+    `gpu_us` is the GPU's time for a call of each, if it is known: long calls are made fewer times.
     """
     samples: list[list[float]] = [[] for _ in contenders]
-    for _ in range(SAMPLES):
+    count = min(max(int(HOST_US / max(gpu_us, 1)), MIN_HOST_CALLS), SAMPLES * HOST_CALLS)
+    for left in range(count, 0, -HOST_CALLS):
         torch.cuda.synchronize()  # a full queue would make the host wait
-        for turn in islice(cycle(zip(*contenders, strict=True)), HOST_CALLS):
+        for turn in islice(cycle(zip(*contenders, strict=True)), min(left, HOST_CALLS)):
             for own, call in zip(samples, turn, strict=True):
                 start = time.perf_counter()
                 call()
@@ -76,19 +82,31 @@ class GraphTimer:
         # Each graph takes over the last one's memory, which must outlive it to be shared.
         self._last: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, contenders: Sequence[Calls], head_start: int = 0) -> list[list[float]]:
-        """Return samples of microseconds per call. Contenders alternate, to cancel clock drift."""
+    def __call__(
+        self, contenders: Sequence[Calls], head_start: int = 0, brief: bool = False
+    ) -> list[list[float]]:
+        """Return samples of microseconds per call. Contenders alternate, to cancel clock drift.
+
+        `brief` halves the replays, for calls that outlast `ROUND_US`.
+        """
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             graphs = [self._capture(calls) for calls in contenders]
-            turns = graphs * (SAMPLES if len(graphs) == 1 else 2 * SAMPLES)
+            turns = graphs * (SAMPLES if len(graphs) == 1 or brief else 2 * SAMPLES)
             if head_start and len(contenders[0]) < FEW_CALLS:
                 self._capture([self._evict] * head_start).replay()  # `_last` keeps it alive
-            us = _replay(graphs * 2, turns, between=self._evict)
+            us = _replay(graphs if brief else graphs * 2, turns, between=self._evict)
         return [
             [sample / len(calls) for sample in us[index :: len(graphs)]]
             for index, calls in enumerate(contenders)
         ]
+
+    def round_us(self, contenders: Sequence[Calls]) -> float:
+        """Return roughly how long one replay of every contender takes, from a single sample."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            graphs = [self._capture(calls) for calls in contenders]
+            return sum(_replay([], graphs, between=lambda: None))
 
     def in_turns(
         self, contenders: Sequence[Calls], release: Callable[[], None]
@@ -104,7 +122,11 @@ class GraphTimer:
             torch.cuda.empty_cache()
             with torch.cuda.stream(self._stream):
                 graph = self._capture(calls, frugal=True)
-                us = _replay([graph] * 2, [graph] * SAMPLES, between=lambda: None)
+                us = _replay([], [graph], between=lambda: None)
+                if us[0] > ROUND_US:  # which dwarfs what a first replay costs
+                    us += _replay([], [graph] * (LONG_SAMPLES - 1), between=lambda: None)
+                else:
+                    us = _replay([graph] * 2, [graph] * SAMPLES, between=lambda: None)
             own += (sample / len(calls) for sample in us)
             del graph
         self.forget()
@@ -178,9 +200,12 @@ class ColdTimer:
         self._held, self._evict = held, lambda: held[0].max()
         self._timer = GraphTimer(self._evict)
 
-    def __call__(self, contenders: Sequence[Calls]) -> list[list[float]]:
+    def __call__(self, contenders: Sequence[Calls], brief: bool = False) -> list[list[float]]:
         with self._with_buffer():
-            return self._timer(contenders, self._evictions(HEAD_START_US))
+            return self._timer(contenders, self._evictions(HEAD_START_US), brief)
+
+    def round_us(self, contenders: Sequence[Calls]) -> float:
+        return self._timer.round_us(contenders)
 
     def in_turns(
         self, contenders: Sequence[Calls], release: Callable[[], None]

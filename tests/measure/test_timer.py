@@ -1,7 +1,5 @@
 """The timer's arithmetic, on a paper GPU."""
 
-import sys
-from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,53 +7,12 @@ import pytest
 
 from rocm_moe_plugin.measure.timer import ColdTimer, GraphTimer, host_us
 from rocm_moe_plugin.measure.verdict import BUSY_SLOWDOWN
+from testing.paper_gpu import install_paper_gpu
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """`gpu.takes(us)` is how long that much work lasts, if it starts now."""
-    gpu = SimpleNamespace(us=0.0, capturing=None, replays=[], takes=lambda us: us)
-
-    def launch(us):
-        if gpu.capturing is None:
-            gpu.us += 1e6  # compiling, say
-        else:
-            gpu.capturing.append(us)
-
-    class Graph(list):
-        def capture_begin(self, pool, capture_error_mode):
-            gpu.capturing = self
-
-        def capture_end(self):
-            gpu.capturing = None
-
-        def pool(self):
-            return 0
-
-        def replay(self):
-            gpu.us += gpu.takes(sum(self))
-            gpu.replays.append(self[0])
-
-    class Event:
-        def __init__(self, enable_timing):
-            assert enable_timing
-
-        def record(self):
-            self.us = gpu.us
-
-        def elapsed_time(self, end):
-            return (end.us - self.us) / 1000
-
-    cuda = SimpleNamespace(
-        CUDAGraph=Graph,
-        Event=Event,
-        Stream=lambda: SimpleNamespace(synchronize=lambda: None),
-        stream=nullcontext,
-        synchronize=lambda: None,
-    )
-    monkeypatch.setattr("rocm_moe_plugin.measure.timer.torch", SimpleNamespace(cuda=cuda))
-    gpu.launch = launch
-    return gpu
+    return install_paper_gpu(monkeypatch, eager_us=lambda us: 1e6)  # compiling, say
 
 
 def test_contenders_take_turns_and_each_gets_its_own_time_a_call(gpu):
@@ -104,11 +61,8 @@ def test_only_a_lasting_load_slows_long_runs_more_than_single_calls(gpu, load, b
 
 
 @pytest.mark.parametrize("eviction_us", [20, 90, 800], ids=["H200", "MI300X", "Strix Halo"])
-def test_a_look_for_other_processes_is_sized_by_time(gpu, monkeypatch, eviction_us):
-    buffer = SimpleNamespace(max=partial(gpu.launch, eviction_us))
-    monkeypatch.setattr("rocm_moe_plugin.measure.timer.cache_bytes", lambda where: 0)
-    torch = sys.modules[ColdTimer.__module__].torch
-    torch.empty, torch.int32, torch.cuda.empty_cache = lambda *_, **__: buffer, None, lambda: None
+def test_a_look_for_other_processes_is_sized_by_time(gpu, eviction_us):
+    gpu.eviction_us = eviction_us
     cold = ColdTimer(None)
     cold.slowdown()
     before = gpu.us

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -179,28 +180,32 @@ class Heats:
         with self._spending(timing=False):
             referee.require_agreement(entrant, race.plan_on(backend), tokens, form)
         with self._spending(timing=True), referee.running(entrant, backend):
-            count = min(MAX_CALLS, max(2, TOKENS_PER_REPLAY // tokens)) if side_by_side else 1
-            pair = self._calls(entrant, backend, form, tokens, count)
-            for call in (*pair[0], *pair[1]) if side_by_side else ():
-                call()  # no layer may set itself up inside a graph
+            calls = functools.partial(self._calls, entrant, backend, form, tokens)
+            round_us = self._timer.round_us(calls(1)) if side_by_side else math.inf
+            pair = calls(_replay_length(tokens, round_us))
+            for call in (*pair[0][1:], *pair[1][1:]):
+                call()  # no layer may set itself up inside a graph; the timer calls the first
             for _ in range(2):
                 samples = (
-                    self._timer(pair)
+                    self._timer(pair, round_us > timer.ROUND_US)
                     if side_by_side
                     else self._timer.in_turns(pair, referee.release)
                 )
                 if not any(is_disturbed(each, len(pair[0])) for each in samples):
                     self._disturbed = 0
                     del pair
-                    return list(map(Timing, samples, self._host_us(entrant, backend, form, tokens)))
+                    host = self._host_us(entrant, backend, form, tokens, sum(map(median, samples)))
+                    return list(map(Timing, samples, host))
         raise _DisturbedError
 
-    def _host_us(self, entrant: Entrant, backend: str, form: int, tokens: int) -> list[float]:
+    def _host_us(
+        self, entrant: Entrant, backend: str, form: int, tokens: int, gpu_us: float
+    ) -> list[float]:
         """Return both sides' host times, on a smaller batch if the two cannot alternate."""
         self._referee.make_room(entrant.race, tokens)
         while tokens > 1 and not entrant.race.fits_side_by_side(tokens):
             tokens //= 2
-        return timer.host_us(self._calls(entrant, backend, form, tokens, 1, on_host=True))
+        return timer.host_us(self._calls(entrant, backend, form, tokens, 1, on_host=True), gpu_us)
 
     def _calls(
         self,
@@ -244,6 +249,12 @@ class Heats:
                 self._longest = max(self._longest, elapsed)
             else:
                 self._cost.compiling_seconds += elapsed
+
+
+def _replay_length(tokens: int, round_us: float) -> int:
+    """Return the calls in a replay, given how long one of each side takes. GPUs differ widely."""
+    most = min(MAX_CALLS, max(2, TOKENS_PER_REPLAY // tokens))
+    return min(most, max(1, int(timer.ROUND_US / max(round_us, 1))))
 
 
 def _timed_step(tokens: int, backend: str, ours: Timing, theirs: Timing) -> TimedStep:

@@ -178,7 +178,7 @@ def test_the_baseline_is_timed_with_no_wrapper(rocm, monkeypatch):
 
     wrapped, step_now = {}, hook.step_now
 
-    def host_us(pair):
+    def host_us(pair, gpu_us):
         for [call] in pair:
             with mock.patch.object(hook, "step_now", side_effect=step_now) as spy:
                 call()

@@ -35,6 +35,7 @@ class Server:
     engine_result: Callable = lambda y: y  # what the engine does to the right answer
     weight_size: float = 1.0
     has_bias: bool = False
+    forms: int = 2
     decisions: dict = field(default_factory=dict)
 
     def load(self):
@@ -46,7 +47,7 @@ class Server:
             self.planner.report.layers[f"layers.{index}"] = decision.entry
             data = (torch.randn(n, k) * self.weight_size).to(torch.float8_e4m3fnuz)
             bind = functools.partial(functools.partial, self._serve, decision.key, data)
-            self.planner.enter(decision, f"layers.{index}", bind, forms=2)
+            self.planner.enter(decision, f"layers.{index}", bind, forms=self.forms)
         return self
 
     def start(self, gather=planning.alone):
