@@ -53,7 +53,7 @@ from rocm_moe_plugin.topk.problem import Routing
 
 from . import markdown
 
-GPUS = ("mi300x", "mi355x", "mi250x", "rx7900xtx", "r9700")
+GPUS = ("mi300x", "mi355x", "mi250x", "rx7900xtx", "8060s", "r9700")
 TARGETS = {KNOWN_DEVICES[name].arch: KNOWN_DEVICES[name] for name in GPUS}
 # (N, K, layout): DeepSeek-V3's fused_qkv_a, o, shared gate_up and kv_b at TP8; then ragged edges.
 WEIGHTS = [(2112, 7168, None), (7168, 2048, None), (512, 7168, None), (4096, 512, "plain")]
@@ -122,8 +122,8 @@ def _expert_calls(gpu: Device) -> Iterator[Call]:
 def _other_format_calls(gpu: Device) -> Iterator[Call]:
     """Shards of Kimi-K2.5, gpt-oss-120b, GLM-4.6 and Qwen3-30B, in their formats."""
 
-    def awq(e: int, n: int, k: int) -> Weight:
-        packed, scale = new(e, n, k // 8, dtype=torch.int32), new(e, n, k // 128, dtype=BF16)
+    def awq(e: int, n: int, k: int, dtype: torch.dtype = BF16) -> Weight:
+        packed, scale = new(e, n, k // 8, dtype=torch.int32), new(e, n, k // 128, dtype=dtype)
         return prepare_int4_weight(packed, scale, zero=scale.byte())
 
     def mxfp8(e: int, n: int, k: int) -> Weight:
@@ -144,7 +144,10 @@ def _other_format_calls(gpu: Device) -> Iterator[Call]:
 
     gpt_oss = {"w13_bias": new(128, 2880, dtype=BF16), "w2_bias": new(128, 2880, dtype=BF16)}
     gpt_oss["activation"] = Activation("swigluoai", limit=7, interleaved=True)
+    fp16_awq = partial(awq, dtype=torch.float16)  # as AutoAWQ writes it
+    on_radeon = [(fp16_awq, (128, 2048, 768), m, {}) for m in (1, 4096) if gpu.is_rdna]
     for make, (e, hidden, width), m, options in [
+        *on_radeon,
         (_int4, (384, 7168, 256), 16, {}),
         (mxfp4, (128, 2880, 1440), 16, gpt_oss),
         (mxfp4, (128, 2880, 1440), 4096, gpt_oss),
@@ -154,10 +157,11 @@ def _other_format_calls(gpu: Device) -> Iterator[Call]:
         (dense, (128, 2048, 768), 16, {}),
         (dense, (128, 2048, 768), 4096, {}),
     ]:
-        x, routed = new(m, hidden, dtype=BF16), (new(m, 8), new(m, 8, dtype=torch.int32), None)
+        x = new(m, hidden, dtype=torch.float16 if make is fp16_awq else BF16)
+        routed = new(m, 8), new(m, 8, dtype=torch.int32), None
         weights = make(e, 2 * width, hidden), make(e, hidden, width)
         call = partial(experts.fused_experts, x, None, *weights, *routed, x, **options)
-        yield {"case": "experts", "m": m}, call
+        yield {"case": "experts", "m": m, "fp16": make is fp16_awq}, call
 
 
 def _block_calls(gpu: Device) -> Iterator[Call]:

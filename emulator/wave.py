@@ -59,6 +59,7 @@ class Wave:
         self.saturates = False  # MODE.FP16_OVFL: conversions to FP8 clamp, and do not give NaN
         self.sgprs = [POISON] * FIRST_VGPR
         self.vgprs = np.full((REGISTERS, LANES), POISON, np.uint32)  # by register number
+        self.scratch: dict[int, np.ndarray] = {}  # spilled registers, by word of private memory
         self.awaited = 0  # registers that operations in flight will write, as a bit set
         self.queues: dict[Queue, list[Operation]] = {name: [] for name in get_args(Queue)}
         self.has_signalled = False  # gfx12's barrier, for which it has not yet waited

@@ -17,6 +17,7 @@ import pytest
 import rocm_moe_plugin
 
 ARCHS = ("gfx942", "gfx950")
+RADEONS = ("gfx1100", "gfx1151", "gfx1201")
 
 
 def package_kernels():
@@ -28,7 +29,10 @@ def package_kernels():
 
 
 def emulated(*kernels, archs=ARCHS):
-    """Run the test on each target. It takes `gpu`, an `EmulatedGpu`, and must launch `kernels`."""
+    """Run the test on each target. It takes `gpu`, an `EmulatedGpu`, and must launch `kernels`.
+
+    On a Radeon, whose registers are few, no build may spill.
+    """
 
     def decorate(body):
         @functools.wraps(body)
@@ -69,5 +73,8 @@ def _run(name, arch, parameters):
         test.__wrapped__(gpu=gpu, **parameters)
     except (Exception, pytest.fail.Exception):
         return traceback.format_exc()
+    spilled = {build.name for build in gpu.builds if "\tscratch_" in build.asm["amdgcn"]}
+    if spilled and arch in RADEONS:
+        return f"{sorted(spilled)} spilled"
     missing = test.kernels - {build.name.removesuffix("_kernel") for build in gpu.builds}
     return f"{sorted(missing)} did not run" if missing else None

@@ -13,6 +13,7 @@ from . import (
     matrix,
     scalar,
     scalar_float,
+    scratch,
     vector,
     vector_memory,
 )
@@ -20,17 +21,8 @@ from .operands import Decoder, Step
 
 __all__ = ["Step", "decode"]
 
-_KINDS = (
-    control,
-    convert,
-    cross_lane,
-    local_memory,
-    matrix,
-    scalar,
-    scalar_float,
-    vector,
-    vector_memory,
-)
+_ARITHMETIC = convert, cross_lane, matrix, scalar, scalar_float, vector
+_KINDS = *_ARITHMETIC, control, local_memory, scratch, vector_memory
 DECODERS: dict[str, Decoder] = {
     opcode: decoder for kind in _KINDS for opcode, decoder in kind.DECODERS.items()
 }

@@ -35,19 +35,29 @@ def _scalar(signature: str, function: Function, instruction: Instruction) -> Ste
 
 
 _BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "min": np.fmin, "max": np.fmax}
+
+
+def _of_type(f: str) -> dict[str, tuple[str, Function]]:
+    """Return the opcodes that exist for both fp16 and fp32. Transcendental ones start with v_s."""
+    unary = {f"s_{name}_{f}": (f"{f} <- {f}", each) for name, each in UNARY_FLOATS.items()}
+    return {
+        **unary,
+        **{f"v_{opcode}": operation for opcode, operation in unary.items()},
+        **{f"s_{name}_{f}": (f"{f} <- {f} {f}", each) for name, each in _BINARY.items()},
+        **{
+            f"s_cmp_{name}_{f}": (f"scc <- {f} {f}", each) for name, each in FLOAT_RELATIONS.items()
+        },
+        f"s_fmac_{f}": (f"{f} <- {f} {f} ={f}", fma),
+    }
+
+
 _OPERATIONS: dict[str, tuple[str, Function]] = {
-    **{f"s_{name}_f32": ("f32 <- f32 f32", f) for name, f in _BINARY.items()},
-    **{f"s_cmp_{name}_f32": ("scc <- f32 f32", f) for name, f in FLOAT_RELATIONS.items()},
-    **{
-        f"{s}_{name}_f32": ("f32 <- f32", f)
-        for name, f in UNARY_FLOATS.items()
-        for s in ("s", "v_s")
-    },
+    **_of_type("f16"),
+    **_of_type("f32"),
     **{f"s_cvt_f32_{kind}": (f"f32 <- {kind}", np.asarray) for kind in ("u32", "i32", "f16")},
     "s_cvt_f16_f32": ("f16 <- f32", np.asarray),
     "s_cvt_u32_f32": ("u32 <- f32", partial(to_integer, np.uint32)),
     "s_cvt_i32_f32": ("i32 <- f32", partial(to_integer, np.int32)),
-    "s_fmac_f32": ("f32 <- f32 f32 =f32", fma),
     "s_fmaak_f32": ("f32 <- f32 f32 f32", fma),
     "s_fmamk_f32": ("f32 <- f32 f32 f32", fma),
 }

@@ -32,12 +32,13 @@ kernels = functools.cache(compile_for)
 
 
 def target(arch):
-    """One worker compiles each target. Those that the emulator lacks wait for `make test-slow`."""
+    """One worker compiles each target. All but gfx942 and gfx950 wait for `make test-slow`."""
     slow = [] if arch in ARCHS else [pytest.mark.slow]
     return pytest.param(arch, marks=[pytest.mark.xdist_group(arch), *slow])
 
 
-pytestmark = pytest.mark.parametrize("arch", [target(arch) for arch in TARGETS])
+# gfx1151 has the same registers and tiles as gfx1100, and its emulated builds may not spill.
+pytestmark = pytest.mark.parametrize("arch", [target(a) for a in TARGETS if a != "gfx1151"])
 
 
 def older_triton_misses(reason):
@@ -62,7 +63,9 @@ def test_every_kernel_fits_its_registers_and_lds(arch):
 
 def test_the_matrix_instruction_is_the_native_one(arch):
     for names, instruction in zip((FP8, BF16), MATRIX_INSTRUCTIONS[arch], strict=True):
-        assert {tuple(k["matrix_instructions"]) for k in variants(arch, names)} == {(instruction,)}
+        for kernel in variants(arch, names):
+            native = instruction.replace("bf16", "f16") if kernel.get("fp16") else instruction
+            assert kernel["matrix_instructions"] == [native], kernel
 
 
 def tile_bytes(kernel):
@@ -154,6 +157,33 @@ def test_four_bit_weights_are_decoded_in_registers(arch):
                 written += count * int(store[1] or 1) * int(store[2]) // 8
         weight, x = tile_bytes(kernel)
         assert x <= written * 64 * settings["num_warps"] <= x + weight // 4, kernel
+
+
+def test_a_radeon_decodes_four_bit_weights_two_to_an_instruction(arch):
+    """The limits are VALU instructions for a lane's eight weights, with all else in the K loop."""
+    if not TARGETS[arch].is_rdna:
+        pytest.skip("CDNA's decoding is tested above")
+    loops = four_bit_loops(arch)
+    assert {(k["settings"]["FORMAT"], k.get("fp16", False)) for k in loops} == {
+        ("int4", False), ("int4", True), ("mxfp4", False), ("nvfp4", False),
+    }  # fmt: skip
+    for kernel in loops:
+        settings, loop = kernel["settings"], kernel["k_loop"]
+        words = settings["BLOCK_N"] * settings["BLOCK_K"] // (8 * 32 * settings["num_warps"])
+        if kernel.get("fp16"):
+            packed, limit = ["v_pk_add_f16", "v_pk_mul_f16"], 26
+        else:
+            packed, limit = (
+                ["v_pk_add_f16" if settings["FORMAT"] == "int4" else "v_pk_ashrrev_i16"],
+                40,
+            )
+        assert [loop.get(opcode) for opcode in packed] == [4 * words] * len(packed), kernel
+        assert sum(n for op, n in loop.items() if re.match("v_(?!wmma)", op)) <= limit * words, (
+            kernel
+        )
+        assert settings["BLOCK_M"] == 64 or kernel["m"] <= 64, (
+            "prefill decodes each weight too often"
+        )
 
 
 @older_triton_misses("one build copies its accumulators in every step")

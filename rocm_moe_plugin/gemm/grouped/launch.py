@@ -25,6 +25,8 @@ def unquantized_launch(device: Device, rows: int) -> Launch:
         return Launch(128, 128, stages=3, block_k=32)
     if not device.is_amd:  # the interpreter's time depends on the number of steps, not their size
         return Launch(block_m, 128)
+    if device.is_rdna and 32 < rows <= 64:  # with four waves, RDNA 3 spills if `num_cu` is set
+        return Launch(64, 64, warps=8, block_k=64)
     if rows <= 64:
         return Launch(block_m, 64, block_k=128 if device.is_cdna else 64)
     return Launch(128, 128, warps=8, block_k=64 if device.is_cdna else 32)
@@ -58,4 +60,6 @@ def _fp8(device: Device, rows: int) -> Launch:
         return (
             Launch(64, 128, warps=256 // device.wave_size) if block_m == 64 else Launch(block_m, 64)
         )
+    if device.is_rdna and block_m == 16:  # on the right, the weight spills if `num_cu` is set
+        return Launch(16, 128, warps=8, weight_left=True)
     return Launch(block_m, 64, warps=block_m // 4)  # RDNA 3 holds fp16 twice: 16 x 16 a wave

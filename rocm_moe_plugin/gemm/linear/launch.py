@@ -113,7 +113,9 @@ def _amd(device: Device, m: int, n: int, k: int, quantized: bool) -> Launch:
         tile = replace(tile, block_k=512 if k > 256 else 256)
         # While one workgroup multiplies, a second keeps the CU's loads in flight.
         return replace(tile, splits=even_splits(tile.steps(k), -(-2 * cus // tile.tiles(m, n))))
-    if m <= 16:  # four waves side by side, each on its own 16 rows of the weight
+    if device.is_rdna and k % 16:  # unaligned rows are loaded by the byte, each to a register
+        tile = Launch(16, 32, stages=1)
+    elif m <= 16:  # four waves side by side, each on its own 16 rows of the weight
         tile = Launch(16, 64)
     elif not (device.is_cdna or native):  # RDNA 3 holds each fp16 operand twice: 16 x 16 a wave
         tile = Launch(32, 64, warps=8) if m == 32 else Launch(64, 64, warps=16)

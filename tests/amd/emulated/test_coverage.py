@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from testing.emulated import ARCHS, package_kernels
+from testing.emulated import ARCHS, RADEONS, package_kernels
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", ARCHS + RADEONS)
 def test_every_kernel_is_named_by_an_emulated_test(arch):
     """Each of those fails unless the kernels that it names ran."""
     named = set()

@@ -1,4 +1,4 @@
-"""The emulator's number formats and scaled products, against torch."""
+"""The emulator's number formats and scaled products, against torch, and RDNA's own forms."""
 
 import numpy as np
 import pytest
@@ -7,13 +7,17 @@ import triton
 import triton.language as tl
 
 from emulator import GPUS
-from emulator.isa import formats
+from emulator.assembly import FIRST_VGPR, parse
+from emulator.isa import decode, formats
+from emulator.lds import Lds
+from emulator.memory import GlobalMemory
+from emulator.wave import Wave, Workgroup
 from testing.emulated import ARCHS, emulated
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", [*ARCHS, "gfx1201"])
 def test_fp8_conversions(arch):
     fp8 = getattr(torch, GPUS[arch].fp8)
     codes = torch.arange(256, dtype=torch.uint8)
@@ -31,6 +35,29 @@ def test_bf16_rounds_to_nearest_even():
     values = torch.randn(4096).half().float()  # an eighth of them are ties
     rounded = formats.from_bf16(formats.to_bf16(values.numpy()))
     np.testing.assert_array_equal(rounded, values.bfloat16().float())
+
+
+A, B = 0x1111_2222, 0x3333_4444
+
+
+@pytest.mark.parametrize(
+    ("code", "v1", "v2"),
+    [
+        ("v_dual_mov_b32 v1, v2 :: v_dual_mov_b32 v2, v1", B, A),
+        ("v_mov_b16_e32 v1.h, v2.l", 0x4444_2222, B),
+        ("v_add_nc_u16 v1, v1, v2 op_sel:[1,0,0]", 0x1111_5555, B),
+        ("v_cmpx_eq_u32_e32 v1, v2\nv_mov_b32_e32 v1, 0", A, B),
+        ("s_mov_b32 s1, 7\nv_cmp_ne_u32_e64 s0, v1, v2\nv_add_nc_u32_e64 v1, s0, s1", 6, B),
+        ("scratch_store_b32 off, v2, off offset:4\nscratch_load_b64 v[0:1], off, off", B, B),
+    ],
+    ids=["dual issue", "true16", "a kept half", "cmpx", "a mask of one register", "a spill"],
+)
+def test_an_rdna_instruction(code, v1, v2):
+    wave = Wave(Workgroup(GlobalMemory(), Lds(0), lanes=32), 0)
+    wave.vgprs[FIRST_VGPR + 1], wave.vgprs[FIRST_VGPR + 2] = A, B
+    for instruction in parse(f"{code}\n.amdhsa_kernel k", "gfx1201").instructions:
+        decode(instruction)(wave)
+    assert ([v1, v2] == wave.vgprs[FIRST_VGPR + 1 : FIRST_VGPR + 3, :32].T).all()
 
 
 @triton.jit
