@@ -76,10 +76,11 @@ def _unpack_fp8(instruction: Instruction) -> Step:
     )
 
 
+_SOURCES = {"f32": "u32 i32 f16 bf16", "f16": "u16 i16 f32", "u32": "u16", "i32": "i16"}
 DECODERS: dict[str, Decoder] = {
     **{
         f"v_cvt_{result}_{source}": lanewise(f"{result} <- {source}", np.asarray)
-        for result, sources in (("f32", "u32 i32 f16 bf16"), ("f16", "u16 i16 f32"))
+        for result, sources in _SOURCES.items()
         for source in sources.split()
     },
     **{

@@ -105,8 +105,6 @@ def tile_settings(
             gate_up = replace(gate_up, stages=3)  # `rowscale_tile` gains more from occupancy
     elif device.is_amd:
         gate_up = down = _amd(device, rows)
-        if _widens_on_rdna(device) and down.block_m == 16:
-            gate_up = replace(gate_up, stages=1)
         if device.is_cdna and down.block_m == 16:
             gate_up, down = _cdna_decode(device, down, bool(search), hidden, width, spec, w2_spec)
     else:  # the interpreter's time goes by steps, not by their size
@@ -288,11 +286,6 @@ def _cdna_decode(
     return gate_up, down
 
 
-def _widens_on_rdna(device: Device) -> bool:
-    """Return whether FP8 is widened to fp16, leaving few registers for the next step's loads."""
-    return device.is_rdna and not device.has_fp8_matmul(device.fp8)
-
-
 def _amd(device: Device, rows: float) -> Launch:
     block_m = 16 if rows <= 8 else 32 if rows <= 24 else 64
     native = device.has_fp8_matmul(device.fp8)
@@ -301,8 +294,8 @@ def _amd(device: Device, rows: float) -> Launch:
     if device.is_cdna or native:  # each wave on its own 16 rows of the weight
         return Launch(block_m, BLOCK, warps=8)
     # RDNA 3 holds each fp16 operand twice, so a wave has registers for only 16 x 16.
-    if block_m == 16:  # with the weight on the right, per-channel FP8 spills
-        return Launch(16, BLOCK, warps=8, weight_left=True)
+    if block_m == 16:  # it spills with the weight on the right, or with the next step's loads
+        return Launch(16, BLOCK, warps=8, stages=1 if device.is_rdna else 2, weight_left=True)
     return Launch(32, BLOCK, warps=16)
 
 
@@ -344,6 +337,6 @@ def _tile(device: Device, terms: int, k: int, spec: WeightFormat, splits: int = 
     if spec.bits == 16:  # as many bytes as a step of FP8, at most
         block_n, block_k = 64, 64 if k % 128 else 128
     stages = 3 if device.is_nvidia else 2
-    if spec.quantizes_inputs and _widens_on_rdna(device):
-        stages = 1
+    if device.is_rdna and spec.quantizes_inputs and not device.has_fp8_matmul(device.fp8):
+        stages = 1  # widened operands leave no registers for the next step's loads
     return Launch(block_m, block_n, splits, 4, stages, True, quantizes=True, block_k=block_k)

@@ -171,19 +171,15 @@ def test_a_radeon_decodes_four_bit_weights_two_to_an_instruction(arch):
         settings, loop = kernel["settings"], kernel["k_loop"]
         words = settings["BLOCK_N"] * settings["BLOCK_K"] // (8 * 32 * settings["num_warps"])
         if kernel.get("fp16"):
-            packed, limit = ["v_pk_add_f16", "v_pk_mul_f16"], 26
+            packed, limit = ["v_pk_add_f16", "v_pk_mul_f16"], 25
+        elif settings["FORMAT"] == "int4":
+            packed, limit = ["v_pk_add_f16"], 35
         else:
-            packed, limit = (
-                ["v_pk_add_f16" if settings["FORMAT"] == "int4" else "v_pk_ashrrev_i16"],
-                40,
-            )
+            packed, limit = ["v_pk_ashrrev_i16"], 33
+        valu = sum(n for opcode, n in loop.items() if re.match("v_(?!wmma)", opcode))
         assert [loop.get(opcode) for opcode in packed] == [4 * words] * len(packed), kernel
-        assert sum(n for op, n in loop.items() if re.match("v_(?!wmma)", op)) <= limit * words, (
-            kernel
-        )
-        assert settings["BLOCK_M"] == 64 or kernel["m"] <= 64, (
-            "prefill decodes each weight too often"
-        )
+        assert valu <= limit * words, kernel
+        assert settings["BLOCK_M"] == 64 or kernel["m"] <= 64, kernel  # or prefill decodes again
 
 
 @older_triton_misses("one build copies its accumulators in every step")
