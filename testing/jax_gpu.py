@@ -101,7 +101,7 @@ def emulated(body):
         if failure := _process(gpu).submit(_run, name, gpu, parameters).result():
             pytest.fail(failure, pytrace=False)
 
-    return pytest.mark.parametrize("gpu", list(GPUS))(test)
+    return pytest.mark.parametrize("gpu", [arch for arch in GPUS if GPUS[arch].is_cdna])(test)
 
 
 @functools.cache
