@@ -221,6 +221,8 @@ def _sixteen_bit_tile(device: Device, block_m: int, k: int) -> Launch:
     if not device.is_gpu:  # the interpreter's time goes by steps, not by their size
         return Launch(min(block_m, 64), 128, block_k=256)
     stages = 2 if device.is_amd else 4 if device.facts.has_large_shared_memory else 3
+    if device.is_rdna and block_m == 128:  # a Radeon's caches hold few experts: read each once
+        return Launch(128, 128, warps=16, block_k=64)
     if device.is_amd and not device.is_cdna:  # RDNA 3 holds each operand twice
         return Launch(min(block_m, 64), 64, weight_left=block_m == 16, block_k=64)
     if block_m <= 32:
@@ -292,8 +294,8 @@ def _amd(device: Device, rows: float) -> Launch:
     if device.is_cdna or native:  # each wave on its own 16 rows of the weight
         return Launch(block_m, BLOCK, warps=8)
     # RDNA 3 holds each fp16 operand twice, so a wave has registers for only 16 x 16.
-    if block_m == 16:  # with the weight on the right, per-channel FP8 spills
-        return Launch(16, BLOCK, warps=8, weight_left=True)
+    if block_m == 16:  # it spills with the weight on the right, or with the next step's loads
+        return Launch(16, BLOCK, warps=8, stages=1 if device.is_rdna else 2, weight_left=True)
     return Launch(32, BLOCK, warps=16)
 
 
@@ -335,4 +337,6 @@ def _tile(device: Device, terms: int, k: int, spec: WeightFormat, splits: int = 
     if spec.bits == 16:  # as many bytes as a step of FP8, at most
         block_n, block_k = 64, 64 if k % 128 else 128
     stages = 3 if device.is_nvidia else 2
+    if device.is_rdna and spec.quantizes_inputs and not device.has_fp8_matmul(device.fp8):
+        stages = 1  # widened operands leave no registers for the next step's loads
     return Launch(block_m, block_n, splits, 4, stages, True, quantizes=True, block_k=block_k)
