@@ -109,7 +109,7 @@ environments: .venv/.requirements .venv-sglang/.requirements .venv-jax/.requirem
 	echo triton==$(lastword $(subst -, ,$*)) > $(@D)/overrides.txt
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --overrides $(@D)/overrides.txt \
 	    torch==$(firstword $(subst -, ,$*)) triton 'numpy<2.4' pytest pytest-xdist \
-	    charset-normalizer filelock huggingface-hub packaging psutil
+	    charset-normalizer filelock huggingface-hub packaging psutil pyyaml tqdm
 	touch $@
 
 # Engines find the plugin as a user's would: installed from its wheel.

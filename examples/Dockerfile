@@ -8,7 +8,7 @@ FROM ${BASE}
 
 COPY pyproject.toml README.md LICENSE /tmp/rocm-moe-plugin/
 COPY rocm_moe_plugin /tmp/rocm-moe-plugin/rocm_moe_plugin
-# The package requires nothing, so the image's torch, Triton and aiter stay as they are.
+# The image has all that the package requires, so its torch, Triton and aiter stay as they are.
 RUN python3 -m pip install --no-cache-dir /tmp/rocm-moe-plugin && rm -r /tmp/rocm-moe-plugin
 
 COPY --chmod=755 examples/serve-vllm.sh /usr/local/bin/serve-vllm

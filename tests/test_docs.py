@@ -92,3 +92,41 @@ def test_every_command_and_flag_is_documented():
 def test_every_public_name_is_documented():
     documented = set(re.findall(r"\w+", (DOCS / "api.md").read_text()))
     assert set(rocm_moe_plugin.__all__) - documented == set()
+
+
+FEATURE_TESTS = {  # for each "yes" in the table of what works: in vLLM, and in SGLang
+    "tensor parallelism": (
+        "engines/vllm/test_engine.py test_one_ranks_failed_check_sends_both_ranks_to_vllms_router",
+        "engines/sglang/test_server.py test_two_ranks_share_mxfp4_experts_and_agree_on_the_router",
+    ),
+    "expert parallelism": (
+        "engines/vllm/test_engine.py test_vllm_serve_with_an_idle_data_parallel_rank",
+        "engines/sglang/test_server.py test_two_ranks_share_mxfp4_experts_and_agree_on_the_router",
+    ),
+    "data parallelism": ("engines/vllm/test_engine.py test_vllm_serve_with_an_idle_data", None),
+    "speculative decoding (MTP)": ("engines/vllm/test_speculative.py test_the_tokens_stay", None),
+    "weight reloads": (
+        "engines/vllm/test_engine.py test_reloaded_weights_are_shuffled_once_in_place",
+        "engines/sglang/test_weights.py test_an_update_from_disk_keeps_the_storage",
+    ),
+    "graph capture": (
+        "gpu/test_vllm.py test_our_kernels_ran_compiled_and_captured",
+        "gpu/test_sglang.py test_decode_replays_graphs_that_hold_our_kernels",
+    ),
+    "torch.compile": (
+        "engines/vllm/test_engine.py test_a_warm_compile_cache_is_right_after",
+        "engines/sglang/test_race.py test_few_tokens_go_to_our_experts_and_more_to_aiters",
+    ),
+}
+
+
+def test_each_feature_that_is_said_to_work_has_a_test():
+    table = prose(DOCS / "engines.md").partition("## What works")[2].partition("\n## ")[0]
+    rows = re.findall(r"(?m)^\| (.+?) \| (.+?) \| (.+?) \|$", table)
+    claims = [
+        FEATURE_TESTS[feature][engine].split()
+        for feature, *cells in rows
+        for engine, cell in enumerate(cells)
+        if cell.startswith("yes")
+    ]
+    assert claims and all(f"def {name}" in (ROOT / "tests" / f).read_text() for f, name in claims)

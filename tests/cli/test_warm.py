@@ -1,10 +1,14 @@
 """`rocm-moe warm` against a fake server. `tests/measure/race` has what a warm start then does."""
 
 import json
+from pathlib import Path
 
 import pytest
+import yaml
 
 from .bench.test_command import engines, noted, survivors  # noqa: F401
+
+EXAMPLE = Path(__file__).parents[2] / "examples/kubernetes.yaml"
 
 
 @pytest.fixture
@@ -49,3 +53,13 @@ def test_a_cache_that_cannot_be_written_is_refused_before_any_start(warm, monkey
     result = warm("model", "--engine=vllm")
     assert result.status == 2 and "cannot write to ROCM_MOE_CACHE" in result.err
     assert not noted("starts")
+
+
+def test_the_kubernetes_example_warms_what_it_serves(warm):
+    _, job, deployment = yaml.safe_load(EXAMPLE.read_text())["items"]
+    (warming,), (serving,) = (
+        it["spec"]["template"]["spec"]["containers"] for it in (job, deployment)
+    )
+    assert all(warming[key] == serving[key] for key in ("image", "args", "env", "resources"))
+    assert warm(*warming["command"][2:], *warming["args"]).status == 0
+    assert noted("starts")[0]["argv"][:4] == [*serving["command"][1:], *serving["args"]]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from testing.checkpoints import Size, write_checkpoint
-from testing.engine import ON, gap
+from testing.engine import ON, assert_same_within_rounding, gap
 from testing.expert_formats import GPT_OSS_MXFP4, INT4
 from testing.sglang.reference import FP8_NOISE, GARBAGE, in_a_wrong_layout
 from testing.sglang.server import serve
@@ -19,6 +19,10 @@ SIZE = Size(layers=3, hidden=1024, heads=16, q_rank=1536, width=256, experts=32,
 TRITON = ON | {f"ROCM_MOE_{name}": "triton" for name in ("ROUTER", "LINEAR", "EXPERTS", "BLOCK")}
 TRITON["ROCM_MOE_STRICT"] = "1"
 OFF = {"ROCM_MOE_PLUGIN": "0"}
+MTP = [
+    *("--speculative-algorithm=EAGLE", "--speculative-num-steps=1"),
+    *("--speculative-eagle-topk=1", "--speculative-num-draft-tokens=2"),
+]
 STEPS = 24
 # Full and partial decode batches; prompts that fit a prefill graph, and one that takes two chunks.
 BATCHES = [
@@ -67,6 +71,8 @@ def runs(tmp_path_factory):
         model = write_checkpoint(root / name, family, SIZE, quantization)
         jobs[name, "on"] = run, model, TRITON, ON_TRITON
         jobs[name, "off"] = run, model, OFF, ON_TRITON
+    drafting = write_checkpoint(root / "mtp", "deepseek", SIZE, mtp=True)
+    jobs["mtp", "on"], jobs["mtp", "off"] = ((run, drafting, each, MTP) for each in (TRITON, OFF))
     with ThreadPoolExecutor(len(jobs)) as pool:
         futures = {
             key: pool.submit(job, root / "-".join(key), *arguments)
@@ -144,3 +150,15 @@ def test_decode_replays_graphs_that_hold_our_kernels(runs, family):
     for operator in "linear", "moe":
         assert start[operator] > 0
         assert long[operator] - short[operator] == short[operator] - start[operator]
+
+
+def test_with_mtp_the_tokens_stay_the_same_and_the_drafts_layers_are_ours(runs):
+    on, off = runs("mtp", "on"), runs("mtp", "off")
+    assert_same_within_rounding(vars(on.right[0]), vars(off.right[0]), FP8_NOISE)
+    assert distance(on.right, off.right)[0] < FP8_NOISE
+    drafts = {
+        (entry["operator"], entry["backend"])
+        for entry in on.server.report()["entries"]
+        if any(name.startswith("draft.") for name in entry["layers"])
+    }
+    assert drafts == {("router", "triton"), ("linear", "triton"), ("experts", "triton")}

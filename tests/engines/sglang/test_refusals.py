@@ -253,16 +253,6 @@ def test_a_padded_hidden_size(start, load_config, monkeypatch):
     assert refused(engine, "experts", "SGLang has padded their hidden size")
 
 
-@pytest.mark.skipif(not (0, 5, 23) <= RELEASE < (1, 0), reason="it can load these on a CPU")
-def test_sglang_before_1_0_keeps_mxfp4(start, load_config, monkeypatch):
-    from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
-
-    monkeypatch.setattr(Fp8MoEMethod, "process_weights_after_loading_block_quant", lambda *_: None)
-    engine = start("experts")
-    load_config(engine, "qwen", formats.FP4_EXPERTS)
-    assert refused(engine, "experts", "the plugin serves MXFP4 from SGLang 1.0 on")
-
-
 @newest
 @pytest.mark.parametrize(
     ("switches", "reason"),

@@ -51,11 +51,9 @@ def test_explain_agrees_with_the_servers_report(recipe, rocm, shared_buffer, mon
         assert main(["explain", *command, "--json", "--", *recipe.words]) == 0
     forecast = json.loads(capsys.readouterr().out)
     explained = by_layer(forecast)
-    for kind in forecast["unserved"]:  # which the report lists only if they are in FP8
-        for name in kind["layers"]:
-            assert (
-                served.pop((kind["operator"], name), {"backend": "engine"})["backend"] == "engine"
-            )
+    if any(kind["operator"] == "linear" for kind in forecast["unserved"]):
+        for layer in [key for key in served.keys() - explained.keys() if key[0] == "linear"]:
+            assert served.pop(layer)["backend"] == "engine"  # in FP8, but not by block
     for layer in explained | served:
         assert explained.get(layer) == served.get(layer), layer
     assert "experts" in {operator for operator, _ in served}

@@ -3,6 +3,7 @@
 import copy
 import errno
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from rocm_moe_plugin.experts.problem import ExpertsProblem
 from rocm_moe_plugin.formats.spec import MXFP4, Activation
 from rocm_moe_plugin.gemm.linear.operator import LINEAR
 from rocm_moe_plugin.gemm.linear.problem import LinearProblem
-from rocm_moe_plugin.measure.race import fingerprint
+from rocm_moe_plugin.measure.race import fingerprint, heats
 from rocm_moe_plugin.runtime.files import update_file
 from rocm_moe_plugin.settings import Settings
 from rocm_moe_plugin.topk.operator import ROUTER
@@ -43,6 +44,29 @@ def test_a_warm_start_times_nothing_and_says_the_same(server, timed):
     warm = server().start()
     assert not timed and (warm.runs(), warm.entry) == (RACED, cold.entry)
     assert warm.planner.report.checked_kernels  # a remembered winner is still checked
+
+
+def test_warming_has_no_time_limit_and_leaves_nothing_to_write(
+    server, timed, monkeypatch, caplog, tmp_path
+):
+    monkeypatch.setattr(heats, "COMPILING_SECONDS", 1e-9)
+    assert "wait for the next start" in server().start().planner.report.race.unfinished
+    with caplog.at_level("INFO", "rocm_moe_plugin"):
+        assert not server(environ={"ROCM_MOE_WARMING": "1"}).start().planner.report.race.unfinished
+    done, total = map(int, re.findall(r"has run (\d+) of (\d+) races", caplog.text)[-1])
+    assert done == total > 0
+
+    def read_only(path, mode="r", *rest, **options):
+        if mode[0] != "r" and tmp_path / "cache" in path.parents:
+            raise OSError(errno.EROFS, "Read-only file system")
+        return stock(path, mode, *rest, **options)
+
+    stock, before = Path.open, {p: p.stat().st_mtime_ns for p in (tmp_path / "cache").iterdir()}
+    monkeypatch.setattr(Path, "open", read_only)
+    timed.clear(), caplog.clear()
+    assert server(environ={"ROCM_MOE_STRICT": "1"}).start().runs() == RACED
+    assert not timed and not caplog.text
+    assert {p: p.stat().st_mtime_ns for p in (tmp_path / "cache").iterdir()} == before
 
 
 def test_the_cache_is_a_tuning_file(server, timed):
