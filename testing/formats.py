@@ -16,15 +16,17 @@ from rocm_moe_plugin import (
     prepare_mxfp8_weight,
     prepare_weight,
 )
-from rocm_moe_plugin.formats.weight import UnquantizedWeight
+from rocm_moe_plugin.formats.weight import UnquantizedWeight, view_weight
 
 from . import oracles
+from .doubles.aiter.ops import shuffle as aiters
 from .oracles import DEVICE, FN
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 FOUR_BIT = ("int4_g32", "int4_g64", "int4_g128", "mxfp4", "nvfp4")
 # The first two are block FP8 in its layouts.
 FP8 = ("plain", "bpreshuffle", "fp8_block64", "fp8_block32", "fp8_channel", "fp8_channel_shuffled")
+MX_LAYOUTS = {"shuffled": "bpreshuffle", "gate-up": "gate_up_panels"}  # as in "mxfp4_gate-up"
 GELU, GELU_TANH, RELU2 = map(Activation, ("gelu", "gelu_tanh", "relu2"))
 GPT_OSS = Activation("swigluoai", limit=1.5, interleaved=True)
 
@@ -53,12 +55,23 @@ def aiter_shuffle(data):
     return flat[..., offsets.flatten().argsort()].view(data.dtype).view(data.shape)
 
 
+def as_aiter_has_it(weight, layout):
+    """A plain MXFP4 or MXFP8 stack, shuffled by the double as the engines call it."""
+    how = dict.fromkeys(("is_guinterleave", "gate_up"), layout == "gate_up_panels")
+    parts = weight.parts() | {"data": aiters.shuffle_weight(weight.data, **how)}
+    parts["scale"] = aiters.shuffle_scale(weight.scale.flatten(0, 1), len(weight.data), **how)
+    return view_weight(weight.spec, parts, layout)
+
+
 def choose(values, *shape, device=DEVICE):
     return torch.tensor(values, device=device)[torch.randint(len(values), shape, device=device)]
 
 
 def make_weight(kind, count, n, k, dtype=torch.bfloat16, device=DEVICE, few_bits=False):
     """Return a weight and its float64 values. With `few_bits`, an FP8 one's sums are exact."""
+    if kind.startswith(("mxfp4_", "mxfp8_")):
+        weight, values = make_weight(kind[:5], count, n, k, dtype, device, few_bits)
+        return as_aiter_has_it(weight, MX_LAYOUTS[kind[6:]]), values
     if kind.startswith("16-bit"):
         weight = values = torch.randn(count, n, k, device=device, dtype=dtype) * k**-0.5
         if kind.endswith("padded"):  # as vLLM pads rows on ROCm
@@ -142,6 +155,7 @@ class Layer:
         self.is_fp8 = kind in FP8 or "fp8" in kind
         rows = width if activation and activation.kind == "relu2" else 2 * width
         self.w13, self._w13 = make_weight(kind, experts, rows, hidden, dtype, device, True)
+        kind = kind.replace("gate-up", "shuffled")  # w2 has no gate
         self.w2, self._w2 = make_weight(kind, experts, hidden, width, dtype, device)
         self.options = {"activation": activation}
         for name, n in (("w13_bias", rows), ("w2_bias", hidden)) if bias else ():

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from ..experts import launch as experts
 from ..experts.launch import ExpertsLaunch, bucket
-from ..formats.spec import WeightFormat
+from ..formats.spec import PLAIN, WeightFormat
 from ..kernels.launch import Launch
 from ..runtime.device import Device
 from .problem import MoeProblem
@@ -28,14 +28,18 @@ class MoeLaunch:
 
 @functools.cache
 def launch_settings(
-    device: Device, sizes: tuple[int, int, int, int, int, int], w13: WeightFormat, w2: WeightFormat
+    device: Device,
+    sizes: tuple[int, int, int, int, int, int],
+    w13: WeightFormat,
+    w2: WeightFormat,
+    layout: str = PLAIN,
 ) -> MoeLaunch:
     """Return the launch for the `sizes` that the experts' rule takes, the shared expert counted."""
     tokens, _, all_experts, hidden, width, top_k = sizes
     if tokens <= DECODE_TOKENS:
-        tiles = experts.gemv_settings(device, tokens, hidden, width, top_k, w13, w2)
+        tiles = experts.gemv_settings(device, tokens, hidden, width, top_k, w13, w2, layout)
     else:
-        tiles = experts.launch_settings(device, *sizes, w13, w2)
+        tiles = experts.launch_settings(device, *sizes, w13, w2, layout)
     return MoeLaunch(_gate(device, tokens, all_experts, hidden), tiles)
 
 
@@ -58,8 +62,8 @@ def _gate(device: Device, tokens: int, count: int, hidden: int) -> Launch:
     return replace(tile, splits=1 << splits.bit_length() - 1, stages=4 if device.is_nvidia else 2)
 
 
-def rule(problem: MoeProblem, tokens: int, device: Device) -> MoeLaunch:
+def rule(problem: MoeProblem, tokens: int, device: Device, layout: str = PLAIN) -> MoeLaunch:
     """Return the launch that is used when none was measured."""
     p = problem.all_experts
     sizes = bucket(tokens), p.experts, p.global_experts or p.experts, p.hidden, p.width, p.top_k
-    return launch_settings(device, sizes, p.format, p.format)
+    return launch_settings(device, sizes, p.format, p.format, layout)

@@ -36,7 +36,7 @@ class MoeChecks(Checks[MoeProblem]):
         for tokens in sorted(ends):
             step = plan.at(tokens)
             if step.backend == "triton":
-                largest[str(rule(problem, tokens, device))] = step, tokens
+                largest[str(rule(problem, tokens, device, plan.layout))] = step, tokens
             else:
                 largest.setdefault(step.backend, (step, min(limit, FEW_TOKENS)))
         return [Trial(step, tokens, kernel) for kernel, (step, tokens) in largest.items()]
@@ -71,7 +71,7 @@ class MoeChecks(Checks[MoeProblem]):
     def rule_launches(
         self, problem: MoeProblem, layout: str, tokens: int, device: Device
     ) -> list[MoeLaunch]:
-        return [rule(problem, tokens, device)]
+        return [rule(problem, tokens, device, layout)]
 
 
 class MoeOperator(Operator[MoeProblem]):

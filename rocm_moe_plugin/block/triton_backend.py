@@ -65,7 +65,8 @@ class _Block(Bound):
             routing = replace(routing, shared_experts=1, shared_weight=1.0)
         tokens, self._top_k, all_ids = bucket(len(x)), routing.columns, known + bool(shared)
         sizes = tokens, experts + bool(shared), all_ids, hidden, width, self._top_k
-        launch = launch or launch_settings(device.describe(x.device), sizes, w.w13.spec, w.w2.spec)
+        gpu = device.describe(x.device)
+        launch = launch or launch_settings(gpu, sizes, w.w13.spec, w.w2.spec, w.w13.layout)
         self._chunk = max(chunk_tokens(hidden, width, self._top_k) // 16 * 16, 16)  # aligned
         longest = self._chunk if tokens == LARGEST_BUCKET else min(tokens, self._chunk)
         self.largest = largest_buffer(longest, self._top_k, experts, hidden, width) * x.itemsize

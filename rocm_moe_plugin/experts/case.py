@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from ..formats.draw import Draw
-from ..formats.spec import BLOCK, PLAIN, blocks
+from ..formats.spec import BLOCK, PLAIN, blocks, gemm_layouts
 from ..formats.weight import Weight, holder
 from ..gemm.linear.torch_backend import quantize
 from ..planning.selection import Step
@@ -49,19 +49,17 @@ def sample_weights(
     them would magnify noise. They are about half of the activation's limit, so some are clamped.
     """
 
-    def sample(n: int, k: int, projections: int, gain: float, *, few_bits: bool) -> Weight:
+    def sample(gemm: int, projections: int, gain: float) -> Weight:
+        (n, k), own = p.shapes[gemm], gemm_layouts(layout)[gemm]
         draw = Draw(
-            rng=rng, experts=p.experts, n=n, k=k, projections=projections, layout=layout,
-            filled=filled, fp8=p.fp8, dtype=p.dtype, few_bits=few_bits,
+            rng=rng, experts=p.experts, n=n, k=k, projections=projections, layout=own,
+            filled=filled, fp8=p.fp8, dtype=p.dtype, few_bits=gemm == 0,
             exponent=round(math.log2(gain * k**-0.5)),
         )  # fmt: skip
         return holder(p.format).sample(p.format, draw)
 
     spread = (p.activation.limit or p.activation.beta or 2.0) / 2
-    w13, w2 = p.shapes
-    return sample(*w13, p.activation.projections, spread, few_bits=True), sample(
-        *w2, 1, 1 / spread, few_bits=False
-    )
+    return sample(0, p.activation.projections, spread), sample(1, 1, 1 / spread)
 
 
 class ExpertsCheck(SelfCheck):

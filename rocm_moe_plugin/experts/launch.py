@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from ..formats.spec import BLOCK, BLOCK_FP8, WeightFormat, blocks
+from ..formats.spec import BLOCK, BLOCK_FP8, PLAIN, WeightFormat, blocks
 from ..kernels.launch import (
     MAX_COUNTERS,
     MAX_SPLITS,
@@ -22,6 +22,7 @@ from ..runtime.device import Device
 CHUNK_ELEMENTS = 1 << 29  # of the largest intermediate, which is 1 GiB of bf16
 LARGEST_BUCKET = 8192
 DECODE_TOKENS = 64
+LINE_ROWS = 8  # of a shuffled weight, whose 16-byte pieces share a 128-byte cache line
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ def launch_settings(
     top_k: int,
     spec: WeightFormat = BLOCK_FP8,
     w2_spec: WeightFormat | None = None,
+    layout: str = PLAIN,
 ) -> ExpertsLaunch:
     """Return the launch for a bucket of `tokens`, on a rank with `experts` of `all_experts`."""
     specs = spec, w2_spec or spec
@@ -69,7 +71,7 @@ def launch_settings(
     narrow = (width <= 512 and hidden % 1024 == 0) or spec.bits == 16  # which has nothing to decode
     has_gemv = device.is_nvidia or (device.is_cdna and not spec.quantizes_inputs)
     if tokens == 1 and experts == all_experts and narrow and has_gemv:
-        return gemv_settings(device, tokens, hidden, width, top_k, *specs)
+        return gemv_settings(device, tokens, hidden, width, top_k, *specs, layout)
     return tile_settings(device, tokens, experts, all_experts, hidden, width, top_k, *specs)
 
 
@@ -139,10 +141,21 @@ def gemv_settings(
     top_k: int,
     w13: WeightFormat,
     w2: WeightFormat,
+    layout: str = PLAIN,
 ) -> ExpertsLaunch:
     """Return the launch that gives each pick programs of its own, which suits a few tokens."""
-    tiles = gate_up_tile(device, hidden, w13), down_tile(device, tokens, hidden, width, top_k, w2)
-    return ExpertsLaunch(*tiles, gemv=True)
+    gate_up = gate_up_tile(device, hidden, w13, layout)
+    down = down_tile(device, tokens, hidden, width, top_k, w2)
+    if w13.shuffles_scales(layout):
+        gate_up = _with_whole_lines(gate_up, 2 * gate_up.splits)
+        down = _with_whole_lines(down, top_k)
+    return ExpertsLaunch(gate_up, down, gemv=True)
+
+
+def _with_whole_lines(tile: Launch, rows_each: int) -> Launch:
+    """Return a GEMV tile that is tall enough to use all of each cache line that it loads."""
+    block_n = max(tile.block_n, 1 << (LINE_ROWS * rows_each - 1).bit_length())
+    return replace(tile, block_n=block_n, warps=8 if block_n >= 256 else tile.warps)
 
 
 def search_length(picks: int) -> int:
@@ -303,15 +316,20 @@ def chunk_counts(k: int, spec: WeightFormat, most: int) -> list[int]:
     return [count for count in range(1, most + 1) if count == 1 or k % (count * unit) == 0]
 
 
-def gemv_columns(tile: Launch, rows_each: int, spec: WeightFormat) -> int:
+def gemv_columns(tile: Launch, rows_each: int, spec: WeightFormat, layout: str = PLAIN) -> int:
     """Return how many outputs a tile makes. Four-bit scales are best loaded four rows at a time."""
     columns = tile.block_n // rows_each
+    if spec.shuffles_scales(layout) and columns > LINE_ROWS:
+        return columns - columns % LINE_ROWS
     return columns - columns % 4 if spec.is_packed and columns > 4 else columns
 
 
-def gate_up_tile(device: Device, hidden: int, spec: WeightFormat) -> Launch:
+def gate_up_tile(device: Device, hidden: int, spec: WeightFormat, layout: str = PLAIN) -> Launch:
     """Return the tile of `gate_up_gemv`. Its `splits` are the chunks of K."""
-    chunks = chunk_counts(hidden, spec, 16 if device.is_amd else 8)[-1]
+    counts = chunk_counts(hidden, spec, 16 if device.is_amd else 8)
+    if spec.shuffles_scales(layout):  # whole steps, so that no load is masked
+        counts = [count for count in counts if count == 1 or hidden % (count * BLOCK) == 0]
+    chunks = counts[-1]
     return _tile(device, chunks, hidden // chunks, spec, splits=chunks)
 
 

@@ -38,7 +38,9 @@ class ExpertsChecks(Checks[ExpertsProblem]):
             return [Trial(plan.at(limit), min(limit, FEW_TOKENS))]
         sizes = sorted({*sizes, *(span[-1] for span, _ in plan.spans(limit))})
         sizes = [t for t in sizes if plan.at(t).backend == "triton"]
-        largest = {plan.at(t).launch or tuned.rule(problem, t, device): t for t in sizes}
+        largest = {
+            plan.at(t).launch or tuned.rule(problem, t, device, plan.layout): t for t in sizes
+        }
         return [Trial(plan.at(t), t, str(launch)) for launch, t in largest.items()]
 
     def self_check(self, problem: ExpertsProblem, layout: str, where: torch.device) -> ExpertsCheck:
@@ -79,7 +81,7 @@ class ExpertsChecks(Checks[ExpertsProblem]):
     def rule_launches(
         self, problem: ExpertsProblem, layout: str, tokens: int, device: Device
     ) -> list[ExpertsLaunch]:
-        return [tuned.rule(problem, tokens, device)]
+        return [tuned.rule(problem, tokens, device, layout)]
 
 
 class ExpertsSearch(Search[ExpertsProblem]):

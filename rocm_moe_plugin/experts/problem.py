@@ -8,7 +8,8 @@ from ..formats.spec import (
     BLOCK,
     BLOCK_FP8,
     BPRESHUFFLE,
-    LAYOUTS,
+    MX_LAYOUTS,
+    PLAIN,
     SILU,
     Activation,
     WeightFormat,
@@ -75,7 +76,7 @@ def _aiter_refusal(problem: ExpertsProblem, layout: str, host: Host) -> str | No
 def _triton_refusal(problem: ExpertsProblem, layout: str, host: Host) -> str | None:
     spec = problem.format
     if layout not in spec.layouts:
-        return f"reads {spec} weights only in the plain layout"
+        return f"reads {spec} weights only in the {' or '.join(spec.layouts)} layout"
     if not spec.quantizes_inputs and problem.dtype == "float32":
         return f"takes bfloat16 or float16 with {spec} weights, not float32"
     return _size_refusal(problem) or host.triton_refusal()
@@ -87,7 +88,7 @@ def format_refusal(problem: ExpertsProblem, layout: str) -> str | None:
     for name, size in _sizes(problem):
         if size % spec.size_step:
             return f"a {name} of {size} cuts a scale group of {spec}"
-        if layout == BPRESHUFFLE and size % spec.shuffle_step:
+        if layout != PLAIN and size % spec.shuffle_step:
             return f"a {name} of {size} cannot be shuffled: {spec.shuffle_step} must divide it"
     return None
 
@@ -117,6 +118,6 @@ BACKENDS: Backends[ExpertsProblem] = Backends(
     "fused_experts",
     [
         Backend("aiter", _aiter_refusal, (BPRESHUFFLE,), may_abort=True),
-        Backend("triton", _triton_refusal, LAYOUTS),
+        Backend("triton", _triton_refusal, MX_LAYOUTS),
     ],
 )

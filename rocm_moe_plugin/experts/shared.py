@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..formats.spec import Activation
+from ..formats.spec import PLAIN, Activation
 from ..formats.weight import Weight
 from .dispatch import run_experts
 
@@ -14,7 +14,8 @@ Pair = tuple[Weight, Weight]  # w13 and w2
 def is_one_more_expert(routed: Pair, shared: Pair) -> bool:
     """Return whether the shared expert has the routed ones' sizes, format and order of scales.
 
-    Its layout may differ, and so may the stride of its 8- or 16-bit rows, which engines pad.
+    Its layout may differ if the scales do not follow that, and so may the stride of its 8- or
+    16-bit rows, which engines pad.
     """
     return _matches(routed[0], shared[0]) and _matches(routed[1], shared[1])
 
@@ -24,6 +25,10 @@ def _matches(stack: Weight, one: Weight) -> bool:
         stack.spec != one.spec
         or stack.shape[1:] != one.shape
         or stack.global_scales != one.global_scales
+        or (
+            stack.layout != one.layout
+            and any(w.spec.shuffles_scales(w.layout) for w in (stack, one))
+        )
     ):
         return False
     (data, *scales), (own_data, *own_scales) = stack.parts().values(), one.parts().values()
@@ -31,12 +36,13 @@ def _matches(stack: Weight, one: Weight) -> bool:
         same_rows = _laid_out_alike(data, own_data)
     else:
         same_rows = data.dtype == own_data.dtype and own_data.stride(1) == 1
+    is_plain_and_packed = stack.spec.is_packed and stack.layout == PLAIN
     selected = (w.parts().get(part) for w in (stack, one) for part in ("data", "scale", "zero"))
     return (
         same_rows
         and len(scales) == len(own_scales)
         and all(map(_laid_out_alike, scales, own_scales))
-        and (stack.spec.is_packed or all(scale.is_contiguous() for scale in scales))
+        and (is_plain_and_packed or all(scale.is_contiguous() for scale in scales))
         and ("zero" not in one.parts() or one.parts()["zero"].mT.is_contiguous())
         and not any(each.data_ptr() % 16 for each in selected if each is not None)
     )

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from ..formats.spec import BLOCK, BPRESHUFFLE, SILU, Activation, blocks
+from ..formats.spec import BLOCK, PLAIN, SILU, Activation, blocks
 from ..formats.weight import Weight
 from ..gemm.counters import split_k_counters
 from ..gemm.operands import Constants, Quantizer, conversion, kind_of, weight_arguments, zero_words
 from ..kernels.bound import Bindings, Bound, traits
+from ..kernels.fp4_convert import link_options
 from ..kernels.launch import Launch, compiler_options
 from ..kernels.operands import Tile
 from ..kernels.product import tile_constants
@@ -92,7 +93,8 @@ def fused_experts(
 
     def bind() -> Bound:
         sizes = bucket(tokens), experts + bool(shared), known + bool(shared), hidden, width, top_k
-        chosen = launch or launch_settings(device.describe(x.device), *sizes, w13.spec, w2.spec)
+        gpu = device.describe(x.device)
+        chosen = launch or launch_settings(gpu, *sizes, w13.spec, w2.spec, w13.layout)
         return bind_experts(layer, chosen, sizes, x, x_scale is None, out.dtype)
 
     largest = largest_buffer(tokens, top_k, experts, hidden, width) * out.itemsize
@@ -171,8 +173,8 @@ class _Experts(Bound):
                 shared_stride=None if shared.spec.is_packed else shared.data.stride(0),
             )
         fixed = {"w": stack, "HIDDEN": self._hidden, "WIDTH": self._width, "T": tile}
-        fixed["SHARED"] = tile._replace(SHUFFLED=(shared or weight).layout == BPRESHUFFLE)
-        return fixed | compiler_options(self._gpu, launch)
+        fixed["SHARED"] = tile._replace(SHUFFLED=(shared or weight).layout != PLAIN)
+        return fixed | compiler_options(self._gpu, launch) | link_options(tile)
 
     def _input_buffers(self, tokens: int, dtype: torch.dtype) -> tuple[tuple[int, Any], ...]:
         """Return the buffers for x in FP8 and for its scales, which are empty if not needed."""
@@ -203,8 +205,8 @@ class _Gemv(_Experts):
     def _bind(self, layer: Layer, gate_up: Constants, down: Constants, dtype: torch.dtype) -> None:
         launch, (w13, w2) = self._launch, layer.routed
         segments = self._projections * launch.gate_up.splits
-        gate_up |= _columns(gemv_columns(launch.gate_up, segments, w13.spec))
-        down |= _columns(gemv_columns(launch.down, self._top_k, w2.spec))
+        gate_up |= _columns(gemv_columns(launch.gate_up, segments, w13.spec, w13.layout))
+        down |= _columns(gemv_columns(launch.down, self._top_k, w2.spec, w2.layout))
         self._gate_up = self.kernel(gate_up_gemv_kernel, CHUNKS=launch.gate_up.splits, **gate_up)
         self._down = self.kernel(down_gemv_kernel, TOP_K=self._top_k, **down)
         self._h_dtype = torch.float32 if w2.spec.quantizes_inputs else dtype

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import zip_longest
 
-from ..formats.spec import BLOCK, WeightFormat
+from ..formats.spec import BLOCK, PLAIN, WeightFormat
 from ..gemm.linear.tuned import FP8_STEPS, is_a_gemv_tile, is_a_tile, nearby_splits, nearby_tiles
 from ..kernels.launch import MAX_COUNTERS, MAX_SPLITS, Launch
 from ..runtime.device import Device
@@ -33,10 +33,10 @@ def longest_launch(p: ExpertsProblem) -> int:
     return min(p.max_tokens, chunk_tokens(p.hidden, p.width, p.top_k))
 
 
-def rule(p: ExpertsProblem, tokens: int, device: Device) -> ExpertsLaunch:
+def rule(p: ExpertsProblem, tokens: int, device: Device, layout: str = PLAIN) -> ExpertsLaunch:
     """Return the launch that is used when none was measured."""
     sizes = p.experts, p.global_experts or p.experts, p.hidden, p.width, p.top_k
-    return launch_settings(device, bucket(tokens), *sizes, p.format)
+    return launch_settings(device, bucket(tokens), *sizes, p.format, p.format, layout)
 
 
 def fits(launch: ExpertsLaunch, tokens: int, p: ExpertsProblem) -> bool:

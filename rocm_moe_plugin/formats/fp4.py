@@ -11,8 +11,9 @@ import torch
 
 from ..runtime.tensors import FLOATS, check_tensor, dense
 from .draw import Draw
-from .spec import FORMATS, WeightFormat
-from .weight import Parts, Weight, check_unshuffled, column_major, nibbles, viewed
+from .mx_layout import plain_scales, plain_values, scales_by_matrix, shuffle_scales
+from .spec import FORMATS, PLAIN, WeightFormat
+from .weight import Parts, Weight, check_layout, check_unshuffled, column_major, nibbles, viewed
 
 SCALE_TYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 _BYTES = (torch.uint8, torch.int8)
@@ -26,6 +27,9 @@ class Fp4Weight(Weight):
 
     `small_scales` saves the MXFP4 kernel a multiplication. It is exact for scales from 2^-64 to
     2^32, as any trained model's are. With it, smaller ones may count as 0, and larger as infinite.
+
+    An engine's MXFP4 has one of `mx_layout`'s layouts where aiter may read it too. Those are
+    decoded exactly, whatever `small_scales` says.
     """
 
     data: torch.Tensor  # uint8 [G, N, K / 2]: two values a byte, the earlier in the low bits
@@ -33,10 +37,12 @@ class Fp4Weight(Weight):
     global_scale: torch.Tensor | None  # fp32 [G], or [G, 2] for the gate's and up rows; None is 1
     format: str
     small_scales: bool = False
+    layout: str = PLAIN
     DTYPES: ClassVar = {"data": (torch.uint8,), "scale": (torch.uint8,), "global_scale": FLOATS}
 
     def __post_init__(self) -> None:
         _check_format(self.format)
+        check_layout(self.layout, self.spec.layouts)
 
     @property
     def spec(self) -> WeightFormat:
@@ -52,14 +58,16 @@ class Fp4Weight(Weight):
         cls, spec: WeightFormat, parts: Parts, layout: str, small_scales: bool
     ) -> Fp4Weight:
         data, scale = (viewed(parts[name], torch.uint8) for name in spec.parts[:2])
-        return cls(data, scale, parts.get("global_scale"), spec.name, small_scales)
+        scale, is_small = scales_by_matrix(scale, data, layout), small_scales and layout == PLAIN
+        return cls(data, scale, parts.get("global_scale"), spec.name, is_small, layout)
 
     @classmethod
     def sample(cls, spec: WeightFormat, draw: Draw) -> Fp4Weight:
         data = draw.values(draw.k // 2)
         if spec.name == "mxfp4":
             scale = draw.scale_bytes(spec, keep=1).add_(125 + draw.exponent)
-            return cls(data, scale, None, spec.name, small_scales=True)
+            parts: Parts = {"data": data, "scale": shuffle_scales(scale, draw.layout)}
+            return cls.from_parts(spec, parts, draw.layout, small_scales=True)
         each = data.new_full((draw.experts,), 2.0 ** (draw.exponent - 2), dtype=torch.float32)
         if draw.projections == 2:  # as engines load them
             each = torch.stack([each, each / 2], 1)
@@ -67,8 +75,10 @@ class Fp4Weight(Weight):
 
     def dequantize(self) -> torch.Tensor:
         values = self.data.new_tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
-        groups = values[nibbles(self.data).int()].unflatten(-1, (-1, self.spec.group))
-        scale = self.scale.view(SCALE_TYPES[self.format]).float()
+        codes = nibbles(plain_values(self.data, self.layout))
+        groups = values[codes.int()].unflatten(-1, (-1, self.spec.group))
+        scale = plain_scales(self.scale, self.layout, groups.shape[-2])
+        scale = scale.view(SCALE_TYPES[self.format]).float()
         if self.global_scale is not None:
             factor = self.global_scale.reshape(*scale.shape[:-2], -1, 1, 1)
             scale = (scale.unflatten(-2, (self.global_scales, -1)) * factor).flatten(-3, -2)

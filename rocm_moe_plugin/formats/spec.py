@@ -14,6 +14,8 @@ BLOCK: Final = 128  # FP8 activations have one scale for this many values
 PLAIN: Final = "plain"
 BPRESHUFFLE: Final = "bpreshuffle"
 LAYOUTS: Final = (PLAIN, BPRESHUFFLE)
+GATE_UP_PANELS: Final = "gate_up_panels"  # bpreshuffle, with 16 gate and 16 up rows in turn
+MX_LAYOUTS: Final = (*LAYOUTS, GATE_UP_PANELS)  # see `mx_layout`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,16 +51,22 @@ class WeightFormat:
 
     @property
     def shuffle_step(self) -> int:
-        """What must divide K in the shuffled layout: aiter's 32, or a whole scale block."""
-        return self.group or 32
+        """What must divide K in a shuffled layout: aiter's 32, a scale block, or an MX MFMA's K."""
+        return BLOCK if self.layouts == MX_LAYOUTS else self.group or 32
+
+    def shuffles_scales(self, layout: str) -> bool:
+        """Return whether this layout reorders the scales too, as `mx_layout` describes."""
+        return layout != PLAIN and self.layouts == MX_LAYOUTS
 
     def scale_shape(self, n: int, k: int) -> tuple[int, int]:
         """Return the shape of the scales of an [n, k] weight."""
         return math.ceil(n / self.scale_rows), math.ceil(k / (self.group or k))
 
-    def part_shape(self, part: Part, n: int, k: int) -> tuple[int, ...]:
+    def part_shape(self, part: Part, n: int, k: int, layout: str = PLAIN) -> tuple[int, ...]:
         """Return the shape of a part, other than the values, of an [n, k] weight."""
         rows, groups = self.scale_shape(n, k)
+        if self.shuffles_scales(layout):
+            groups += -groups % 8
         if part == "zero":  # two rows to a byte, in whole 32-bit words
             return math.ceil(n / 8) * 4, groups
         return () if part == "global_scale" else (rows, groups) if self.group else (rows,)
@@ -116,6 +124,7 @@ MXFP8 = WeightFormat(
     loop="mxfp8",
     group=32,
     scale_bytes=1,
+    layouts=MX_LAYOUTS,
 )
 MXFP4, NVFP4 = (
     WeightFormat(
@@ -128,8 +137,9 @@ MXFP4, NVFP4 = (
         loop=name,
         group=group,
         scale_bytes=1,
+        layouts=layouts,
     )
-    for name, group in (("mxfp4", 32), ("nvfp4", 16))
+    for name, group, layouts in (("mxfp4", 32, MX_LAYOUTS), ("nvfp4", 16, (PLAIN,)))
 )
 INT4_BY_GROUP = {
     group: WeightFormat(
@@ -243,6 +253,11 @@ def int4(group: int | None, *, zero_points: bool) -> WeightFormat | None:
 def with_whole_groups(spec: WeightFormat, *sizes: int) -> WeightFormat:
     """Return INT4 with its groups halved until they divide `sizes`, as GPTQ's loaders do it."""
     return int4(math.gcd(spec.size_step, *sizes), zero_points="zero" in spec.parts) or spec
+
+
+def gemm_layouts(layout: str) -> tuple[str, str]:
+    """Return the layouts of w13 and of w2 in experts that have this one. Only w13 has a gate."""
+    return layout, BPRESHUFFLE if layout == GATE_UP_PANELS else layout
 
 
 def blocks(size: int) -> int:

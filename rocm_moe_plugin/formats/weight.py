@@ -12,9 +12,10 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from ..runtime.tensors import FLOATS, HALVES, check_tensor, dense, place
+from . import mx_layout
 from .draw import Draw
 from .layout import unshuffle
-from .spec import FORMATS, LAYOUTS, PLAIN, UNQUANTIZED, Part, WeightFormat
+from .spec import FORMATS, LAYOUTS, MX_LAYOUTS, PLAIN, UNQUANTIZED, Part, WeightFormat
 
 W = TypeVar("W", bound="Weight")
 Parts = Mapping[Part, torch.Tensor]
@@ -87,10 +88,12 @@ class Weight(ABC):
                 f"{name} is in layout {self.layout!r}, for which 16 must divide N and "
                 f"{spec.shuffle_step} must divide K; got shape {self.shape}"
             )
+        if spec.shuffles_scales(self.layout):
+            mx_layout.check_shape(name, spec, n, k)
         if k % spec.size_step:
             raise ValueError(f"{name}'s K must be a multiple of {spec.size_step}; got {k}")
         for part in spec.parts[1:]:
-            tensor, shape = getattr(self, part), (*stack, *spec.part_shape(part, n, k))
+            tensor, shape = getattr(self, part), (*stack, *spec.part_shape(part, n, k, self.layout))
             if part == "global_scale" and self.global_scales == 2:
                 shape = (*stack, 2)
             if tensor is not None or part == "scale":
@@ -105,7 +108,7 @@ class Weight(ABC):
 
     def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
         """Return the parts, and the other fields as integers, for a custom op."""
-        return [*self.parts().values()], [LAYOUTS.index(self.layout), int(self.small_scales)]
+        return [*self.parts().values()], [MX_LAYOUTS.index(self.layout), int(self.small_scales)]
 
     def expert(self: W, index: int) -> W:
         """Return one matrix of a stack, as a view."""
@@ -186,7 +189,7 @@ def view_weight(
 def unflatten(name: str, tensors: list[torch.Tensor], options: list[int]) -> Weight:
     """Rebuild a weight inside a custom op, from its format's name and `Weight.flatten()`."""
     parts = dict(zip(FORMATS[name].parts, tensors, strict=False))
-    return view_weight(FORMATS[name], parts, LAYOUTS[options[0]], small_scales=bool(options[1]))
+    return view_weight(FORMATS[name], parts, MX_LAYOUTS[options[0]], small_scales=bool(options[1]))
 
 
 def viewed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -194,9 +197,9 @@ def viewed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
-def check_layout(layout: object) -> None:
-    if layout not in LAYOUTS:
-        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}; got {layout!r}")
+def check_layout(layout: object, known: tuple[str, ...] = LAYOUTS) -> None:
+    if layout not in known:
+        raise ValueError(f"layout must be one of {', '.join(known)}; got {layout!r}")
 
 
 def check_matrices(name: str, values: torch.Tensor, columns: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..formats.spec import PLAIN, blocks
+from ..formats.spec import GATE_UP_PANELS, PLAIN, blocks
 from ..formats.weight import Weight, column_major
 from ..kernels.bound import Bindings, Bound, traits
 from ..kernels.operands import Tile
@@ -24,8 +24,9 @@ _bindings = Bindings()
 
 
 def kind_of(weight: Weight) -> WeightKind:
+    gate_rows = weight.data.shape[-2] // 2 if weight.layout == GATE_UP_PANELS else 0
     return WeightKind(
-        weight.spec, dtype_name(weight.data.dtype), weight.layout, weight.small_scales
+        weight.spec, dtype_name(weight.data.dtype), weight.layout, weight.small_scales, gate_rows
     )
 
 
@@ -39,7 +40,8 @@ def weight_arguments(weight: Weight, tile: Tile) -> tuple[Any, ...]:
     data, scale, global_scale = weight.data, parts.get("scale"), parts.get("global_scale")
     if not _is_addressable(weight):  # it was built by hand
         data = data.clone(memory_format=torch.contiguous_format)
-    if scale is not None and (tile.FORMAT == "block" or _span(scale) >= 1 << 31):
+    must_be_dense = tile.FORMAT == "block" or weight.spec.shuffles_scales(weight.layout)
+    if scale is not None and (must_be_dense or _span(scale) >= 1 << 31):
         scale = scale.contiguous()
     if weight.spec.is_packed:
         data = data.view(torch.uint8 if tile.DECODE == "scaled" else torch.int32)
@@ -68,8 +70,8 @@ def _is_addressable(weight: Weight) -> bool:
     matrices, rows, columns = data.stride()
     if columns != 1 or rows >= MAX_ROW_STRIDE:
         return False
-    if weight.layout != PLAIN:
-        return rows == data.shape[2]
+    if weight.layout != PLAIN and rows != data.shape[2]:
+        return False
     in_words = (matrices | rows | int(data.storage_offset())) * data.itemsize % 4 == 0
     return in_words or not weight.spec.is_packed
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from .fp8 import quantize_rows, scale_value
+from .mx_layout import scale_group_offsets
 from .operands import Rows
 from .tiles import load_indices, unshuffled, widen_operands
 
@@ -42,6 +43,7 @@ def fp8_segments(
     LENGTH: tl.constexpr,
     SIDE: tl.constexpr,  # values to a scale, up to 128
     T: tl.constexpr,
+    first_group: tl.tensor = None,  # for shuffled MXFP8, whose `scale_ptrs` are to whole rows
 ) -> tl.tensor:
     """Return the product of x's rows and FP8 segments, as fp32 [BLOCK_M, BLOCK_N]."""
     BLOCK_N: tl.constexpr = scale_ptrs.shape[0]
@@ -71,7 +73,10 @@ def fp8_segments(
             if not T.NATIVE:
                 a, b = widen_operands(a, b, T.FP8, W_SKIPS_LDS=T.CDNA)
             index = tl.minimum(step * (128 // SIDE) + group, (LENGTH - 1) // SIDE)
-            scale = scale_value(tl.load(scale_ptrs + index * scale_step))
+            if first_group is None:
+                scale = scale_value(tl.load(scale_ptrs + index * scale_step))
+            else:
+                scale = scale_value(tl.load(scale_ptrs + scale_group_offsets(first_group + index)))
             if x.scale_ptr is None:
                 acc += tl.dot(b, a.T) * (scale[:, None] * x_scale[None, :])
             else:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..formats.spec import BPRESHUFFLE, WeightFormat
+from ..formats.spec import PLAIN, WeightFormat
 from ..runtime.device import Device
 from ..runtime.libraries import triton_interprets
 from .launch import Launch
@@ -18,6 +18,7 @@ from .loops.dense import dense_tile
 from .loops.four_bit import four_bit_tile
 from .loops.mxfp8 import mxfp8_tile
 from .loops.rowscale import rowscale_tile
+from .loops.shuffled_mxfp4 import shuffled_mxfp4_tile
 from .operands import Matrix, Rows, Tile, Zeros
 
 
@@ -28,15 +29,19 @@ class WeightKind(NamedTuple):
     dtype: str
     layout: str
     small_scales: bool = False
+    gate_rows: int = 0  # as `Tile.GATE_ROWS`
 
 
 def tile_constants(gpu: Device, launch: Launch, kind: WeightKind, *, aligned: bool = True) -> Tile:
-    """Return a product's constants. `aligned` says that no tile starts inside a scale block."""
+    """Return a product's constants. `aligned` says that no tile starts inside a scale block.
+
+    A kernel that may get shuffled MXFP4 is launched with `fp4_convert.link_options`.
+    """
     loop = "row" if kind.spec.loop == "block" and not aligned else kind.spec.loop
     decode = "bf16" if gpu.is_nvidia else "fp32"
     is_mx = loop == "mxfp4" or (loop == "mxfp8" and gpu.has_fp8_matmul(kind.dtype))
     if is_mx and gpu.arch == "gfx950" and not triton_interprets():
-        decode = "scaled"
+        decode = "convert" if loop == "mxfp4" and kind.layout != PLAIN else "scaled"
     return Tile(
         FORMAT=loop,
         BITS=kind.spec.bits,
@@ -47,7 +52,8 @@ def tile_constants(gpu: Device, launch: Launch, kind: WeightKind, *, aligned: bo
         LANE=_lane(gpu, launch, loop),
         FP8=kind.dtype,
         NATIVE=gpu.has_fp8_matmul(kind.dtype),
-        SHUFFLED=kind.layout == BPRESHUFFLE,
+        SHUFFLED=kind.layout != PLAIN,
+        GATE_ROWS=kind.gate_rows,
         BLOCK_M=launch.block_m,
         BLOCK_N=launch.block_n,
         BLOCK_K=launch.block_k,
@@ -115,5 +121,7 @@ def product_tile(
         return mxfp8_tile(x, w, n0, columns, first, last, K, T)
     elif T.FORMAT == "dense":
         return dense_tile(x, w, n0, columns, first, last, K, T)
+    elif T.SHUFFLED:
+        return shuffled_mxfp4_tile(x, w, n0, columns, first, last, K, T)
     else:
         return four_bit_tile(x, w, n0, columns, first, last, K, T)

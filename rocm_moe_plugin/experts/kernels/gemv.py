@@ -18,6 +18,8 @@ from ...kernels.gemv import fp8_segments, segment_pointers, sum_terms
 from ...kernels.jit import jit_kernel
 from ...kernels.loops.dense import dense_indices, dense_product
 from ...kernels.loops.four_bit import four_bit_tile
+from ...kernels.loops.shuffled_mxfp4 import shuffled_mxfp4_product
+from ...kernels.mx_layout import scale_row_offsets, stored_rows
 from ...kernels.operands import Matrix, Rows, Zeros
 from ...kernels.tiles import load_indices
 from .activation import activate
@@ -43,7 +45,8 @@ def _tile_rows(
     elif T.BITS == 16:
         return dense_indices(T)[0], tl.arange(0, T.BLOCK_N)
     else:
-        row = load_indices(T.BLOCK_N, T.BLOCK_K, T.BLOCK_K, T.CDNA and T.DECODE != "scaled")[0]
+        BY_LANE: tl.constexpr = T.SHUFFLED or (T.CDNA and T.DECODE != "scaled")
+        row = load_indices(T.BLOCK_N, T.BLOCK_K, T.BLOCK_K, BY_LANE)[0]
         return row, row
 
 
@@ -87,6 +90,7 @@ def _fp8_segments(
     w: Stack,
     values: Segments,
     scales: Segments,
+    K: tl.constexpr,
     LENGTH: tl.constexpr,
     SHARED_SHUFFLED: tl.constexpr,
     T: tl.constexpr,
@@ -96,16 +100,20 @@ def _fp8_segments(
     SIDE: tl.constexpr = 128 if T.GROUP is None else T.GROUP
     start, stride, panel = _addressing(w, values, SHARED_SHUFFLED, T)
     w_ptrs = segment_pointers(
-        start, values.n, values.k, stride, panel, BLOCK_N, T.SHUFFLED or T.CDNA
+        start, stored_rows(values.n, T), values.k, stride, panel, BLOCK_N, T.SHUFFLED or T.CDNA
     )
 
     scale_ptrs = expert_start(
         scales.expert, scales.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
     )
-    scale_step = 0 if T.GROUP is None else w.scale_stride_k
-    scale_ptrs += scales.n // T.SCALE_ROWS * w.scale_stride_n
-    scale_ptrs += scales.k // SIDE * scale_step
-    return fp8_segments(x, w_ptrs, panel, scale_ptrs, scale_step, LENGTH, SIDE, T)
+    if T.SHUFFLED and T.FORMAT == "mxfp8":
+        scale_ptrs += scale_row_offsets(stored_rows(scales.n, T), K)
+        return fp8_segments(x, w_ptrs, panel, scale_ptrs, 0, LENGTH, SIDE, T, scales.k // SIDE)
+    else:
+        scale_step = 0 if T.GROUP is None else w.scale_stride_k
+        scale_ptrs += scales.n // T.SCALE_ROWS * w.scale_stride_n
+        scale_ptrs += scales.k // SIDE * scale_step
+        return fp8_segments(x, w_ptrs, panel, scale_ptrs, scale_step, LENGTH, SIDE, T)
 
 
 @triton.jit
@@ -125,17 +133,20 @@ def _four_bit_segments(
     scale_ptrs = expert_start(
         rows.expert, rows.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
     )
-    group, zeros = rows.k // T.GROUP, None
-    if w.zero_ptr is not None:
-        whole = zero_points(w, rows.expert, rows.is_shared, N, K // T.GROUP)
-        zeros = Zeros(whole.ptr + group * whole.stride, whole.stride, rows.n, 0)
-    tile = Matrix(  # a pointer for each row, and so no stride from one to the next
-        ptrs + (rows.n.to(tl.int64) * stride + rows.k // PACKED), 0,
-        scale_ptrs + (rows.n * w.scale_stride_n + group * w.scale_stride_k),
-        0, w.scale_stride_k, None, zeros,
-    )  # fmt: skip
     STEPS: tl.constexpr = (LENGTH + T.BLOCK_K - 1) // T.BLOCK_K
-    return four_bit_tile(x, tile, tl.zeros((), tl.int32), T.BLOCK_N, 0, STEPS, LENGTH, T)
+    if T.SHUFFLED:
+        return shuffled_mxfp4_product(x, ptrs, scale_ptrs, rows.n, rows.k, 0, STEPS, LENGTH, K, T)
+    else:
+        group, zeros = rows.k // T.GROUP, None
+        if w.zero_ptr is not None:
+            whole = zero_points(w, rows.expert, rows.is_shared, N, K // T.GROUP)
+            zeros = Zeros(whole.ptr + group * whole.stride, whole.stride, rows.n, 0)
+        tile = Matrix(  # a pointer for each row, and so no stride from one to the next
+            ptrs + (rows.n.to(tl.int64) * stride + rows.k // PACKED), 0,
+            scale_ptrs + (rows.n * w.scale_stride_n + group * w.scale_stride_k),
+            0, w.scale_stride_k, None, zeros,
+        )  # fmt: skip
+        return four_bit_tile(x, tile, tl.zeros((), tl.int32), T.BLOCK_N, 0, STEPS, LENGTH, T)
 
 
 @triton.jit
@@ -200,7 +211,7 @@ def gate_up_gemv_kernel(
         x_scale_stride_k,
     )  # fmt: skip
     if T.BITS == 8:
-        product = _fp8_segments(x, w, values, scales, LENGTH, SHARED.SHUFFLED, T)
+        product = _fp8_segments(x, w, values, scales, HIDDEN, LENGTH, SHARED.SHUFFLED, T)
     elif T.BITS == 16:
         product = _dense_segments(x, w, values, LENGTH, SHARED.SHUFFLED, T)
     else:
@@ -265,7 +276,7 @@ def down_gemv_kernel(
     h = Rows(h_ptr, picks * WIDTH, slot < TOP_K, None, 0, 0)
     if T.BITS == 8:
         scales = _pick_segments(scale_row, ids, HIDDEN, TOP_K, COLUMNS)
-        product = _fp8_segments(h, w, values, scales, WIDTH, SHARED.SHUFFLED, T)
+        product = _fp8_segments(h, w, values, scales, WIDTH, WIDTH, SHARED.SHUFFLED, T)
     elif T.BITS == 16:
         product = _dense_segments(h, w, values, WIDTH, SHARED.SHUFFLED, T)
     else:

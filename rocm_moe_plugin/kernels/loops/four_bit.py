@@ -7,6 +7,7 @@ unit. `DECODE` says what the GPU offers for that:
     "bf16"    multiplication of bf16 pairs (NVIDIA)
     "fp32"    no bf16 arithmetic: values are scaled in fp32 and cut to bf16 (AMD, the interpreter)
     "scaled"  an instruction that converts and scales MXFP4, by `tl.dot_scaled` (gfx950)
+    "convert" that instruction by itself, which only `shuffled_mxfp4` uses
 
 bf16 holds any e2m1 value times any scale exactly. An INT4 value times its scale is rounded to the
 activations' type, to nearest even, as compressed-tensors rounds it.
@@ -131,7 +132,7 @@ def _decode_int4(
 
 
 @triton.jit
-def _decode_fp4(
+def decode_fp4(
     word: tl.tensor,
     scale: tl.tensor,
     FORMAT: tl.constexpr,
@@ -168,7 +169,7 @@ def _decode_fp4(
 
 
 @triton.jit
-def _as_words(
+def as_words(
     tile: tl.tensor, BLOCK_N: tl.constexpr, WORDS: tl.constexpr, BY_LANE: tl.constexpr
 ) -> tl.tensor:
     """Return a tile from `load_indices` as [BLOCK_N, WORDS], with each element repeated to fit."""
@@ -181,7 +182,7 @@ def _as_words(
 
 
 @triton.jit
-def _deal_to_lanes(tile: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
+def deal_to_lanes(tile: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
     """Reorder K so that each lane of the matrix unit gets 32 consecutive values: one 16-byte load.
 
     Four lanes share a row, and take LANE values in turn. A product allows any order of K that
@@ -203,6 +204,18 @@ def _dot(
         return tl.dot_scaled(w, scale, "e2m1", x.T, None, "bf16", acc, fast_math=True)
     else:
         return tl.dot_scaled(x, None, "bf16", w.T, scale, "e2m1", acc, fast_math=True)
+
+
+@triton.jit
+def add_product(
+    x: tl.tensor, w: tl.tensor, scale: tl.tensor, acc: tl.tensor, T: tl.constexpr
+) -> tl.tensor:
+    """Add the product of x and w as `_dot` does. FP4 is decoded to bf16 even for fp16 x."""
+    if T.FORMAT != "int4" and x.dtype == tl.float16:  # it is the sum of two bf16 values, exactly
+        high = narrow(x.to(tl.float32), tl.bfloat16)
+        acc = _dot(high, w, scale, acc, T.WEIGHT_LEFT)
+        x = narrow(x.to(tl.float32) - high.to(tl.float32), tl.bfloat16)
+    return _dot(x, w, scale, acc, T.WEIGHT_LEFT)
 
 
 @triton.jit
@@ -254,25 +267,21 @@ def four_bit_tile(
         if w.zeros is not None:
             zero_ptrs = w.zeros.ptr + step * (T.BLOCK_K // T.GROUP) * w.zeros.stride + zero_offsets
             zero = tl.load(zero_ptrs, live & (group < left // T.GROUP), 0) >> zero_shift & 15
-            zero = _as_words(zero, T.BLOCK_N, WORDS, BY_LANE)
+            zero = as_words(zero, T.BLOCK_N, WORDS, BY_LANE)
 
         if T.DECODE != "scaled":
-            b = _as_words(b, T.BLOCK_N, WORDS, BY_LANE)
-            scale = _as_words(scale, T.BLOCK_N, WORDS, BY_LANE)
+            b = as_words(b, T.BLOCK_N, WORDS, BY_LANE)
+            scale = as_words(scale, T.BLOCK_N, WORDS, BY_LANE)
             if T.FORMAT == "int4":
                 b = _decode_int4(b, scale, zero, DTYPE, DECODING)
             else:
-                b = _decode_fp4(b, scale, T.FORMAT, T.SMALL_SCALES, T.DECODE)
+                b = decode_fp4(b, scale, T.FORMAT, T.SMALL_SCALES, T.DECODE)
             if DECODING == "bf16":  # the pairs stay packed, and x follows
                 a = a.reshape(BLOCK_M, WORDS, 2, 4).permute(0, 1, 3, 2)
             else:
                 b = b.permute(0, 1, 4, 2, 3)
-            a, b, scale = _deal_to_lanes(a, T.LANE), _deal_to_lanes(b, T.LANE), None
-        if T.FORMAT != "int4" and DTYPE == tl.float16:  # it is the sum of two bf16 values, exactly
-            high = narrow(a.to(tl.float32), tl.bfloat16)
-            acc = _dot(high, b, scale, acc, T.WEIGHT_LEFT)
-            a = narrow(a.to(tl.float32) - high.to(tl.float32), tl.bfloat16)
-        acc = _dot(a, b, scale, acc, T.WEIGHT_LEFT)
+            a, b, scale = deal_to_lanes(a, T.LANE), deal_to_lanes(b, T.LANE), None
+        acc = add_product(a, b, scale, acc, T)
 
     if DECODING == "bf16" and (T.FORMAT != "mxfp4" or T.SMALL_SCALES):
         acc *= 2.0**HEADROOM
