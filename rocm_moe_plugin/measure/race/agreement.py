@@ -55,18 +55,26 @@ class Agreement:
             )
         self._counts &= ~outliers
         self._limit = max(MULTIPLE * errors.where(self._counts, 0).max().item(), rounding)
+        self._ours = self._expected, self._limit
+        if own := case.own_rounding(problem):  # so ours differ by the engine's rounding, no more
+            self._ours = right, own
+            self._limit = MULTIPLE * rounding  # its own may vary with the batch size
 
-    def fault(self, run: Run, tokens: int) -> str | None:
-        """Describe how a batch of `tokens` differs from the engine's answers, or return None."""
+    def fault(self, run: Run, tokens: int, *, ours: bool = True) -> str | None:
+        """Describe how a batch of `tokens` differs from the engine's answers, or return None.
+
+        Without `ours`, the batch goes to the engine's kernel, by way of our hook.
+        """
         if self._misread:
             return self._misread
         actual = self._rows(
             run, (part if part is None else cycled(part, tokens) for part in self._probe)
         )
         source = torch.arange(tokens, device=actual.device)[-COMPARED_ROWS:] % PROBE_ROWS
-        errors = row_errors(actual, self._expected[source]).where(self._counts[source], 0)
-        if (worst := errors.max().item()) > self._limit:
-            return f"the worst row is off by {worst:.3g} (limit {self._limit:.3g})"
+        expected, limit = self._ours if ours else (self._expected, self._limit)
+        errors = row_errors(actual, expected[source]).where(self._counts[source], 0)
+        if (worst := errors.max().item()) > limit:
+            return f"the worst row is off by {worst:.3g} (limit {limit:.3g})"
         return None
 
     def _answers(self, run: Run) -> torch.Tensor:

@@ -36,9 +36,11 @@ def amend(
 
     by_rule = race.operator.engine_note.format(race.engine.name)
     stale = race.plan.notes if barred and plan.backend != race.plan.backend else ()
-    notes = [note for note in entry.notes if note not in (by_rule, *stale)]
+    notes = [note for note in entry.notes if note not in (by_rule, race.engine.caveat, *stale)]
     if plan.backends == {ENGINE}:
         notes.append(by_rule)
+    elif race.engine.caveat:
+        notes.append(race.engine.caveat)
     if captured.swaps or eager.swaps:
         notes += captured.notes()
         notes += (f"in eager calls, {note}" for note in eager.notes())

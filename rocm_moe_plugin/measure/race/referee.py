@@ -90,11 +90,12 @@ class Referee:
         """Bar a plan's backend, and raise, unless it agrees with the engine at this batch size."""
         race, agreement = entrant.race, self.prepare(entrant, form)
         backend = plan.at(tokens, bool(form)).backend
-        backend = plan.backend if backend == ENGINE else backend  # which made it a mixed layer
+        ours = backend != ENGINE
+        backend = backend if ours else plan.backend  # which made it a mixed layer
         self.make_room(race, tokens)
         try:
             with self.running(entrant, backend):
-                fault = agreement.fault(self._runner(entrant, form, plan), tokens)
+                fault = agreement.fault(self._runner(entrant, form, plan), tokens, ours=ours)
         except Exception as error:
             logger.debug("%s raised", backend, exc_info=True)
             fault = f"it raised {error!r:.300}"
