@@ -9,10 +9,18 @@ from dataclasses import replace
 
 import torch
 
-from ..experts.case import DISTINCT_TOKENS, PICKS_PER_REPLAY, TOLERANCE, sample_weights
+from ..experts.case import (
+    DISTINCT_TOKENS,
+    PICKS_PER_REPLAY,
+    TOLERANCE,
+    TimedExperts,
+    bias_dtype,
+    exact_rows,
+    sample_weights,
+)
 from ..formats.spec import BLOCK, PLAIN, blocks
 from ..planning.self_check import SelfCheck, cycled
-from ..planning.timed_case import CANDIDATE_ROWS, Margin, TimedCase, clearest, exact_in_fp8, normal
+from ..planning.timed_case import CANDIDATE_ROWS, FP8_ROUNDING, Margin, TimedCase, clearest, normal
 from ..topk.case import has_clear_winners, pick_margins
 from ..topk.problem import Routing
 from .dispatch import MoeWeights, run_moe
@@ -64,7 +72,7 @@ class MoeCheck(SelfCheck):
             sample_weights(replace(p, experts=1), own, [0], self._rng)[index].expert(0)
             for index, own in enumerate(problem.shared_layouts or ())
         ]
-        biases = [(self._signs(*w.shape[:2]) / 2).to(dtype) for w in (w13, w2) if p.has_bias]
+        biases = [self._signs(*w.shape[:2]) / 2 for w in (w13, w2) if p.has_bias]
         self.weights = MoeWeights(
             gate,
             bias if routing.has_bias else None,
@@ -73,7 +81,7 @@ class MoeCheck(SelfCheck):
             (shared[0], shared[1]) if shared else None,
             (every - first).clamp_min(-1) if p.global_experts else None,
             p.activation,
-            *biases,
+            *(each.to(bias_dtype(p, layout)) for each in biases),
         )
         clear = has_clear_winners(gate_logits(x, gate), self.weights.bias, routing)
         self._x = x[clear][:DISTINCT_TOKENS].to(dtype)
@@ -132,8 +140,15 @@ class TimedMoe(TimedCase):
     def probe(
         cls, problem: MoeProblem, form: int, rng: torch.Generator, margin: Margin | None
     ) -> tuple[torch.Tensor]:
-        p = problem.experts
-        return (clearest(exact_in_fp8(rng, CANDIDATE_ROWS, p.hidden, p.dtype), margin),)
+        return (clearest(exact_rows(problem.experts, CANDIDATE_ROWS, rng), margin),)
+
+    @staticmethod
+    def rounding(problem: MoeProblem) -> float:
+        return max(FP8_ROUNDING, TimedExperts.rounding(problem.experts))
+
+    @staticmethod
+    def own_rounding(problem: MoeProblem) -> float | None:
+        return TimedExperts.own_rounding(problem.experts)
 
     @staticmethod
     def compile(

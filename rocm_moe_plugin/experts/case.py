@@ -16,6 +16,7 @@ from ..gemm.linear.torch_backend import quantize
 from ..planning.selection import Step
 from ..planning.self_check import SelfCheck, cycled
 from ..planning.timed_case import (
+    FP4_ROUNDING,
     FP8_ROUNDING,
     PROBE_ROWS,
     SIXTEEN_BIT_ROUNDING,
@@ -62,6 +63,18 @@ def sample_weights(
     return sample(0, p.activation.projections, spread), sample(1, 1, 1 / spread)
 
 
+def bias_dtype(p: ExpertsProblem, layout: str) -> torch.dtype:
+    """Return the type of a layer's biases. For aiter's MX kernels the engines widen them."""
+    return torch.float32 if p.format.shuffles_scales(layout) else getattr(torch, p.dtype)
+
+
+def exact_rows(p: ExpertsProblem, rows: int, rng: torch.Generator) -> torch.Tensor:
+    """Return random tokens that the engine's quantiser keeps exactly, and that it has padded."""
+    x = exact_in_fp8(rng, rows, p.hidden, p.dtype)
+    x[:, p.hidden - p.hidden_padding :] = 0
+    return x.div_(1.75) if p.engine_input_bits == 4 else x  # MXFP4 holds powers of two
+
+
 class ExpertsCheck(SelfCheck):
     """Random weights, tokens and picks of one shape, and the reference's output.
 
@@ -87,7 +100,8 @@ class ExpertsCheck(SelfCheck):
         self.weights = sample_weights(p, layout, None if compact else filled, self._rng)
         self.biases: dict[str, torch.Tensor] = {}  # by the name of `run_experts`' argument
         for name, n in (("w13_bias", p.shapes[0][0]), ("w2_bias", p.hidden)) if p.has_bias else ():
-            self.biases[name] = (self._powers_of_two(p.experts, n) * 2 - 1.5).to(self._dtype)
+            bias = self._powers_of_two(p.experts, n) * 2 - 1.5
+            self.biases[name] = bias.to(bias_dtype(p, layout))
         x = self._powers_of_two(DISTINCT_TOKENS, p.hidden) * 1.75  # as 224 and 448 are
         sizes = self._powers_of_two(DISTINCT_TOKENS, blocks(p.hidden))
         x *= sizes.repeat_interleave(BLOCK, 1)[:, : p.hidden]
@@ -203,11 +217,21 @@ class TimedExperts(TunedCase):
         cls, problem: ExpertsProblem, form: int, rng: torch.Generator, margin: Margin | None
     ) -> tuple[torch.Tensor, ...]:
         _, weights, ids = next(cls.inputs(problem, PROBE_ROWS, form, rng))
-        return exact_in_fp8(rng, PROBE_ROWS, problem.hidden, problem.dtype), weights, ids
+        return exact_rows(problem, PROBE_ROWS, rng), weights, ids
+
+    @staticmethod
+    def as_rows(problem: ExpertsProblem, output: torch.Tensor) -> torch.Tensor:
+        return output[:, : problem.hidden - problem.hidden_padding]  # aiter may skip the rest
 
     @staticmethod
     def rounding(problem: ExpertsProblem) -> float:
-        return FP8_ROUNDING if problem.format.quantizes_inputs else SIXTEEN_BIT_ROUNDING
+        bits = 8 if problem.format.quantizes_inputs else problem.engine_input_bits
+        return {4: FP4_ROUNDING, 8: FP8_ROUNDING, 16: SIXTEEN_BIT_ROUNDING}[bits]
+
+    @staticmethod
+    def own_rounding(problem: ExpertsProblem) -> float | None:
+        is_finer = problem.engine_input_bits < 16 and not problem.format.quantizes_inputs
+        return SIXTEEN_BIT_ROUNDING if is_finer else None
 
     @staticmethod
     def compile(
@@ -223,7 +247,8 @@ class TimedExperts(TunedCase):
         p = problem
         x = torch.zeros(tokens, p.hidden, dtype=getattr(torch, p.dtype), device=where)
         w13, w2 = sample_weights(p, layout, (), torch.Generator(where))
-        w13_bias, w2_bias = (x.new_zeros(w.shape[:2]) if p.has_bias else None for w in (w13, w2))
+        zeros = functools.partial(x.new_zeros, dtype=bias_dtype(p, layout))
+        w13_bias, w2_bias = (zeros(w.shape[:2]) if p.has_bias else None for w in (w13, w2))
         routed = torch.ones(tokens, p.top_k, device=where), nowhere(tokens, p.top_k)
         expert_map = nowhere(p.global_experts) if p.global_experts else None
         run_experts(

@@ -36,6 +36,8 @@ class ExpertsProblem:
     format: WeightFormat = BLOCK_FP8
     activation: Activation = SILU
     has_bias: bool = False  # on both GEMMs
+    hidden_padding: int = 0  # columns of `hidden` that the engine has added, and drops again
+    engine_input_bits: int = 16  # its kernel may round four-bit experts' activations to so few
 
     @property
     def shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
