@@ -64,6 +64,8 @@ def block_problem(parts: Parts, settings: Settings) -> Block | str:
         return "its experts are left to the engine"
     if router is None:
         return "its router is left to the engine"
+    if experts.problem.hidden_padding:
+        return "the engine pads the experts' input"
     p, shared = experts.problem, [part for part in parts.shared if part and part.is_readable]
     shapes = [(part.problem.n, part.problem.k) for part in shared]
     if parts.shared and p.format != BLOCK_FP8:
