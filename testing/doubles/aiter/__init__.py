@@ -10,7 +10,9 @@ up. These make the fault harder to find:
 - `wrong_up_to_m`: larger batches are right.
 - `flicker`: the fault is one bit, in every third launch.
 
-`built` lists the CK kernels that can be called by name.
+`built` lists the CK kernels that can be called by name. MXFP4 experts that choose by batch size
+keep 16-bit activations below `mx_bf16_below` tokens. `mx_misreads` has MX experts take their
+"rows" or their "scales" to be in the other gate mode's order, as another release might.
 """
 
 from . import dtypes

@@ -18,6 +18,8 @@ DEFAULTS = {
     "wrong_instance": None,
     "flicker": False,
     "built": [],
+    "mx_bf16_below": 256,
+    "mx_misreads": None,
 }
 
 
@@ -38,12 +40,13 @@ def kernel(function):
     """One launch, however many torch operations stand in for it."""
 
     @functools.wraps(function)
-    def launch(first, *args, **kwargs):
+    def launch(*args, **kwargs):
+        first = args[0] if args else kwargs["hidden_states"]
         require(setting("gfx") in ("gfx942", "gfx950"), "no code object for this GPU: a segfault")
         require(first.shape[0] > 0, "an empty grid")
         calls.append(function.__name__)
         with _disable_current_modes():
-            return function(first, *args, **kwargs)
+            return function(*args, **kwargs)
 
     return launch
 

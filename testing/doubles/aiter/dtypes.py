@@ -2,6 +2,8 @@ import torch
 
 from .double import setting
 
+fp4x2 = torch.float4_e2m1fn_x2
+
 
 def __getattr__(name):
     if name != "fp8":

@@ -5,8 +5,9 @@ import torch
 from .double import kernel, raw, require
 
 
-class QuantType(enum.Enum):
-    per_1x128 = enum.auto()
+class QuantType(enum.IntEnum):
+    per_1x32 = 3
+    per_1x128 = 4
 
 
 def quantized(x, dtype, transpose_scale):

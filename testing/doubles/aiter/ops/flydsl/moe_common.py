@@ -1,0 +1,6 @@
+import enum
+
+
+class GateMode(enum.Enum):
+    SEPARATED = "separated"
+    INTERLEAVE = "interleave"
