@@ -11,7 +11,7 @@ import torch
 
 from ...experts.dispatch import run_experts
 from ...experts.problem import ExpertsProblem
-from ...formats.spec import Part, WeightFormat
+from ...formats.spec import Part, WeightFormat, gemm_layouts
 from ...formats.weight import Weight, view_weight
 from ...planning.selection import ENGINE, Step
 from ..mxfp4_scales import SCALES
@@ -40,7 +40,8 @@ def experts_weights(
         {"data": values[1], "scale": scales[1], "zero": config.w2_zp},
     ]
     both[0]["global_scale"], both[1]["global_scale"] = config.g1_alphas, config.g2_alphas
-    return [view_weight(spec, parts, layout, small_scales=SCALES.small) for parts in both]
+    each = zip(both, gemm_layouts(layout), strict=True)
+    return [view_weight(spec, parts, own, small_scales=SCALES.small) for parts, own in each]
 
 
 def local_ids(moe_config: Any, given: torch.Tensor | None) -> torch.Tensor | None:

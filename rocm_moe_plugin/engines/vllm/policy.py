@@ -17,7 +17,7 @@ from typing import Any
 from ...experts.problem import ExpertsProblem, format_refusal
 from ...forecast.fusion_rules import LINEAR_NOT_SERVED, Block, Norm, Parts, block_problem
 from ...forecast.policy import SIXTEEN_BIT_INPUTS, Policy, ServerFacts, width_refusal
-from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, PLAIN
+from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, LAYOUTS, PLAIN
 from ...gemm.linear.problem import LinearProblem
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
@@ -26,6 +26,7 @@ from ...planning.selection import EITHER, ENGINE, FALLBACK, PRIVATE, EngineKerne
 from ...runtime.device import AITER_ARCHS, Device
 from ...settings import Settings
 from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
+from ..mx_sharing import UNRACED, Sharing
 from . import compat, formats
 
 SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts for aiter"
@@ -94,6 +95,7 @@ def experts_kernel(
     is_aiter: bool = False,
     is_tuned: bool = False,
     four_bit_inputs: bool = False,
+    sharing: Sharing | None = None,
 ) -> EngineKernel:
     """Describe the class of experts that vLLM would run."""
     keep = "vLLM has a HIP kernel for this GPU" if name.lower().startswith("rdna") else None
@@ -101,10 +103,14 @@ def experts_kernel(
     is_plain_mlp = activation.kind in _PLAIN_KINDS and not (activation.limit or problem.has_bias)
     reads_ours = name in row.plain_readers or (name == "TritonWNA16Experts" and is_plain_mlp)
     weights = Ownership("shared", PLAIN) if reads_ours else PRIVATE
-    if is_aiter and BPRESHUFFLE in problem.format.layouts and device.facts.has_aiter:
+    if is_aiter and problem.format.layouts == LAYOUTS and device.facts.has_aiter:
         weights = Ownership("shared", BPRESHUFFLE)
     if row.keeps_method and weights.layout:
         weights = weights._replace(kind="engine")
+    if sharing:
+        weights = Ownership("engine", sharing.layout)
+    elif row.must_race and name != NO_KERNEL and not is_aiter:
+        keep = UNRACED
     caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
     kernel = EngineKernel(name, is_aiter, is_tuned, keep=keep, weights=weights, caveat=caveat)
     return replace(kernel, other_names=compat.other_names(name))
@@ -248,7 +254,8 @@ class VllmPolicy(Policy):
         if reason := strict or experts_refusal(problem):
             return reason
         if not device.is_amd:
-            return EngineKernel(server.timed or "vLLM's own kernel")
+            keep = UNRACED if row.must_race and device.is_gpu else None
+            return EngineKernel(server.timed or "vLLM's own kernel", keep=keep)
         if server.shared_experts and server.ep > 1:
             return SHARED_UNDER_EP
         kernel = functools.partial(
@@ -256,6 +263,7 @@ class VllmPolicy(Policy):
             problem=problem,
             device=device,
             four_bit_inputs=server.four_bit_inputs,
+            sharing=formats.expected_sharing(problem, own),
         )
         if vendor := row.vendor(problem, own):
             own_kernel = kernel(vendor, is_aiter=vendor.startswith("Aiter"))
