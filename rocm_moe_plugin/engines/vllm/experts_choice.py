@@ -27,6 +27,7 @@ from ...planning.selection import ENGINE, PRIVATE, EngineKernel
 from ...runtime.device import Device
 from ...runtime.libraries import missing
 from ..discovery import attempt
+from ..mx_sharing import Sharing
 from ..patches import set_on
 from ..planner import Planner
 from ..plans import PLANS
@@ -55,6 +56,7 @@ def choose(
     stock: type | None,
     input_bits: int = 16,
     padded: tuple[int, int] | None = None,
+    sharing: Sharing | None = None,
 ) -> type | None:
     """Plan a layer. Return our class for its experts, or None if `stock`, vLLM's own, stays.
 
@@ -62,12 +64,13 @@ def choose(
     """
     problem = experts_problem(config, spec)
     if padded:
-        problem = replace(problem, hidden=padded[0], width=padded[1])
+        resized = replace(problem, hidden=padded[0], width=padded[1])
+        problem = sharing.pose(problem, *padded) if sharing else resized
     if reason := policy.experts_refusal(problem) or config_refusal(config, spec, stock):
         decline(config, reason, spec)
         return None
     where = compute_device(torch.device(config.device))
-    engine = engine_kernel(stock, problem, planner.host(where).device, input_bits == 4)
+    engine = engine_kernel(stock, problem, planner.host(where).device, input_bits == 4, sharing)
     if stock and config.moe_backend != "auto":
         engine = replace(engine, keep=named_baseline("--moe-backend", config.moe_backend))
     if engine.is_aiter:  # it has vLLM send 16-bit tokens
@@ -77,8 +80,9 @@ def choose(
     if reason := policy.layout_refusal(problem, engine):
         decline(config, reason, spec)
         return None
+    reorders_scales = spec.is_packed and not sharing
     if reason := relayout_refusal(get_current_vllm_config()):
-        if engine.weights.layout is None or spec.is_packed:
+        if engine.weights.layout is None or reorders_scales:
             decline(config, reason, spec)
             return None
         engine = replace(engine, weights=engine.weights._replace(kind="engine"))
@@ -86,7 +90,7 @@ def choose(
     config.rocm_moe_entry, config.rocm_moe_decision = decision.entry, decision
     if not decision.race:
         return None
-    if spec.is_packed or not decision.plan.engine_layout:
+    if reorders_scales or not decision.plan.engine_layout:
         weights.mark_relaid(layer_of(config), as_loaded=not formats.ROWS[spec].repacks)
     return experts_class(
         stock if decision.plan.engine_layout else TritonExperts, problem, decision.key
@@ -155,7 +159,11 @@ def config_refusal(config: Any, spec: WeightFormat, stock: Any) -> str | None:
 
 
 def engine_kernel(
-    stock: type | None, problem: ExpertsProblem, device: Device, four_bit_inputs: bool = False
+    stock: type | None,
+    problem: ExpertsProblem,
+    device: Device,
+    four_bit_inputs: bool = False,
+    sharing: Sharing | None = None,
 ) -> EngineKernel:
     """Describe vLLM's class of experts. It has none for MXFP4 on some GPUs."""
     name = stock.__name__ if stock else policy.NO_KERNEL
@@ -167,7 +175,13 @@ def engine_kernel(
     )
     is_aiter = name.startswith("Aiter") and not missing("aiter")
     return policy.experts_kernel(
-        name, problem, device, is_aiter=is_aiter, is_tuned=tuned, four_bit_inputs=four_bit_inputs
+        name,
+        problem,
+        device,
+        is_aiter=is_aiter,
+        is_tuned=tuned,
+        four_bit_inputs=four_bit_inputs,
+        sharing=sharing,
     )
 
 

@@ -1,7 +1,8 @@
 """The hook on experts that are known by their quantisation method: all but those in `experts`.
 
-vLLM builds the method, so that the choice knows what it would replace. In 16 bits and MXFP8 we
-then change only the class that it runs. Four-bit experts get `four_bit.ServedMethod` too.
+vLLM builds the method, so that the choice knows what it would replace. Where ours read the bytes
+that it prepares, we then change only the class that it runs. Other four-bit experts get
+`four_bit.ServedMethod` too.
 """
 
 from __future__ import annotations
@@ -11,13 +12,16 @@ import os
 from importlib import import_module
 from typing import Any
 
+from vllm._aiter_ops import rocm_aiter_ops
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
+from ...formats.spec import PLAIN
+from ..mx_sharing import Sharing
 from ..patches import Patch, applied, wrap
 from ..planner import Planner
 from . import compat, formats, four_bit, policy
 from .experts_choice import choose, decline, guarded
-from .layer_facts import remember_layer
+from .layer_facts import experts_problem, remember_layer
 
 _LAYERS = "vllm.model_executor.layers"
 # The selectors that raise where vLLM has no kernel, by their oracle and the module that uses each.
@@ -65,23 +69,52 @@ def _get_quant_method(
             if expands and (reason := policy.expansion_refusal(os.environ, named)):
                 decline(moe_config, reason, stored.format)
                 return None
-            keeps_method = formats.ROWS[stored.format].keeps_method
+            shared = _sharing(layer, method, own, stored, named)
+            keeps_method = shared or formats.ROWS[stored.format].keeps_method
             padded = _padded_sizes(method, moe_config) if keeps_method else None
-            return choose(planner, moe_config, stored.format, own, stored.input_bits, padded)
+            chosen = choose(
+                planner, moe_config, stored.format, own, stored.input_bits, padded, shared
+            )
+            if chosen and not keeps_method:
+                four_bit.take_over(method)
+            elif chosen and shared and shared.layout == PLAIN:
+                four_bit.watch_scales(method)
+            return chosen
         return None
 
     ours: Any = guarded(planner, moe_config, decide)
     if ours:
         method.experts_cls = ours
-        if not formats.ROWS[ours.problem.format].keeps_method:
-            four_bit.take_over(method)
-        elif hasattr(method, _EXPAND):  # its emulation takes them packed too
+        if hasattr(method, _EXPAND):  # its emulation takes them packed too
             setattr(method, _EXPAND, lambda layer: None)
     elif refused:
         entry = getattr(moe_config, "rocm_moe_entry", None)
         reasons = "; ".join(entry.remarks()) if entry else formats.OTHER_FORMAT
         raise NotImplementedError(f"{refused} Nor does rocm-moe-plugin serve it: {reasons}")
     return method
+
+
+def _sharing(
+    layer: Any, method: Any, own: type | None, stored: formats.Stored, named: str | None
+) -> Sharing | None:
+    """Return how `own`, the method's class of experts, holds MX weights that ours can read."""
+    if own is None or layer.apply_router_weight_on_input:
+        return None
+    separated, situ_mode = False, ""
+    if own.__name__.startswith("AiterMx"):
+        if compat.version().release < (0, 36):  # its layouts were read in that release
+            return None
+        backend = compat.read(method, "mxfp4_backend").name if stored.format.is_packed else None
+        separated = backend == "AITER_MXFP4_MXFP4" or compat.read(method.moe, "use_mxfp4_w4a4_dsv4")
+        situ_mode = rocm_aiter_ops.get_fused_moe_situv2_activation()
+    return formats.sharing(
+        own.__name__,
+        experts_problem(method.moe, stored.format),
+        named,
+        input_bits=stored.input_bits,
+        separated=separated,
+        situ_mode=situ_mode,
+    )
 
 
 def _padded_sizes(method: Any, config: Any) -> tuple[int, int]:

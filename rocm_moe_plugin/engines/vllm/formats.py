@@ -18,11 +18,13 @@ from ...formats.spec import (
     BLOCK,
     BLOCK_FP8,
     BLOCK_FP8_BY_SIZE,
+    BPRESHUFFLE,
     CHANNEL_FP8,
     INT4_BY_GROUP,
     MXFP4,
     MXFP8,
     NVFP4,
+    PLAIN,
     TENSOR_FP8,
     UNQUANTIZED,
     WeightFormat,
@@ -30,10 +32,16 @@ from ...formats.spec import (
     with_whole_groups,
 )
 from ...runtime.device import E4M3FN
+from ..mx_sharing import INTERLEAVED, SEPARATED, Sharing, rounded_up
 from . import compat
 
 ROUTING_EXPERTS = "AiterW4A16ExpertsMonolithic"  # aiter's Triton MXFP4 experts, which also route
 ROUTING_MXFP8_EXPERTS = "AiterTritonMxfp8ExpertsMonolithic"
+EMULATED_MXFP4 = "OCP_MXQuantizationEmulationTritonExperts"
+_AITER_MXFP4, _AITER_MXFP4_MXFP8 = "AiterMxfp4Experts", "AiterMxfp4Mxfp8Experts"
+_AITER_MXFP8 = "AiterMxfp8Experts"
+_ROUTING_TRITON_KERNELS = "OAITritonMxfp4ExpertsMonolithic"
+_SITU_MODES = {"a4w4": SEPARATED, "a8w4": INTERLEAVED, "a16w4": Sharing(BPRESHUFFLE, 16)}
 _ACTIVATION_ORDER = "these INT4 weights are grouped in activation order"
 _GPTQ_METHODS = "awq", "gptq", "auto-round"
 _AITER_ACTIVATIONS = "silu", "gelu", "situ", "swigluoai"
@@ -65,7 +73,8 @@ class Row:
     vendor: Callable[[ExpertsProblem, ServerFacts], str | None]  # that better one
     dtype: str | None  # as `FusedMoEQuantConfig` or the names of its tuning files have it
     expanded_from: tuple[str, ...] = ()  # the checkpoints that it makes bf16 of, to emulate them
-    repacks: bool = False  # without us it changes the loaded bytes for every kernel
+    repacks: bool = False  # without us it may change the loaded bytes for its kernel
+    must_race: bool = False  # ours have lost to a kernel of its own, so no rule replaces one
     # Its method keeps the post-load step, so we serve only beside a class that shares the bytes.
     keeps_method: bool = False
     plain_readers: tuple[str, ...] = ("TritonExperts",)  # its classes that read what ours do
@@ -155,17 +164,32 @@ def _native_mxfp8(problem: ExpertsProblem, server: ServerFacts) -> str | None:
     if server.host.device.arch != "gfx950":
         return None
     on_aiter = server.runs_aiter and problem.activation.kind in ("silu", "swigluoai")
-    return "AiterMxfp8Experts" if on_aiter else "Mxfp8NativeTritonExperts"
+    return _AITER_MXFP8 if on_aiter else "Mxfp8NativeTritonExperts"
 
 
-def _aiter_mxfp4(problem: ExpertsProblem, server: ServerFacts) -> str | None:
+def _mxfp4_kernel(problem: ExpertsProblem, server: ServerFacts) -> str:
     if routes_in_experts(server):
-        return ROUTING_EXPERTS
+        return _ROUTING_TRITON_KERNELS if _runs_gpt_oss_triton(server) else ROUTING_EXPERTS
     if not server.runs_aiter or server.host.device.arch != "gfx950":
-        return None
-    is_packed = server.quant_method == "compressed-tensors" and not server.four_bit_inputs
-    is_kimi_k3 = problem.activation.kind == "situ"  # vLLM reads it as if its method were "mxfp4"
-    return "AiterMxfp4Mxfp8Experts" if is_packed and not is_kimi_k3 else "AiterMxfp4Experts"
+        is_v4 = server.architecture.startswith("DeepseekV4") and server.quant_method == "fp8"
+        return "UnfusedOAITritonExperts" if is_v4 else EMULATED_MXFP4
+    has_own_policy = _is_gpt_oss(server) or problem.activation.kind in ("situ", "relu2")
+    return _AITER_MXFP4 if has_own_policy or _is_separated(server) else _AITER_MXFP4_MXFP8
+
+
+def _is_gpt_oss(server: ServerFacts) -> bool:
+    return server.architecture == "GptOssForCausalLM"
+
+
+def _runs_gpt_oss_triton(server: ServerFacts) -> bool:
+    """Return whether gpt-oss goes to the `triton_kernels` package, which routes it too."""
+    is_mxfp4 = server.experts is not None and server.experts.format == MXFP4
+    return is_mxfp4 and _is_gpt_oss(server) and not (server.runs_aiter or server.four_bit_inputs)
+
+
+def _is_separated(server: ServerFacts) -> bool:
+    is_asked = server.environ.get("VLLM_ROCM_USE_AITER_MOE_A4W4_DSV4", "").lower() in ("1", "true")
+    return server.four_bit_inputs or is_asked
 
 
 def _hip_int4(problem: ExpertsProblem, server: ServerFacts) -> str | None:
@@ -204,10 +228,11 @@ TABLE = (
             "CompressedTensorsW4A4Mxfp4MoEMethod": partial(_compressed_fp4, MXFP4),
             "QuarkOCP_MX_MoEMethod": _quark_mxfp4,
         },
-        triton="vLLM's Triton or emulation kernel",
-        vendor=_aiter_mxfp4,
+        triton=EMULATED_MXFP4,
+        vendor=_mxfp4_kernel,
         dtype="mxfp4",
         repacks=True,
+        must_race=True,
     ),
     Row(
         title="NVFP4",
@@ -301,9 +326,65 @@ def from_method(method: Any, config: Any) -> Stored | str | None:
     return read(method, config) if read else None
 
 
+def sharing(
+    kernel: str,
+    problem: ExpertsProblem,
+    named: str | None,  # the backend that the user asks for
+    *,
+    input_bits: int,  # that the checkpoint asks for
+    separated: bool,  # vLLM gives aiter FP4 activations, whatever its own policy
+    situ_mode: str,
+) -> Sharing | None:
+    """Return how one of vLLM's classes holds MX experts, if ours are to read those bytes."""
+    if kernel == _AITER_MXFP8:
+        return INTERLEAVED
+    if named not in (None, "aiter"):  # then MXFP4 stays as the checkpoint has it, with no padding
+        return None
+    if kernel == EMULATED_MXFP4:
+        return Sharing(PLAIN, 16 if input_bits == 16 else 4)
+    if kernel not in (_AITER_MXFP4, _AITER_MXFP4_MXFP8):
+        return None
+    if separated:  # aiter is then given no biases, and gpt-oss's rows as they were loaded
+        return None if problem.has_bias or problem.activation.interleaved else SEPARATED
+    by_kind = {"situ": _SITU_MODES.get(situ_mode), "relu2": _SITU_MODES["a16w4"]}
+    return by_kind.get(problem.activation.kind, INTERLEAVED)
+
+
+def expected_sharing(problem: ExpertsProblem, server: ServerFacts) -> Sharing | None:
+    """Return `sharing` for a server that is not running."""
+    row = ROWS.get(problem.format)
+    if not (row and server.host.device.is_amd and (kernel := row.vendor(problem, server))):
+        return None
+    if _is_gpt_oss(server) and server.quant_method == "quark" and kernel != EMULATED_MXFP4:
+        return None  # AMD's have FP8 or FP4 activations, for which its kernels are not read
+    mode = server.environ.get("VLLM_ROCM_USE_AITER_MOE_SITUV2", "auto").lower()
+    return sharing(
+        kernel,
+        problem,
+        server.settings.preferred("experts"),
+        input_bits=4 if server.four_bit_inputs else 16,
+        separated=_is_separated(server),
+        situ_mode={"auto": "a4w4", "1": "a4w4", "0": "a16w4"}.get(mode, mode),
+    )
+
+
+def _padding_steps(problem: ExpertsProblem, layout: str, server: ServerFacts) -> tuple[int, int]:
+    """Return the multiples to which vLLM rounds the hidden size and the width of MX experts."""
+    if layout == PLAIN or problem.format != MXFP4:
+        return 1, 1
+    if server.four_bit_inputs:
+        return 256, 128
+    is_fine = problem.activation.kind in ("silu", "situ") and server.quant_method != "quark"
+    return (128, 128) if is_fine else (256, 256)
+
+
 def as_loaded(problem: ExpertsProblem, server: ServerFacts) -> ExpertsProblem:
     """Return experts as a rank holds them. vLLM refines scales that TP cuts, and pads for aiter."""
     spec, width = problem.format, problem.width
+    if shared := expected_sharing(problem, server):
+        steps = _padding_steps(problem, shared.layout, server)
+        problem = shared.pose(problem, *map(rounded_up, (problem.hidden, width), steps))
+        width = problem.width
     if spec == BLOCK_FP8 and server.quant_method == "fp8":
         spec = BLOCK_FP8_BY_SIZE.get(math.gcd(BLOCK, width), spec)
     elif spec.is_packed and server.quant_method in _GPTQ_METHODS:
@@ -329,8 +410,10 @@ def tuning_key(spec: WeightFormat) -> tuple[str | None, int]:
 
 
 def routes_in_experts(server: ServerFacts) -> bool:
-    """Return whether vLLM would take one of aiter's classes that also route, as on gfx942."""
+    """Return whether vLLM would take a class of experts that also routes, as on gfx942."""
     experts, method = server.experts, server.quant_method
+    if server.host.device.is_amd and _runs_gpt_oss_triton(server):
+        return True
     if not (experts and server.runs_aiter and server.host.device.arch == "gfx942"):
         return False
     if experts.format == MXFP8:
@@ -339,6 +422,6 @@ def routes_in_experts(server: ServerFacts) -> bool:
     takes_them = (
         method == "compressed-tensors"
         or (method == "quark" and server.four_bit_inputs)
-        or server.architecture == "GptOssForCausalLM"
+        or _is_gpt_oss(server)
     )
     return takes_them and experts.format == MXFP4 and experts.activation.kind != "situ"

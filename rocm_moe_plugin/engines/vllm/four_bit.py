@@ -24,7 +24,7 @@ from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.utils import replace_parameter
 
 from ...formats.spec import PLAIN, Part
-from ...formats.weight import view_weight
+from ...formats.weight import Parts, view_weight
 from ..mxfp4_scales import SCALES
 from ..patches import applied, set_on
 from . import compat, formats, weights
@@ -33,9 +33,18 @@ from .layer_facts import part_name, values_of
 
 def take_over(method: Any) -> None:
     """Make one of vLLM's quantisation methods a `ServedMethod`."""
-    config = get_current_vllm_config()
-    method.__class__ = _served_class(method.__class__)
+    _mix_in(method, ServedMethod)
     method.mxfp4_backend = Mxfp4MoeBackend.EMULATION  # if a model asks: bytes as loaded
+
+
+def watch_scales(method: Any) -> None:
+    """Make a method that leaves MXFP4 as it was loaded a `WatchedMethod`."""
+    _mix_in(method, WatchedMethod)
+
+
+def _mix_in(method: Any, ours: type) -> None:
+    config = get_current_vllm_config()
+    method.__class__ = _mixed_class(ours, method.__class__)
     updates = config.weight_transfer_config is not None
     method.scales_may_change = updates or config.parallel_config.enable_eplb
 
@@ -66,8 +75,23 @@ def _load_local_zeros(
 
 
 @functools.cache
-def _served_class(stock: type) -> type:
-    return type(stock.__name__, (ServedMethod, stock), {})  # vLLM's loaders go by the name
+def _mixed_class(ours: type, stock: type) -> type:
+    return type(stock.__name__, (ours, stock), {})  # vLLM's loaders go by the name
+
+
+class WatchedMethod(FusedMoEMethodBase):
+    """vLLM's own post-load step, and then a look at the scales, which pick our MXFP4 decoder."""
+
+    experts_cls: Any
+    scales_may_change: bool
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        super().process_weights_after_loading(layer)
+        for name in "w13", "w2":
+            scale = part_name(layer, name, "scale")
+            parts: Parts = {"data": values_of(layer, name), "scale": getattr(layer, scale)}
+            weight = view_weight(self.experts_cls.problem.format, parts)
+            SCALES.inspect(weight, f"{layer.layer_name}.{scale}", may_change=self.scales_may_change)
 
 
 class ServedMethod(FusedMoEMethodBase):

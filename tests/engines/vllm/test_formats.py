@@ -20,6 +20,7 @@ from testing.vllm_layers import AITER, NO_AITER, said
 
 SIZE = replace(TINY, layers=1, width=128, experts=4, top_k=2)
 OTHER_KINDS = "GPTQ", "ASYMMETRIC_INT4", "UNQUANTIZED", "TENSOR_FP8", "MXFP8", "NVFP4"
+OURS = NO_AITER | {"ROCM_MOE_EXPERTS": "triton"}  # or vLLM's Triton kernels keep gpt-oss
 FEW_TOKENS = {"max_num_batched_tokens": 2, "max_model_len": 2}
 # Worst rows. Four-bit experts only round to bf16; FP8 ones quantise their inputs twice.
 SIXTEEN_BIT, FP8_INPUTS, GARBAGE = 0.015, 0.09, 0.3
@@ -119,7 +120,7 @@ def inputs():
     [
         (formats.INT4, MI300X, AITER, "INT4 (groups of 32)"),
         (formats.int4(128), MI250X, NO_AITER, "INT4 (groups of 128)"),
-        (formats.GPT_OSS_MXFP4, R9700, NO_AITER, "MXFP4, swigluoai (clamped at 7.0"),
+        (formats.GPT_OSS_MXFP4, R9700, OURS, "MXFP4, swigluoai (clamped at 7.0"),
         (formats.QUARK_MXFP4, MI300X, NO_AITER, "MXFP4"),
         (formats.PACKED_MXFP4, MI355X, NO_AITER, "MXFP4"),
         (formats.FP4_EXPERTS, MI300X, AITER, "MXFP4"),
@@ -228,7 +229,9 @@ def test_two_ranks_add_up_to_the_whole(quantization, width, ep, shape, build):
     call, total = inputs(), 0
     for rank in 0, 1:
         size = replace(SIZE, width=width)
-        served = build(quantization, size=size, tp=2, rank=rank, enable_expert_parallel=ep).load()
+        env = OURS if quantization is formats.GPT_OSS_MXFP4 else NO_AITER
+        options = {"size": size, "tp": 2, "rank": rank, "enable_expert_parallel": ep}
+        served = build(quantization, env=env, **options).load()
         assert served.entry.backend == "triton" and served.entry.shape.startswith(shape)
         total += served(*call)
     bound = FP8_INPUTS if "FP8" in served.entry.shape else SIXTEEN_BIT
@@ -449,7 +452,7 @@ def test_exported_int4_experts_load_again_as_the_checkpoint_does(plugin, build, 
 )
 def test_a_copy_that_vllm_would_misread_is_refused_before_it_starts(quantization, action, build):
     written = []
-    copy = exporter(build(quantization).load(), action, lambda **_: written.append(1))
+    copy = exporter(build(quantization, env=OURS).load(), action, lambda **_: written.append(1))
     with pytest.raises(RuntimeError, match=f"refuses {action}.*ROCM_MOE_EXPERTS=off"):
         copy(is_checkpoint_format=False)
     assert not written
