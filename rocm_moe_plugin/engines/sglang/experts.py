@@ -1,14 +1,17 @@
 """Planning SGLang's `FusedMoE` layers, and taking over those that the plugin serves.
 
 Most weights are planned as SGLang has prepared them, so either side can run any call.
-FP4 is planned before SGLang would expand or swizzle it, and stays as the checkpoint has it.
+But for aiter's MXFP4 on gfx950, FP4 is planned before SGLang would expand or swizzle it, and stays
+as the checkpoint has it.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,10 +29,11 @@ from ...planning.selection import ENGINE
 from ...runtime import device
 from ...runtime.tensors import dtype_name
 from ..discovery import attempt
+from ..mx_sharing import Sharing
 from ..patches import Patch, set_item
 from ..planner import Planner
 from ..plans import PLANS
-from . import compat, expert_formats, four_bit_methods, model_load, policy, weights
+from . import compat, expert_formats, formats, four_bit_methods, model_load, policy, weights
 from .expert_formats import GEMMS
 from .experts_op import ServedExperts
 from .formats import MXFP4_ARCHS, ROWS, NotServedError, tuning_key
@@ -44,6 +48,7 @@ _FP4_METHODS = (
     f"{_QUANTIZATION}.quark.schemes.QuarkW4A4MXFp4MoE",
     f"{four_bit_methods.SCHEMES}.CompressedTensorsW4A16Nvfp4MoE",
 )
+_PADDED = "SGLang has padded their hidden size"
 # Except on NVIDIA or with aiter on, these multiply the experts' sum by the routed scale themselves.
 _SCALING_BLOCKS = {
     "DeepseekV2MoE",
@@ -141,13 +146,26 @@ def _keep_mxfp4(process: Callable[[Any, Any], None], method: Any, layer: Any) ->
 def _plan_mxfp4(load: ModelLoad, method: Any, layer: Any) -> Entry | None:
     """Plan a layer if it has FP4 weights, which SGLANG_DSV4_FP4_DEQUANT does not make FP8."""
     try:
-        if not ROWS[expert_formats.format_of(layer)].repacks:
+        if not _is_repacked(load, layer, expert_formats.format_of(layer)):
             return None
     except NotServedError:
         return None
     if type(method).__name__ == "Fp8MoEMethod" and compat.read(method, "dequant_fp4_to_fp8"):
         return None
     return _plan(load, layer)
+
+
+def _shares_mx(load: ModelLoad, layer: Any, format: WeightFormat) -> bool:
+    gpu, named = (
+        device.describe(compute_device(load.runner)),
+        policy.names_our_experts(load.planner.settings),
+    )
+    return policy.shares_mx_with_aiter(_runner_of(layer), format, gpu, named)
+
+
+def _is_repacked(load: ModelLoad, layer: Any, format: WeightFormat) -> bool:
+    """Return whether SGLang's post-load step would leave the weights as we do not read them."""
+    return ROWS[format].repacks and not _shares_mx(load, layer, format)
 
 
 def plan_experts(load: ModelLoad, layer: Any, name: str) -> Entry:
@@ -183,31 +201,36 @@ def _plan(load: ModelLoad, layer: Any) -> Entry:
     """Plan a layer, and send its calls to the kernels that were chosen."""
     planner, where = load.planner, compute_device(load.runner)
     try:
-        problem = _problem(load, layer)
+        problem, sharing = _problem(load, layer)
     except NotServedError as reason:
         return left_to_engine("experts", f"{layer.num_local_experts} experts", str(reason))
-    runner = _runner_of(layer)
+    runner, host = _runner_of(layer), planner.host(where)
+    on_aiter = policy.runs_aiter(host) and utils.get_moe_runner_backend().is_auto()
     engine = policy.experts_kernel(
         problem,
         runner,
         tuned=is_tuned(problem, where),
         four_bit_inputs=expert_formats.asks_for_four_bit_inputs(layer),
         is_gptq=type(expert_formats.method_of(layer)).__name__ == "MoeWNA16Method",
+        sharing=sharing,
+        runs_repacked=formats.has_own_mxfp4_kernel(
+            problem, expert_formats.quant_method_of(layer), host, aiter=on_aiter
+        ),
     )
     decision = planner.plan(EXPERTS, problem, engine, where)
     in_block = decision.plan.engine_layout and planner.settings.preferred("block")
     if decision.plan.backends != {ENGINE} or decision.race or in_block:
         layer.rocm_moe_decision = decision
         layer.quant_method.apply = ServedExperts(layer, decision.key, problem, runner, where)
-        if problem.format.is_packed:
+        if problem.format.is_packed and not sharing:
             expert_formats.lay_out_scales(layer, problem.format)
-        if ROWS[problem.format].repacks:  # EPLB brings other ranks' scales, with no post-load step
+        if ROWS[problem.format].repacks and not sharing:  # EPLB brings other ranks' scales
             expert_formats.inspect_scales(layer, may_change=option(load.runner, "enable_eplb"))
     return decision.entry
 
 
-def _problem(load: ModelLoad, layer: Any) -> ExpertsProblem:
-    """Return what a layer computes, or raise `NotServedError`."""
+def _problem(load: ModelLoad, layer: Any) -> tuple[ExpertsProblem, Sharing | None]:
+    """Return what a layer computes, and how aiter has its MX weights. Or raise `NotServedError`."""
     runner, format = load.runner, expert_formats.format_of(layer)
     config, dtype = layer.moe_runner_config, runner.model_config.dtype
     gpu = device.describe(compute_device(runner))
@@ -215,16 +238,16 @@ def _problem(load: ModelLoad, layer: Any) -> ExpertsProblem:
         raise NotServedError(reason)
     expert_formats.require_known_parameters(layer, format)
     activation, biases = expert_formats.activation_of(config), expert_formats.biases(layer)
-    if [bias.dtype for bias in biases] not in ([], [dtype, dtype]):
-        raise NotServedError(f"their biases are not a pair in {dtype_name(dtype)}")
-    experts, hidden, width = _shape(layer, format, activation.projections)
-    fp8 = expert_formats.parameters(layer, "w2")[0].dtype
-    return ExpertsProblem(
+    w2, shares = expert_formats.parameters(layer, "w2")[0], _shares_mx(load, layer, format)
+    bias_dtype, experts = torch.float32 if shares else dtype, len(w2)
+    if [bias.dtype for bias in biases] not in ([], [bias_dtype, bias_dtype]):
+        raise NotServedError(f"their biases are not a pair in {dtype_name(bias_dtype)}")
+    problem = ExpertsProblem(
         experts=experts,
-        hidden=hidden,
-        width=width,
+        hidden=config.hidden_size,
+        width=config.intermediate_size_per_partition,
         top_k=config.top_k,
-        fp8=dtype_name(fp8) if format.quantizes_inputs else gpu.fp8,
+        fp8=dtype_name(w2.dtype) if format.quantizes_inputs else gpu.fp8,
         dtype=dtype_name(dtype),
         max_tokens=max_tokens(runner),
         global_experts=config.num_experts if config.num_experts > experts else None,
@@ -232,6 +255,14 @@ def _problem(load: ModelLoad, layer: Any) -> ExpertsProblem:
         activation=activation,
         has_bias=bool(biases),
     )
+    if shares:
+        sharing = formats.aiter_sharing(problem, expert_formats.quant_method_of(layer), os.environ)
+        return sharing.pose(problem, *_sizes(layer, problem, sharing.layout)), sharing
+    layout = BPRESHUFFLE if _runner_of(layer) == "aiter" else PLAIN
+    hidden, width = _sizes(layer, problem, None if ROWS[format].repacks else layout)
+    if hidden != problem.hidden:
+        raise NotServedError(_PADDED)
+    return replace(problem, width=width), None
 
 
 def _refusal(load: ModelLoad, layer: Any, format: WeightFormat, gpu: device.Device) -> str | None:
@@ -243,34 +274,37 @@ def _refusal(load: ModelLoad, layer: Any, format: WeightFormat, gpu: device.Devi
         return "an all-to-all backend arranges their tokens"
     if ROWS[format].needs_1_0 and not compat.has_experts_seams():
         return f"the plugin serves {format} from SGLang 1.0 on"
-    if reason := policy.offload_refusal(format, functools.partial(option, load.runner)):
+    repacked = _is_repacked(load, layer, format)
+    if reason := policy.offload_refusal(functools.partial(option, load.runner), repacked=repacked):
         return reason
-    if format.is_packed:  # we rearrange their scales
+    if format.is_packed and not _shares_mx(load, layer, format):  # we rearrange their scales
         return load.layout_refusal
     return compat.aiter_experts_refusal() if fused_moe._use_aiter else None
 
 
-def _shape(layer: Any, format: WeightFormat, projections: int) -> tuple[int, ...]:
-    """Return w2's logical shape, once both weights are found to be as their format prescribes."""
-    if ROWS[format].repacks:  # its scales get their type only once the layer is ours
+def _sizes(layer: Any, problem: ExpertsProblem, layout: str | None) -> tuple[int, int]:
+    """Return the stored hidden size and width, once both weights are found to be in `layout`.
+
+    With None they are FP4 as it was loaded, whose scales get their type only once it is ours.
+    """
+    format = problem.format
+    if layout is None:
         w13, w2 = (expert_formats.parameters(layer, gemm)[0] for gemm in GEMMS)
         shapes = [(*data.shape[:2], 2 * data.shape[2]) for data in (w13, w2)]
     else:
-        layout = BPRESHUFFLE if _runner_of(layer) == "aiter" else PLAIN
         shapes = []
         for gemm in GEMMS:
             try:
                 (weight := expert_formats.weight(layer, gemm, format, layout)).check(gemm)
             except (RuntimeError, TypeError, ValueError) as error:
                 raise NotServedError(f"SGLang does not store them as {format}: {error}") from None
-            if expert_formats.marked_layout(layer, gemm) != layout:
+            if (expert_formats.marked_layout(layer, gemm) == PLAIN) != (layout == PLAIN):
                 raise NotServedError(f"SGLang has not laid them out as {layout}")
             shapes.append(weight.shape)
     experts, hidden, width = shapes[1]
-    fitting = experts, projections * width, hidden
-    if hidden != layer.moe_runner_config.hidden_size or shapes[0] != fitting:
-        raise NotServedError("SGLang has padded their hidden size")
-    return shapes[1]
+    if shapes[0] != (experts, problem.activation.projections * width, hidden):
+        raise NotServedError(_PADDED)
+    return hidden, width
 
 
 def is_tuned(problem: ExpertsProblem, where: torch.device) -> bool:

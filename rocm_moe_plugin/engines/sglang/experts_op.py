@@ -111,13 +111,17 @@ class ServedExperts:
             options["w13_bias"], options["w2_bias"] = expert_formats.biases(layer)
         if x.shape[1] > problem.hidden:  # gpt-oss's norm has padded it for aiter
             x = x[:, : problem.hidden]
+        elif x.shape[1] < problem.hidden:  # as SGLang does for aiter; the layer drops the rest
+            x = torch.nn.functional.pad(x, (0, problem.hidden_padding))
         launch = step.launch if ids.shape[1] == problem.top_k else None
         return run_experts(
             step.backend, x, None, w13, w2, weights, ids, self.expert_map, None, launch, **options
         )
 
     def _on_quantized_input(self, dispatch_output: Any) -> Any:
-        if ROWS[self.problem.format].repacks:  # SGLang has not prepared the weights
+        if (
+            ROWS[self.problem.format].repacks and not PLANS[self.key].engine_layout
+        ):  # SGLang has not prepared the weights
             raise ValueError(
                 f"the plugin's {self.problem.format} experts take 16-bit input; "
                 f"got {dispatch_output.hidden_states.dtype}. "

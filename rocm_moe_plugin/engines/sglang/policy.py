@@ -6,13 +6,14 @@ The hooks call these with facts from the running server, and the commands with p
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ...experts.problem import ExpertsProblem
 from ...forecast.fusion_rules import LINEAR_NOT_SERVED, Block, Norm, Parts, block_problem
 from ...forecast.policy import SIXTEEN_BIT_INPUTS, Policy, ServerFacts
-from ...formats.spec import BLOCK, BPRESHUFFLE, PLAIN, WeightFormat
+from ...formats.spec import BLOCK, BPRESHUFFLE, LAYOUTS, PLAIN, WeightFormat
 from ...gemm.linear.problem import LinearProblem
 from ...models.allow_list import SHUFFLEABLE
 from ...models.families import family_of
@@ -31,8 +32,9 @@ from ...planning.selection import (
 from ...runtime.device import Device
 from ...settings import SGLANG_TRUE_VALUES, Settings, is_on
 from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
+from ..mx_sharing import UNRACED, Sharing
 from . import formats
-from .formats import ROWS
+from .formats import ROWS, NotServedError
 
 AITER_LINEAR, TRITON_LINEAR = "aiter_w8a8_block_fp8_linear", "triton_w8a8_block_fp8_linear"
 AITER_EXPERTS, TRITON_EXPERTS = "aiter's experts", "SGLang's Triton experts"
@@ -145,9 +147,9 @@ def option_refusal(operator: str, option: Option) -> str | None:
     return None
 
 
-def offload_refusal(format: WeightFormat, option: Option) -> str | None:
-    """Return the option that offloads experts. MXFP4 ones stay ours: they are never raced."""
-    return None if ROWS[format].repacks else _first_harmful(_OFFLOADING, option)
+def offload_refusal(option: Option, *, repacked: bool) -> str | None:
+    """Return the option that offloads experts. Those that SGLang would repack are never raced."""
+    return None if repacked else _first_harmful(_OFFLOADING, option)
 
 
 def layout_refusal(option: Option) -> str | None:
@@ -259,13 +261,24 @@ def runner_refusal(runner: str, format: WeightFormat, device: Device, named: boo
 
     `named` says that the user asks for a backend other than aiter.
     """
+    if shares_mx_with_aiter(runner, format, device, named):
+        return None
     if runner == "aiter" and device.arch in ROWS[format].aiter_archs and not named:
         return "SGLang runs aiter's own MXFP4 experts; ROCM_MOE_EXPERTS=triton replaces them"
-    if runner == "aiter" and not (ROWS[format].repacks or BPRESHUFFLE in format.layouts):
+    if runner == "aiter" and not (ROWS[format].repacks or format.layouts == LAYOUTS):
         return f"SGLang lays {format} out for aiter, as we do not read it"
     if runner in ("aiter", "triton") or (runner == NO_RUNNER and ROWS[format].repacks):
         return None
     return f"SGLang runs them on {runner}; ours take the place of its triton and aiter runners"
+
+
+def shares_mx_with_aiter(runner: str, format: WeightFormat, device: Device, named: bool) -> bool:
+    """Return whether ours read MX experts as SGLang lays them out for aiter.
+
+    For a `named` backend, MXFP4 stays as the checkpoint has it.
+    """
+    is_mx_on_aiter = runner == "aiter" and format.shuffles_scales(BPRESHUFFLE)
+    return is_mx_on_aiter and device.arch == "gfx950" and not (named and ROWS[format].repacks)
 
 
 def names_our_experts(settings: Settings) -> bool:
@@ -279,13 +292,17 @@ def experts_kernel(
     tuned: bool,
     four_bit_inputs: bool = False,
     is_gptq: bool = False,
+    sharing: Sharing | None = None,
+    runs_repacked: bool = False,  # it has a kernel that runs on what it repacks
 ) -> EngineKernel:
-    """Return SGLang's experts. But for FP4, ours read the weights that it prepares."""
+    """Return SGLang's experts. Unless it repacks them, ours read the weights that it prepares."""
+    caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
+    if sharing:
+        weights = Ownership("engine", sharing.layout)
+        return EngineKernel(AITER_EXPERTS, is_aiter=True, weights=weights, caveat=caveat)
     if ROWS[problem.format].repacks:
-        return EngineKernel(
-            f"SGLang's {problem.format} experts",
-            caveat=SIXTEEN_BIT_INPUTS if four_bit_inputs else None,
-        )
+        keep = UNRACED if runs_repacked else None
+        return EngineKernel(f"SGLang's {problem.format} experts", keep=keep, caveat=caveat)
     if is_gptq and problem.activation.kind != "silu":  # its method for GPTQ and AWQ asserts that
         return EngineKernel(NO_KERNEL)
     if runner == "aiter":
@@ -351,6 +368,9 @@ class SglangPolicy(Policy):
 
     def problem(self, operator: str, problem: Any, layer: str, server: ServerFacts) -> Any:
         if operator == "experts":
+            with suppress(NotServedError):  # `experts` gives the reason
+                if _shares_mx(problem, server):
+                    return formats.as_aiter_has_them(problem, server.quant_method, server.environ)
             return formats.as_loaded(
                 problem, server.quant_method, server.host.device.arch, aiter=runs_aiter(server.host)
             )
@@ -393,13 +413,23 @@ class SglangPolicy(Policy):
         if (gpu := server.host.device).is_amd and gpu.arch not in (row.archs or [gpu.arch]):
             return f"SGLang does not load {problem.format} experts on {gpu.arch}"
         runner = _runner(problem, server)
-        named = names_our_experts(server.settings)
+        named, method, sharing = names_our_experts(server.settings), server.quant_method, None
+        if _shares_mx(problem, server):
+            try:  # by the model's own activation, which `problem` has as aiter computes it
+                own = replace(problem, activation=(server.experts or problem).activation)
+                sharing = formats.aiter_sharing(own, method, server.environ)
+            except NotServedError as reason:
+                return str(reason)
         return runner_refusal(runner, problem.format, server.host.device, named) or experts_kernel(
             problem,
             runner,
             tuned=self._has_tuned(problem, server.host),
             four_bit_inputs=server.four_bit_inputs,
-            is_gptq=problem.format.is_packed and server.quant_method in formats.GPTQ_METHODS,
+            is_gptq=problem.format.is_packed and method in formats.GPTQ_METHODS,
+            sharing=sharing,
+            runs_repacked=formats.has_own_mxfp4_kernel(
+                problem, method, server.host, aiter=runs_aiter(server.host)
+            ),
         )
 
     def block(self, parts: Parts, dtype: str, server: ServerFacts) -> Block | str:
@@ -423,6 +453,11 @@ class SglangPolicy(Policy):
         name += ",per_channel_quant=True" if per_channel else ""
         folder = self.folder if host.device.is_amd else None
         return bool(folder and any(folder.glob(f"srt/layers/moe/**/configs/*/{name}.json")))
+
+
+def _shares_mx(problem: ExpertsProblem, server: ServerFacts) -> bool:
+    named, runner = names_our_experts(server.settings), _runner(problem, server)
+    return shares_mx_with_aiter(runner, problem.format, server.host.device, named)
 
 
 def _runner(problem: ExpertsProblem, server: ServerFacts) -> str:
