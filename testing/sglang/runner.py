@@ -112,7 +112,7 @@ class Engine:
         return runner.model
 
     def report_on_dummy_weights(self, model, gpu, monkeypatch):
-        """The start-up report for a config alone. No weight is prepared, and no kernel runs."""
+        """The start-up report for a config alone. No kernel runs."""
         from sglang.srt.model_loader import loader
 
         self.skip_preparing_experts(monkeypatch, unless=_is_cheap)
@@ -185,8 +185,11 @@ def _with_original(wrapper, change, original, *args):
 
 
 def _is_cheap(method):
-    """All but MXFP4, which the double cannot lay out as aiter does."""
-    return type(method).__name__ == "Fp8MoEMethod" and not method.is_fp4_expert
+    """FP8, and MXFP4 that the double lays out for aiter on gfx950."""
+    if "MXFP4" in type(method).__name__.upper() or getattr(method, "is_fp4_expert", False):
+        shuffles = sys.modules[type(method).__module__]._is_shuffle_moe_mxfp4
+        return shuffles and method.runner.runner_backend.is_aiter()
+    return type(method).__name__ == "Fp8MoEMethod"
 
 
 def is_untouched(model):
@@ -249,13 +252,34 @@ def switch_aiter_on(monkeypatch, gpu, aiter):
     if RELEASE >= (1, 0):
         names[fp8] |= {"_use_aiter": True, "_is_hip": True}
         names |= _aiters_experts(shuffle_weight, gpu)
+        for module, values in _aiters_mx_experts().items() if gfx950 else ():
+            names[module] = names.get(module, {}) | values
     for module, values in names.items():
         for name, value in values.items():
             monkeypatch.setattr(module, name, value, raising=False)
 
 
+def _aiters_mx_experts():
+    """What SGLang's modules have of aiter's MX layouts on gfx950."""
+    from aiter.ops import shuffle
+    from aiter.utility.fp4_utils import e8m0_shuffle
+    from sglang.srt.layers.moe.moe_runner import aiter as runner
+    from sglang.srt.layers.quantization import fp8, mxfp4
+    from sglang.srt.layers.quantization.quark.schemes import quark_w4a4_mxfp4_moe as quark
+
+    gfx950 = {"is_gfx95_supported": lambda: True}
+    on = {name: value for name, value in vars(shuffle).items() if name.startswith("shuffle_")}
+    on |= gfx950 | {"e8m0_shuffle": e8m0_shuffle, "_is_shuffle_moe_mxfp4": True}
+    return {
+        runner: gfx950 | {"_SMALLM_MOE_ON": False},  # SGLang's own compiled kernel
+        fp8: on,
+        mxfp4: on,
+        quark: on | {"_use_aiter_moe_layout": True, "_is_gfx95": True},
+    }
+
+
 def _aiters_experts(shuffle_weight, gpu):
-    """SGLang's aiter runner on the double, which has block-FP8 experts only."""
+    """SGLang's aiter runner on the double, which has block-FP8 and MX experts only."""
     from aiter import QuantType
     from aiter.fused_moe import fused_moe
     from sglang.srt.layers.moe.fused_moe_triton import layer
@@ -266,13 +290,18 @@ def _aiters_experts(shuffle_weight, gpu):
     )
     from sglang.srt.layers.quantization.quark.schemes import quark_w8a8_fp8_moe as quark
 
-    def run(core, given, weights, *_, **__):
+    own_run = getattr(runner.AiterRunnerCore.run, "own", runner.AiterRunnerCore.run)
+
+    def run(core, given, weights, *rest, **options):
+        if weights.quant_type == runner.AiterQuantType.PER_1X32:
+            return own_run(core, given, weights, *rest, **options)
         routed = given.topk_weights, given.topk_ids
         scales = {"w1_scale": weights.w13_scale, "w2_scale": weights.w2_scale}
         operands = given.hidden_states, weights.w13_weight, weights.w2_weight, *routed
         y = fused_moe(*operands, quant_type=QuantType.per_1x128, **scales)
         return runner.AiterRunnerOutput(hidden_states=y)
 
+    run.own = own_run
     on, fnuz = {"_use_aiter": True, "shuffle_weight": shuffle_weight}, gpu.arch == "gfx942"
     return {
         runner.AiterRunnerCore: {"run": run},

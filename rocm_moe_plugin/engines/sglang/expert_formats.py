@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...formats.spec import BPRESHUFFLE, PLAIN, Activation, Part, WeightFormat
+from ...formats.spec import BPRESHUFFLE, PLAIN, Activation, Part, WeightFormat, gemm_layouts
 from ...formats.weight import Weight, column_major, view_weight
 from ..mxfp4_scales import SCALES
 from . import compat, formats
@@ -51,6 +51,14 @@ def format_of(layer: Any) -> WeightFormat:
     return formats.from_method(method_of(layer), layer)
 
 
+def quant_method_of(layer: Any) -> str:
+    """Return the `quant_method` of the checkpoints that a layer's MX experts are loaded from."""
+    kind = type(method_of(layer)).__name__
+    if kind == "Mxfp4MoEMethod":
+        return "mxfp4" if layer.quant_config.get_name() == "mxfp4" else "compressed-tensors"
+    return "quark" if kind.startswith("Quark") else "fp8"
+
+
 def require_known_parameters(layer: Any, format: WeightFormat) -> None:
     """Refuse a layer that has a parameter which we would ignore, such as a renamed bias."""
     read = [name for part in format.parts for name in _PART_NAMES.get(part, ())]
@@ -87,7 +95,7 @@ def marked_layout(layer: Any, gemm: str) -> str:
 
 
 def weight(layer: Any, gemm: str, format: WeightFormat, layout: str) -> Weight:
-    """Return a view of a layer's "w13" or "w2". No tensor is copied."""
+    """Return a view of "w13" or "w2" of experts in this layout. No tensor is copied."""
     found = ((part, _parameter(layer, gemm, part)) for part in format.parts)
     parts = {part: parameter.data for part, parameter in found if parameter is not None}
     if "zero" in parts and parts["zero"].dtype == torch.int32:  # loaded as [E, groups, N / 8]
@@ -95,7 +103,8 @@ def weight(layer: Any, gemm: str, format: WeightFormat, layout: str) -> Weight:
     if ROWS[format].pads_rows:
         padding = _parameter(layer, "w13", "data").shape[2] - layer.moe_runner_config.hidden_size
         parts["data"] = parts["data"][..., : parts["data"].shape[2] - padding]
-    return view_weight(format, parts, layout, small_scales=SCALES.small)
+    own = gemm_layouts(layout)[GEMMS.index(gemm)]
+    return view_weight(format, parts, own, small_scales=SCALES.small)
 
 
 def lay_out_scales(layer: Any, format: WeightFormat) -> None:

@@ -21,15 +21,21 @@ from ...formats.spec import (
     MXFP4,
     MXFP8,
     NVFP4,
+    SILU,
     TENSOR_FP8,
     UNQUANTIZED,
     WeightFormat,
     int4,
     with_whole_groups,
 )
+from ...planning.selection import Host
+from ...settings import is_on
+from ..mx_sharing import INTERLEAVED, SEPARATED, Sharing, rounded_up
 
 MXFP4_ARCHS = ("gfx950", "gfx1250")  # on which aiter has MXFP4 experts
 GPTQ_METHODS = "awq", "auto-round"  # on ROCm it does not know "gptq"
+_INTERLEAVE = "SGLANG_USE_AITER_MOE_GU_ITLV"
+_GPT_OSS_METHODS = "mxfp4", "compressed-tensors"  # whose MXFP4 goes to `Mxfp4MoEMethod`
 
 
 class NotServedError(Exception):
@@ -49,7 +55,8 @@ class Row:
     readers: Mapping[str, Reader]  # by the exact class: a subclass may store something else
     aiter_methods: tuple[str, ...] | None = ()  # those on aiter's runner; None: it goes by shape
     tuning_dtype: str | None  # in the names of its Triton tuning files
-    # It would expand or swizzle the bytes. So a layer is planned before that, and is not raced.
+    # It would expand or swizzle the bytes. So a layer is planned before that, unless those
+    # are `aiter_sharing`'s.
     repacks: bool = False
     aiter_archs: tuple[str, ...] = ()  # on which aiter has a kernel for what it repacks
     archs: tuple[str, ...] = ()  # the only AMD GPUs on which it loads them, if not all
@@ -164,7 +171,7 @@ TABLE = (
         formats=[MXFP8],
         quant_methods=("mxfp8",),
         readers={"Fp8MoEMethod": _block_fp8},
-        aiter_methods=("mxfp8",),
+        aiter_methods=(),  # only under --moe-runner-backend aiter
         tuning_dtype="mxfp8",
         archs=("gfx950",),  # on gfx942 it makes block FP8 of them
         needs_1_0=True,
@@ -218,6 +225,57 @@ def from_method(method: Any, layer: Any) -> WeightFormat:
     raise NotServedError(f"SGLang holds them in {name}, which the plugin does not read")
 
 
+def aiter_sharing(
+    problem: ExpertsProblem, quant_method: str, environ: Mapping[str, str]
+) -> Sharing:
+    """Return how SGLang lays MX experts out for aiter on gfx950, or raise `NotServedError`."""
+    kind, interleaves = problem.activation.kind, is_on({_INTERLEAVE: "1", **environ}, _INTERLEAVE)
+    if problem.format == MXFP8:
+        if kind != "swigluoai":
+            raise NotServedError(f"SGLang gives aiter MXFP8 only as swigluoai, not as {kind}")
+        return INTERLEAVED
+    if quant_method == "fp8":
+        return INTERLEAVED if interleaves else SEPARATED
+    if kind == "situ":
+        if is_on(environ, "AITER_SITUV2_A8W4"):
+            return INTERLEAVED
+        is_w4a4 = is_on(environ, "AITER_SITUV2_A4W4")
+        return SEPARATED if is_w4a4 else INTERLEAVED._replace(input_bits=16)
+    if quant_method not in _GPT_OSS_METHODS:
+        return SEPARATED
+    if kind != "swigluoai":
+        raise NotServedError(f"SGLang has aiter compute swigluoai on them, in place of {kind}")
+    return INTERLEAVED if interleaves and problem.activation.interleaved else SEPARATED
+
+
+def as_aiter_has_them(
+    problem: ExpertsProblem, quant_method: str, environ: Mapping[str, str]
+) -> ExpertsProblem:
+    """Return MX experts as SGLang pads them for aiter, or raise `NotServedError`."""
+    hidden, step = problem.hidden, BLOCK
+    if quant_method in _GPT_OSS_METHODS:
+        hidden = rounded_up(hidden, 256)
+    if quant_method in (*_GPT_OSS_METHODS, "quark") and not is_on(environ, "SGLANG_AITER_K3_OPT"):
+        step = 256
+    sharing = aiter_sharing(problem, quant_method, environ)
+    return sharing.pose(problem, hidden, rounded_up(problem.width, step))
+
+
+def has_own_mxfp4_kernel(
+    problem: ExpertsProblem, quant_method: str, host: Host, *, aiter: bool
+) -> bool:
+    """Return whether SGLang alone runs MXFP4 experts, other than on aiter's kernels for them."""
+    gpu, activation = host.device, problem.activation
+    if problem.format != MXFP4 or not gpu.is_gpu:
+        return False
+    if quant_method == "quark":  # on the `triton_kernels` package
+        takes_it = activation == SILU or (activation.kind == "swigluoai" and activation.limit)
+        has_path = gpu.arch.startswith(("gfx942", "gfx11", "gfx120"))
+        return bool(takes_it and has_path) and not host.missing("triton_kernels.matmul.matmul")
+    loads = quant_method != "mxfp4" or gpu.arch == "gfx950" or not gpu.is_amd
+    return quant_method in _GPT_OSS_METHODS and loads and not aiter  # expanded to bf16
+
+
 def as_loaded(
     problem: ExpertsProblem, quant_method: str, arch: str, *, aiter: bool
 ) -> ExpertsProblem:
@@ -231,7 +289,7 @@ def as_loaded(
         spec = with_whole_groups(spec, problem.hidden, problem.width)
     elif spec == BLOCK_FP8:
         spec = BLOCK_FP8_BY_SIZE.get(math.gcd(problem.width, BLOCK), spec)
-    elif spec == MXFP4 and quant_method in ("mxfp4", "compressed-tensors"):
+    elif spec == MXFP4 and quant_method in _GPT_OSS_METHODS:
         step = 64
     return replace(problem, format=spec, width=math.ceil(problem.width / step) * step)
 

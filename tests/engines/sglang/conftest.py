@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import sys
+import types
 from contextlib import nullcontext
 
 import pytest
@@ -123,6 +124,28 @@ def experts_with(engine, monkeypatch):
         monkeypatch.setattr(FusedMoE, "__init__", lambda *a, **given: build(*a, **given | changes))
 
     return change
+
+
+@pytest.fixture
+def moe_runner(engine, monkeypatch):
+    """`moe_runner("aiter")` gives layers that runner, as an option or a model's default would."""
+
+    def choose(name):
+        from sglang.srt.layers.moe import MoeRunnerBackend
+        from sglang.srt.model_executor import model_runner
+        from sglang.srt.runtime_context import get_flags
+
+        monkeypatch.setattr(get_flags().moe, "runner_backend", MoeRunnerBackend(name))
+        monkeypatch.setattr(model_runner, "model_execution_config", lambda _: None)  # ask again
+
+    return choose
+
+
+@pytest.fixture
+def triton_kernels(monkeypatch):
+    """Makes the package that ROCm's images have importable. None of it runs."""
+    for module in "triton_kernels", "triton_kernels.matmul":
+        monkeypatch.setitem(sys.modules, module, types.SimpleNamespace(matmul=None))
 
 
 @pytest.fixture

@@ -89,7 +89,7 @@ def test_families(family, machine, compare):
     "name",
     ["INT4", "PACKED_MXFP4", "QUARK_MXFP4", "FP4_EXPERTS", "CHANNEL_FP8", "QUARK_CHANNEL_FP8"],
 )
-def test_formats(name, machine, compare):
+def test_formats(name, machine, compare, triton_kernels):
     compare("kimi-k2", machine, getattr(formats, name))
 
 
@@ -106,7 +106,9 @@ def test_each_kind_of_checkpoint(name, machine, compare, loaders_gpu_ops):
 
 
 @pytest.mark.parametrize("name", ["UNQUANTIZED", "PLAIN_MXFP8"])
-def test_widths_that_aiter_takes(name, compare, loaders_gpu_ops):
+def test_widths_that_aiter_takes(name, compare, loaders_gpu_ops, moe_runner):
+    if name == "PLAIN_MXFP8":
+        moe_runner("triton")  # as SGLang resolves its options for such a checkpoint
     compare("qwen3", "MI355X", getattr(formats, name))
 
 

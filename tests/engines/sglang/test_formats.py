@@ -66,6 +66,16 @@ def stored_experts(folder, count):
     ]
 
 
+def expected(experts, x, weights, ids, activation, held=None):
+    y = torch.zeros(x.shape, dtype=torch.float64)
+    for token, slot in ((t, s) for t in range(len(x)) for s in range(2)):
+        if held is None or ids[token, slot] in held:
+            w13, w2, w13_bias, w2_bias = experts[ids[token, slot]]
+            h = activated(x[token, None].double() @ w13.T + w13_bias, activation)
+            y[token] += weights[token, slot] * (h @ w2.T + w2_bias)[0]
+    return y
+
+
 def error(layer, folder, activation=SILU, held=None, dtype=torch.bfloat16):
     """Of the worst row of the layer's output. `held` has the ids of this rank's experts."""
     from sglang.srt.layers.moe.topk import StandardTopKOutput
@@ -73,13 +83,8 @@ def error(layer, folder, activation=SILU, held=None, dtype=torch.bfloat16):
     experts = stored_experts(folder, SIZE.experts)
     x = torch.randn(5, SIZE.hidden).to(dtype)
     weights, ids = torch.rand(5, 2), torch.tensor([[0, 5], [7, 2], [4, 1], [3, 6], [5, 4]]).int()
-    expected = torch.zeros(x.shape, dtype=torch.float64)
-    for token, slot in ((t, s) for t in range(5) for s in range(2)):
-        if held is None or ids[token, slot] in held:
-            w13, w2, w13_bias, w2_bias = experts[ids[token, slot]]
-            h = activated(x[token, None].double() @ w13.T + w13_bias, activation)
-            expected[token] += weights[token, slot] * (h @ w2.T + w2_bias)[0]
-    return oracles.worst_row(layer(x, StandardTopKOutput(weights, ids, None)), expected)
+    right = expected(experts, x, weights, ids, activation, held)
+    return oracles.worst_row(layer(x, StandardTopKOutput(weights, ids, None)), right)
 
 
 def nbytes(tensors):
@@ -95,7 +100,7 @@ def nbytes(tensors):
         pytest.param(GPT_OSS_MXFP4, MI355X, {"ROCM_MOE_EXPERTS": "triton"}, id="gpt-oss, named"),
         pytest.param(FP4_EXPERTS, MI300X, {}, id="DeepSeek-V4"),
         pytest.param(FP4_EXPERTS, MI250X, NO_AITER, id="DeepSeek-V4 without aiter"),
-        pytest.param(PACKED_MXFP4, R9700, NO_AITER, id="Kimi-K3"),
+        pytest.param(PACKED_MXFP4, R9700, NO_AITER | {"ROCM_MOE_EXPERTS": "triton"}, id="Kimi-K3"),
         pytest.param(QUARK_MXFP4, MI250X, NO_AITER, id="Quark MXFP4"),
         pytest.param(CHANNEL_FP8, MI250X, NO_AITER, id="per-channel"),
         pytest.param(QUARK_CHANNEL_FP8, MI300X, {"ROCM_MOE_EXPERTS": "triton"}, id="shuffled"),
@@ -314,21 +319,6 @@ def test_other_int4_is_left_to_sglang_with_the_reason(quantization, reason, star
     layer = engine.load(model(quantization)).get_submodule(MOE)
     assert engine.why(".experts") == f"engine; not the plugin: {reason}"
     assert layer.w2_weight_scale.is_contiguous() and "apply" not in vars(layer.quant_method)
-
-
-@pytest.mark.parametrize("quantization", [GPT_OSS_MXFP4, FP4_EXPERTS, QUARK_MXFP4])
-def test_on_gfx950_aiter_keeps_mxfp4(quantization, start, model, monkeypatch):
-    from rocm_moe_plugin.engines.sglang import experts
-
-    prepared, keep = [], experts._keep_mxfp4
-    engine = start("experts", gpu=MI355X)
-    for hook in engine.hooks("experts"):
-        if hook.wrapper is keep:  # the double cannot lay MXFP4 out as aiter does
-            spy = lambda _, *args: keep(lambda *_: prepared.append(1), *args)  # noqa: E731
-            monkeypatch.setattr(hook, "wrapper", spy)
-    layer = engine.load(model(quantization)).get_submodule(MOE)
-    assert "engine; not the plugin: SGLang runs aiter's own MXFP4" in engine.why(".experts")
-    assert len(prepared) == SIZE.layers and "apply" not in vars(layer.quant_method)
 
 
 def test_gpt_oss_loads_where_sglang_alone_refuses_it(start, model, monkeypatch):
