@@ -1,6 +1,9 @@
 """The experts of one shard in every format but whole blocks of FP8.
 
 python -m benchmarks.expert_formats    only the formats side by side, on two shapes
+
+There, MXFP4 and MXFP8 also run in aiter's layouts. The "speedup" over each of those is its time
+divided by the plain layout's, which in decode on gfx950 should be at most 1.1.
 """
 
 from __future__ import annotations
@@ -11,6 +14,7 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,8 +29,9 @@ from rocm_moe_plugin import (
     prepare_int4_weight,
     prepare_mxfp8_weight,
 )
-from rocm_moe_plugin.formats.spec import FORMATS, SILU
-from rocm_moe_plugin.formats.weight import view_weight
+from rocm_moe_plugin.formats.mx_layout import shuffle_scales, shuffle_values
+from rocm_moe_plugin.formats.spec import FORMATS, MX_LAYOUTS, PLAIN, SILU, gemm_layouts
+from rocm_moe_plugin.formats.weight import Weight, view_weight
 from rocm_moe_plugin.planning.self_check import worst_row_error
 
 from . import vllm_experts
@@ -131,11 +136,23 @@ def _ours(layer: Layer, backend: str | None = None) -> Run:
     )
 
 
+def _shuffled(layout: str, layer: Layer) -> Run:
+    """Return our kernels on a copy of the layer in one of aiter's layouts."""
+
+    def shuffled(weight: Weight, own: str) -> Weight:
+        parts = weight.parts() | {"data": shuffle_values(weight.data, own)}
+        parts["scale"] = shuffle_scales(parts["scale"], own)
+        return view_weight(weight.spec, parts, own)
+
+    w13, w2 = map(shuffled, (layer.w13, layer.w2), gemm_layouts(layout))
+    return _ours(replace(layer, w13=w13, w2=w2))
+
+
 def _peers(shard: str, s: Shard, tokens: int) -> dict[str, Callable[[Layer], Run]]:
     if s.format == "nvfp4":  # vLLM has only that on ROCm
         return {"vLLM emulation": vllm_experts.nvfp4_emulation}
     if s.format in ("mxfp4", "mxfp8") and shard in SIDE_BY_SIDE:  # beside NVFP4, and a copy
-        return {}
+        return {f"ours, {own}": partial(_shuffled, own) for own in MX_LAYOUTS if own != PLAIN}
     if s.format == "mxfp4":
         peers: dict[str, Any] = {"triton_kernels": vllm_experts.triton_kernels}
         if tokens <= 64:
