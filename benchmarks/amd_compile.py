@@ -39,7 +39,7 @@ from rocm_moe_plugin.block.dispatch import MoeWeights, run_moe
 from rocm_moe_plugin.experts import triton_backend as experts
 from rocm_moe_plugin.experts.dispatch import run_experts
 from rocm_moe_plugin.experts.training import triton_backend as training
-from rocm_moe_plugin.formats.spec import GATE_UP_PANELS, MXFP4, MXFP8, WeightFormat, gemm_layouts
+from rocm_moe_plugin.formats.spec import INT4_BY_GROUP, MXFP4, MXFP8, WeightFormat, gemm_layouts
 from rocm_moe_plugin.formats.weight import UnquantizedWeight, Weight, view_weight
 from rocm_moe_plugin.gemm.grouped import triton_backend as grouped
 from rocm_moe_plugin.gemm.linear import triton_backend as gemm
@@ -161,18 +161,20 @@ def _other_format_calls(gpu: Device) -> Iterator[Call]:
         yield {"case": "experts", "m": m}, call
 
 
-def _shuffled_mx_calls(gpu: Device) -> Iterator[Call]:
+def _aiter_layout_calls(gpu: Device) -> Iterator[Call]:
     """Shards of Kimi-K2.5 and Qwen3-30B as the engines lay them out for aiter, on gfx950."""
 
     def stack(spec: WeightFormat, n: int, k: int, layout: str) -> Weight:
         data = new(384, n, k * spec.bits // 8, dtype=getattr(torch, gpu.fp8))
-        scale = new(384, *spec.part_shape("scale", n, k, layout), dtype=torch.uint8)
+        dtype = BF16 if spec.scale_bytes == 2 else torch.uint8
+        scale = new(384, *spec.part_shape("scale", n, k, layout), dtype=dtype)
         return view_weight(spec, {"data": data, "scale": scale}, layout)
 
     shards = [(MXFP4, 7168, 256, m) for m in (1, 16, 4096)] + [(MXFP8, 2048, 768, 16)]
+    shards += [(INT4_BY_GROUP[32], 7168, 256, m) for m in (1, 16)]
     for spec, hidden, width, m in shards if gpu.arch == "gfx950" else ():
         x, routed = new(m, hidden, dtype=BF16), (new(m, 8), new(m, 8, dtype=torch.int32), None)
-        first, second = gemm_layouts(GATE_UP_PANELS)
+        first, second = gemm_layouts(spec.layouts[-1])
         weights = stack(spec, 2 * width, hidden, first), stack(spec, hidden, width, second)
         call = partial(experts.fused_experts, x, None, *weights, *routed, x)
         yield {"case": "experts", "m": m}, call
@@ -316,7 +318,7 @@ def _compile_here(gpu: Device) -> list[dict[str, Any]]:
         patch.object(device, "describe", lambda _: gpu),
     ):
         sources = _calls, _expert_calls, _other_format_calls, _block_calls, _grouped_calls
-        calls = chain.from_iterable(source(gpu) for source in (*sources, _shuffled_mx_calls))
+        calls = chain.from_iterable(source(gpu) for source in (*sources, _aiter_layout_calls))
         for case, call in calls:  # noqa: B007 - compile_only reads it
             call()
     return list(compiled.values())

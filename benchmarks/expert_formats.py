@@ -2,7 +2,7 @@
 
 python -m benchmarks.expert_formats    only the formats side by side, on two shapes
 
-There, MXFP4 and MXFP8 also run in aiter's layouts. The "speedup" over each of those is its time
+There, three formats also run in aiter's layouts. The "speedup" over each of those is its time
 divided by the plain layout's, which in decode on gfx950 should be at most 1.1.
 """
 
@@ -29,8 +29,8 @@ from rocm_moe_plugin import (
     prepare_int4_weight,
     prepare_mxfp8_weight,
 )
-from rocm_moe_plugin.formats.mx_layout import shuffle_scales, shuffle_values
-from rocm_moe_plugin.formats.spec import FORMATS, MX_LAYOUTS, PLAIN, SILU, gemm_layouts
+from rocm_moe_plugin.formats import flydsl_layout, mx_layout
+from rocm_moe_plugin.formats.spec import FLYDSL, FORMATS, SILU, gemm_layouts
 from rocm_moe_plugin.formats.weight import Weight, view_weight
 from rocm_moe_plugin.planning.self_check import worst_row_error
 
@@ -67,13 +67,14 @@ HELD_OUT = {  # no launch rule was fitted to these
     "Qwen3-235B TP4": Shard("fp8_channel", 128, 4096, 384, 8),
     "MiniMax-M2 TP8": Shard("fp8_block64", 256, 3072, 192, 8),
 }
+IN_AITERS_LAYOUTS = "int4_g32", "mxfp8", "mxfp4"
 SIDE_BY_SIDE = {  # held out too
     f"{model}, {name}": Shard(name, *sizes)
     for model, sizes in (
         ("Qwen3-30B TP1", (128, 2048, 768, 8)),
         ("Qwen3.5-122B TP4", (256, 3072, 256, 8)),
     )
-    for name in ("int4_g128", "int4_g128_zero", "16-bit", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4")
+    for name in ("int4_g128", "int4_g128_zero", "16-bit", "fp8_tensor", *IN_AITERS_LAYOUTS, "nvfp4")
 }
 HELD_OUT |= SIDE_BY_SIDE
 HELD_OUT_TOKENS = 1, 16, 64, 2048
@@ -140,8 +141,10 @@ def _shuffled(layout: str, layer: Layer) -> Run:
     """Return our kernels on a copy of the layer in one of aiter's layouts."""
 
     def shuffled(weight: Weight, own: str) -> Weight:
-        parts = weight.parts() | {"data": shuffle_values(weight.data, own)}
-        parts["scale"] = shuffle_scales(parts["scale"], own)
+        parts = weight.parts()
+        module, arguments = (flydsl_layout, ()) if own == FLYDSL else (mx_layout, (own,))
+        parts["data"] = module.shuffle_values(parts["data"], *arguments)
+        parts["scale"] = module.shuffle_scales(parts["scale"], *arguments)
         return view_weight(weight.spec, parts, own)
 
     w13, w2 = map(shuffled, (layer.w13, layer.w2), gemm_layouts(layout))
@@ -151,8 +154,8 @@ def _shuffled(layout: str, layer: Layer) -> Run:
 def _peers(shard: str, s: Shard, tokens: int) -> dict[str, Callable[[Layer], Run]]:
     if s.format == "nvfp4":  # vLLM has only that on ROCm
         return {"vLLM emulation": vllm_experts.nvfp4_emulation}
-    if s.format in ("mxfp4", "mxfp8") and shard in SIDE_BY_SIDE:  # beside NVFP4, and a copy
-        return {f"ours, {own}": partial(_shuffled, own) for own in MX_LAYOUTS if own != PLAIN}
+    if s.format in IN_AITERS_LAYOUTS and shard in SIDE_BY_SIDE:
+        return {f"ours, {own}": partial(_shuffled, own) for own in FORMATS[s.format].layouts[1:]}
     if s.format == "mxfp4":
         peers: dict[str, Any] = {"triton_kernels": vllm_experts.triton_kernels}
         if tokens <= 64:

@@ -63,6 +63,16 @@ def as_aiter_has_it(weight, layout):
     return view_weight(weight.spec, parts, layout)
 
 
+def as_flydsl_has_it(weight):
+    """A plain INT4 stack in groups of 32, with each code and scale put where the double says."""
+    count, n, k = weight.shape
+    signed = torch.stack([(weight.data >> shift) + 8 & 15 for shift in range(0, 32, 4)], -1)
+    codes = signed.flatten(1)[:, aiters.int4_places(n, k).flatten().argsort()]
+    data = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8).view(count, n, -1)
+    scale = weight.scale.flatten(1)[:, aiters.int4_scale_places(n, k // 32).flatten().argsort()]
+    return view_weight(weight.spec, {"data": data, "scale": scale.view(count, n, -1)}, "flydsl")
+
+
 def choose(values, *shape, device=DEVICE):
     return torch.tensor(values, device=device)[torch.randint(len(values), shape, device=device)]
 
@@ -72,6 +82,9 @@ def make_weight(kind, count, n, k, dtype=torch.bfloat16, device=DEVICE, few_bits
     if kind.startswith(("mxfp4_", "mxfp8_")):
         weight, values = make_weight(kind[:5], count, n, k, dtype, device, few_bits)
         return as_aiter_has_it(weight, MX_LAYOUTS[kind[6:]]), values
+    if kind == "int4_flydsl":
+        weight, values = make_weight("int4_g32", count, n, k, dtype, device)
+        return as_flydsl_has_it(weight), values
     if kind.startswith("16-bit"):
         weight = values = torch.randn(count, n, k, device=device, dtype=dtype) * k**-0.5
         if kind.endswith("padded"):  # as vLLM pads rows on ROCm

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..experts.problem import BACKENDS as EXPERTS
 from ..experts.problem import ExpertsProblem
-from ..formats.spec import MX_LAYOUTS, PLAIN
+from ..formats.spec import EXPERTS_LAYOUTS, PLAIN
 from ..planning.selection import Backend, Backends, Host
 from ..topk.problem import BACKENDS as ROUTERS
 from ..topk.problem import Routing
@@ -53,5 +53,5 @@ def _triton_refusal(problem: MoeProblem, layout: str, host: Host) -> str | None:
 
 
 BACKENDS: Backends[MoeProblem] = Backends(
-    __package__, "fused_moe", [Backend("triton", _triton_refusal, MX_LAYOUTS)]
+    __package__, "fused_moe", [Backend("triton", _triton_refusal, EXPERTS_LAYOUTS)]
 )

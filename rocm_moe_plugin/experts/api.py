@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..formats.spec import BLOCK_FP8, PLAIN, SILU, Activation, WeightFormat
+from ..formats.spec import BLOCK_FP8, FLYDSL, PLAIN, SILU, Activation, WeightFormat
 from ..formats.weight import Weight, as_weight, unflatten
 from ..runtime import device
 from ..runtime.gradients import is_differentiated, without_gradient
@@ -80,6 +80,8 @@ def check_experts(
     """Raise, quoting the value, unless these arguments of `fused_experts` fit one another."""
     if activation is not None and not isinstance(activation, Activation):
         raise TypeError(f"activation must be None or an Activation; got {activation!r:.60}")
+    if w13.layout == FLYDSL and activation and activation.interleaved:
+        raise ValueError(f"w13 in layout {FLYDSL!r} has the gate's rows first; got {activation}")
     projections = (activation or SILU).projections
     if len(w13.shape) != 3 or w13.shape[1] % projections:
         height = "2 * width" if projections == 2 else "width"

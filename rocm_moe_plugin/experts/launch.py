@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from ..formats.spec import BLOCK, BLOCK_FP8, PLAIN, WeightFormat, blocks
+from ..formats.spec import BLOCK, BLOCK_FP8, FLYDSL, PLAIN, WeightFormat, blocks
 from ..kernels.launch import (
     MAX_COUNTERS,
     MAX_SPLITS,
@@ -72,7 +72,17 @@ def launch_settings(
     has_gemv = device.is_nvidia or (device.is_cdna and not spec.quantizes_inputs)
     if tokens == 1 and experts == all_experts and narrow and has_gemv:
         return gemv_settings(device, tokens, hidden, width, top_k, *specs, layout)
-    return tile_settings(device, tokens, experts, all_experts, hidden, width, top_k, *specs)
+    tiles = tile_settings(device, tokens, experts, all_experts, hidden, width, top_k, *specs)
+    return _with_warps_for(layout, tiles)
+
+
+def _with_warps_for(layout: str, launch: ExpertsLaunch) -> ExpertsLaunch:
+    """Return the launch with 32 rows or more to a wave, if a lane loads two rows at once."""
+    if layout != FLYDSL:
+        return launch
+    tiles = launch.gate_up, launch.down
+    gate_up, down = (replace(tile, warps=min(tile.warps, tile.block_n // 32)) for tile in tiles)
+    return replace(launch, gate_up=gate_up, down=down)
 
 
 def tile_settings(
@@ -149,7 +159,7 @@ def gemv_settings(
     if w13.shuffles_scales(layout):
         gate_up = _with_whole_lines(gate_up, 2 * gate_up.splits)
         down = _with_whole_lines(down, top_k)
-    return ExpertsLaunch(gate_up, down, gemv=True)
+    return _with_warps_for(layout, ExpertsLaunch(gate_up, down, gemv=True))
 
 
 def _with_whole_lines(tile: Launch, rows_each: int) -> Launch:
@@ -319,8 +329,8 @@ def chunk_counts(k: int, spec: WeightFormat, most: int) -> list[int]:
 def gemv_columns(tile: Launch, rows_each: int, spec: WeightFormat, layout: str = PLAIN) -> int:
     """Return how many outputs a tile makes. Four-bit scales are best loaded four rows at a time."""
     columns = tile.block_n // rows_each
-    if spec.shuffles_scales(layout) and columns > LINE_ROWS:
-        return columns - columns % LINE_ROWS
+    if spec.shuffles_scales(layout):  # in "flydsl", two rows share a load
+        return columns - columns % (LINE_ROWS if columns > LINE_ROWS else min(columns, 2))
     return columns - columns % 4 if spec.is_packed and columns > 4 else columns
 
 

@@ -8,7 +8,7 @@ from ..formats.spec import (
     BLOCK,
     BLOCK_FP8,
     BPRESHUFFLE,
-    MX_LAYOUTS,
+    EXPERTS_LAYOUTS,
     PLAIN,
     SILU,
     Activation,
@@ -120,6 +120,6 @@ BACKENDS: Backends[ExpertsProblem] = Backends(
     "fused_experts",
     [
         Backend("aiter", _aiter_refusal, (BPRESHUFFLE,), may_abort=True),
-        Backend("triton", _triton_refusal, MX_LAYOUTS),
+        Backend("triton", _triton_refusal, EXPERTS_LAYOUTS),
     ],
 )

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .mx_layout import shuffle_values
-from .spec import WeightFormat
+from . import flydsl_layout, mx_layout
+from .spec import FLYDSL, WeightFormat
 
 BYTE = torch.uint8
 STEP = 256  # units between two experts: as aligned as a real stack's, so the same kernels compile
@@ -68,5 +68,8 @@ class Draw:
         data = torch.zeros(shape, dtype=unit, device=self.rng.device)
         for expert in self.filled:  # one at a time, so that shuffling needs no second stack
             matrix = self.bytes(shape[1:], keep, force, unit)
-            data[expert] = shuffle_values(matrix, self.layout)
+            if self.layout == FLYDSL:
+                data[expert] = flydsl_layout.shuffle_values(matrix)
+            else:
+                data[expert] = mx_layout.shuffle_values(matrix, self.layout)
         return data

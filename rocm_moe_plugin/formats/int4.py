@@ -8,21 +8,26 @@ from typing import ClassVar
 import torch
 
 from ..runtime.tensors import FLOATS, INTEGERS, check_tensor, dense
+from . import flydsl_layout
 from .draw import Draw
-from .spec import ASYMMETRIC_INT4_BY_GROUP, INT4_BY_GROUP, WeightFormat
-from .weight import Parts, Weight, check_matrices, column_major, nibbles, viewed
+from .spec import ASYMMETRIC_INT4_BY_GROUP, FLYDSL, INT4_BY_GROUP, PLAIN, WeightFormat
+from .weight import Parts, Weight, check_layout, check_matrices, column_major, nibbles, viewed
 
 _ZERO_DTYPES = (torch.uint8, torch.int8, torch.int16, *INTEGERS)
 
 
 @dataclass(frozen=True, eq=False)
 class Int4Weight(Weight):
-    """(code - zero) * scale, in groups of 32, 64 or 128 codes. See `prepare_int4_weight`."""
+    """(code - zero) * scale, in groups of 32, 64 or 128 codes. See `prepare_int4_weight`.
+
+    That gives the plain layout. An engine's weight is "flydsl" where aiter may read it too.
+    """
 
     data: torch.Tensor  # int32 [..., N, K / 8]: codes, the earliest in the low bits
     scale: torch.Tensor  # float [..., N, K / group]
     # uint8 [..., N / 2, K / group], with N rounded up to 8: the even row in the low bits. None is 8
     zero: torch.Tensor | None = None
+    layout: str = PLAIN
     DTYPES: ClassVar = {"data": (torch.int32,), "scale": FLOATS, "zero": (torch.uint8,)}
 
     def __post_init__(self) -> None:
@@ -33,6 +38,7 @@ class Int4Weight(Weight):
                 f"scale must have one value for each 32, 64 or 128 of a row's {k} weights; "
                 f"got shape {tuple(self.scale.shape)}{found}"
             )
+        check_layout(self.layout, self.spec.layouts)
 
     @property
     def spec(self) -> WeightFormat:
@@ -40,11 +46,14 @@ class Int4Weight(Weight):
         return by_group[int(self.data.shape[-1] * 8 // self.scale.shape[-1])]
 
     def dequantize(self) -> torch.Tensor:
-        groups = nibbles(self.data).float().unflatten(-1, (-1, self.spec.group))
+        is_plain = self.layout == PLAIN
+        codes = nibbles(self.data) if is_plain else flydsl_layout.plain_codes(self.data)
+        scale = self.scale if is_plain else flydsl_layout.plain_scales(self.scale)
+        groups = codes.float().unflatten(-1, (-1, self.spec.group))
         groups -= (
             8 if self.zero is None else nibbles(self.zero.mT).mT[..., : self.shape[-2], :, None]
         )
-        return (groups * self.scale.float()[..., None]).flatten(-2)
+        return (groups * scale.float()[..., None]).flatten(-2)
 
     @classmethod
     def from_parts(
@@ -55,13 +64,15 @@ class Int4Weight(Weight):
             zero is not None and zero.dtype == torch.int32
         ):  # compressed-tensors', made dense along N
             zero = zero.mT.view(torch.uint8).mT
-        return cls(viewed(parts["data"], torch.int32), parts["scale"], zero)
+        return cls(viewed(parts["data"], torch.int32), parts["scale"], zero, layout)
 
     @classmethod
     def sample(cls, spec: WeightFormat, draw: Draw) -> Int4Weight:
         data = draw.values(draw.k // 2).view(torch.int32)
         near_one = draw.scale_bytes(spec, keep=0x8F, force=0x30).view(torch.float8_e4m3fn)
         scale = near_one.to(getattr(torch, draw.dtype)).mul_(2.0 ** (draw.exponent - 2))
+        if draw.layout == FLYDSL:
+            return cls(data, flydsl_layout.shuffle_scales(scale), None, FLYDSL)
         if "zero" not in spec.parts:
             return cls(data, scale)
         rows, groups = spec.part_shape("zero", draw.n, draw.k)

@@ -13,7 +13,7 @@ from __future__ import annotations
 import torch
 
 from .layout import shuffle, unshuffle
-from .spec import GATE_UP_PANELS, PLAIN, WeightFormat
+from .spec import GATE_UP_PANELS, PLAIN
 
 _NAN = 0xFF
 
@@ -54,15 +54,6 @@ def scales_by_matrix(scale: torch.Tensor, values: torch.Tensor, layout: str) -> 
         return scale
     experts, n, _ = values.shape
     return scale[: experts * n].view(experts, n, -1)
-
-
-def check_shape(name: str, spec: WeightFormat, n: int, k: int) -> None:
-    """Raise unless an [n, k] matrix can be in these layouts, and be read with 32-bit offsets."""
-    if n % 32 or n * k * spec.bits >= 8 << 31:
-        raise ValueError(
-            f"{name} is shuffled {spec}, for which 32 must divide N and a matrix must be under "
-            f"2 GiB; got {n}x{k}"
-        )
 
 
 def _reorder(matrix: torch.Tensor, layout: str, rows: tuple[int, int, int]) -> torch.Tensor:

@@ -16,6 +16,8 @@ BPRESHUFFLE: Final = "bpreshuffle"
 LAYOUTS: Final = (PLAIN, BPRESHUFFLE)
 GATE_UP_PANELS: Final = "gate_up_panels"  # bpreshuffle, with 16 gate and 16 up rows in turn
 MX_LAYOUTS: Final = (*LAYOUTS, GATE_UP_PANELS)  # see `mx_layout`
+FLYDSL: Final = "flydsl"  # see `flydsl_layout`
+EXPERTS_LAYOUTS: Final = (*MX_LAYOUTS, FLYDSL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +53,12 @@ class WeightFormat:
 
     @property
     def shuffle_step(self) -> int:
-        """What must divide K in a shuffled layout: aiter's 32, a scale block, or an MX MFMA's K."""
-        return BLOCK if self.layouts == MX_LAYOUTS else self.group or 32
+        """What must divide K in a shuffled layout: aiter's 32, a scale block, or four groups."""
+        return BLOCK if self.size_step > 1 else self.group or 32
 
     def shuffles_scales(self, layout: str) -> bool:
-        """Return whether this layout reorders the scales too, as `mx_layout` describes."""
-        return layout != PLAIN and self.layouts == MX_LAYOUTS
+        """Return whether this layout is one of the format's, and reorders its scales too."""
+        return layout != PLAIN and layout in self.layouts and self.size_step > 1
 
     def scale_shape(self, n: int, k: int) -> tuple[int, int]:
         """Return the shape of the scales of an [n, k] weight."""
@@ -65,7 +67,7 @@ class WeightFormat:
     def part_shape(self, part: Part, n: int, k: int, layout: str = PLAIN) -> tuple[int, ...]:
         """Return the shape of a part, other than the values, of an [n, k] weight."""
         rows, groups = self.scale_shape(n, k)
-        if self.shuffles_scales(layout):
+        if self.shuffles_scales(layout) and layout in MX_LAYOUTS:
             groups += -groups % 8
         if part == "zero":  # two rows to a byte, in whole 32-bit words
             return math.ceil(n / 8) * 4, groups
@@ -151,6 +153,7 @@ INT4_BY_GROUP = {
         loop="int4",
         group=group,
         scale_bytes=2,
+        layouts=(PLAIN, FLYDSL) if group == 32 else (PLAIN,),
     )
     for group in (32, 64, 128)
 }
@@ -160,6 +163,7 @@ ASYMMETRIC_INT4_BY_GROUP = {
         name=f"{spec.name}_zero",
         title=f"INT4 (groups of {group}, zero points)",
         parts=("data", "scale", "zero"),
+        layouts=(PLAIN,),
     )
     for group, spec in INT4_BY_GROUP.items()
 }

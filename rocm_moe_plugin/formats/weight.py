@@ -12,10 +12,9 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from ..runtime.tensors import FLOATS, HALVES, check_tensor, dense, place
-from . import mx_layout
 from .draw import Draw
 from .layout import unshuffle
-from .spec import FORMATS, LAYOUTS, MX_LAYOUTS, PLAIN, UNQUANTIZED, Part, WeightFormat
+from .spec import EXPERTS_LAYOUTS, FORMATS, LAYOUTS, PLAIN, UNQUANTIZED, Part, WeightFormat
 
 W = TypeVar("W", bound="Weight")
 Parts = Mapping[Part, torch.Tensor]
@@ -88,8 +87,11 @@ class Weight(ABC):
                 f"{name} is in layout {self.layout!r}, for which 16 must divide N and "
                 f"{spec.shuffle_step} must divide K; got shape {self.shape}"
             )
-        if spec.shuffles_scales(self.layout):
-            mx_layout.check_shape(name, spec, n, k)
+        if spec.shuffles_scales(self.layout) and (n % 32 or n * k * spec.bits >= 8 << 31):
+            raise ValueError(
+                f"{name} is {spec} in layout {self.layout!r}, for which 32 must divide N and a "
+                f"matrix must be under 2 GiB; got shape {self.shape}"
+            )
         if k % spec.size_step:
             raise ValueError(f"{name}'s K must be a multiple of {spec.size_step}; got {k}")
         for part in spec.parts[1:]:
@@ -108,7 +110,8 @@ class Weight(ABC):
 
     def flatten(self) -> tuple[list[torch.Tensor], list[int]]:
         """Return the parts, and the other fields as integers, for a custom op."""
-        return [*self.parts().values()], [MX_LAYOUTS.index(self.layout), int(self.small_scales)]
+        options = [EXPERTS_LAYOUTS.index(self.layout), int(self.small_scales)]
+        return [*self.parts().values()], options
 
     def expert(self: W, index: int) -> W:
         """Return one matrix of a stack, as a view."""
@@ -189,7 +192,8 @@ def view_weight(
 def unflatten(name: str, tensors: list[torch.Tensor], options: list[int]) -> Weight:
     """Rebuild a weight inside a custom op, from its format's name and `Weight.flatten()`."""
     parts = dict(zip(FORMATS[name].parts, tensors, strict=False))
-    return view_weight(FORMATS[name], parts, MX_LAYOUTS[options[0]], small_scales=bool(options[1]))
+    layout = EXPERTS_LAYOUTS[options[0]]
+    return view_weight(FORMATS[name], parts, layout, small_scales=bool(options[1]))
 
 
 def viewed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..formats.spec import GATE_UP_PANELS, PLAIN, blocks
+from ..formats.spec import PLAIN, blocks
 from ..formats.weight import Weight, column_major
 from ..kernels.bound import Bindings, Bound, traits
 from ..kernels.operands import Tile
@@ -24,9 +24,9 @@ _bindings = Bindings()
 
 
 def kind_of(weight: Weight) -> WeightKind:
-    gate_rows = weight.data.shape[-2] // 2 if weight.layout == GATE_UP_PANELS else 0
+    rows = weight.data.shape[-2] if weight.spec.shuffles_scales(weight.layout) else 0
     return WeightKind(
-        weight.spec, dtype_name(weight.data.dtype), weight.layout, weight.small_scales, gate_rows
+        weight.spec, dtype_name(weight.data.dtype), weight.layout, weight.small_scales, rows
     )
 
 

@@ -7,9 +7,9 @@ import triton.language as tl
 @triton.jit
 def stored_rows(n: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """Return where rows n of a weight are stored, among its rows."""
-    if T.GATE_ROWS:
-        is_up = (n >= T.GATE_ROWS).to(tl.int32)
-        return ((n - is_up * T.GATE_ROWS) >> 4 << 5) + is_up * 16 + (n & 15)
+    if T.LAYOUT == "gate_up_panels":
+        is_up = (n >= T.ROWS // 2).to(tl.int32)
+        return ((n - is_up * (T.ROWS // 2)) >> 4 << 5) + is_up * 16 + (n & 15)
     else:
         return n
 

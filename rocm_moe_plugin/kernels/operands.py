@@ -50,7 +50,8 @@ class Tile(NamedTuple):
     FP8: str  # the FP8 type's name
     NATIVE: bool  # the matrix unit multiplies that type
     SHUFFLED: bool
-    GATE_ROWS: int  # N / 2 if the panels of the weight's halves alternate, or else 0
+    LAYOUT: str
+    ROWS: int  # the weight's N, if its layout reorders its scales; or else 0
     BLOCK_M: int
     BLOCK_N: int
     BLOCK_K: int

@@ -15,6 +15,7 @@ from .launch import Launch
 from .loops.blockscale import blockscale_tile
 from .loops.decode import decode_tile
 from .loops.dense import dense_tile
+from .loops.flydsl_int4 import flydsl_int4_tile
 from .loops.four_bit import four_bit_tile
 from .loops.mxfp8 import mxfp8_tile
 from .loops.rowscale import rowscale_tile
@@ -29,7 +30,7 @@ class WeightKind(NamedTuple):
     dtype: str
     layout: str
     small_scales: bool = False
-    gate_rows: int = 0  # as `Tile.GATE_ROWS`
+    rows: int = 0  # as `Tile.ROWS`
 
 
 def tile_constants(gpu: Device, launch: Launch, kind: WeightKind, *, aligned: bool = True) -> Tile:
@@ -53,7 +54,8 @@ def tile_constants(gpu: Device, launch: Launch, kind: WeightKind, *, aligned: bo
         FP8=kind.dtype,
         NATIVE=gpu.has_fp8_matmul(kind.dtype),
         SHUFFLED=kind.layout != PLAIN,
-        GATE_ROWS=kind.gate_rows,
+        LAYOUT=kind.layout,
+        ROWS=kind.rows,
         BLOCK_M=launch.block_m,
         BLOCK_N=launch.block_n,
         BLOCK_K=launch.block_k,
@@ -121,6 +123,8 @@ def product_tile(
         return mxfp8_tile(x, w, n0, columns, first, last, K, T)
     elif T.FORMAT == "dense":
         return dense_tile(x, w, n0, columns, first, last, K, T)
+    elif T.LAYOUT == "flydsl":
+        return flydsl_int4_tile(x, w, n0, columns, first, last, K, T)
     elif T.SHUFFLED:
         return shuffled_mxfp4_tile(x, w, n0, columns, first, last, K, T)
     else:

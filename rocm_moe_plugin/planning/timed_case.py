@@ -20,7 +20,7 @@ CANDIDATE_ROWS = 2048  # from which those with the clearest picks are taken
 # What rounding can do to a typical row between two sound kernels, on input that FP8 holds exactly.
 SIXTEEN_BIT_ROUNDING = 0.02  # bf16 gives 0.003, and eight K splits that are added in bf16 0.006
 FP8_ROUNDING = 0.06  # an intermediate that each quantises in its own way gives 0.04
-FP4_ROUNDING = 0.22  # an intermediate in MXFP4 gives 0.12 to 0.17, on input that it holds exactly
+FP4_ROUNDING = 0.22  # an intermediate in MXFP4 gives 0.15, on input that it holds exactly
 
 
 class TimedCase(ABC):

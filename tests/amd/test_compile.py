@@ -171,20 +171,21 @@ def test_mxfp4_is_decoded_by_the_hardware_that_can(arch):
     assert not over
 
 
-def test_shuffled_mx_weights_go_from_128_bit_loads_to_the_matrix_unit_in_registers(arch):
+def test_aiters_layouts_go_from_128_bit_loads_to_the_matrix_unit_in_registers(arch):
     if arch != "gfx950":
         pytest.skip("the engines shuffle them only there")
-    mxfp4 = "gate_up_four_bit", "down_four_bit", "gate_up_gemv_four_bit", "down_gemv_four_bit"
-    for kernel in variants(arch, (*mxfp4, "gate_up_mxfp8", "down_mxfp8"), SHUFFLED=True):
+    packed = "gate_up_four_bit", "down_four_bit", "gate_up_gemv_four_bit", "down_gemv_four_bit"
+    for kernel in variants(arch, (*packed, "gate_up_mxfp8", "down_mxfp8"), SHUFFLED=True):
         s = kernel["settings"]
         weight, x = s["BLOCK_N"] * s["BLOCK_K"] * s["BITS"] // 8, s["BLOCK_M"] * s["BLOCK_K"]
         assert kernel["loads_of_128_bits"] * 1024 * s["num_warps"] >= weight, kernel
         assert kernel["non_temporal"] == (kernel["m"] <= 16), kernel
-        if kernel["kernel"] in mxfp4:  # LDS holds a tile of x for each stage, and nothing else
+        if kernel["kernel"] in packed:  # LDS holds a tile of x for each stage, and nothing else
             assert kernel["lds"] <= 2 * x * min(s["STAGES"], 2), kernel
-            assert kernel["fp4_conversions"] * 64 * s["num_warps"] >= weight, kernel
         else:
             assert kernel["lds"] < weight, kernel
+        if s["FORMAT"] == "mxfp4":
+            assert kernel["fp4_conversions"] * 64 * s["num_warps"] >= weight, kernel
 
 
 def test_mxfp8_is_scaled_by_the_matrix_unit_that_can(arch):

@@ -17,6 +17,7 @@ from ...kernels.fp8 import narrow
 from ...kernels.gemv import fp8_segments, segment_pointers, sum_terms
 from ...kernels.jit import jit_kernel
 from ...kernels.loops.dense import dense_indices, dense_product
+from ...kernels.loops.flydsl_int4 import flydsl_int4_product, paired_rows
 from ...kernels.loops.four_bit import four_bit_tile
 from ...kernels.loops.shuffled_mxfp4 import shuffled_mxfp4_product
 from ...kernels.mx_layout import scale_row_offsets, stored_rows
@@ -44,6 +45,8 @@ def _tile_rows(
         return load_indices(T.BLOCK_N, 256, 128, T.SHUFFLED or T.CDNA)[0], tl.arange(0, T.BLOCK_N)
     elif T.BITS == 16:
         return dense_indices(T)[0], tl.arange(0, T.BLOCK_N)
+    elif T.LAYOUT == "flydsl":
+        return paired_rows(T), paired_rows(T)
     else:
         BY_LANE: tl.constexpr = T.SHUFFLED or (T.CDNA and T.DECODE != "scaled")
         row = load_indices(T.BLOCK_N, T.BLOCK_K, T.BLOCK_K, BY_LANE)[0]
@@ -134,7 +137,9 @@ def _four_bit_segments(
         rows.expert, rows.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
     )
     STEPS: tl.constexpr = (LENGTH + T.BLOCK_K - 1) // T.BLOCK_K
-    if T.SHUFFLED:
+    if T.LAYOUT == "flydsl":
+        return flydsl_int4_product(x, ptrs, scale_ptrs, rows.n, rows.k, 0, STEPS, LENGTH, K, T)
+    elif T.SHUFFLED:
         return shuffled_mxfp4_product(x, ptrs, scale_ptrs, rows.n, rows.k, 0, STEPS, LENGTH, K, T)
     else:
         group, zeros = rows.k // T.GROUP, None
@@ -196,6 +201,7 @@ def gate_up_gemv_kernel(
 ) -> None:
     LENGTH: tl.constexpr = HIDDEN // CHUNKS
     HALVES: tl.constexpr = ACT.PROJECTIONS
+    tl.static_assert(T.LAYOUT != "flydsl" or not ACT.INTERLEAVED, "neighbours must share a load")
     pick = tl.program_id(0)
     expert = local_experts(ids, pick, tl.num_programs(0))
     if expert < 0:

@@ -99,7 +99,7 @@ def _cut_to_bf16(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decode_int4(
+def decode_int4(
     word: tl.tensor, scale: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, DECODE: tl.constexpr
 ) -> tl.tensor:
     """Return (code - zero) * scale, by an fma of the subnormal code that rounds only once.
@@ -273,7 +273,7 @@ def four_bit_tile(
             b = as_words(b, T.BLOCK_N, WORDS, BY_LANE)
             scale = as_words(scale, T.BLOCK_N, WORDS, BY_LANE)
             if T.FORMAT == "int4":
-                b = _decode_int4(b, scale, zero, DTYPE, DECODING)
+                b = decode_int4(b, scale, zero, DTYPE, DECODING)
             else:
                 b = decode_fp4(b, scale, T.FORMAT, T.SMALL_SCALES, T.DECODE)
             if DECODING == "bf16":  # the pairs stay packed, and x follows

@@ -23,6 +23,18 @@ def scale_places(n, groups, alternate):
     return block * 256 + group % 4 * 64 + row % 16 * 4 + group // 4 % 2 * 2 + row // 16 % 2
 
 
+def int4_places(n, k):
+    """The index of each INT4 code among its matrix's nibbles, low ones first, [n, k]."""
+    byte = value_places(n, k, False)  # they are shuffled as bytes, and then packed
+    return byte // 8 * 8 + byte % 4 * 2 + byte // 4 % 2
+
+
+def int4_scale_places(n, groups):
+    """The offset in its matrix of each INT4 scale, [n, groups]."""
+    row, group = _stored_rows(n, False), torch.arange(groups, device="cpu")
+    return group // 2 * 2 * n + row * 2 + group % 2
+
+
 def shuffle_weight(x, layout=(16, 16), is_guinterleave=False, gate_up=False):
     assert layout == (16, 16)
     plain = x.detach().contiguous().view(torch.uint8)

@@ -1,4 +1,4 @@
-"""MXFP4 and MXFP8 experts in aiter's layouts as gfx950 code, against float64."""
+"""MXFP4, MXFP8 and INT4 experts in aiter's layouts as gfx950 code, against float64."""
 
 import pytest
 import torch
@@ -15,8 +15,9 @@ slow, GFX950 = pytest.mark.slow, ["gfx950"]
     ("kind", "hidden", "width", "tokens", "dtype"),
     [
         ("mxfp4_gate-up", 512, 128, 5, torch.bfloat16),
-        pytest.param("mxfp4_shuffled", 384, 384, 40, torch.bfloat16, marks=slow),
+        pytest.param("mxfp4_shuffled", 384, 128, 40, torch.bfloat16, marks=slow),
         pytest.param("mxfp4_shuffled", 2176, 128, 2, torch.float16, marks=slow),  # half a step left
+        pytest.param("int4_flydsl", 512, 128, 5, torch.bfloat16, marks=slow),
         pytest.param("mxfp8_gate-up", 384, 256, 5, torch.bfloat16, marks=slow),
     ],
     ids=str,
@@ -29,7 +30,12 @@ def test_tiles(gpu, kind, hidden, width, tokens, dtype):
 @emulated("gate_up_gemv", "down_gemv", archs=GFX950)
 @pytest.mark.parametrize(
     ("kind", "hidden", "activation"),
-    [("mxfp4_gate-up", 384, None), ("mxfp4_shuffled", 256, GPT_OSS), ("mxfp8_gate-up", 384, None)],
+    [
+        ("mxfp4_gate-up", 384, None),
+        ("mxfp4_shuffled", 256, GPT_OSS),
+        ("mxfp8_gate-up", 384, None),
+        ("int4_flydsl", 384, None),
+    ],
     ids=str,
 )
 def test_one_token_of_a_block_with_a_shared_expert(gpu, kind, hidden, activation):

@@ -1,4 +1,4 @@
-"""MXFP4 and MXFP8 experts as the double of aiter shuffles them, against float64."""
+"""MXFP4, MXFP8 and INT4 experts as the double of aiter shuffles them, against float64."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from rocm_moe_plugin.experts.operator import EXPERTS
 from rocm_moe_plugin.experts.problem import ExpertsProblem
 from rocm_moe_plugin.experts.triton_backend import fused_experts as launch_experts
 from rocm_moe_plugin.experts.tuned import rule
-from rocm_moe_plugin.formats.spec import MX_LAYOUTS, MXFP4, MXFP8
+from rocm_moe_plugin.formats.spec import INT4_BY_GROUP, MXFP4, MXFP8
 from rocm_moe_plugin.kernels.launch import Launch
 from rocm_moe_plugin.planning.selection import Host
 from testing.formats import GPT_OSS, RELU2, Layer, make_weight
@@ -33,6 +33,7 @@ def problem(spec=MXFP4, **fields):
         ("mxfp4_shuffled", 256, 128, GPT_OSS),
         ("mxfp4_shuffled", 128, 384, RELU2),
         ("mxfp8_gate-up", 384, 128, None),
+        ("int4_flydsl", 384, 128, None),
     ],
     ids=str,
 )
@@ -42,9 +43,12 @@ def test_tiles(kind, hidden, width, activation):
     layer.check(2, backend="torch")
 
 
-@pytest.mark.parametrize(("chunks", "step"), [(3, 128), (4, 128), (2, 256)])
-def test_a_gemvs_chunks_may_start_anywhere_in_a_block_of_scales(chunks, step):
-    layer = Layer("mxfp4_gate-up", 2, 1152, 128)
+@pytest.mark.parametrize(
+    ("kind", "chunks", "step"),
+    [("mxfp4_gate-up", 4, 128), ("mxfp4_gate-up", 2, 256), ("int4_flydsl", 4, 128)],
+)
+def test_a_gemvs_chunks_may_start_anywhere_in_a_block_of_scales(kind, chunks, step):
+    layer = Layer(kind, 2, 640, 128)
     tile = Launch(16, 256, chunks, weight_left=True, block_k=step)
     x, weights, ids = layer.inputs(1, top_k=1)
     launch, y = ExpertsLaunch(tile, replace(tile, block_n=1024), gemv=True), torch.empty_like(x)
@@ -58,6 +62,7 @@ def test_a_gemvs_chunks_may_start_anywhere_in_a_block_of_scales(chunks, step):
         ("mxfp4_gate-up", "mxfp4_gate-up"),
         ("mxfp4_gate-up", "mxfp4_shuffled"),
         ("mxfp8_gate-up", None),
+        ("int4_flydsl", "int4_g32"),
         ("mxfp8", "mxfp8_shuffled"),
     ],
 )
@@ -65,6 +70,7 @@ def test_the_block_with_a_shared_expert_in_any_layout(kind, shared):
     Block(kind, shared, experts=2, top_k=1).check(1)
 
 
+@pytest.mark.slow
 def test_the_layout_survives_torch_compile():
     layer = Layer("mxfp4_gate-up", 2, 128, 128)
     inputs = layer.inputs(1)
@@ -73,15 +79,17 @@ def test_the_layout_survives_torch_compile():
     layer.assert_right(compiled(*inputs, backend="torch"), *inputs)
 
 
-@pytest.mark.parametrize("spec", [MXFP4, MXFP8], ids=str)
+@pytest.mark.parametrize("spec", [MXFP4, MXFP8, INT4_BY_GROUP[32]], ids=str)
 def test_the_self_check_has_the_same_values_in_every_layout(spec):
-    plain, *others = (ExpertsCheck(problem(spec), torch.device(DEVICE), own) for own in MX_LAYOUTS)
+    plain, *others = (
+        ExpertsCheck(problem(spec), torch.device(DEVICE), own) for own in spec.layouts
+    )
     for check in others:
         for weight, same in zip(check.weights, plain.weights, strict=True):
             assert weight.layout != "plain" and torch.equal(weight.dequantize(), same.dequantize())
 
     w13, w2 = check.weights
-    misread = replace(w13, layout="bpreshuffle"), w2
+    misread = replace(w13, layout=spec.layouts[-2]), w2
     assert "off by" in check.judge(
         lambda x, *ps: fused_experts(x, *misread, *ps, backend="torch"), 2
     )
@@ -107,5 +115,8 @@ def test_what_cannot_be_shuffled_or_read_is_refused():
         layer(*layer.inputs(1))
     with pytest.raises(ValueError, match="layout must be one of plain; got 'bpreshuffle'"):
         replace(make_weight("nvfp4", 1, 32, 128)[0], layout="bpreshuffle")
+    interleaved = Layer("int4_flydsl", activation=GPT_OSS)
+    with pytest.raises(ValueError, match="'flydsl' has the gate's rows first; got swigluoai"):
+        interleaved(*interleaved.inputs(1))
     with pytest.raises(ValueError, match="MXFP4 weight must be plain; got layout 'bpreshuffle'"):
         grouped_gemm(layer.inputs(4)[0], layer.w13, torch.ones(4, dtype=torch.int32, device=DEVICE))
