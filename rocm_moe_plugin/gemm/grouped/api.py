@@ -73,7 +73,7 @@ def _checked(weight: torch.Tensor | Weight) -> Weight:
         )
     if len(weight.shape) != 3 or 0 in weight.shape:
         raise ValueError(f"weight must have shape (G, N, K), none of them 0; got {weight.shape}")
-    is_shuffled_mx = weight.spec.shuffles_scales(weight.layout)
-    if is_shuffled_mx or (weight.spec == UNQUANTIZED and weight.layout != PLAIN):
+    is_for_experts = weight.spec.shuffles_scales(weight.layout)
+    if is_for_experts or (weight.spec == UNQUANTIZED and weight.layout != PLAIN):
         raise ValueError(f"a {weight.spec} weight must be plain; got layout {weight.layout!r}")
     return as_weight("weight", weight)
