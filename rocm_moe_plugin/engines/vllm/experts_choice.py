@@ -31,7 +31,7 @@ from ..mx_sharing import Sharing
 from ..patches import set_on
 from ..planner import Planner
 from ..plans import PLANS
-from . import formats, policy, weights
+from . import flydsl, formats, policy, weights
 from .experts_kernel import ServedExperts, experts_class
 from .layer_facts import (
     activation_of,
@@ -99,6 +99,8 @@ def choose(
 
 def enter(planner: Planner, name: str, routed: Any) -> None:
     """Offer a layer's loaded experts to the start-up race."""
+    if isinstance(routed.quant_method, flydsl.RacedMethod):
+        routed.quant_method.enter(planner, name, routed)
     experts, config = served_experts(routed), routed.moe_config
     if experts is None or experts.refusal():
         return

@@ -19,8 +19,8 @@ from ...formats.spec import PLAIN
 from ..mx_sharing import Sharing
 from ..patches import Patch, applied, wrap
 from ..planner import Planner
-from . import compat, formats, four_bit, policy
-from .experts_choice import choose, decline, guarded
+from . import compat, flydsl, formats, four_bit, policy
+from .experts_choice import choose, config_refusal, decline, guarded
 from .layer_facts import experts_problem, remember_layer
 
 _LAYERS = "vllm.model_executor.layers"
@@ -62,6 +62,12 @@ def _get_quant_method(
             decline(moe_config, stored)
         elif stored and (reason := _refusal(layer, stored)):
             decline(moe_config, reason, stored.format)
+        elif stored and type(method).__name__ == flydsl.METHOD:
+            reason = config_refusal(moe_config, stored.format, None)
+            if reason := reason or flydsl.refusal(layer, stored.format):
+                decline(moe_config, reason, stored.format)
+            else:
+                flydsl.plan(planner, method, stored.format)
         elif stored:
             own = None if refused else compat.experts_class(method)
             expands = hasattr(method, _EXPAND) and own and "Emulation" in own.__name__

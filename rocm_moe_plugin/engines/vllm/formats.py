@@ -210,6 +210,7 @@ TABLE = (
         quant_methods=("compressed-tensors", *_GPTQ_METHODS),
         readers={
             "CompressedTensorsWNA16MoEMethod": _compressed_int4,
+            "CompressedTensorsW4A16FlydslMoEMethod": lambda *_: Stored(INT4_BY_GROUP[32]),
             "MoeWNA16Method": _gptq_or_awq,
         },
         triton="TritonWNA16Experts",
