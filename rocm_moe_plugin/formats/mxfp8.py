@@ -46,7 +46,8 @@ class Mxfp8Weight(Weight):
     @classmethod
     def sample(cls, spec: WeightFormat, draw: Draw) -> Mxfp8Weight:
         data, scale = sample_fp8(spec, draw)
-        return cls(data, shuffle_scales(_exponents(scale), draw.layout), draw.layout)
+        scale = _exponents(scale)  # frees the fp32 ones before the shuffle copies
+        return cls(data, shuffle_scales(scale, draw.layout), draw.layout)
 
     def to(self, device: torch.device | str | int) -> Mxfp8Weight:
         scale = self.scale.to(device)
