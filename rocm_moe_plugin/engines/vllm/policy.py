@@ -33,6 +33,7 @@ SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts
 AITER_SHARED_ROUTER = "vLLM has a router of its own for softmax with fused shared experts"
 MONOLITHIC = "the experts' kernel does its own routing"
 NO_KERNEL = "nothing: vLLM has no kernel for them"
+_CANNOT_RUN = NO_KERNEL, "MarlinExperts"  # some releases pick Marlin on ROCm, which lacks it
 NOT_COMPILED = "vLLM does not compile this model"
 INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
 _PLAIN_KINDS = "silu", "gelu", "gelu_tanh", "relu2"  # activations with no constants
@@ -109,7 +110,7 @@ def experts_kernel(
         weights = weights._replace(kind="engine")
     if sharing:
         weights = Ownership("engine", sharing.layout)
-    elif row.must_race and name != NO_KERNEL and not is_aiter:
+    elif row.must_race and name not in _CANNOT_RUN and not is_aiter:
         keep = UNRACED
     caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
     kernel = EngineKernel(name, is_aiter, is_tuned, keep=keep, weights=weights, caveat=caveat)
