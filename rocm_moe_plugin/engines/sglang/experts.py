@@ -32,10 +32,18 @@ from ..discovery import attempt
 from ..mx_sharing import Sharing
 from ..patches import Patch, set_item
 from ..planner import Planner
-from ..plans import PLANS
-from . import compat, expert_formats, formats, four_bit_methods, model_load, policy, weights
+from . import (
+    compat,
+    expert_formats,
+    formats,
+    four_bit_methods,
+    model_load,
+    policy,
+    tried_experts,
+    weights,
+)
 from .expert_formats import GEMMS
-from .experts_op import ServedExperts
+from .experts_op import ServedExperts, is_lost, runner_of, served_experts
 from .formats import MXFP4_ARCHS, ROWS, NotServedError, tuning_key
 from .hooks import Wrappers
 from .model_load import ModelLoad
@@ -135,7 +143,7 @@ def _keep_mxfp4(process: Callable[[Any, Any], None], method: Any, layer: Any) ->
             layer.rocm_moe_entry = left_to_engine("experts", type(layer).__name__, entry)
         elif entry:
             layer.rocm_moe_entry = entry
-            if _served(layer):
+            if served_experts(layer):
                 layer.rocm_moe_skipped_step = functools.partial(process, method, layer)
     if not hasattr(layer, "rocm_moe_skipped_step"):
         process(method, layer)
@@ -160,7 +168,7 @@ def _shares_mx(load: ModelLoad, layer: Any, format: WeightFormat) -> bool:
         device.describe(compute_device(load.runner)),
         policy.names_our_experts(load.planner.settings),
     )
-    return policy.shares_mx_with_aiter(_runner_of(layer), format, gpu, named)
+    return policy.shares_mx_with_aiter(runner_of(layer), format, gpu, named)
 
 
 def _is_repacked(load: ModelLoad, layer: Any, format: WeightFormat) -> bool:
@@ -168,22 +176,27 @@ def _is_repacked(load: ModelLoad, layer: Any, format: WeightFormat) -> bool:
     return ROWS[format].repacks and not _shares_mx(load, layer, format)
 
 
-def plan_experts(load: ModelLoad, layer: Any, name: str) -> Entry:
+def plan_experts(load: ModelLoad, layer: Any, name: str) -> Entry | str:
     """Plan a loaded `FusedMoE` layer, unless that is done, and offer it to the race."""
+    if _needs_trial(layer):
+        return tried_experts.plan_experts(load, layer, name, is_tuned)
     entry = getattr(layer, "rocm_moe_entry", None) or _plan(load, layer)
-    if served := _served(layer):
+    if served := served_experts(layer):
         load.planner.enter(layer.rocm_moe_decision, name, served.bind, stock=served.bind_stock)
     return entry
 
 
-def _served(layer: Any) -> ServedExperts | None:
-    apply = getattr(getattr(layer, "quant_method", None), "apply", None)
-    return apply if isinstance(apply, ServedExperts) else None
+def _needs_trial(layer: Any) -> bool:
+    try:
+        needs_1_0 = ROWS[expert_formats.format_of(layer)].needs_1_0
+    except NotServedError:
+        return False
+    return not compat.marks_experts(aiter=fused_moe._use_aiter, needs_1_0=needs_1_0)
 
 
 def give_back(layer: Any) -> None:
     """Have SGLang run every call of a layer, on weights as it would have had them without us."""
-    if _served(layer):
+    if served_experts(layer):
         del layer.quant_method.apply
     expert_formats.restore_scales(layer)
     if step := vars(layer).pop("rocm_moe_skipped_step", None):
@@ -192,9 +205,8 @@ def give_back(layer: Any) -> None:
 
 def give_back_losers(layers: Iterable[Any]) -> None:
     """Give back each layer that the race has left with no batch."""
-    for layer in layers:
-        if (served := _served(layer)) and PLANS[served.key].backends == {ENGINE}:
-            give_back(layer)
+    for layer in filter(is_lost, layers):
+        give_back(layer)
 
 
 def _plan(load: ModelLoad, layer: Any) -> Entry:
@@ -204,7 +216,7 @@ def _plan(load: ModelLoad, layer: Any) -> Entry:
         problem, sharing = _problem(load, layer)
     except NotServedError as reason:
         return left_to_engine("experts", f"{layer.num_local_experts} experts", str(reason))
-    runner, host = _runner_of(layer), planner.host(where)
+    runner, host = runner_of(layer), planner.host(where)
     on_aiter = policy.runs_aiter(host) and utils.get_moe_runner_backend().is_auto()
     engine = policy.experts_kernel(
         problem,
@@ -258,7 +270,7 @@ def _problem(load: ModelLoad, layer: Any) -> tuple[ExpertsProblem, Sharing | Non
     if shares:
         sharing = formats.aiter_sharing(problem, expert_formats.quant_method_of(layer), os.environ)
         return sharing.pose(problem, *_sizes(layer, problem, sharing.layout)), sharing
-    layout = BPRESHUFFLE if _runner_of(layer) == "aiter" else PLAIN
+    layout = BPRESHUFFLE if runner_of(layer) == "aiter" else PLAIN
     hidden, width = _sizes(layer, problem, None if ROWS[format].repacks else layout)
     if hidden != problem.hidden:
         raise NotServedError(_PADDED)
@@ -268,18 +280,15 @@ def _problem(load: ModelLoad, layer: Any) -> tuple[ExpertsProblem, Sharing | Non
 def _refusal(load: ModelLoad, layer: Any, format: WeightFormat, gpu: device.Device) -> str | None:
     """Return what about this server leaves experts of this format to SGLang, or None."""
     named = policy.names_our_experts(load.planner.settings)
-    if reason := policy.runner_refusal(_runner_of(layer), format, gpu, named):
+    if reason := policy.runner_refusal(runner_of(layer), format, gpu, named):
         return reason
     if type(layer.dispatcher) is not StandardDispatcher:
-        return "an all-to-all backend arranges their tokens"
-    if ROWS[format].needs_1_0 and not compat.has_experts_seams():
-        return f"the plugin serves {format} from SGLang 1.0 on"
+        return policy.ALL_TO_ALL
     repacked = _is_repacked(load, layer, format)
     if reason := policy.offload_refusal(functools.partial(option, load.runner), repacked=repacked):
         return reason
-    if format.is_packed and not _shares_mx(load, layer, format):  # we rearrange their scales
-        return load.layout_refusal
-    return compat.aiter_experts_refusal() if fused_moe._use_aiter else None
+    reorders_scales = format.is_packed and not _shares_mx(load, layer, format)
+    return load.layout_refusal if reorders_scales else None
 
 
 def _sizes(layer: Any, problem: ExpertsProblem, layout: str | None) -> tuple[int, int]:
@@ -321,22 +330,8 @@ def scales_twice(layer: Any, block: torch.nn.Module) -> bool:
     """Whether both SGLang's Triton experts and the `block` that holds them apply the scale."""
     block_scales = any(cls.__name__ in _SCALING_BLOCKS for cls in type(block).__mro__)
     experts_scale = block_scales and (
-        _runner_of(layer) == "triton"
+        runner_of(layer) == "triton"
         and type(layer.dispatcher) is StandardDispatcher
         and layer.moe_runner_config.routed_scaling_factor not in (None, 1)
     )
     return experts_scale and not (fused_moe._is_cuda or fused_moe._use_aiter)
-
-
-def _runner_of(layer: Any) -> str:
-    """Return the name of a layer's MoE runner, as --moe-runner-backend spells it."""
-    method = expert_formats.method_of(layer)
-    is_16_bit = type(method).__name__ == "UnquantizedFusedMoEMethod"
-    if is_16_bit and compat.read(method, "_aiter_runner"):
-        return "aiter"
-    if runner := compat.read(method, "runner"):
-        name = runner.runner_backend.value
-        is_absent = name == "marlin" and compat.read(four_bit_methods.COMPRESSED, "_is_hip")
-        return policy.NO_RUNNER if is_absent else name
-    named = utils.get_moe_runner_backend().value  # some are called directly, with no runner
-    return policy.NO_RUNNER if named in ("auto", "aiter", "triton") else named

@@ -20,7 +20,7 @@ from ..mx_sharing import Sharing
 from ..patches import Patch, applied, wrap
 from ..planner import Planner
 from . import compat, flydsl, formats, four_bit, policy
-from .experts_choice import choose, config_refusal, decline, guarded
+from .experts_choice import choose, construction_refusal, decline, guarded
 from .layer_facts import experts_problem, remember_layer
 
 _LAYERS = "vllm.model_executor.layers"
@@ -63,7 +63,7 @@ def _get_quant_method(
         elif stored and (reason := _refusal(layer, stored)):
             decline(moe_config, reason, stored.format)
         elif stored and type(method).__name__ == flydsl.METHOD:
-            reason = config_refusal(moe_config, stored.format, None)
+            reason = construction_refusal(moe_config, stored.format, None)
             if reason := reason or flydsl.refusal(layer, stored.format):
                 decline(moe_config, reason, stored.format)
             else:

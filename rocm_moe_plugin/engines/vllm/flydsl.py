@@ -53,7 +53,7 @@ def plan(planner: Planner, method: Any, spec: WeightFormat) -> None:
     decision = planner.plan(EXPERTS, problem, engine, where)
     config.rocm_moe_entry, config.rocm_moe_decision = decision.entry, decision
     if decision.race:
-        method.__class__ = _raced_class(type(method), problem, decision.key)
+        method.__class__ = _raced_class(method.__class__, problem, decision.key)
 
 
 @functools.cache
@@ -100,7 +100,7 @@ class RacedMethod(FusedMoEMethodBase):
             for data, scale, (n, _) in zip(values, scales, p.shapes, strict=True)
         ]
 
-    def enter(self, planner: Planner, name: str, layer: Any) -> None:
+    def enter_race(self, planner: Planner, name: str, layer: Any) -> None:
         """Offer the loaded layer to the start-up race."""
 
         def bind(cls: Any, *batch: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -47,9 +47,9 @@ class Agreement:
 
         outliers = telling & (errors > WORST_ROW * rounding)
         typical, worst = errors[telling].median().item(), errors[telling].max().item()
-        self._misread = None
+        self.misread: str | None = None  # how our reference differs from the engine, if it does
         if typical > rounding or outliers.sum() > case.near_ties * telling.sum():
-            self._misread = (
+            self.misread = (
                 f"so does our reference, by {typical:.3g} in a typical row and {worst:.3g} in the "
                 f"worst, where rounding gives {rounding}"
             )
@@ -65,8 +65,8 @@ class Agreement:
 
         Without `ours`, the batch goes to the engine's kernel, by way of our hook.
         """
-        if self._misread:
-            return self._misread
+        if self.misread:
+            return self.misread
         actual = self._rows(
             run, (part if part is None else cycled(part, tokens) for part in self._probe)
         )

@@ -34,7 +34,8 @@ def _timed_on_paper(monkeypatch):
 def race(routed):
     """Return the layer's report entry after the race."""
     from rocm_moe_plugin.engines.vllm import install
-    from rocm_moe_plugin.engines.vllm.experts_choice import enter, report_entry
+    from rocm_moe_plugin.engines.vllm.experts_choice import report_entry
+    from rocm_moe_plugin.engines.vllm.loaded_experts import enter
 
     install.planner.report.layers["experts"] = report_entry(routed)
     enter(install.planner, "experts", routed)
