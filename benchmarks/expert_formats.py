@@ -1,6 +1,9 @@
 """The experts of one shard in every format but whole blocks of FP8.
 
 python -m benchmarks.expert_formats    only the formats side by side, on two shapes
+
+There, three formats also run in aiter's layouts. The "speedup" over each of those is its time
+divided by the plain layout's, which in decode on gfx950 should be at most 1.1.
 """
 
 from __future__ import annotations
@@ -11,6 +14,7 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,8 +29,9 @@ from rocm_moe_plugin import (
     prepare_int4_weight,
     prepare_mxfp8_weight,
 )
-from rocm_moe_plugin.formats.spec import FORMATS, SILU
-from rocm_moe_plugin.formats.weight import view_weight
+from rocm_moe_plugin.formats import flydsl_layout, mx_layout
+from rocm_moe_plugin.formats.spec import FLYDSL, FORMATS, SILU, gemm_layouts
+from rocm_moe_plugin.formats.weight import Weight, view_weight
 from rocm_moe_plugin.planning.self_check import worst_row_error
 
 from . import vllm_experts
@@ -62,13 +67,14 @@ HELD_OUT = {  # no launch rule was fitted to these
     "Qwen3-235B TP4": Shard("fp8_channel", 128, 4096, 384, 8),
     "MiniMax-M2 TP8": Shard("fp8_block64", 256, 3072, 192, 8),
 }
+IN_AITERS_LAYOUTS = "int4_g32", "mxfp8", "mxfp4"
 SIDE_BY_SIDE = {  # held out too
     f"{model}, {name}": Shard(name, *sizes)
     for model, sizes in (
         ("Qwen3-30B TP1", (128, 2048, 768, 8)),
         ("Qwen3.5-122B TP4", (256, 3072, 256, 8)),
     )
-    for name in ("int4_g128", "int4_g128_zero", "16-bit", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4")
+    for name in ("int4_g128", "int4_g128_zero", "16-bit", "fp8_tensor", *IN_AITERS_LAYOUTS, "nvfp4")
 }
 HELD_OUT |= SIDE_BY_SIDE
 HELD_OUT_TOKENS = 1, 16, 64, 2048
@@ -131,11 +137,25 @@ def _ours(layer: Layer, backend: str | None = None) -> Run:
     )
 
 
+def _shuffled(layout: str, layer: Layer) -> Run:
+    """Return our kernels on a copy of the layer in one of aiter's layouts."""
+
+    def shuffled(weight: Weight, own: str) -> Weight:
+        parts = weight.parts()
+        module, arguments = (flydsl_layout, ()) if own == FLYDSL else (mx_layout, (own,))
+        parts["data"] = module.shuffle_values(parts["data"], *arguments)
+        parts["scale"] = module.shuffle_scales(parts["scale"], *arguments)
+        return view_weight(weight.spec, parts, own)
+
+    w13, w2 = map(shuffled, (layer.w13, layer.w2), gemm_layouts(layout))
+    return _ours(replace(layer, w13=w13, w2=w2))
+
+
 def _peers(shard: str, s: Shard, tokens: int) -> dict[str, Callable[[Layer], Run]]:
     if s.format == "nvfp4":  # vLLM has only that on ROCm
         return {"vLLM emulation": vllm_experts.nvfp4_emulation}
-    if s.format in ("mxfp4", "mxfp8") and shard in SIDE_BY_SIDE:  # beside NVFP4, and a copy
-        return {}
+    if s.format in IN_AITERS_LAYOUTS and shard in SIDE_BY_SIDE:
+        return {f"ours, {own}": partial(_shuffled, own) for own in FORMATS[s.format].layouts[1:]}
     if s.format == "mxfp4":
         peers: dict[str, Any] = {"triton_kernels": vllm_experts.triton_kernels}
         if tokens <= 64:

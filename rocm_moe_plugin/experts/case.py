@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from ..formats.draw import Draw
-from ..formats.spec import BLOCK, PLAIN, blocks
+from ..formats.spec import BLOCK, PLAIN, blocks, gemm_layouts
 from ..formats.weight import Weight, holder
 from ..gemm.linear.torch_backend import quantize
 from ..planning.selection import Step
 from ..planning.self_check import SelfCheck, cycled
 from ..planning.timed_case import (
+    FP4_ROUNDING,
     FP8_ROUNDING,
     PROBE_ROWS,
     SIXTEEN_BIT_ROUNDING,
@@ -49,19 +50,29 @@ def sample_weights(
     them would magnify noise. They are about half of the activation's limit, so some are clamped.
     """
 
-    def sample(n: int, k: int, projections: int, gain: float, *, few_bits: bool) -> Weight:
+    def sample(gemm: int, projections: int, gain: float) -> Weight:
+        (n, k), own = p.shapes[gemm], gemm_layouts(layout)[gemm]
         draw = Draw(
-            rng=rng, experts=p.experts, n=n, k=k, projections=projections, layout=layout,
-            filled=filled, fp8=p.fp8, dtype=p.dtype, few_bits=few_bits,
+            rng=rng, experts=p.experts, n=n, k=k, projections=projections, layout=own,
+            filled=filled, fp8=p.fp8, dtype=p.dtype, few_bits=gemm == 0,
             exponent=round(math.log2(gain * k**-0.5)),
         )  # fmt: skip
         return holder(p.format).sample(p.format, draw)
 
     spread = (p.activation.limit or p.activation.beta or 2.0) / 2
-    w13, w2 = p.shapes
-    return sample(*w13, p.activation.projections, spread, few_bits=True), sample(
-        *w2, 1, 1 / spread, few_bits=False
-    )
+    return sample(0, p.activation.projections, spread), sample(1, 1, 1 / spread)
+
+
+def bias_dtype(p: ExpertsProblem, layout: str) -> torch.dtype:
+    """Return the type of a layer's biases. For aiter's MX kernels the engines widen them."""
+    return torch.float32 if p.format.shuffles_scales(layout) else getattr(torch, p.dtype)
+
+
+def exact_rows(p: ExpertsProblem, rows: int, rng: torch.Generator) -> torch.Tensor:
+    """Return random tokens that the engine's quantiser keeps exactly, and that it has padded."""
+    x = exact_in_fp8(rng, rows, p.hidden, p.dtype)
+    x[:, p.hidden - p.hidden_padding :] = 0
+    return x.div_(1.75) if p.engine_input_bits == 4 else x  # MXFP4 holds powers of two
 
 
 class ExpertsCheck(SelfCheck):
@@ -89,7 +100,8 @@ class ExpertsCheck(SelfCheck):
         self.weights = sample_weights(p, layout, None if compact else filled, self._rng)
         self.biases: dict[str, torch.Tensor] = {}  # by the name of `run_experts`' argument
         for name, n in (("w13_bias", p.shapes[0][0]), ("w2_bias", p.hidden)) if p.has_bias else ():
-            self.biases[name] = (self._powers_of_two(p.experts, n) * 2 - 1.5).to(self._dtype)
+            bias = self._powers_of_two(p.experts, n) * 2 - 1.5
+            self.biases[name] = bias.to(bias_dtype(p, layout))
         x = self._powers_of_two(DISTINCT_TOKENS, p.hidden) * 1.75  # as 224 and 448 are
         sizes = self._powers_of_two(DISTINCT_TOKENS, blocks(p.hidden))
         x *= sizes.repeat_interleave(BLOCK, 1)[:, : p.hidden]
@@ -205,11 +217,21 @@ class TimedExperts(TunedCase):
         cls, problem: ExpertsProblem, form: int, rng: torch.Generator, margin: Margin | None
     ) -> tuple[torch.Tensor, ...]:
         _, weights, ids = next(cls.inputs(problem, PROBE_ROWS, form, rng))
-        return exact_in_fp8(rng, PROBE_ROWS, problem.hidden, problem.dtype), weights, ids
+        return exact_rows(problem, PROBE_ROWS, rng), weights, ids
+
+    @staticmethod
+    def as_rows(problem: ExpertsProblem, output: torch.Tensor) -> torch.Tensor:
+        return output[:, : problem.hidden - problem.hidden_padding]  # aiter may skip the rest
 
     @staticmethod
     def rounding(problem: ExpertsProblem) -> float:
-        return FP8_ROUNDING if problem.format.quantizes_inputs else SIXTEEN_BIT_ROUNDING
+        bits = 8 if problem.format.quantizes_inputs else problem.engine_input_bits
+        return {4: FP4_ROUNDING, 8: FP8_ROUNDING, 16: SIXTEEN_BIT_ROUNDING}[bits]
+
+    @staticmethod
+    def own_rounding(problem: ExpertsProblem) -> float | None:
+        is_finer = problem.engine_input_bits < 16 and not problem.format.quantizes_inputs
+        return SIXTEEN_BIT_ROUNDING if is_finer else None
 
     @staticmethod
     def compile(
@@ -225,7 +247,8 @@ class TimedExperts(TunedCase):
         p = problem
         x = torch.zeros(tokens, p.hidden, dtype=getattr(torch, p.dtype), device=where)
         w13, w2 = sample_weights(p, layout, (), torch.Generator(where))
-        w13_bias, w2_bias = (x.new_zeros(w.shape[:2]) if p.has_bias else None for w in (w13, w2))
+        zeros = functools.partial(x.new_zeros, dtype=bias_dtype(p, layout))
+        w13_bias, w2_bias = (zeros(w.shape[:2]) if p.has_bias else None for w in (w13, w2))
         routed = torch.ones(tokens, p.top_k, device=where), nowhere(tokens, p.top_k)
         expert_map = nowhere(p.global_experts) if p.global_experts else None
         run_experts(

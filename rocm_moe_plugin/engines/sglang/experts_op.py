@@ -111,6 +111,8 @@ class ServedExperts:
             options["w13_bias"], options["w2_bias"] = expert_formats.biases(layer)
         if x.shape[1] > problem.hidden:  # gpt-oss's norm has padded it for aiter
             x = x[:, : problem.hidden]
+        elif x.shape[1] < problem.hidden:  # as SGLang does for aiter; the layer drops the rest
+            x = torch.nn.functional.pad(x, (0, problem.hidden_padding))
         launch = step.launch if ids.shape[1] == problem.top_k else None
         return run_experts(
             step.backend, x, None, w13, w2, weights, ids, self.expert_map, None, launch, **options

@@ -108,7 +108,7 @@ def _refusal(load: ModelLoad, layer: Any) -> str | None:
         if field not in _DISPATCHED:
             return f"their dispatcher passes {field}, which the plugin does not know"
     unknown = unknown_argument(layer.quant_method.apply, ("layer", "dispatch_output"))
-    return unknown or policy.offload_refusal(None, functools.partial(option, load.runner))
+    return unknown or policy.offload_refusal(functools.partial(option, load.runner))
 
 
 def _problem(load: ModelLoad, layer: Any, where: torch.device) -> ExpertsProblem:

@@ -58,6 +58,8 @@ def served_experts(routed: Any) -> ServedExperts | None:
 
 def enter(planner: Planner, name: str, routed: Any) -> None:
     """Offer a layer's loaded experts to the start-up race."""
+    if hasattr(routed.quant_method, "enter_race"):  # `flydsl.RacedMethod`, which has no experts
+        routed.quant_method.enter_race(planner, name, routed)
     experts = served_experts(routed)
     if experts is None or experts.refusal():
         return

@@ -24,7 +24,7 @@ from ...forecast.policy import (
     unknown_baseline,
     width_refusal,
 )
-from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, PLAIN
+from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, LAYOUTS, PLAIN
 from ...gemm.linear.problem import LinearProblem
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
@@ -33,6 +33,7 @@ from ...planning.selection import EITHER, ENGINE, FALLBACK, PRIVATE, EngineKerne
 from ...runtime.device import AITER_ARCHS, Device
 from ...settings import Settings
 from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
+from ..mx_sharing import UNRACED, Sharing
 from . import compat, formats, options
 from .release import RELEASES
 
@@ -40,6 +41,7 @@ SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts
 AITER_SHARED_ROUTER = "vLLM has a router of its own for softmax with fused shared experts"
 MONOLITHIC = "the experts' kernel does its own routing"
 NO_KERNEL = "nothing: vLLM has no kernel for them"
+_CANNOT_RUN = NO_KERNEL, "MarlinExperts"  # some releases pick Marlin on ROCm, which lacks it
 OFFLOADED = "its weights are offloaded, so it cannot be raced"
 NOT_COMPILED = "vLLM does not compile this model"
 INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
@@ -104,6 +106,7 @@ def experts_kernel(
     is_aiter: bool = False,
     is_tuned: bool = False,
     four_bit_inputs: bool = False,
+    sharing: Sharing | None = None,
 ) -> EngineKernel:
     """Describe the class of experts that vLLM would run."""
     keep = "vLLM has a HIP kernel for this GPU" if name.lower().startswith("rdna") else None
@@ -111,10 +114,14 @@ def experts_kernel(
     is_plain_mlp = activation.kind in _PLAIN_KINDS and not (activation.limit or problem.has_bias)
     reads_ours = name in row.plain_readers or (name == "TritonWNA16Experts" and is_plain_mlp)
     weights = Ownership("shared", PLAIN) if reads_ours else PRIVATE
-    if is_aiter and BPRESHUFFLE in problem.format.layouts and device.facts.has_aiter:
+    if is_aiter and problem.format.layouts == LAYOUTS and device.facts.has_aiter:
         weights = Ownership("shared", BPRESHUFFLE)
     if row.keeps_method and weights.layout:
         weights = weights._replace(kind="engine")
+    if sharing:
+        weights = Ownership("engine", sharing.layout)
+    elif row.must_race and name not in _CANNOT_RUN and not is_aiter:
+        keep = UNRACED
     caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
     kernel = EngineKernel(name, is_aiter, is_tuned, keep=keep, weights=weights, caveat=caveat)
     return replace(kernel, other_names=compat.other_names(name))
@@ -276,7 +283,8 @@ class VllmPolicy(Policy):
         if reason := strict or experts_refusal(problem):
             return reason
         if not device.is_amd:
-            return EngineKernel(server.timed or "vLLM's own kernel")
+            keep = UNRACED if row.must_race and device.is_gpu else None
+            return EngineKernel(server.timed or "vLLM's own kernel", keep=keep)
         if server.shared_experts and server.ep > 1:
             return SHARED_UNDER_EP
         kernel = functools.partial(
@@ -284,6 +292,7 @@ class VllmPolicy(Policy):
             problem=problem,
             device=device,
             four_bit_inputs=server.four_bit_inputs,
+            sharing=formats.expected_sharing(problem, own),
         )
         if vendor := row.vendor(problem, own):
             own_kernel = kernel(vendor, is_aiter=vendor.startswith("Aiter"))
