@@ -118,17 +118,32 @@ class TorchExperts(modular.FusedMoEExpertsModular):
 def int4_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
     """In place of `TritonWNA16Experts.apply`, on compressed-tensors' own decoder."""
 
-    def linear(x, packed, scale):
-        shape = torch.tensor([len(packed), x.shape[1]])
+    def weight(gemm, expert):
+        packed, scale = (w1, w2)[gemm][expert], (self.w1_scale, self.w2_scale)[gemm][expert]
+        shape = torch.tensor([len(packed), 2 * packed.shape[1]])
         parts = {"w.weight_packed": packed.view(torch.int32), "w.weight_scale": scale}
-        weight = decode(parts | {"w.weight_shape": shape}, "w").to(x.dtype)
-        return x.float() @ weight.float().T
+        values = decode(parts | {"w.weight_shape": shape}, "w")
+        if (zeros := (self.w1_zp, self.w2_zp)[gemm]) is None:
+            return values
+        zero = torch.stack([zeros[expert] & 15, zeros[expert] >> 4], 1).flatten(0, 1)  # of two rows
+        offset = (8 - zero.float()) * scale.float()
+        return values + offset.repeat_interleave(values.shape[1] // scale.shape[1], 1)
 
+    _sixteen_bit_experts(weight, output, hidden_states, topk_weights, topk_ids)
+
+
+def dense_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
+    """In place of `TritonExperts.apply`, on 16-bit weights."""
+    routed = hidden_states, topk_weights, topk_ids
+    _sixteen_bit_experts(lambda gemm, expert: (w1, w2)[gemm][expert], output, *routed)
+
+
+def _sixteen_bit_experts(weight, output, hidden_states, topk_weights, topk_ids):
     total, dtype = torch.zeros(output.shape, dtype=torch.float32), output.dtype
     for expert in topk_ids[topk_ids >= 0].unique().tolist():
         tokens, slots = torch.where(topk_ids == expert)
-        both = linear(hidden_states[tokens], w1[expert], self.w1_scale[expert])
-        gate, up = both.to(dtype).float().chunk(2, 1)
-        y = linear((functional.silu(gate) * up).to(dtype), w2[expert], self.w2_scale[expert])
+        w13, w2 = (weight(gemm, expert).to(dtype).float() for gemm in (0, 1))
+        gate, up = (hidden_states[tokens].float() @ w13.T).to(dtype).float().chunk(2, 1)
+        y = (functional.silu(gate) * up).to(dtype).float() @ w2.T
         total[tokens] += (y * topk_weights[tokens, slots, None]).to(dtype)
     output.copy_(total)

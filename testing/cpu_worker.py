@@ -2,7 +2,7 @@
 
 import os
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 
 import torch
 import vllm.model_executor.kernels.linear as linear_kernels
@@ -60,13 +60,32 @@ def use_stock_linear_on_aiter():
 def use_stock_int4_experts():
     """The stock class is vLLM's Triton one, as on an AMD GPU, with its launches replaced."""
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonWNA16Experts
+    from vllm.model_executor.layers.quantization import auto_awq, moe_wna16
     from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
         compressed_tensors_moe_wna16 as method,
     )
 
     TritonWNA16Experts.apply = cpu_kernels.int4_experts
     choice = method.WNA16MoEBackend.TRITON, TritonWNA16Experts
-    method.select_wna16_moe_backend = lambda **_: choice
+    method.select_wna16_moe_backend = moe_wna16.select_wna16_moe_backend = lambda **_: choice
+    auto_awq.check_moe_marlin_supports_layer = lambda *_, **__: False  # as on ROCm
+    auto_awq.AutoAWQConfig.get_min_capability = classmethod(lambda cls: -1)
+
+
+def use_stock_dense_experts():
+    """Likewise for 16-bit experts, which vLLM would leave to an out-of-tree platform."""
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+    stock = TritonExperts.apply
+
+    def apply(self, *args, **call):
+        run = cpu_kernels.dense_experts if self.w1_scale is None else stock
+        return run(self, *args, **call)
+
+    TritonExperts.apply = wraps(stock)(apply)
+    choice = method.UnquantizedMoeBackend.TRITON, TritonExperts
+    method.select_unquantized_moe_backend = lambda **_: choice
 
 
 def sum_dots_in_fp64():
@@ -113,6 +132,7 @@ class HarnessWorker(cpu_worker.CPUWorker):
         if scenario().get("gpu_graph"):
             use_quantizer_op()
         use_stock_int4_experts()
+        use_stock_dense_experts()
         if os.environ.get("VLLM_ROCM_USE_AITER") == "1":
             use_stock_linear_on_aiter()
         sum_dots_in_fp64()

@@ -179,10 +179,15 @@ def _int4(values, group_size, symmetric):
 
 
 def _awq_or_gptq(values, quantization):
+    is_awq, group_size = quantization["quant_method"] == "awq", quantization["group_size"]
+    return awq_or_gptq_tensors(*_integers(values, group_size, not is_awq), is_awq=is_awq)
+
+
+def awq_or_gptq_tensors(codes, zero, scale, *, is_awq):
+    """Return codes [N, K] and zero points, both from -8 to 7, as these checkpoints pack them."""
     from compressed_tensors.compressors import pack_to_int32
 
-    is_awq, group_size = quantization["quant_method"] == "awq", quantization["group_size"]
-    codes, zero, scale = (t.T.contiguous() for t in _integers(values, group_size, not is_awq))
+    codes, zero, scale = (t.T.contiguous() for t in (codes, zero, scale))
     if is_awq:
         codes, zero = (t.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) for t in (codes, zero))
     return {

@@ -70,6 +70,8 @@ VLLM = {
         f"{_VLLM} moonshotai/Kimi-K2-Instruct -tp 8 --enforce-eager --tool-call-parser kimi_k2"),
     "Kimi-K2.5 in INT4": Recipe(MI300X, "kimi", formats.INT4,
         f"{_VLLM} moonshotai/Kimi-K2.5 --tensor_parallel_size 8 --gpu-memory-utilization 0.95"),
+    "Kimi-K2.5 on FlyDSL": Recipe(MI355X, "kimi", formats.INT4,
+        f"{_VLLM} moonshotai/Kimi-K2.5 -tp 4 --moe-backend flydsl"),
     "Kimi-K2.5 in MXFP4": Recipe(MI355X, "kimi", formats.QUARK_MXFP4,
         f"{_VLLM} amd/Kimi-K2.5-MXFP4 -tp 4 --moe-backend aiter"),
     "MiniMax-M2.5, EP": Recipe(MI355X, "minimax", FP8,

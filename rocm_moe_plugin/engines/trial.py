@@ -16,7 +16,7 @@ import torch
 from ..experts.problem import ExpertsProblem, format_refusal
 from ..forecast.releases import NO_READING
 from ..formats.block_fp8 import BlockScaleWeight
-from ..formats.spec import BLOCK_FP8, FORMATS, WeightFormat
+from ..formats.spec import BLOCK_FP8, FORMATS, MXFP4, MXFP8, PLAIN, WeightFormat
 from ..formats.weight import Weight
 from ..gemm.linear.dispatch import run_linear
 from ..gemm.linear.problem import LinearProblem
@@ -24,6 +24,7 @@ from ..measure.race.agreement import Agreement, NoVerdictError, Run
 from ..planning.operator import Operator
 from ..planning.selection import REFERENCE
 from ..runtime.tensors import dtype_name
+from .mx_sharing import INTERLEAVED, Sharing
 from .mxfp4_scales import SCALES
 
 
@@ -81,17 +82,25 @@ def experts_readings(
     problem_in: Callable[[WeightFormat], ExpertsProblem],
     view: Callable[[WeightFormat, str], Sequence[Weight]],
     reference: Callable[[ExpertsProblem, Sequence[Weight]], Run],
+    *,
+    four_bit_inputs: bool,
 ) -> Iterator[Reading]:
-    """Yield each format and layout in which `view` finds a w13 and a w2 that fit the layer."""
+    """Yield each format and layout in which `view` finds a w13 and a w2 that fit the layer.
+
+    `four_bit_inputs` says that the engine is set up to round activations to FP4.
+    """
     for spec in FORMATS.values():
         for layout in spec.layouts:
             weights = []
             with suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):
                 weights = list(view(spec, layout))
-            if not (weights and all(map(_is_sound, weights))):
+            if not (weights and all(_is_sound(w) and len(w.shape) == 3 for w in weights)):
                 continue
-            experts, *_, width = weights[1].shape
+            experts, hidden, width = weights[1].shape
             problem = replace(problem_in(spec), experts=experts, width=width)
+            if spec in (MXFP4, MXFP8) and hidden >= problem.hidden:
+                bits = 4 if four_bit_inputs else 16 if layout == PLAIN else INTERLEAVED.input_bits
+                problem = Sharing(layout, bits).pose(problem, hidden, width)
             if spec.quantizes_inputs:
                 problem = replace(problem, fp8=dtype_name(weights[0].data.dtype))
             fits = [w.shape for w in weights] == [(experts, *shape) for shape in problem.shapes]

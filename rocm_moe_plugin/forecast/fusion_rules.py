@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..block.problem import MoeProblem
-from ..formats.spec import BLOCK_FP8
+from ..formats.spec import BLOCK_FP8, FLYDSL
 from ..norm_quant.problem import NormQuantProblem
 from ..planning.selection import ENGINE, EngineKernel, Ownership, Plan
 from ..settings import Settings
@@ -63,6 +63,8 @@ def block_problem(parts: Parts, settings: Settings) -> Block | str:
     named = settings.preferred("block")
     if not (experts and experts.is_readable and (named or experts.may_be_ours)):
         return "its experts are left to the engine"
+    if experts.plan.layout == FLYDSL:
+        return "it does not take experts in FlyDSL's layout"
     if router is None:
         return "its router is left to the engine"
     if experts.problem.hidden_padding:

@@ -62,10 +62,12 @@ _PACKINGS = {  # compressed-tensors' names, by the weights' type and bits
 }
 
 
-def servable_config(name: str) -> dict[str, Any]:
-    """Return the fields of a built-in model's `config.json`."""
+def servable_config(name: str, engine: str) -> dict[str, Any]:
+    """Return the fields of a built-in model's `config.json`, for "vllm" or "sglang"."""
     fields = BUILTIN_MODELS[name].get("text_config", BUILTIN_MODELS[name])
     own = {"num_key_value_heads": fields["num_attention_heads"]} | fields
+    if (name, engine) == ("kimi-k3", "sglang"):  # its KimiLinear is the earlier model alone
+        own["architectures"] = ["KimiK3LinearForCausalLM"]
     quantization = {"quantization_config": _quantization(fields["quantization_config"])}
     return _COMMON | own | _BY_ARCHITECTURE[fields["architectures"][0]] | quantization
 

@@ -255,7 +255,8 @@ def switch_aiter_on(monkeypatch, gpu, aiter):
             ),
         },
     }
-    names[fp8_utils]["triton_gemm_a8w8_blockscale"] = aiter.gemm_a8w8_blockscale
+    if not hasattr(fp8_utils, "triton_gemm_a8w8_blockscale"):  # a test may have its own
+        names[fp8_utils]["triton_gemm_a8w8_blockscale"] = aiter.gemm_a8w8_blockscale
     names[fp8] |= {"_use_aiter": True, "_is_hip": True}
     names |= (_aiters_experts if RELEASE >= (1, 0) else _older_aiters_experts)(shuffle_weight, gpu)
     for module, values in _aiters_mx_experts().items() if gfx950 and RELEASE >= (1, 0) else ():

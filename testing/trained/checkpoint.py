@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from ..expert_formats import INT4, encode
+from ..expert_formats import AWQ, INT4, awq_or_gptq_tensors, encode
 from .model import cached, download
 
 
@@ -17,11 +17,14 @@ from .model import cached, download
 class Format:
     quantization_config: dict
     # From a matrix [N, K] to the checkpoint's tensors for it, by the last part of their names.
-    quantize: Callable[[torch.Tensor], dict[str, torch.Tensor]]
+    quantize: Callable[[torch.Tensor], dict[str, torch.Tensor]] | None
     # What the plugin must serve. The attention's linears stay bf16 unless "linear" is listed.
     operators: tuple[str, ...]
     # The perplexity may rise to this multiple of the original's.
     max_perplexity_ratio: float
+    # How many times the cost of quantising the plugin may move the model. In bf16 that cost is
+    # one run's rounding, and two runs are the sum of theirs apart.
+    max_move: float = 1.0
 
 
 def block_fp8(weight):
@@ -31,6 +34,17 @@ def block_fp8(weight):
     scale = peak / torch.finfo(torch.float8_e4m3fn).max
     values = (blocks / scale).to(torch.float8_e4m3fn).view(weight.shape)
     return {"weight": values, "weight_scale_inv": scale.squeeze((-3, -1))}
+
+
+def awq(weight):
+    """Round to 16 levels between each group's least and greatest value, in AutoAWQ's layout."""
+    groups = weight.unflatten(1, (-1, AWQ["group_size"]))
+    least, greatest = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    scale = ((greatest - least) / 15).clamp_min(1e-8).bfloat16()
+    zero = (-least / scale).round().clamp(0, 15)
+    codes = ((groups / scale).round() + zero).clamp(0, 15).flatten(1)
+    signed = ((integers - 8).to(torch.int8) for integers in (codes, zero.squeeze(2)))
+    return awq_or_gptq_tensors(*signed, scale.squeeze(2), is_awq=True)
 
 
 FORMATS = {
@@ -50,11 +64,22 @@ FORMATS = {
         operators=("router", "experts"),
         max_perplexity_ratio=1.2,
     ),
+    "awq": Format(  # its layout and zero points, with no search for scales
+        quantization_config=AWQ | {"modules_to_not_convert": ["lm_head", "self_attn", "moe.gate"]},
+        quantize=awq,
+        operators=("router", "experts"),
+        max_perplexity_ratio=1.2,
+    ),
+    "bf16": Format(
+        {}, None, operators=("router", "experts"), max_perplexity_ratio=1.01, max_move=2
+    ),
 }
 
 
 def quantized_checkpoint(name):
     """Return the folder of the model in one of the `FORMATS`."""
+    if not FORMATS[name].quantize:
+        return download()
     return cached(name, ["checkpoint.py"], lambda folder: _write(folder, FORMATS[name]))
 
 

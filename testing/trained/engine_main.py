@@ -8,6 +8,7 @@ triton_rows    if given, Triton's linear, experts and block leave larger batches
 import inspect
 import json
 import os
+import re
 import sys
 from collections import Counter
 from contextlib import contextmanager, nullcontext
@@ -58,8 +59,10 @@ def count_launches():
 
 @contextmanager
 def wrong_scales(model):
-    """Give each expert its neighbour's scales for the down projection, as a bad index would."""
-    scales = [p.data for name, p in model.named_parameters() if "w2_weight_scale" in name]
+    """Give each expert its neighbour's scales, or else weights, for the down projection."""
+    named = dict(model.named_parameters())
+    scales = [p.data for name, p in named.items() if re.search("w2_(weight_scale|scales)", name)]
+    scales = scales or [p.data for name, p in named.items() if name.endswith("w2_weight")]
     for scale in scales:
         scale.copy_(scale.roll(1, 0))
     yield

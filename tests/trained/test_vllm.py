@@ -56,7 +56,10 @@ def start(tokenizer, original, weight_format, tmp_path_factory):
     }
     model = quantized_checkpoint(weight_format)
     return lambda names, **how: serve(
-        tmp_path_factory.mktemp("engine"), model, {name: requests[name] for name in names}, **how
+        tmp_path_factory.mktemp("engine"),
+        model,
+        {name: requests[name] for name in names},
+        **how,
     )
 
 
@@ -137,10 +140,12 @@ def test_perplexity(original, off, reference, weight_format):
     assert plugin_on == pytest.approx(plugin_off, rel=0.03)
 
 
-def test_the_plugin_moves_the_model_less_than_quantizing_did(off, reference, cost_of_quantizing):
+def test_the_plugin_moves_the_model_less_than_quantizing_did(
+    off, reference, cost_of_quantizing, weight_format
+):
     moved = kl(scored(off, "text"), scored(reference, "text"))
     print(f"\nKL from the plugin-off run: {moved:.2g}; quantising costs {cost_of_quantizing:.4f}")
-    assert moved < cost_of_quantizing
+    assert moved < FORMATS[weight_format].max_move * cost_of_quantizing
 
 
 def test_wrong_scales_move_it_more(off, reference, cost_of_quantizing):
@@ -171,7 +176,9 @@ def test_a_decode_step_runs_on_the_triton_kernels(triton, weight_format, fused):
         assert launches["blockscale_linear_kernel"] == 2 * LAYERS
 
 
-def test_the_triton_kernels_decode_what_vllm_does(off, triton, tokenizer, cost_on_openings):
+def test_the_triton_kernels_decode_what_vllm_does(
+    off, triton, tokenizer, cost_on_openings, weight_format
+):
     tokens = triton[1]["openings"]["tokens"]
     for words, (first, second) in zip(OPENINGS, tokens, strict=True):
         print(f"\n{words}{tokenizer.decode(first)}[{tokenizer.decode(second)}]", end="")
@@ -180,4 +187,4 @@ def test_the_triton_kernels_decode_what_vllm_does(off, triton, tokenizer, cost_o
     print(f"\nKL of [these] from plugin off: {moved:.2g}; quantising costs {cost_on_openings:.2g}")
     assert tokens == off[1]["openings"]["tokens"]
     assert ours.argmax(1).tolist() == [second for _, second in tokens]  # rows follow the prompts
-    assert moved < cost_on_openings
+    assert moved < FORMATS[weight_format].max_move * cost_on_openings

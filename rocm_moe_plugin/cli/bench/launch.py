@@ -43,7 +43,7 @@ def prepare(
     environ = {**os.environ, **OFFLINE}
     environ.pop("VLLM_API_KEY", None)
     vocabulary = SAFE_VOCABULARY
-    if folder := _model_folder(model, dummy, scratch):
+    if folder := _model_folder(model, dummy, engine.package, scratch):
         model, vocabulary = str(folder), _vocabulary(folder / "config.json")
     else:  # the engine downloads it, unless the user has said not to
         environ["HF_HUB_OFFLINE"] = os.environ.get("HF_HUB_OFFLINE", "0")
@@ -75,7 +75,7 @@ def relevant_variables(secrets: Secrets) -> dict[str, str]:
     }
 
 
-def _model_folder(model: str, dummy: bool, scratch: Path) -> Path | None:
+def _model_folder(model: str, dummy: bool, engine: str, scratch: Path) -> Path | None:
     """Return the folder to serve, or None if `model` is a name on the Hugging Face Hub."""
     path = Path(os.path.expanduser(model))
     if path.is_dir():
@@ -87,7 +87,9 @@ def _model_folder(model: str, dummy: bool, scratch: Path) -> Path | None:
     if path.exists() or model.lower() in BUILTIN_MODELS:
         if not dummy:
             raise InputError(f"{model!r} has no weights: add --dummy, or name a checkpoint")
-        config = read_json(path, 16 * MIB) if path.exists() else servable_config(model.lower())
+        config = (
+            read_json(path, 16 * MIB) if path.exists() else servable_config(model.lower(), engine)
+        )
         if path.name == "config.json" and "auto_map" in config:  # its code lies beside it
             return path.parent.absolute()
         (folder := scratch / "model").mkdir()

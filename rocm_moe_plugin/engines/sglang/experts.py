@@ -217,7 +217,6 @@ def _plan(load: ModelLoad, layer: Any) -> Entry:
     except NotServedError as reason:
         return left_to_engine("experts", f"{layer.num_local_experts} experts", str(reason))
     runner, host = runner_of(layer), planner.host(where)
-    on_aiter = policy.runs_aiter(host) and utils.get_moe_runner_backend().is_auto()
     engine = policy.experts_kernel(
         problem,
         runner,
@@ -226,7 +225,7 @@ def _plan(load: ModelLoad, layer: Any) -> Entry:
         is_gptq=type(expert_formats.method_of(layer)).__name__ == "MoeWNA16Method",
         sharing=sharing,
         runs_repacked=formats.has_own_mxfp4_kernel(
-            problem, expert_formats.quant_method_of(layer), host, aiter=on_aiter
+            problem, expert_formats.quant_method_of(layer), host
         ),
     )
     decision = planner.plan(EXPERTS, problem, engine, where)

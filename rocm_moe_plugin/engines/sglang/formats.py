@@ -261,19 +261,19 @@ def as_aiter_has_them(
     return sharing.pose(problem, hidden, rounded_up(problem.width, step))
 
 
-def has_own_mxfp4_kernel(
-    problem: ExpertsProblem, quant_method: str, host: Host, *, aiter: bool
-) -> bool:
-    """Return whether SGLang alone runs MXFP4 experts, other than on aiter's kernels for them."""
-    gpu, activation = host.device, problem.activation
-    if problem.format != MXFP4 or not gpu.is_gpu:
+def has_own_mxfp4_kernel(problem: ExpertsProblem, quant_method: str, host: Host) -> bool:
+    """Return whether SGLang runs MXFP4 experts on the `triton_kernels` package.
+
+    Expanding them to bf16 does not count, since the model may not fit in four times the memory.
+    """
+    activation = problem.activation
+    takes_it = activation == SILU or (activation.kind == "swigluoai" and activation.limit)
+    has_path = quant_method == "quark" and host.device.arch.startswith(
+        ("gfx942", "gfx11", "gfx120")
+    )
+    if not (problem.format == MXFP4 and takes_it and has_path):
         return False
-    if quant_method == "quark":  # on the `triton_kernels` package
-        takes_it = activation == SILU or (activation.kind == "swigluoai" and activation.limit)
-        has_path = gpu.arch.startswith(("gfx942", "gfx11", "gfx120"))
-        return bool(takes_it and has_path) and not host.missing("triton_kernels.matmul.matmul")
-    loads = quant_method != "mxfp4" or gpu.arch == "gfx950" or not gpu.is_amd
-    return quant_method in _GPT_OSS_METHODS and loads and not aiter  # expanded to bf16
+    return not host.missing("triton_kernels.matmul.matmul")
 
 
 def as_loaded(

@@ -462,13 +462,13 @@ class SglangPolicy(Policy):
         if (gpu := server.host.device).is_amd and gpu.arch not in (row.archs or [gpu.arch]):
             return f"SGLang does not load {problem.format} experts on {gpu.arch}"
         given, runner = server.options.get, _runner(problem, server)
-        is_repacked = row.repacks and not _shares_mx(problem, server)
-        if reason := offload_refusal(given, repacked=is_repacked):
+        shares = _shares_mx(problem, server)
+        if reason := offload_refusal(given, repacked=row.repacks and not shares):
             return reason
-        if problem.format.is_packed and (reason := layout_refusal(given)):
+        if problem.format.is_packed and not shares and (reason := layout_refusal(given)):
             return reason
         named, method, sharing = names_our_experts(server.settings), server.quant_method, None
-        if _shares_mx(problem, server):
+        if shares:
             try:  # by the model's own activation, which `problem` has as aiter computes it
                 own = replace(problem, activation=(server.experts or problem).activation)
                 sharing = formats.aiter_sharing(own, method, server.environ)
@@ -481,9 +481,7 @@ class SglangPolicy(Policy):
             four_bit_inputs=server.four_bit_inputs,
             is_gptq=problem.format.is_packed and method in formats.GPTQ_METHODS,
             sharing=sharing,
-            runs_repacked=formats.has_own_mxfp4_kernel(
-                problem, method, server.host, aiter=runs_aiter(server.host)
-            ),
+            runs_repacked=formats.has_own_mxfp4_kernel(problem, method, server.host),
         )
 
     def block(self, parts: Parts, dtype: str, server: ServerFacts) -> Block | str:
@@ -519,8 +517,10 @@ def _shares_mx(problem: ExpertsProblem, server: ServerFacts) -> bool:
 
 
 def _runner(problem: ExpertsProblem, server: ServerFacts) -> str:
-    """Return the MoE runner that SGLang, with our hooks, gives experts by default."""
+    """Return the MoE runner that SGLang, with our hooks, gives experts."""
     format, device, method = problem.format, server.host.device, server.quant_method
+    if (named := server.options.get("moe_runner_backend", "auto")) != "auto":
+        return named
     if format.is_packed and device.is_nvidia:
         return "marlin"
     if ROWS[format].repacks:

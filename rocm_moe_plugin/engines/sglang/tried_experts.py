@@ -70,9 +70,15 @@ def plan_experts(
 
         return run
 
+    readings = experts_readings(
+        lambda spec: replace(problem, format=spec),
+        view,
+        reference,
+        four_bit_inputs=expert_formats.asks_for_four_bit_inputs(layer),
+    )
     found = by_trial(
         EXPERTS,
-        experts_readings(lambda spec: replace(problem, format=spec), view, reference),
+        readings,
         lambda *call: out_of_place(stock, layer, dispatched(layer, *call)),
         (method, expert_formats.method_of(layer), layer),
         where,

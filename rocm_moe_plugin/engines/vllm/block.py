@@ -35,6 +35,7 @@ from ..planner import Gather, Planner
 from ..plans import PLANS, step_now
 from . import cache_key, compat, options, policy, weights
 from .experts_kernel import as_weight, experts_weights, local_ids
+from .flydsl import RacedMethod
 from .layer_facts import (
     compute_device,
     correction_bias,
@@ -141,9 +142,12 @@ def _shared(module: Any) -> list[Any]:
 def _pose(planner: Planner, module: Any) -> Block | str:
     runner, experts = module.experts, served_experts(module.experts.routed_experts)
     router = getattr(runner.router, "rocm_moe_plan", None)
+    routed = Part(experts.problem, PLANS[experts.plan]) if experts and experts.is_fusable else None
+    if isinstance(method := runner.routed_experts.quant_method, RacedMethod):
+        routed = Part(method.problem, PLANS[method.key])
     parts = Parts(
         router and router.part,
-        Part(experts.problem, PLANS[experts.plan]) if experts and experts.is_fusable else None,
+        routed,
         [_linear_part(layer) for layer in _shared(module)],
         dtype_name(module.gate.weight.dtype),
     )

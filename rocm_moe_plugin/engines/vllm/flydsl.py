@@ -15,13 +15,12 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from ...experts.dispatch import run_experts
 from ...experts.operator import EXPERTS
 from ...experts.problem import ExpertsProblem
-from ...forecast.policy import named_baseline
-from ...formats.spec import FLYDSL, SILU, WeightFormat
+from ...formats.spec import FLYDSL, WeightFormat
 from ...formats.weight import Weight, view_weight
-from ...planning.selection import ENGINE, EngineKernel, Ownership
+from ...planning.selection import ENGINE
 from ..planner import Planner
 from ..plans import PLANS, step_now
-from . import compat
+from . import compat, policy
 from .layer_facts import compute_device, experts_problem, fused_shared_experts, is_resident
 
 METHOD = "CompressedTensorsW4A16FlydslMoEMethod"
@@ -32,25 +31,17 @@ def refusal(layer: Any, spec: WeightFormat) -> str | None:
     if compat.version().release < (0, 36):
         return "the plugin reads vLLM's FlyDSL layout from 0.36 on"
     config = layer.moe_config
-    problem = experts_problem(config, spec)
-    unusual = {
-        "expert parallelism": problem.global_experts or config.dp_size > 1,
-        "fused shared experts": fused_shared_experts(config),
-        "routing weights on the input": layer.apply_router_weight_on_input,
-        str(problem.activation): problem.activation != SILU,
-        "biases": problem.has_bias,
-        problem.dtype: problem.dtype != "bfloat16",
-    }
-    found = next((name for name, applies in unusual.items() if applies), None)
-    return found and f"the plugin does not race vLLM's FlyDSL experts with {found}"
+    if layer.apply_router_weight_on_input:
+        return policy.NOT_ON_FLYDSL.format("routing weights on the input")
+    shared = fused_shared_experts(config)
+    return policy.flydsl_refusal(experts_problem(config, spec), config.dp_size, shared)
 
 
 def plan(planner: Planner, method: Any, spec: WeightFormat) -> None:
     """Plan a layer, and have its method follow the plan if any call may come to be ours."""
-    config, keep = method.moe, named_baseline("--moe-backend", "flydsl")
+    config = method.moe
     problem, where = experts_problem(config, spec), compute_device(torch.device(config.device))
-    engine = EngineKernel("fused_flydsl_moe", True, keep=keep, weights=Ownership("engine", FLYDSL))
-    decision = planner.plan(EXPERTS, problem, engine, where)
+    decision = planner.plan(EXPERTS, problem, policy.FLYDSL_KERNEL, where)
     config.rocm_moe_entry, config.rocm_moe_decision = decision.entry, decision
     if decision.race:
         method.__class__ = _raced_class(method.__class__, problem, decision.key)

@@ -58,6 +58,7 @@ def plan(planner: Planner, name: str, routed: Any, vllm_config: VllmConfig) -> E
         problem_in,
         lambda spec, layout: experts_weights(stock, spec, values, layout),
         functools.partial(_reference, routed, stock.quant_config),
+        four_bit_inputs=stock.quant_config.quant_dtype == "mxfp4",
     )
     where, kind = values[0].device, type(stock).__name__
     found = by_trial(EXPERTS, readings, lambda *x: bind(routed, stock, *x)(), [stock], where)

@@ -41,10 +41,10 @@ def patches(planner: Planner) -> list[Patch]:
 
 
 def find(planner: Planner, model: Any, vllm_config: VllmConfig, off: str | None) -> Iterator[Found]:
-    """Yield each norm that feeds an FP8 linear. `off` is why none is to be fused."""
+    """Yield each norm that feeds a block-FP8 linear. `off` is why none is to be fused."""
     for name, module, readers in feeding_norms(model):
         linears: list[Any] = [model.get_submodule(linear) for linear in readers.linears]
-        if any(map(linear_kernel, linears)):
+        if any(hasattr(linear_kernel(each), "apply_block_scaled_mm") for each in linears):
             facts = planner, vllm_config, name, module, readers, linears, off
             yield Found(NORM_QUANT.name, name, "norm", functools.partial(_plan, *facts))
 

@@ -24,7 +24,7 @@ from ...forecast.policy import (
     unknown_baseline,
     width_refusal,
 )
-from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, LAYOUTS, PLAIN
+from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, FLYDSL, INT4_BY_GROUP, LAYOUTS, PLAIN, SILU
 from ...gemm.linear.problem import LinearProblem
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
@@ -41,6 +41,13 @@ SHARED_UNDER_EP = "under expert parallelism, vLLM deals out fused shared experts
 AITER_SHARED_ROUTER = "vLLM has a router of its own for softmax with fused shared experts"
 MONOLITHIC = "the experts' kernel does its own routing"
 NO_KERNEL = "nothing: vLLM has no kernel for them"
+NOT_ON_FLYDSL = "the plugin does not race vLLM's FlyDSL experts with {}"
+FLYDSL_KERNEL = EngineKernel(
+    "fused_flydsl_moe",
+    is_aiter=True,
+    keep=named_baseline("--moe-backend", "flydsl"),
+    weights=Ownership("engine", FLYDSL),
+)
 _CANNOT_RUN = NO_KERNEL, "MarlinExperts"  # some releases pick Marlin on ROCm, which lacks it
 OFFLOADED = "its weights are offloaded, so it cannot be raced"
 NOT_COMPILED = "vLLM does not compile this model"
@@ -125,6 +132,18 @@ def experts_kernel(
     caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
     kernel = EngineKernel(name, is_aiter, is_tuned, keep=keep, weights=weights, caveat=caveat)
     return replace(kernel, other_names=compat.other_names(name))
+
+
+def flydsl_refusal(problem: ExpertsProblem, dp: int, shared_experts: int) -> str | None:
+    """Return why INT4 experts do not race vLLM's FlyDSL kernel: mostly, what that would ignore."""
+    unusual = {
+        "expert parallelism": problem.global_experts or dp > 1,
+        "fused shared experts": shared_experts,
+        str(problem.activation): problem.activation != SILU,
+        "biases": problem.has_bias,
+        problem.dtype: problem.dtype != "bfloat16",
+    }
+    return next((NOT_ON_FLYDSL.format(name) for name, applies in unusual.items() if applies), None)
 
 
 def layout_refusal(problem: ExpertsProblem, kernel: EngineKernel) -> str | None:
@@ -352,6 +371,9 @@ def _under_options(
     """Return vLLM's kernel on the terms that the server's options set, or why it must stay."""
     if named := _named_kernel(operator, server):
         flag = f"--{_KERNEL_OPTIONS[operator].replace('_', '-')}"
+        is_int4 = operator == "experts" and problem.format == INT4_BY_GROUP[32]
+        if named == "flydsl" and is_int4 and server.host.device.arch == "gfx950":
+            return flydsl_refusal(problem, server.dp, server.shared_experts) or FLYDSL_KERNEL
         if not str(named).startswith(("aiter", "triton")):
             return unknown_baseline(flag, named)
         if (operator, named) != ("linear", "aiter") and kernel.name != NO_KERNEL:
@@ -368,7 +390,7 @@ def _under_options(
     if given.get("enable_elastic_ep") and (is_packed or server.runs_aiter):
         return options.ELASTIC_FOUR_BIT if is_packed else options.ELASTIC_AITER
     if reason := options.relayout_refusal(given):
-        if kernel.weights.layout is None or is_packed:
+        if kernel.weights.layout is None or (is_packed and kernel.weights.kind != "engine"):
             return reason
         return replace(kernel, weights=kernel.weights._replace(kind="engine"))
     return kernel

@@ -107,16 +107,16 @@ def test_silu_that_sglang_has_aiter_compute_otherwise_is_left_to_it(race, model)
     assert "in place of silu" in engine.why(".experts") and is_untouched(loaded)
 
 
-@pytest.mark.parametrize(
-    ("name", "gpu", "switches"),
-    [("GPT_OSS_MXFP4", MI355X, NO_AITER), ("QUARK_MXFP4", MI300X, {})],
-    ids=["expanded to bf16", "triton_kernels"],
-)
+def test_what_sglang_would_expand_to_bf16_stays_packed(start, model):
+    (engine := start("experts", gpu=MI355X, **NO_AITER)).load(model(formats.GPT_OSS_MXFP4))
+    assert engine.entry(".experts").backend == "triton"
+
+
 def test_a_kernel_of_sglangs_is_not_replaced_without_a_race(
-    name, gpu, switches, start, model, monkeypatch, triton_kernels
+    start, model, monkeypatch, triton_kernels
 ):
-    engine, prepared = start("experts", gpu=gpu, **switches), []
+    engine, prepared = start("experts", gpu=MI300X), []
     engine.skip_preparing_experts(monkeypatch, unless=prepared.append)
-    loaded = engine.load(model(getattr(formats, name)))
+    loaded = engine.load(model(formats.QUARK_MXFP4))
     assert "ours cannot race it" in engine.why(".experts")
     assert len(prepared) == SIZE.layers and is_untouched(loaded)

@@ -260,7 +260,6 @@ def test_a_padded_hidden_size(start, load_config, monkeypatch):
         ({"ROCM_MOE_ROUTER": "off"}, "its router is left to the engine"),
         ({"ROCM_MOE_EXPERTS": "off"}, "its experts are left to the engine"),
         ({"ROCM_MOE_EXPERTS": "torch"}, "ROCM_MOE_EXPERTS=torch"),
-        ({"ROCM_MOE_ENGINE_VERSION": "0.5.23"}, "from SGLang 1.0 on"),
     ],
     ids=str,
 )

@@ -235,18 +235,18 @@ def test_layers_are_named_as_vllm_matches_them(kind, architecture, start):
 
 @pytest.mark.parametrize("name", BUILTIN_MODELS)
 def test_each_built_in_model_can_be_served_on_dummy_weights(name, start):
-    config = servable_config(name) | {"num_hidden_layers": 4}
+    config = servable_config(name, "vllm") | {"num_hidden_layers": 4}
     _, moes = build(start(config))
     built = {formats_of(moe.routed_experts) for moe in moes.values()}
     listed = shard_of(Config(name, BUILTIN_MODELS[name])).experts
-    assert built == {(shape.experts, shape.format.bits) for shape in listed}
+    assert built == {(shape.experts, shape.hidden, shape.format.bits) for shape in listed}
     assert listed.keys() == shard_of(Config(name, config)).experts.keys()
 
 
 def formats_of(routed):
-    """Return how many experts a layer has, and the bits that a value of theirs takes."""
+    """Return a layer's number of experts, their hidden size, and the bits in a value of theirs."""
     from rocm_moe_plugin.engines.vllm.layer_facts import values_name
 
     values, config = getattr(routed, values_name(routed, "w2")), routed.moe_config
     size = config.hidden_dim * config.intermediate_size_per_partition
-    return len(values), round(8 * values[0].nbytes / size)
+    return len(values), config.hidden_dim_unpadded, round(8 * values[0].nbytes / size)

@@ -20,6 +20,7 @@ from . import test_block, test_formats
 from .test_formats import FP8_INPUTS, SIXTEEN_BIT, SIZE, inputs, skip_before
 
 STRICT = {"ROCM_MOE_STRICT": "1"}
+GUEST = {"ROCM_MOE_ENGINE_VERSION": "0.99"}
 FP4_INPUTS = 0.4  # of the worst row, where both GEMMs' inputs are rounded to FP4
 OURS_AT_ONE_TOKEN = {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens}
 slow, build = pytest.mark.slow, test_formats.build
@@ -86,6 +87,22 @@ def test_each_batch_goes_to_its_winner_on_aiters_one_copy(
     off = AITER | {"ROCM_MOE_EXPERTS": "off"}
     served = build(getattr(formats, name), MI355X, off, size).load()
     torch.testing.assert_close(tensors(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [("GPT_OSS_MXFP4", "gate_up_panels"), ("QUARK_MXFP4", "bpreshuffle")]
+)
+def test_a_guest_finds_aiters_layout_by_trial(name, layout, build, monkeypatch):
+    served = build(getattr(formats, name), MI355X, AITER | GUEST | STRICT).load()
+    from vllm.config import get_current_vllm_config
+
+    from rocm_moe_plugin.engines.vllm import guest_experts, install
+
+    monkeypatch.setattr(install.planner, "run_check", lambda *_: None)  # the test above has that
+    entry = guest_experts.plan(install.planner, "experts", served.routed, get_current_vllm_config())
+    assert not isinstance(entry, str) and entry.layout == layout, entry
+    install.planner.race()
+    assert error(served, 1) < SIXTEEN_BIT
 
 
 @pytest.mark.parametrize("misread", ["rows", "scales"])
