@@ -240,7 +240,7 @@ def _headline(engines: Sequence[Result]) -> str:
     rows = [
         [shard, mode, *(f"{run[key] / runs[shard, 'plugin'][key]:.2f}x" for key in steps.values())]
         for (shard, mode), run in runs.items()
-        if mode != "plugin" and (shard, "plugin") in runs
+        if mode not in ("plugin", "guest") and (shard, "plugin") in runs
     ]
     return table(["shard", "against", *steps], rows, 2)
 

@@ -4,6 +4,7 @@
 
 "portable" holds vLLM to its Triton GEMM, Triton experts and unfused grouped router, which is
 what it has on ROCm without aiter. "default" is what it picks for this GPU, less DeepGEMM.
+"guest" is the plugin as in a release that it does not know.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from rocm_moe_plugin.measure.race.entrant import Entrant
 from rocm_moe_plugin.measure.verdict import spread
 from testing.checkpoints import Size, model_config, write_config
 from testing.engine import GPU_ENGINE, OFFLINE_ON_LOOPBACK, ON
-from testing.expert_formats import INT4
+from testing.expert_formats import AWQ, INT4
 
 from .overheads import served_host_times
 from .spans import profile_kernels, span_us, step_replays
@@ -39,7 +40,7 @@ LAYERS, STEPS = 32, 32
 PROMPTS = (256, 768, 2048, 4096)
 HOST_TOKENS = 768  # in the calls whose host time is measured
 TURNS = [f"turn {number}" for number in range(21)]  # stages, between "raced" and "prefilled"
-KIMI = "Kimi-K2.5 TP8, INT4"
+KIMI, QWEN_AWQ = "Kimi-K2.5 TP8, INT4", "Qwen3-30B, AWQ"
 SHARDS = {
     "DeepSeek-V3 TP8": model_config("deepseek", Size(LAYERS, 7168, 16, 1536, 256, 256, 8))
     | {"intermediate_size": 2304, "first_k_dense_replace": 3},
@@ -49,6 +50,7 @@ SHARDS = {
     # Fewer layers, as vLLM repacks INT4 experts and so they cannot be shared. One in 61 is dense.
     KIMI: model_config("deepseek", Size(12, 7168, 8, 1536, 256, 384, 8), INT4)
     | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},
+    QWEN_AWQ: model_config("qwen", Size(24, 2048, 32, 0, 768, 128, 8), AWQ),
 }
 UNFUSED = {"VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0"}
 TRITON_EXPERTS = {"moe_backend": "triton"}
@@ -61,11 +63,14 @@ INT4_MODES = {  # vLLM's default for INT4 is Marlin, which ROCm lacks
     "portable": (UNFUSED, TRITON_EXPERTS),
     "plugin": (UNFUSED | ON | {"ROCM_MOE_EXPERTS": "triton"}, TRITON_EXPERTS),
 }
-RUNS = {
-    (shard, mode): how
-    for shard in SHARDS
-    for mode, how in (INT4_MODES if shard == KIMI else FP8_MODES).items()
+AS_ON_ROCM = {"quantization": "moe_wna16"}  # for AWQ
+MODES = {
+    "DeepSeek-V3 TP8": FP8_MODES
+    | {"guest": (UNFUSED | ON | {"ROCM_MOE_ENGINE_VERSION": "0.99"}, {})},
+    KIMI: INT4_MODES,
+    QWEN_AWQ: {mode: (env, options | AS_ON_ROCM) for mode, (env, options) in INT4_MODES.items()},
 }
+RUNS = {(shard, mode): how for shard in SHARDS for mode, how in MODES.get(shard, FP8_MODES).items()}
 EXPERT_SETS = 4  # far more than any cache holds
 BYTES_PER_SHARD = 32 << 30  # for all its engines
 
@@ -192,7 +197,7 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
     result = _time_prefill(llm, folder)
     _pause(folder, "prefilled")
     result |= _time_decode(llm)
-    if mode == "plugin":
+    if mode in ("plugin", "guest"):
         report = json.loads(Path(os.environ["ROCM_MOE_REPORT"]).read_text())
         result["self_check"] = report["self_check"]
         result["race"] = {k: round(v, 1) for k, v in (report["race"] or {}).items() if k != "cache"}

@@ -1,5 +1,6 @@
 """Plain torch stand-ins for the compiled kernels that vLLM's CUDA wheel cannot run on a CPU."""
 
+import functools
 import itertools
 
 import torch
@@ -100,6 +101,7 @@ class TorchExperts(modular.FusedMoEExpertsModular):
     def workspace_shapes(self, M, N, K, *_, **__):
         return (0,), (0,), (M, K)
 
+    @functools.wraps(modular.FusedMoEExpertsModular.apply, updated=())  # for its signature
     def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, expert_map=None, **_):
         if expert_map is not None:
             topk_ids = torch.where(topk_ids < 0, -1, expert_map[topk_ids.long()])

@@ -374,7 +374,7 @@ def _under_options(
         is_int4 = operator == "experts" and problem.format == INT4_BY_GROUP[32]
         if named == "flydsl" and is_int4 and server.host.device.arch == "gfx950":
             return flydsl_refusal(problem, server.dp, server.shared_experts) or FLYDSL_KERNEL
-        if not str(named).startswith(("aiter", "triton")):
+        if named != "triton" and str(named).partition("_")[0] != "aiter":
             return unknown_baseline(flag, named)
         if (operator, named) != ("linear", "aiter") and kernel.name != NO_KERNEL:
             kernel = replace(kernel, keep=named_baseline(flag, named))

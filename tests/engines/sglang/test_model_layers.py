@@ -128,7 +128,8 @@ def test_each_built_in_model_can_be_served_on_dummy_weights(name, build):
     config = servable_config(name, "sglang")
     config |= {} if "linear_attn_config" in config else {"num_hidden_layers": 4}
     (listed,) = listed_layers(BUILTIN_MODELS[name], "sglang")[0].experts
-    assert (built := build(config)[1])
+    built = build(config)[1]
+    assert built
     for experts in built.values():
         values = next(p for n, p in experts.named_parameters() if n.startswith("w2_weight"))
         bits = 8 * values[0].nbytes / (listed.hidden * listed.width)

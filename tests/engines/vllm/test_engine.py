@@ -183,6 +183,19 @@ def test_what_is_switched_off_is_reported_as_the_engines(minimax_off):
 
 
 @minimax_runs
+def test_a_guest_gives_the_same_answers_from_a_compiled_graph(root, minimax, minimax_off):
+    operators = "router", "linear", "experts", "block"
+    switches = ON | {"ROCM_MOE_ENGINE_VERSION": "0.99", "ROCM_MOE_STRICT": "1"}
+    switches |= {f"ROCM_MOE_{name.upper()}": "torch" for name in operators}  # a CPU has no race
+    how = {"scenario": {"gpu_graph": True}, "options": {"enforce_eager": False}}
+    run = run_engine(root / "guest", minimax, switches=switches, **how)
+    assert "guest: the plugin knows vLLM" in run.log and run.result["fusions"]["QuantizePass"]
+    served = {(entry["operator"], entry["backend"]) for entry in run.report()["entries"]}
+    assert served == {(name, "torch") for name in operators}
+    assert gap(run.result["logprobs"], minimax_off.result["logprobs"]) < FP8_NOISE
+
+
+@minimax_runs
 def test_one_ranks_failed_check_sends_both_ranks_to_vllms_router(root, minimax, minimax_off):
     run = run_engine(
         root / "tp2",

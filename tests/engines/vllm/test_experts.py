@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from rocm_moe_plugin.engines.planner import StrictModeError
-from rocm_moe_plugin.formats.spec import BLOCK_FP8
 from testing import oracles
 from testing.checkpoints import COMPRESSED_TENSORS, FP8, QUARK, model_config
 from testing.machines import MI250X, MI300X, MI355X
@@ -112,10 +111,10 @@ def test_a_batched_format_stays_with_the_engine(rocm):
     vllm = rocm(MI355X, NO_AITER, **FEW_TOKENS)
     from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
 
-    from rocm_moe_plugin.engines.vllm.experts_choice import config_refusal
+    from rocm_moe_plugin.engines.vllm.loaded_experts import config_refusal
 
     layer = make_experts(vllm)
-    assert "batched" in config_refusal(layer.moe_config, BLOCK_FP8, BatchedTritonExperts)
+    assert "batched" in config_refusal(layer.moe_config, BatchedTritonExperts)
 
 
 @pytest.fixture

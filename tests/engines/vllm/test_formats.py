@@ -315,7 +315,7 @@ def test_it_races_vllms_tuned_kernel_on_the_same_weights(name, build, monkeypatc
     from vllm.model_executor.layers.fused_moe.experts import triton_moe
 
     from rocm_moe_plugin.engines.vllm import install
-    from rocm_moe_plugin.engines.vllm.experts_choice import enter
+    from rocm_moe_plugin.engines.vllm.loaded_experts import enter
 
     def silu_and_mul(_, kind, out, both):
         gate, up = both.float().chunk(2, 1)

@@ -17,6 +17,7 @@ from testing.vllm_layers import (
     logits,
     make_experts,
     make_router,
+    plan,
     route,
     said,
 )
@@ -172,9 +173,6 @@ def test_a_buffer_that_holds_other_weights_is_left_to_vllm(start):
     ],
 )
 def test_other_columns_are_left_to_vllm(env, options, reason, rocm):
-    vllm = rocm(MI300X, env)
-    from rocm_moe_plugin.engines.vllm.router import plan_router
-
-    router = make_router(num_fused_shared_experts=1, **options)
-    entry = plan_router(vllm.planner, router, 256, torch.device("cpu"), vllm.config, alone)
+    rocm(MI300X, env)
+    entry = plan(make_router(num_fused_shared_experts=1, **options))
     assert entry.backend == "engine" and reason in said(entry)
