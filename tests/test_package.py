@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 DEPENDENCIES = ["charset-normalizer", "filelock", "huggingface-hub", "packaging", "psutil"]
+DEPENDENCIES += ["pyyaml", "tqdm"]
 
 
 def modules_after(code, **switches):
@@ -29,7 +30,7 @@ def test_off_the_entry_point_imports_no_library(switches):
         "from rocm_moe_plugin.engines.vllm import register; register()", **switches
     )
     assert not loaded & {"torch", "triton", "aiter", "vllm"}
-    assert not loaded & {name.replace("-", "_") for name in DEPENDENCIES}
+    assert not loaded & {name.replace("-", "_").removeprefix("py") for name in DEPENDENCIES}
 
 
 def test_choosing_needs_no_torch():

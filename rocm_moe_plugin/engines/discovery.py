@@ -50,8 +50,11 @@ def finish(planner: Planner, start_up: Callable[[], None]) -> None:
 
 def plan_layers(planner: Planner, layers: Iterable[Found], gather: Gather) -> list[Fused]:
     """Plan and report each layer. Return the fused ones, to be attached after the race."""
-    fused, found = [], attempt(planner, "this model", lambda _: list(layers), gather)
-    for operator, name, shape, plan, undo in () if isinstance(found, str) else found:
+    if planner.is_guest:  # which may fail to find them, on one rank or all, and has changed nothing
+        listed = attempt(planner, "this model", lambda _: list(layers), gather)
+        layers = () if isinstance(listed, str) else listed
+    fused = []
+    for operator, name, shape, plan, undo in layers:
         ranks = gather if OPERATORS[operator].ranks_must_agree or planner.is_guest else alone
         planned = attempt(planner, f"the {operator}", plan, ranks)
         if isinstance(planned, str):

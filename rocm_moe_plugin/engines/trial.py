@@ -16,7 +16,7 @@ import torch
 from ..experts.problem import ExpertsProblem, format_refusal
 from ..forecast.releases import NO_READING
 from ..formats.block_fp8 import BlockScaleWeight
-from ..formats.spec import BLOCK_FP8, FORMATS, MXFP4, MXFP8, PLAIN, WeightFormat
+from ..formats.spec import BLOCK_FP8, FORMATS, GATE_UP_PANELS, PLAIN, WeightFormat
 from ..formats.weight import Weight
 from ..gemm.linear.dispatch import run_linear
 from ..gemm.linear.problem import LinearProblem
@@ -98,7 +98,7 @@ def experts_readings(
                 continue
             experts, hidden, width = weights[1].shape
             problem = replace(problem_in(spec), experts=experts, width=width)
-            if spec in (MXFP4, MXFP8) and hidden >= problem.hidden:
+            if GATE_UP_PANELS in spec.layouts and hidden >= problem.hidden:
                 bits = 4 if four_bit_inputs else 16 if layout == PLAIN else INTERLEAVED.input_bits
                 problem = Sharing(layout, bits).pose(problem, hidden, width)
             if spec.quantizes_inputs:

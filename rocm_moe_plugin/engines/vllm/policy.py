@@ -24,7 +24,7 @@ from ...forecast.policy import (
     unknown_baseline,
     width_refusal,
 )
-from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, FLYDSL, INT4_BY_GROUP, LAYOUTS, PLAIN, SILU
+from ...formats.spec import BLOCK_FP8, BPRESHUFFLE, FLYDSL, LAYOUTS, PLAIN, SILU
 from ...gemm.linear.problem import LinearProblem
 from ...models.families import family_of
 from ...models.shard import SharedExperts, SharedLayout
@@ -371,7 +371,7 @@ def _under_options(
     """Return vLLM's kernel on the terms that the server's options set, or why it must stay."""
     if named := _named_kernel(operator, server):
         flag = f"--{_KERNEL_OPTIONS[operator].replace('_', '-')}"
-        is_int4 = operator == "experts" and problem.format == INT4_BY_GROUP[32]
+        is_int4 = operator == "experts" and FLYDSL in problem.format.layouts
         if named == "flydsl" and is_int4 and server.host.device.arch == "gfx950":
             return flydsl_refusal(problem, server.dp, server.shared_experts) or FLYDSL_KERNEL
         if named != "triton" and str(named).partition("_")[0] != "aiter":
