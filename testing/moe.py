@@ -3,6 +3,8 @@
 import torch
 
 from rocm_moe_plugin import fused_moe, select_experts
+from rocm_moe_plugin.block.dispatch import MoeWeights, run_moe
+from rocm_moe_plugin.topk.problem import Routing
 
 from .formats import Layer
 
@@ -42,16 +44,21 @@ class Block:
         positional, keywords = self.arguments()
         return fused_moe(x, *positional, **keywords | changes, backend=backend)
 
-    def oracle(self, x, nudge=0):
-        logits = (x.double() @ self.gate.double().T).float()
+    def route(self, x, logits=None):
+        """The picks' weights and ids, and the shared expert's weight."""
+        logits = x.double() @ self.gate.double().T if logits is None else logits
         weights, ids = select_experts(
-            logits, self.bias, self.top_k, backend="torch", **self.routing
+            logits.float(), self.bias, self.top_k, backend="torch", **self.routing
         )
+        return weights, ids, torch.ones_like(weights[:, :1])
+
+    def oracle(self, x, nudge=0):
+        weights, ids, shared_weights = self.route(x)
         if self.expert_map is not None:
             ids = self.expert_map[ids.long()]
         y = self.routed.oracle(x, weights, ids, nudge)
         if self.shared:
-            y += self.shared.oracle(x, torch.ones_like(weights[:, :1]), ids[:, :1] * 0, nudge)
+            y += self.shared.oracle(x, shared_weights, ids[:, :1] * 0, nudge)
         return y
 
     def assert_right(self, y, x):
@@ -65,3 +72,29 @@ class Block:
     def check(self, tokens, **changes):
         x = self.inputs(tokens)
         self.assert_right(self(x, **changes), x)
+
+
+class EngineBlock(Block):
+    """A block with all that only the engines' models add: see `MoeWeights` and `run_moe`."""
+
+    def __init__(self, *kinds, **options):
+        super().__init__(*kinds, **options)
+        like = self.gate[:, 0].to(self.routed.dtype)
+        self.gate = self.gate[:, :-32]  # as if x were padded
+        self.more = {
+            "gate_bias": torch.randn_like(like),
+            "shared_gate": torch.randn_like(self.gate[:1], dtype=like.dtype) / 8,
+            "expert_scale": torch.rand_like(like) + 0.5,
+        }
+
+    def __call__(self, x, backend="triton", **changes):
+        (*tensors, top_k), keywords = self.arguments()
+        weights = MoeWeights(*tensors, keywords["shared"], self.expert_map, **self.more | changes)
+        routing = Routing(len(self.gate), top_k, **self.routing)
+        return run_moe(backend, x, weights, routing, gate_input=x.roll(1, 1))
+
+    def route(self, x):
+        gate_bias, shared_gate, expert_scale = (each.double() for each in self.more.values())
+        logits = x.roll(1, 1)[:, :-32].double() @ self.gate.double().T + gate_bias
+        weights, ids, _ = super().route(x, logits)
+        return weights * expert_scale[ids], ids, (x[:, :-32].double() @ shared_gate.T).sigmoid()

@@ -46,7 +46,7 @@ class MoeCheck(SelfCheck):
     ) -> None:
         super().__init__(where)
         p, routing = problem.experts, problem.routing
-        self._routing, dtype = routing, getattr(torch, p.dtype)
+        self._problem, dtype = problem, getattr(torch, p.dtype)
         routed = p.experts - routing.shared_experts
         count = min(routed, 2 * p.top_k)
         filled = [(routed - 1) * i // max(count - 1, 1) for i in range(count)]
@@ -56,7 +56,8 @@ class MoeCheck(SelfCheck):
         x = self._signs(4 * DISTINCT_TOKENS, p.hidden) * 1.75
         halved = self._uniform(len(x), blocks(p.hidden)) < 0.5
         x = torch.where(halved.repeat_interleave(BLOCK, 1)[:, : p.hidden], x / 2, x)
-        gate = self._normal(routing.experts, p.hidden) * p.hidden**-0.5
+        columns = p.hidden - p.hidden_padding
+        gate = self._normal(routing.experts, columns) * p.hidden**-0.5
         x[:, 0] = 1.75
         gate[:, 0] = -4
         gate[[0, *(first + expert for expert in filled)], 0] = 0
@@ -83,7 +84,16 @@ class MoeCheck(SelfCheck):
             p.activation,
             *(each.to(bias_dtype(p, layout)) for each in biases),
         )
-        clear = has_clear_winners(gate_logits(x, gate), self.weights.bias, routing)
+        if problem.has_gate_bias:
+            self.weights = self.weights._replace(gate_bias=self._normal(len(gate)).to(gate.dtype))
+        if problem.has_shared_gate:
+            shared_gate = self._normal(1, columns) * p.hidden**-0.5
+            self.weights = self.weights._replace(shared_gate=shared_gate.to(dtype))
+        if problem.has_expert_scale:
+            expert_scale = self._uniform(len(gate)) + 0.5
+            self.weights = self.weights._replace(expert_scale=expert_scale.to(dtype))
+        logits = gate_logits(x, gate, self.weights.gate_bias)
+        clear = has_clear_winners(logits, self.weights.bias, routing)
         self._x = x[clear][:DISTINCT_TOKENS].to(dtype)
         self._expected = self.run("torch", None, self._x)
 
@@ -92,7 +102,8 @@ class MoeCheck(SelfCheck):
 
     def run(self, backend: str, launch: MoeLaunch | None, x: torch.Tensor) -> torch.Tensor:
         """Run a backend on these weights."""
-        return run_moe(backend, x, self.weights, self._routing, None, launch)
+        routed = experts_input(self._problem, x)
+        return run_moe(backend, routed, self.weights, self._problem.routing, None, launch, x)
 
     def fault(self, backend: str, tokens: int, launch: MoeLaunch | None = None) -> str | None:
         """Describe what the backend gets wrong at this batch size, or return None."""
@@ -118,9 +129,14 @@ class MoeCheck(SelfCheck):
         )
 
 
+def experts_input(problem: MoeProblem, x: torch.Tensor) -> torch.Tensor:
+    """Return the experts' input for a gate's, which differs if the block takes two."""
+    return x.flip(1) if problem.has_gate_input else x
+
+
 def block_margins(x: torch.Tensor, weights: MoeWeights, routing: Routing) -> torch.Tensor:
     """Return by how much each token of x wins its picks."""
-    return pick_margins(gate_logits(x, weights.gate), weights.bias, routing)
+    return pick_margins(gate_logits(x, weights.gate, weights.gate_bias), weights.bias, routing)
 
 
 class TimedMoe(TimedCase):

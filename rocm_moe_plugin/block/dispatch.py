@@ -28,12 +28,16 @@ class MoeWeights(NamedTuple):
     activation: Activation = SILU
     w13_bias: torch.Tensor | None = None
     w2_bias: torch.Tensor | None = None
+    gate_bias: torch.Tensor | None = None  # [E], on the logits, where `bias` is on the scores
+    shared_gate: torch.Tensor | None = None  # [1, H]: its logit's sigmoid weighs the shared expert
+    expert_scale: torch.Tensor | None = None  # [E], on the renormalised weights
 
     def identity(self) -> Hashable:
         """Return a key that is equal for views of the same bytes as the same block."""
         tensors = self.gate, self.bias, self.expert_map, self.w13_bias, self.w2_bias
+        more = self.gate_bias, self.shared_gate, self.expert_scale
         matrices = [each.identity() for each in (self.w13, self.w2, *(self.shared or ()))]
-        return *map(place, tensors), *matrices, self.activation
+        return *map(place, (*tensors, *more)), *matrices, self.activation
 
     def views(self) -> MoeWeights:
         return self
@@ -53,12 +57,17 @@ def run_moe(
     routing: Routing,
     padding: torch.Tensor | None = None,
     launch: MoeLaunch | None = None,
+    gate_input: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Return the block's output for x [T, H]. Rows where the `padding` mask is set are zero."""
+    """Return the block's output for x [T, H]. Rows where the `padding` mask is set are zero.
+
+    The gate reads x, or else `gate_input` [T, H], as far as it has columns.
+    """
     out = x.new_empty(x.shape)
     if x.shape[0]:  # an idle data-parallel rank has none: HIP rejects an empty grid
         options = {"launch": launch} if launch else {}
         with launching_on(x.device):
             module = backend_module(__package__, backend)
-            module.fused_moe(x, weights, routing, padding, out, **options)
+            gate_input = x if gate_input is None else gate_input
+            module.fused_moe(x, gate_input, weights, routing, padding, out, **options)
     return out

@@ -20,6 +20,10 @@ class MoeProblem:
     shared_layouts: tuple[str, str] | None = None
     gate_dtype: str = "bfloat16"
     bias_dtype: str | None = "float32"
+    has_gate_bias: bool = False
+    has_gate_input: bool = False  # the gate reads another tensor than the experts do
+    has_shared_gate: bool = False
+    has_expert_scale: bool = False
     max_tokens: int = 8192
 
     def __post_init__(self) -> None:

@@ -12,23 +12,37 @@ from .dispatch import LayerWeights, MoeWeights
 
 
 @torch.no_grad()
-def gate_logits(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
-    """Return x @ gate.T in fp32, by way of fp64, which no TF32 setting rounds."""
-    return (x.double() @ gate.double().T).float()
+def gate_logits(
+    x: torch.Tensor, gate: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Return x @ gate.T + bias in fp32, by way of fp64, which no TF32 setting rounds."""
+    logits = x[:, : gate.shape[1]].double() @ gate.double().T
+    return (logits if bias is None else logits + bias).float()
+
+
+def shared_weights(x: torch.Tensor, w: MoeWeights) -> torch.Tensor | None:
+    """Return the shared expert's weight [T, 1] for each token, if it has a gate."""
+    return None if w.shared_gate is None else gate_logits(x, w.shared_gate).sigmoid()
 
 
 def fused_moe(
     x: torch.Tensor,
+    gate_input: torch.Tensor,
     layer: MoeWeights | LayerWeights,
     routing: Routing,
     padding: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
     w = layer.views()
-    weights, ids = run_router("torch", gate_logits(x, w.gate), w.bias, routing, padding)
+    logits = gate_logits(gate_input, w.gate, w.gate_bias)
+    weights, ids = run_router("torch", logits, w.bias, routing, padding)
+    if w.expert_scale is not None:
+        weights[:, : routing.top_k] *= w.expert_scale[ids[:, : routing.top_k]]
+    if (gated := shared_weights(x, w)) is not None:
+        weights[:, routing.top_k :] *= gated
     fused_experts(
         x, None, w.w13, w.w2, weights, ids, w.expert_map, out,
         activation=w.activation, w13_bias=w.w13_bias, w2_bias=w.w2_bias,
     )  # fmt: skip
     if w.shared:
-        add_shared_expert("torch", x, w.shared, ids, w.activation, out)
+        add_shared_expert("torch", x, w.shared, gated, ids, w.activation, out)

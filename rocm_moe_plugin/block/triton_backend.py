@@ -24,31 +24,36 @@ from ..runtime.tensors import dense, dense_rows
 from ..topk.problem import Routing
 from ..topk.triton_backend import BoundRouter
 from .dispatch import LayerWeights, MoeWeights
-from .kernels import gate_logits_kernel
+from .kernels import GateTile, gate_logits_kernel
 from .launch import MoeLaunch, launch_settings
+from .torch_backend import shared_weights
 
 QUANTIZE_ROWS = 8
+SHARED_COLUMNS = 16  # room for the shared gate's parts, which keeps each row of logits aligned
 _bindings = Bindings()
 
 
 def fused_moe(
     x: torch.Tensor,
+    gate_input: torch.Tensor,
     layer: MoeWeights | LayerWeights,
     routing: Routing,
     padding: torch.Tensor | None,
     out: torch.Tensor,
     launch: MoeLaunch | None = None,
 ) -> None:
+    own_input = None if gate_input is x else dense(gate_input)
     x, padding = dense(x), None if padding is None else padding.contiguous()
-    key = layer.identity(), routing, launch, bucket(x.shape[0]), traits(x), traits(padding)
+    gate_input, inputs = x if own_input is None else own_input, (x, own_input, padding)
+    key = layer.identity(), routing, launch, bucket(x.shape[0]), *map(traits, inputs)
 
     def bind() -> Bound:
         return _Block(x, layer.views(), routing, launch)
 
-    if (ids := _bindings.call(key, out.nbytes, bind, x, padding, out)) is not None:
+    if (ids := _bindings.call(key, out.nbytes, bind, x, gate_input, padding, out)) is not None:
         w = layer.views()
         assert w.shared
-        add_shared_expert("triton", x, w.shared, ids, w.activation, out)
+        add_shared_expert("triton", x, w.shared, shared_weights(x, w), ids, w.activation, out)
 
 
 class _Block(Bound):
@@ -75,14 +80,20 @@ class _Block(Bound):
         sorts = not (launch.experts.gemv or launch.experts.search)
         fp8 = w.w13.data.dtype if w.w13.spec.quantizes_inputs and not sorts else None
         gate = self._fixed(w.gate, dense_rows(w.gate))
-        self._gate = self.part(Gate(gate, launch.gate, fp8))
-        self._router = self.part(
-            BoundRouter(x.device, launch.gate.splits, self._gate.stride, routing)
+        bias, expert_map, *biases = map(self._dense, (w.bias, w.expert_map, w.w13_bias, w.w2_bias))
+        shared_gate = self._dense(w.shared_gate) if routing.shared_experts else None
+        self._gate = self.part(
+            Gate(gate, launch.gate, fp8, hidden, self._dense(w.gate_bias), shared_gate)
         )
-        bias, expert_map, *biases = (
-            None if tensor is None else self._fixed(tensor, dense(tensor))
-            for tensor in (w.bias, w.expert_map, w.w13_bias, w.w2_bias)
+        router = BoundRouter(
+            x.device,
+            launch.gate.splits,
+            self._gate.stride,
+            routing,
+            gated=shared_gate is not None,
+            expert_scale=self._dense(w.expert_scale),
         )
+        self._router = self.part(router)
         layer = Layer((w.w13, w.w2), shared, (biases[0], biases[1]), w.activation)
         self._experts = self.part(bind_experts(layer, launch.experts, sizes, x, not fp8, x.dtype))
         known = experts if expert_map is None else len(expert_map)
@@ -93,18 +104,22 @@ class _Block(Bound):
         self.holds_copies |= usable.data_ptr() != given.data_ptr()
         return usable
 
-    def __call__(self, x: torch.Tensor, padding: Any, out: torch.Tensor) -> torch.Tensor | None:
+    def _dense(self, given: torch.Tensor | None) -> torch.Tensor | None:
+        return None if given is None else self._fixed(given, dense(given))
+
+    def __call__(self, x: Any, gate_input: Any, padding: Any, out: Any) -> torch.Tensor | None:
         tokens, ids = x.shape[0], None
         if self._leaves_shared:
             ids = x.new_empty((tokens, self._top_k), dtype=torch.int32)
         if tokens <= self._chunk:
-            self._run(x, padding, ids, out)
+            self._run(x, gate_input, padding, ids, out)
             return ids
         for rows in (slice(start, start + self._chunk) for start in range(0, tokens, self._chunk)):
-            self._run(*(None if whole is None else whole[rows] for whole in (x, padding, ids, out)))
+            tensors = x, gate_input, padding, ids, out
+            self._run(*(None if whole is None else whole[rows] for whole in tensors))
         return ids
 
-    def _run(self, x: Any, padding: Any, kept_ids: Any, out: Any) -> None:
+    def _run(self, x: Any, gate_input: Any, padding: Any, kept_ids: Any, out: Any) -> None:
         (bias, expert_map), gate, (tokens, hidden) = self.held, self._gate, x.shape
         picks, rows, groups = tokens * self._top_k, tokens if gate.fp8 else 0, blocks(hidden)
         _owner, logits, weights, ids, q, q_scale = self.scratch(
@@ -116,39 +131,49 @@ class _Block(Bound):
             (rows * groups, torch.float32),
         )
         ids = ids if kept_ids is None else kept_ids
-        gate(x, logits, q, q_scale)
+        gate(x, gate_input, logits, q, q_scale)
         self._router(logits, bias, padding, weights, ids, tokens)
         x, scale = (x, (None, 0, 0)) if q is None else (q, (q_scale, groups, 1))
         self._experts(x, scale, Ids(ids, expert_map, *self._id_ranges), weights, out)
 
 
 class Gate(Bound):
-    """Writes fp32 parts [T, splits, E] that add up to x @ gate.T and, with `fp8`, x quantised."""
+    """Writes the logits as fp32 parts, `stride` values for a token, and with `fp8`, x quantised."""
 
-    def __init__(self, gate: torch.Tensor, tile: Launch, fp8: torch.dtype | None) -> None:
+    def __init__(
+        self,
+        gate: torch.Tensor,
+        tile: Launch,
+        fp8: torch.dtype | None,
+        hidden: int,
+        bias: torch.Tensor | None = None,
+        shared_gate: torch.Tensor | None = None,
+    ) -> None:
         super().__init__()
-        gpu, (self._experts, hidden) = device.describe(gate.device), gate.shape
+        gpu, (experts, k), is_gated = device.describe(gate.device), gate.shape, shared_gate is not None
         constants = conversion(gpu, fp8 or getattr(torch, gpu.fp8))
         self.fp8 = fp8 and (fp8 if constants["NATIVE"] else torch.uint8)  # as the kernels take it
-        self.stride, self._tile, self._groups = tile.splits * self._experts, tile, blocks(hidden)
+        self.stride = tile.splits * experts + SHARED_COLUMNS * is_gated
+        self._tile, self._groups = tile, blocks(hidden)
+        self._columns = experts + tile.block_n * is_gated  # the shared gate has a tile to itself
         self._kernel = self.kernel(
             gate_logits_kernel,
             gate_ptr=gate,
+            bias_ptr=bias,
+            shared_gate_ptr=shared_gate,
             gate_stride=gate.stride(0),
-            EXPERTS=self._experts,
+            EXPERTS=experts,
             HIDDEN=hidden,
-            SPLITS=tile.splits,
-            BLOCK_M=tile.block_m,
-            BLOCK_N=tile.block_n,
-            BLOCK_K=tile.block_k,
-            STAGES=tile.stages,
+            K=k,
+            LOGITS_STRIDE=self.stride,
             QUANTIZE_ROWS=QUANTIZE_ROWS,
+            T=GateTile(tile.splits, tile.block_m, tile.block_n, tile.block_k, tile.stages),
             **constants,
             **compiler_options(gpu, tile),
         )
 
-    def __call__(self, x: torch.Tensor, logits: Any, q: Any, q_scale: Any) -> None:
-        programs = self._tile.tiles(tokens := x.shape[0], self._experts) * self._tile.splits
+    def __call__(self, x: Any, gate_input: Any, logits: Any, q: Any, q_scale: Any) -> None:
+        programs = self._tile.tiles(tokens := x.shape[0], self._columns) * self._tile.splits
         if self.fp8:
             programs += -(-tokens // QUANTIZE_ROWS) * self._groups
-        self._kernel(programs, 1, x, logits, q, q_scale, tokens)
+        self._kernel(programs, 1, x, gate_input, logits, q, q_scale, tokens)

@@ -58,12 +58,13 @@ def add_shared_expert(
     backend: str,
     x: torch.Tensor,
     shared: Pair,
+    weights: torch.Tensor | None,  # fp32 [T, 1]; None is 1
     topk_ids: torch.Tensor,
     activation: Activation,
     out: torch.Tensor,
 ) -> None:
     """Add any shared expert's result to `out`, but for padding rows, whose ids are -1."""
     ids = topk_ids[:, :1].clamp(max=0)
-    weights = torch.ones_like(ids, dtype=torch.float32)
+    weights = torch.ones_like(ids, dtype=torch.float32) if weights is None else weights
     w13, w2 = (each.expert(None) for each in shared)  # type: ignore[arg-type]  # stacks of one
     out += run_experts(backend, x, None, w13, w2, weights, ids, None, activation=activation)

@@ -134,12 +134,14 @@ def select_experts_kernel(
     token_stride: tl.tensor,
     scale: tl.tensor,
     shared_weight: tl.tensor,
+    expert_scale_ptr: tl.tensor,  # or None; a factor on each expert's renormalised weight
     PARTS: tl.constexpr,  # a split-K gate leaves so many rows for each token, to be added here
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     KEEP_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr,
     SHARED: tl.constexpr,  # columns after the picks, for the experts that follow the routed ones
+    GATED: tl.constexpr,  # a row's last PARTS add up to a logit, whose sigmoid weighs those
     SCORING: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     ID_BITS: tl.constexpr,
@@ -164,6 +166,8 @@ def select_experts_kernel(
         logit = _sum_parts(row_ptr + expert, real, PARTS, GROUPS * GROUP_SIZE)
         if padding_ptr is not None:
             is_padding = tl.load(padding_ptr + token)
+        if GATED:
+            shared_logit = _sum_parts(row_ptr + PARTS * GROUPS * GROUP_SIZE, True, PARTS, 1)
 
         peak, total = 0.0, 1.0
         if SCORING == "softmax":
@@ -193,8 +197,11 @@ def select_experts_kernel(
         if RENORMALIZE:
             weight /= tl.sum(weight) + 1e-20
         weight *= scale
+        if expert_scale_ptr is not None:
+            weight *= tl.load(expert_scale_ptr + ids, slot < TOP_K, 0.0).to(tl.float32)
         if SHARED:
-            weight = tl.where(slot < TOP_K, weight, shared_weight)
+            gate = _score(shared_logit, peak, total, "sigmoid") if GATED else 1.0
+            weight = tl.where(slot < TOP_K, weight, shared_weight * gate)
             ids = tl.where(slot < TOP_K, ids, GROUPS * GROUP_SIZE - TOP_K + slot)
         if padding_ptr is not None:
             weight = tl.where(is_padding, 0.0, weight)

@@ -41,7 +41,16 @@ def select_experts(
 class BoundRouter(Bound):
     """Takes the logits, the bias, the padding mask, the two outputs and the number of tokens."""
 
-    def __init__(self, where: torch.device, parts: int, stride: int, routing: Routing) -> None:
+    def __init__(
+        self,
+        where: torch.device,
+        parts: int,
+        stride: int,
+        routing: Routing,
+        *,
+        gated: bool = False,
+        expert_scale: torch.Tensor | None = None,
+    ) -> None:
         super().__init__()
         self._programs = PROGRAMS_PER_CU * device.describe(where).compute_units
         self._kernel = self.kernel(
@@ -49,7 +58,9 @@ class BoundRouter(Bound):
             token_stride=stride,
             scale=routing.scale,
             shared_weight=routing.shared_weight,
+            expert_scale_ptr=expert_scale,
             PARTS=parts,
+            GATED=gated,
             **_constants(routing),
         )
 

@@ -11,7 +11,7 @@ from rocm_moe_plugin.block.triton_backend import Gate
 from rocm_moe_plugin.kernels.launch import Launch
 from rocm_moe_plugin.topk.problem import Routing
 from testing.formats import FOUR_BIT, FP8, GELU, GELU_TANH, GPT_OSS, RELU2
-from testing.moe import Block
+from testing.moe import Block, EngineBlock
 from testing.oracles import DEVICE
 
 GROUPED = {"num_groups": 4, "topk_groups": 2, "scale": 2.5}
@@ -95,6 +95,21 @@ def test_an_expert_map_never_reaches_the_shared_expert(tokens):
     Block("plain", "plain", experts=2, expert_map=expert_map, bias=True).check(tokens)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "width", "backend"),
+    [(1, 128, "triton"), (17, 128, "triton"), (3, 256, "triton"), (3, 128, "torch")],
+    ids=["decode", "batch", "shared expert on its own", "reference"],
+)
+def test_a_biased_gate_on_its_own_input_with_scaled_and_gated_experts(tokens, width, backend):
+    EngineBlock("plain", "plain", experts=5, shared_width=width).check(tokens, backend=backend)
+
+
+@pytest.mark.parametrize("lost", ["gate_bias", "shared_gate", "expert_scale"])
+def test_each_of_those_changes_the_result(lost):
+    with pytest.raises(AssertionError):
+        EngineBlock("plain", "plain", experts=5).check(3, backend="torch", **{lost: None})
+
+
 def test_softmax_with_no_shared_expert_in_fp16():
     routing = {"scoring": "softmax", "renormalize": False}
     block = Block("int4_g32", routing=routing, dtype=FP16, gate_dtype=FP32, top_k=3)
@@ -125,7 +140,7 @@ def test_logits_have_the_precision_of_fp32(dtype, gate_dtype, tile):
     gate = torch.randn(20, 400, device=DEVICE).to(gate_dtype)[:, :328]
     right = x.double() @ gate.double().T
     parts = x.new_empty((len(x), tile.splits, len(gate)), dtype=torch.float32)
-    Gate(gate, tile, None)(x, parts, None, None)
+    Gate(gate, tile, None, 328)(x, x, parts, None, None)
     assert (parts.sum(1) - right).norm() < 3e-6 * right.norm()
 
 

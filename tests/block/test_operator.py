@@ -39,7 +39,12 @@ STACKED = MoeProblem(
 ONE_RANK = problem(SMALL.routing, spec=MXFP4, experts=4, global_experts=16, has_bias=True)
 
 
-@pytest.mark.parametrize("case", [SMALL, STACKED, ONE_RANK])
+EXTRAS = ("has_gate_bias", "has_gate_input", "has_shared_gate", "has_expert_scale")
+GATED = replace(STACKED, **dict.fromkeys(EXTRAS, True))
+PADDED = problem(SMALL.routing, spec=MXFP4, hidden_padding=64)
+
+
+@pytest.mark.parametrize("case", [SMALL, STACKED, ONE_RANK, GATED, PADDED])
 def test_our_kernels_pass_the_self_check(case):
     assert MOE.checks.self_check(case, "plain", torch.device(DEVICE)).fault("triton", 2) is None
 
@@ -54,6 +59,11 @@ def test_the_self_check_finds_a_lost_shared_expert_scale_or_bias():
     ]:
         fault = check.judge(lambda x, wrong=wrong: run_moe("torch", x, *wrong), 13)
         assert "the worst row is off by" in fault
+
+
+def test_a_race_is_not_remembered_for_a_block_that_does_more():
+    cases = STACKED, *(replace(STACKED, **{name: True}) for name in EXTRAS)
+    assert len({str(MOE.tuning_key(case)) for case in cases}) == len(cases)
 
 
 def test_aiter_stays_without_a_measurement():

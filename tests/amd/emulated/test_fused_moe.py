@@ -7,7 +7,7 @@ import torch
 
 from testing.emulated import emulated
 from testing.formats import GELU, GPT_OSS, RELU2
-from testing.moe import Block
+from testing.moe import Block, EngineBlock
 
 DECODE = "gate_logits", "select_experts", "gate_up_gemv", "down_gemv"
 
@@ -60,3 +60,9 @@ def test_gate_and_up_with_a_global_scale_each(gpu):
 def test_a_batch_with_a_shuffled_shared_expert_and_an_fp32_gate(gpu):
     options = {"expert_map": torch.tensor([1, -1, 0]), "gate_dtype": torch.float32, "device": "cpu"}
     Block("plain", "bpreshuffle", experts=2, hidden=384, **options).check(17)
+
+
+@emulated(*DECODE)
+@pytest.mark.parametrize("tokens", [1, pytest.param(5, marks=pytest.mark.slow)])
+def test_a_biased_gate_on_its_own_input_with_scaled_and_gated_experts(gpu, tokens):
+    EngineBlock("plain", "plain", experts=3, top_k=1, hidden=640, device="cpu").check(tokens)
