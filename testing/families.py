@@ -6,6 +6,7 @@ The sizes all differ, so that one read in place of another shows, and they divid
 import re
 from unittest import mock
 
+from rocm_moe_plugin.cli.bench.dummy_weights import randomize
 from rocm_moe_plugin.models.config import Config
 from rocm_moe_plugin.models.shard import shard_of
 
@@ -211,6 +212,12 @@ _DECAY_GATES = [
     for layer in range(LAYERS)
     for gate in ("a", "b", "ba")
 ]
+_GATES = [
+    f"{root}.layers.{layer}.{gate}"
+    for root in ("model", "model.language_model")
+    for layer in range(LAYERS)
+    for gate in ("mlp.gate", "router.proj")
+]
 BLOCK_FP8 = FP8 | {"modules_to_not_convert": _DECAY_GATES}
 
 
@@ -244,3 +251,27 @@ def as_one_of_three_copies(vllm_config, rank, monkeypatch):
         monkeypatch.setattr(group, "world_size", size)
         monkeypatch.setattr(group, "rank_in_group", index)
         monkeypatch.setattr(group, "device_communicator", mock.Mock())
+
+
+def small_blocks(architecture, quantization=BLOCK_FP8, **changes):
+    """Return a config with few and narrow experts, and a shared one of their size."""
+    text = (config := _CONFIGS[architecture]).get("text_config", config)
+    sizes = dict.fromkeys(("n_routed_experts", "num_local_experts", "num_experts"), 8)
+    sizes |= {"hidden_size": 256, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
+    widths = "", "moe_", "shared_", "shared_expert_"
+    sizes |= {f"{kind}intermediate_size": 128 for kind in widths}
+    own = {name: size for name, size in sizes.items() if text.get(name, ...) is not ...}
+    plain = (
+        {"modules_to_not_convert": [*_DECAY_GATES, *_GATES]} if quantization is BLOCK_FP8 else {}
+    )
+    return family_config(architecture, quantization and quantization | plain, **own | changes)
+
+
+def randomize_blocks(model):
+    """Fill a model so that each part of a block, if it were lost, would change the result."""
+    randomize(model)
+    for name, parameter in model.named_parameters():
+        if re.search(r"(gate|router|router\.proj)\.(weight|bias)$", name):
+            parameter.data.normal_(0, 1 if name.endswith("bias") else 0.1)
+        elif name.endswith("per_expert_scale"):
+            parameter.data.uniform_(0.5, 2)

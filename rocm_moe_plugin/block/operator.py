@@ -94,8 +94,8 @@ class MoeOperator(Operator[MoeProblem]):
         router = ROUTER.tuning_key(RouterProblem(routing=problem.routing))
         router["routed_experts"] = router.pop("experts")
         own = {"shared": "/".join(problem.shared_layouts or ()), "gate_dtype": problem.gate_dtype}
-        own |= {name: True for name, has in vars(problem).items() if has is True}
-        return router | EXPERTS.tuning_key(problem.experts) | own
+        more = {name: True for name, has in vars(problem).items() if has is True}
+        return router | EXPERTS.tuning_key(problem.experts) | own | more
 
     def as_json(self, problem: MoeProblem) -> dict[str, Any]:
         return asdict(problem) | {"experts": EXPERTS.as_json(problem.experts)}

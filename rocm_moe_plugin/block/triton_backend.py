@@ -66,6 +66,7 @@ class _Block(Bound):
         shared = w.shared if w.shared and is_one_more_expert((w.w13, w.w2), w.shared) else None
         self._leaves_shared = bool(w.shared and not shared)
         known, (experts, hidden, width) = routing.experts + routing.shared_experts, w.w2.shape
+        assert x.shape[1] == hidden >= w.gate.shape[1], (x.shape, w.w2.shape, w.gate.shape)
         if shared:
             routing = replace(routing, shared_experts=1, shared_weight=1.0)
         tokens, self._top_k, all_ids = bucket(len(x)), routing.columns, known + bool(shared)
@@ -150,7 +151,11 @@ class Gate(Bound):
         shared_gate: torch.Tensor | None = None,
     ) -> None:
         super().__init__()
-        gpu, (experts, k), is_gated = device.describe(gate.device), gate.shape, shared_gate is not None
+        gpu, (experts, k), is_gated = (
+            device.describe(gate.device),
+            gate.shape,
+            shared_gate is not None,
+        )
         constants = conversion(gpu, fp8 or getattr(torch, gpu.fp8))
         self.fp8 = fp8 and (fp8 if constants["NATIVE"] else torch.uint8)  # as the kernels take it
         self.stride = tile.splits * experts + SHARED_COLUMNS * is_gated

@@ -7,15 +7,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..block.problem import MoeProblem
+from ..experts.problem import ExpertsProblem
 from ..formats.spec import BLOCK_FP8, FLYDSL
+from ..models.families import MoeModule
 from ..norm_quant.problem import NormQuantProblem
 from ..planning.selection import ENGINE, EngineKernel, Ownership, Plan
 from ..settings import Settings
+from ..topk.problem import RouterProblem, Routing
 
 SHAPE = "gate, router and experts"  # in the report, for a block that is not planned
 EXCHANGED = "tokens are exchanged between ranks after the gate"
 UNMEASURED = "nothing shows it to be faster than the kernels that it would replace"
-SHARED_APART = "the shared expert is not a block-FP8 expert of the routed ones' size"
 
 _QKV = "fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa", "qkv_proj", "q_proj", "kv_a_proj_with_mqa"
 _READERS = {  # by a norm's name, the paths from its parent to the linears that may read it
@@ -46,10 +48,12 @@ class Part(NamedTuple):
 class Parts(NamedTuple):
     """A block's layers. One that the plugin has not planned is None."""
 
+    module: MoeModule
+    gate_dtype: str | None  # None: it is quantised
     router: Part | None
     experts: Part | None
-    shared: Sequence[Part | None] = ()  # the two linears of a shared expert that is to be fused
-    gate_dtype: str = "bfloat16"
+    shared: Sequence[Part | None] = ()  # the two linears of a shared expert that may be fused
+    gated_picks: int = 0  # stacked shared experts that the engine's router gates
 
 
 class Block(NamedTuple):
@@ -65,29 +69,32 @@ def block_problem(parts: Parts, settings: Settings) -> Block | str:
         return "its experts are left to the engine"
     if experts.plan.layout == FLYDSL:
         return "it does not take experts in FlyDSL's layout"
-    if router is None:
+    if parts.gate_dtype is None:
+        return "its gate is quantised"
+    p, module = experts.problem, parts.module
+    if not (router := router or _softmax_router(parts, p)) or settings.mode("router") == "off":
         return "its router is left to the engine"
-    if experts.problem.hidden_padding:
-        return "the engine pads the experts' input"
-    p, shared = experts.problem, [part for part in parts.shared if part and part.is_readable]
-    shapes = [(part.problem.n, part.problem.k) for part in shared]
-    if parts.shared and p.format != BLOCK_FP8:
-        return SHARED_APART
-    if len(shared) < len(parts.shared):
-        return "its shared expert is left to the engine"
-    if shared and shapes != list(p.shapes):
-        return SHARED_APART
-    for operator in ("router", "experts", "linear")[: 3 if shared else 2]:
+    for operator in "router", "experts":
         if settings.preferred(operator) not in (None, "triton") and not named:
             return f"ROCM_MOE_{operator.upper()}={settings.mode(operator)}"
+    if (stacked := p.top_k - router.problem.routing.top_k) and p.global_experts:
+        return "under expert parallelism, the engine deals out the stacked shared experts' work"
 
+    shared = [part for part in parts.shared if part and part.is_readable]
+    is_alike = p.format == BLOCK_FP8 and [(s.problem.n, s.problem.k) for s in shared] == [*p.shapes]
+    if not (is_alike and (named or settings.preferred("linear") in (None, "triton"))):
+        shared = []  # the engine runs it beside the block
     routing = router.problem.routing
     problem = MoeProblem(
-        routing=replace(routing, shared_experts=p.top_k - routing.top_k),
+        routing=replace(routing, shared_experts=stacked),
         experts=p,
         shared_layouts=(shared[0].plan.layout, shared[1].plan.layout) if shared else None,
         gate_dtype=parts.gate_dtype,
         bias_dtype=router.problem.bias_dtype,
+        has_gate_bias=module.has_gate_bias,
+        has_gate_input=module.has_gate_input,
+        has_shared_gate=bool(module.shared_gate and (shared or stacked)),
+        has_expert_scale=bool(module.expert_scale),
         max_tokens=p.max_tokens,
     )
     plans = [part.plan for part in (router, experts, *shared)]
@@ -97,6 +104,18 @@ def block_problem(parts: Parts, settings: Settings) -> Block | str:
         "the unfused block", keep=keep, weights=Ownership("engine", experts.plan.layout)
     )
     return Block(problem, kernel)
+
+
+def _softmax_router(parts: Parts, p: ExpertsProblem) -> Part | None:
+    """Return the engine's router if it scales or gates experts, which only the block can do."""
+    if not (parts.module.expert_scale or parts.gated_picks):
+        return None
+    experts, top_k = (
+        (p.global_experts or p.experts) - parts.gated_picks,
+        p.top_k - parts.gated_picks,
+    )
+    routing = Routing(experts, top_k, scoring="softmax", has_bias=False)
+    return Part(RouterProblem(routing=routing, bias_dtype=None), Plan(ENGINE))
 
 
 def rescaled(block: Block, factor: float, *, shared_too: bool) -> Block:

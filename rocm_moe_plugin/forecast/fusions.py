@@ -9,6 +9,7 @@ from itertools import chain, product
 from typing import NamedTuple
 
 from ..aiter_tables.installed import AiterTables
+from ..models.families import fused_block, path_from
 from ..models.shard import Shard
 from ..norm_quant.problem import NormQuantProblem
 from ..planning.report import Entry, left_to_engine
@@ -48,7 +49,8 @@ def fusions_of(
 
 
 def _blocks(planned: Planned, shard: Shard, deployment: Deployment, host: Host) -> Posed:
-    if not (gate := shard.config.family.fused_gate):
+    family = shard.config.family
+    if not (module := fused_block(family, shard.config.text.get("model_type"))):
         return
     layers = {*chain(*shard.linears.values(), *shard.unserved.values())}
     off, server = deployment.switched_off("block", host), deployment.server(host)
@@ -58,12 +60,16 @@ def _blocks(planned: Planned, shard: Shard, deployment: Deployment, host: Host) 
     def parts_of(operator: str, layer: str) -> Sequence[Part | None]:
         return planned[operator, layer] or (None,)
 
-    for experts in chain(*shard.routers.values()):
+    unserved = (names for (operator, _), names in shard.unserved.items() if operator == "router")
+    gated = shard.fused_experts if module.shared_gate else 0
+    for experts in chain(*shard.routers.values(), *unserved):
         name = experts.removesuffix(".experts")
-        linears = (f"{name}.shared_experts.{gemm}_proj" for gemm in ("gate_up", "down"))
+        linears = (f"{name}.{family.shared_expert}.{gemm}_proj" for gemm in ("gate_up", "down"))
         shared = [parts_of("linear", layer)[0] for layer in linears if layer in layers]
+        gate = path_from(name, module.gate)
+        gate_dtype = None if gate in shard.quantized_gates else module.gate_dtype or shard.dtype
         for routed in product(parts_of("router", experts), parts_of("experts", experts)):
-            parts = Parts(*routed, shared, gate if gate == "float32" else shard.dtype)
+            parts = Parts(module, gate_dtype, *routed, shared, gated)
             block = off or deployment.policy.block(parts, shard.dtype, server)
             if isinstance(block, str):
                 yield left_to_engine("block", fusion_rules.SHAPE, block), name

@@ -20,6 +20,22 @@ Fusion = Literal["never", "always", "without EP", "with 256 experts", "with aite
 Attention = Literal["GQA", "MLA", "V4", "hybrid"]
 
 
+@dataclass(frozen=True)
+class MoeModule:
+    """A family's MoE block, if it can be fused. Paths that start with "." are from its parent."""
+
+    classes: tuple[str, ...]  # in either engine, of the module that holds `experts`
+    gate: str = "gate"
+    gate_dtype: str | None = None  # None: the model's
+    has_gate_bias: bool = False
+    has_gate_input: bool = False  # the gate reads another tensor than the experts do
+    shared_gate: str | None = None  # the linear whose sigmoid weighs the shared expert
+    expert_scale: str | None = None  # a factor for each expert, after a renormalised softmax
+    # In vLLM, `forward` casts the gate's input or multiplies its weight itself, and so is replaced.
+    replaces_forward: bool = False
+    method: str | None = None  # in SGLang, the one that runs gate, router and experts, if any does
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """A family as vLLM builds it. `in_sglang` has the fields that differ in SGLang."""
@@ -42,8 +58,7 @@ class Family:
     # SGLang's block that applies the routed scale, which its Triton experts then apply again.
     sglang_scaling_block: str | None = None
 
-    # The gate's type, if the engines' MoE block for this family is one that can be fused.
-    fused_gate: Literal["model's", "float32"] | None = None
+    block: MoeModule | None = None
 
     attention: Attention | None = "GQA"  # None: `layers.py` lacks the shapes of its linears
     biased: tuple[str, ...] = ()  # the linears to which SGLang applies `attention_bias`
@@ -115,7 +130,7 @@ _TRANSFORMERS_NORM = "TPAwareRMSNorm"  # vLLM runs transformers' own code for th
 
 _DEEPSEEK = Family(
     attention="MLA",
-    fused_gate="model's",
+    block=MoeModule(("DeepseekV2MoE",), replaces_forward=True),
     grouped_router=True,
     vllm_fusion="always",
     vllm_sequence_parallel=True,
@@ -131,6 +146,11 @@ _DEEPSEEK_SIZES = {
 }
 _INDEXER = {"index_n_heads": 64, "index_head_dim": 128}
 _GLM4 = Family(
+    block=MoeModule(
+        ("Glm4MoE", "Glm4MoeLite", "Glm4MoeSparseMoeBlock", "Glm4MoeLiteSparseMoeBlock"),
+        gate_dtype="float32",
+        replaces_forward=True,
+    ),
     biased=_QKV,
     grouped_router=True,
     vllm_fusion="always",
@@ -139,6 +159,7 @@ _GLM4 = Family(
     implied={"num_key_value_heads": 8, "n_shared_experts": 1, "first_k_dense_replace": 1},
 )
 _QWEN3_MOE = Family(
+    block=MoeModule(("Qwen3MoeSparseMoeBlock",), shared_gate="shared_expert_gate"),
     biased=_QKV_AND_OUT,
     gates=("gate",),
     shared_expert="shared_expert",
@@ -146,6 +167,11 @@ _QWEN3_MOE = Family(
     in_sglang={"gates": (), "fixed": _PLAIN_SOFTMAX | _EVERY_LAYER_SPARSE},
 )
 _QWEN3_NEXT = Family(
+    block=MoeModule(
+        ("Qwen3NextSparseMoeBlock", "Qwen2MoeSparseMoeBlock"),
+        shared_gate="shared_expert_gate",
+        method="_forward_router_experts",
+    ),
     attention="hybrid",
     gates=("in_proj_ba",),
     vllm_fusion="always",
@@ -158,6 +184,12 @@ _QWEN3_NEXT = Family(
     implied={"head_dim": 256, "num_key_value_heads": 2, "shared_expert_intermediate_size": 512},
 )
 _QWEN3_5 = replace(_QWEN3_NEXT, vllm_compiles=False, unusual_norm="Qwen3_5RMSNorm")
+_GEMMA4_BLOCK = MoeModule(
+    ("Gemma4DecoderLayer",),
+    gate="router.proj",
+    has_gate_input=True,
+    expert_scale="router.per_expert_scale",
+)
 
 FAMILIES = (
     replace(
@@ -189,6 +221,7 @@ FAMILIES = (
         architectures=("DeepseekV4ForCausalLM",),
         relatives=("DeepseekV4*", "DeepSeekV4*"),
         model_types=("deepseek_v4",),
+        block=MoeModule(("DeepseekV4MoE", "DeepseekV2MoE")),
         vllm_manages_layout=True,
         vllm_fusion="without EP",
         sglang_scaling_block="DeepseekV2MoE",
@@ -218,6 +251,7 @@ FAMILIES = (
         architectures=("Gemma4ForCausalLM",),
         wrappers=("Gemma4ForConditionalGeneration",),
         model_types=("gemma4_text",),
+        block=_GEMMA4_BLOCK,
         attention=None,
         mlp_beside_experts=True,
         own_router=True,
@@ -226,6 +260,12 @@ FAMILIES = (
         fixed=_PLAIN_SOFTMAX | _RENORMALIZED | {"hidden_act": "gelu_pytorch_tanh"},
         implied={"hidden_size_per_layer_input": 256},
         in_sglang={
+            "block": replace(
+                _GEMMA4_BLOCK,
+                classes=("Gemma4MoE",),
+                gate=".router.proj",
+                expert_scale="per_expert_scale",
+            ),
             "moe": "moe",
             "gates": ("router.proj",),
             "fixed": _PLAIN_SOFTMAX | _RENORMALIZED | {"hidden_act": "gelu"},
@@ -235,7 +275,6 @@ FAMILIES = (
         _GLM4,
         architectures=("Glm4MoeForCausalLM",),
         model_types=("glm4_moe",),
-        fused_gate="float32",
         shuffleable=_GQA | _MLP,
         sglang_fusion="always",
     ),
@@ -267,6 +306,12 @@ FAMILIES = (
     Family(
         architectures=("GptOssForCausalLM",),
         model_types=("gpt_oss",),
+        block=MoeModule(
+            ("MLPBlock", "GptOssSparseMoeBlock"),
+            gate="router",
+            has_gate_bias=True,
+            replaces_forward=True,
+        ),
         expert_width=_MLP_WIDTH,
         self_attention="attn",
         spellings={".attn.": ".self_attn."},
@@ -280,7 +325,7 @@ FAMILIES = (
         architectures=("GraniteMoeForCausalLM",),
         model_types=("granitemoe",),
         expert_width=_MLP_WIDTH,
-        fused_gate="model's",
+        block=MoeModule(("GraniteMoeMoE",)),
         moe="block_sparse_moe",
         fixed=_PLAIN_SOFTMAX | _RENORMALIZED | _HEAD_DIM_UNREAD,
     ),
@@ -308,7 +353,7 @@ FAMILIES = (
         architectures=("MiniMaxM2ForCausalLM",),
         model_types=("minimax_m2",),
         expert_width=_MLP_WIDTH,
-        fused_gate="float32",
+        block=MoeModule(("MiniMaxM2MoE",), gate_dtype="float32", replaces_forward=True),
         shuffleable=_GQA,
         expert_parts=_W123,
         fixed=_RENORMALIZED,
@@ -320,6 +365,7 @@ FAMILIES = (
         wrappers=("MiniMaxM3SparseForConditionalGeneration",),
         relatives=("MiniMaxM3*",),
         model_types=("minimax_m3", "minimax_m3_vl_text"),
+        block=MoeModule(("MiniMaxM3MoE",), gate_dtype="float32", method="_forward_router_experts"),
         expert_width=_MLP_WIDTH,
         vllm_manages_layout=True,
         vllm_fusion="without EP",
@@ -341,6 +387,7 @@ FAMILIES = (
     Family(
         architectures=("MixtralForCausalLM",),
         model_types=("mixtral",),
+        block=MoeModule(("MixtralMoE",)),
         expert_width=_MLP_WIDTH,
         moe="block_sparse_moe",
         expert_parts=_W123,
@@ -451,3 +498,13 @@ def served_family(architecture: str, text_config: Any) -> Family:
     if (family := family_of(architecture)) is not UNKNOWN:
         return family
     return next((each for each in FAMILIES if text_config.model_type in each.model_types), UNKNOWN)
+
+
+def fused_block(family: Family, model_type: str | None) -> MoeModule | None:
+    """Return a model's block. A relative's may have the same class name, and other code."""
+    return None if family.relatives and model_type not in family.model_types else family.block
+
+
+def path_from(block: str, path: str) -> str:
+    """Return the full name of what a `MoeModule` has a path to, given its block's name."""
+    return block.rpartition(".")[0] + path if path.startswith(".") else f"{block}.{path}"

@@ -41,6 +41,7 @@ _READERS = {
 }
 _MULTIMODAL_ROOTS = ("language_model.model.", "model.language_model.")
 _VLLM_ALIASES = {"gpt_oss_mxfp4": "mxfp4", "deepseek_v4_fp8": "fp8"}
+_SGLANG_MODELOPT = {"FP8": "modelopt_fp8", "MXFP8": "mxfp8"}  # its method for a `quant_algo`
 
 
 class Quantization:
@@ -60,6 +61,8 @@ class Quantization:
         self.method: str = _VLLM_ALIASES.get(method, method) if config.engine == "vllm" else method
         if method == "modelopt" and declared.has("quantized_layers"):
             self.method = "modelopt_mixed"
+        elif method == "modelopt" and config.engine == "sglang":
+            self.method = _SGLANG_MODELOPT.get(declared.word("quant_algo").upper(), method)
 
     def linear(self, layer: int, name: str) -> Scheme:
         """Return the scheme of a linear such as "self_attn.qkv_proj"."""

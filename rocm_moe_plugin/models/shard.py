@@ -14,6 +14,7 @@ from . import layers, moe
 from .config import Config
 from .identify import identify
 from .quantization import Quantization
+from .schemes import NOT_QUANTIZED
 
 MAX_LAYERS = 1024
 # Shared experts are cut by TP like any MLP, whole on every rank, or fused into the routed experts.
@@ -64,6 +65,7 @@ class Shard:
     unserved: dict[tuple[str, str], list[str]] = field(default_factory=_by_key)
     biased: set[str] = field(default_factory=set)  # the linears with a bias
     row_parallel: set[str] = field(default_factory=set)  # the linears whose K is cut by TP
+    quantized_gates: set[str] = field(default_factory=set)
     four_bit_inputs: bool = False  # the checkpoint asks for them in its experts
     notes: list[str] = field(default_factory=list)
 
@@ -178,6 +180,8 @@ def _add_linear(
     shard: Shard, quantization: Quantization, layer: int, linear: layers.Linear
 ) -> None:
     name, scheme = f"model.layers.{layer}.{linear.name}", quantization.linear(layer, linear.name)
+    if linear.is_gate and scheme != NOT_QUANTIZED:
+        shard.quantized_gates.add(name)
     if scheme.format != BLOCK_FP8:
         if not linear.is_gate:
             shard.unserved["linear", scheme.title].append(name)

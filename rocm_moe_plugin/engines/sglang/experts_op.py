@@ -40,7 +40,7 @@ class ServedExperts:
         self.layer, self.key, self.problem = layer, key, problem
         self.stock = layer.quant_method.apply
         self._scales = not fused_moe._use_aiter and (runner == "triton" or fused_moe._is_cuda)
-        self.expert_map = _expert_map(layer, problem, where, global_ids=runner == "aiter")
+        self.expert_map = expert_map(layer, problem, where, global_ids=runner == "aiter")
         self.number = next(_numbers)  # how a compiled graph names this layer
         _served[self.number] = self
 
@@ -109,14 +109,18 @@ class ServedExperts:
         options: dict[str, Any] = {"activation": problem.activation}
         if problem.has_bias:
             options["w13_bias"], options["w2_bias"] = expert_formats.biases(layer)
-        if x.shape[1] > problem.hidden:  # gpt-oss's norm has padded it for aiter
-            x = x[:, : problem.hidden]
-        elif x.shape[1] < problem.hidden:  # as SGLang does for aiter; the layer drops the rest
-            x = torch.nn.functional.pad(x, (0, problem.hidden_padding))
-        launch = step.launch if ids.shape[1] == problem.top_k else None
+        x, launch = self.fitted(x), step.launch if ids.shape[1] == problem.top_k else None
         return run_experts(
             step.backend, x, None, w13, w2, weights, ids, self.expert_map, None, launch, **options
         )
+
+    def fitted(self, x: torch.Tensor) -> torch.Tensor:
+        """Return x with as many columns as the weights have."""
+        if x.shape[1] > self.problem.hidden:  # gpt-oss's norm has padded it for aiter
+            return x[:, : self.problem.hidden]
+        if x.shape[1] < self.problem.hidden:  # as SGLang does for aiter; the layer drops the rest
+            return torch.nn.functional.pad(x, (0, self.problem.hidden_padding))
+        return x
 
     def _on_quantized_input(self, dispatch_output: Any) -> Any:
         if not PLANS[self.key].engine_layout and ROWS[self.problem.format].repacks:
@@ -148,10 +152,15 @@ def dispatched(layer: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Te
 
 def out_of_place(apply: Callable[..., Any], layer: Any, call: Any) -> torch.Tensor:
     """Return the result of SGLang's `apply`, and keep it from writing over its input."""
+    return keeping_input(layer, lambda: apply(layer=layer, dispatch_output=call)).hidden_states
+
+
+def keeping_input(layer: Any, call: Callable[[], Any]) -> Any:
+    """Return the result of a call in which the layer's experts do not write over their input."""
     config = layer.moe_runner_config
     inplace, config.inplace = config.inplace, False
     try:
-        return apply(layer=layer, dispatch_output=call).hidden_states
+        return call()
     finally:
         config.inplace = inplace
 
@@ -170,7 +179,7 @@ def runner_of(layer: Any) -> str:
     return policy.NO_RUNNER if named in ("auto", "aiter", "triton") else named
 
 
-def _expert_map(
+def expert_map(
     layer: Any, problem: ExpertsProblem, where: torch.device, *, global_ids: bool
 ) -> torch.Tensor | None:
     """Return this rank's index of each id that its dispatcher passes on, or -1.

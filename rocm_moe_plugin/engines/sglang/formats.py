@@ -160,8 +160,9 @@ TABLE = (
     ),
     Row(
         formats=[TENSOR_FP8],
-        quant_methods=_FP8_METHODS,
-        readers=dict.fromkeys(_FP8_CLASSES, _unblocked_fp8),
+        quant_methods=(*_FP8_METHODS, "modelopt_fp8"),
+        readers=dict.fromkeys(_FP8_CLASSES, _unblocked_fp8)
+        | {"ModelOptFp8MoEMethod": lambda method, layer: TENSOR_FP8},
         aiter_methods=("fp8",),
         tuning_dtype="fp8_w8a8",
         pads_rows=True,
@@ -283,7 +284,9 @@ def as_loaded(
     spec, step = problem.format, 1
     if spec == MXFP8 and quant_method == "mxfp8" and arch == "gfx942":  # it requantises them
         spec = BLOCK_FP8
-    if spec.quantizes_inputs and aiter and quant_method != "quark":
+    if quant_method == "modelopt_fp8":
+        step = 16
+    elif spec.quantizes_inputs and aiter and quant_method != "quark":
         step = BLOCK
     elif spec.is_packed and quant_method in GPTQ_METHODS:
         spec = with_whole_groups(spec, problem.hidden, problem.width)
@@ -292,6 +295,12 @@ def as_loaded(
     elif spec == MXFP4 and quant_method in _GPT_OSS_METHODS:
         step = 64
     return replace(problem, format=spec, width=math.ceil(problem.width / step) * step)
+
+
+def loads(spec: WeightFormat, quant_method: str, arch: str) -> bool:
+    """Return whether SGLang loads such a checkpoint's experts on this AMD GPU."""
+    archs = ("gfx950",) if quant_method == "modelopt_fp8" else ROWS[spec].archs
+    return arch in (archs or [arch])
 
 
 def runs_on_aiter(problem: ExpertsProblem, quant_method: str, arch: str) -> bool:

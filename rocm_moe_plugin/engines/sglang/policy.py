@@ -328,10 +328,6 @@ def experts_kernel(
     return EngineKernel(TRITON_EXPERTS, is_tuned=tuned, weights=Ownership("engine", PLAIN))
 
 
-def block_refusal(ep: int) -> str | None:
-    return "under expert parallelism, SGLang maps the router's picks" if ep > 1 else None
-
-
 def norm_kernel(
     norm: Norm, architecture: str, host: Host, *, feeds_ours: bool
 ) -> EngineKernel | str:
@@ -459,7 +455,8 @@ class SglangPolicy(Policy):
         row = ROWS.get(problem.format)
         if not row or (row.quant_methods and server.quant_method not in row.quant_methods):
             return f"the plugin does not read SGLang's {server.quant_method} {problem.format}"
-        if (gpu := server.host.device).is_amd and gpu.arch not in (row.archs or [gpu.arch]):
+        gpu = server.host.device
+        if gpu.is_amd and not formats.loads(problem.format, server.quant_method, gpu.arch):
             return f"SGLang does not load {problem.format} experts on {gpu.arch}"
         given, runner = server.options.get, _runner(problem, server)
         shares = _shares_mx(problem, server)
@@ -485,8 +482,8 @@ class SglangPolicy(Policy):
         )
 
     def block(self, parts: Parts, dtype: str, server: ServerFacts) -> Block | str:
-        routed = parts._replace(shared=())  # a shared expert that is not stacked stays the model's
-        return block_refusal(server.ep) or block_problem(routed, server.settings)
+        routed = parts._replace(shared=(), gated_picks=0)  # the model runs or gates a shared expert
+        return block_problem(routed, server.settings)
 
     def norm(self, norm: Norm, linears: Sequence[Plan], server: ServerFacts) -> EngineKernel | str:
         model, host = server.architecture, server.host

@@ -135,12 +135,11 @@ def masks_padding(router: Any, module: Any, *, aiter: bool) -> bool:
     return masks and not aiter
 
 
-def gate_logits(gate: Any, x: Any) -> Any:
-    """Return an MoE gate's result. GLM-4's was a plain `Linear`. Retired by 0.31."""
+def gate_logits(gate: Any, forward: Any, x: Any) -> Any:
+    """Return the result of a gate's `forward`. GLM-4's was a plain `Linear`. Retired by 0.31."""
     if type(gate).__module__.startswith("torch."):
-        return gate(x.to(gate.weight.dtype))
-    logits, _ = gate(x)
-    return logits
+        return forward(x.to(gate.weight.dtype))
+    return forward(x)[0] if gate.return_bias else forward(x)
 
 
 def experts_class(method: Any) -> type:

@@ -53,6 +53,7 @@ OFFLOADED = "its weights are offloaded, so it cannot be raced"
 NOT_COMPILED = "vLLM does not compile this model"
 INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
 _PLAIN_KINDS = "silu", "gelu", "gelu_tanh", "relu2"  # activations with no constants
+PADDED_BLOCK = "vLLM pads the experts' input, in one launch with the norm before the gate"
 _EXPANDS_MXFP8 = "VLLM_MXFP8_EMULATION_DEQUANT_AT_LOAD"
 _FUSED_EPSILONS = (1e-5, 1e-6)  # vLLM has patterns for these alone
 _KERNEL_OPTIONS = {"experts": "moe_backend", "linear": "linear_backend"}
@@ -159,10 +160,13 @@ def expansion_refusal(environ: Mapping[str, str], named: str | None) -> str | No
     return f"vLLM expands them to bf16, where ours cannot race it; {_EXPANDS_MXFP8}=0 lets it"
 
 
-def block_refusal(dtype: str, has_shared_expert: bool) -> str | None:
-    if has_shared_expert and dtype == "float16":
-        return "in fp16, vLLM may scale the shared expert's output on its own"
-    return None
+def fused_block(parts: Parts, dtype: str, settings: Settings) -> Block | str:
+    """Return the block for these layers, or why they run apart."""
+    if dtype == "float16":  # vLLM may then scale the shared expert's result on its own
+        parts = parts._replace(shared=())
+    block = block_problem(parts, settings)
+    is_padded = not isinstance(block, str) and block.problem.experts.hidden_padding
+    return PADDED_BLOCK if is_padded else block
 
 
 def norm_kernel(
@@ -329,7 +333,7 @@ class VllmPolicy(Policy):
         return kernel(row.triton, is_tuned=tuned)
 
     def block(self, parts: Parts, dtype: str, server: ServerFacts) -> Block | str:
-        return block_refusal(dtype, bool(parts.shared)) or block_problem(parts, server.settings)
+        return fused_block(parts, dtype, server.settings)
 
     def norm(self, norm: Norm, linears: Sequence[Plan], server: ServerFacts) -> EngineKernel | str:
         if not _compiles(server):

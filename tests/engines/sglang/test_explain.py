@@ -105,6 +105,11 @@ def test_each_kind_of_checkpoint(name, machine, compare, loaders_gpu_ops):
     compare("qwen3, 192 wide", machine, getattr(formats, name))
 
 
+@pytest.mark.parametrize("name", ["MODELOPT_FP8", "MODELOPT_MXFP8"])
+def test_modelopt_on_gfx950(name, compare, loaders_gpu_ops):
+    compare("qwen3, 192 wide", "MI355X", getattr(formats, name))
+
+
 @pytest.mark.parametrize("name", ["UNQUANTIZED", "PLAIN_MXFP8"])
 def test_widths_that_aiter_takes(name, compare, loaders_gpu_ops, moe_runner):
     if name == "PLAIN_MXFP8":

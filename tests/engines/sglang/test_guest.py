@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from rocm_moe_plugin.engines import skipped_code
+from rocm_moe_plugin.engines.block_site import block_sites
+from rocm_moe_plugin.models.families import family_of
 from testing import expert_formats
 from testing.checkpoints import TINY
 from testing.launches import triton_runs
@@ -150,8 +152,10 @@ def test_the_newest_releases_blocks_are_the_code_that_we_have_read(family, start
 
     from rocm_moe_plugin.engines.sglang import block, release
 
-    module = start().load(checkpoint(family)).get_submodule(BLOCKS[family])
-    (_, pattern), *_ = skipped = list(block.skipped(module))
+    engine = start()
+    model, config = engine.load(checkpoint(family)), engine.runner.model_config.hf_config
+    site, *_ = block_sites(model, family_of(config.architectures[0]), config.model_type)
+    (_, pattern), *_ = skipped = list(block.skipped(site))
     found = dict(skipped_code.digests([*skipped, (Glm4MoeSparseMoeBlock, pattern)]))
     assert found == {name: release.READ_CODE.get(name) for name in found}
 

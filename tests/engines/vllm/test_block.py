@@ -131,6 +131,29 @@ def test_it_takes_experts_in_other_formats(name, start):
     assert unfused.any() and worst_row(forward(x), unfused) < ROUNDING
 
 
+@pytest.mark.parametrize(
+    ("family", "how"),
+    [
+        ("deepseek", {"tp": 2, "enable_expert_parallel": True, "changes": {"n_shared_experts": 4}}),
+        pytest.param("glm", {"changes": {"n_shared_experts": 2}}, marks=pytest.mark.slow),
+        pytest.param("deepseek", {"dtype": "float16"}, marks=pytest.mark.slow),
+    ],
+    ids=["EP", "wider", "fp16"],
+)
+def test_the_runner_keeps_a_shared_expert_that_cannot_be_a_pick(family, how, start, monkeypatch):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 4 * tokens})
+    forward, [block], entry = start(family, **how)
+    x = random_input(3, 256, dtype=block.vllm_config.model_config.dtype)
+    unfused = forward(x)
+    block.attach()
+    assert "shared expert" not in entry.shape
+    for tokens in 2, 3:
+        with triton_launches() as launched:
+            y = forward(x[:tokens])
+        assert worst_row(y, unfused[:tokens]) < ROUNDING
+        assert ("gate_logits" in launched) == (tokens == 2), said(entry)
+
+
 EIGHT_GROUPS = {"n_routed_experts": 32, "n_group": 8, "topk_group": 4}
 
 
@@ -189,9 +212,9 @@ def test_a_first_run_that_is_ours_reserves_the_workspace_for_those_that_are_not(
 def test_a_block_that_never_wins_leaves_the_model_as_it_is(start, monkeypatch):
     set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 10})
     _, [block], entry = start("minimax")
-    before = dict(vars(block.module)), dict(vars(block.runner))
+    before = dict(vars(block.site.module)), dict(vars(block.runner))
     block.attach()
-    assert entry.backend == "engine" and (vars(block.module), vars(block.runner)) == before
+    assert entry.backend == "engine" and (vars(block.site.module), vars(block.runner)) == before
 
 
 @pytest.mark.parametrize(
@@ -200,9 +223,7 @@ def test_a_block_that_never_wins_leaves_the_model_as_it_is(start, monkeypatch):
         ({"env": {"ROCM_MOE_BLOCK": "off"}}, "ROCM_MOE_BLOCK=off"),
         ({"env": {"ROCM_MOE_ROUTER": "torch"}}, "ROCM_MOE_ROUTER=torch"),
         ({"env": {"ROCM_MOE_EXPERTS": "off"}}, "its experts are left to the engine"),
-        ({"env": {"ROCM_MOE_LINEAR": "off"}}, "its shared expert is left to the engine"),
-        ({"changes": {"n_shared_experts": 2}}, "of the routed ones' size"),
-        ({"dtype": "float16"}, "in fp16"),
+        ({"env": {"ROCM_MOE_ROUTER": "off"}}, "its router is left to the engine"),
     ],
 )
 def test_the_report_says_why_a_block_is_not_fused(how, reason, start):

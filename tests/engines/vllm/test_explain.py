@@ -13,7 +13,7 @@ from rocm_moe_plugin.cli import main
 from rocm_moe_plugin.engines.vllm.policy import POLICY
 from testing import expert_formats as formats
 from testing.checkpoints import COMPRESSED_TENSORS, FP8, MODELOPT, QUARK, TINY, model_config
-from testing.families import as_one_of_three_copies, family_config, local_name
+from testing.families import as_one_of_three_copies, family_config, local_name, small_blocks
 from testing.machines import MI250X, MI300X, MI355X, R9700, write_table
 from testing.vllm_layers import AITER, FUSED_SHARED, NO_AITER, start_up
 
@@ -68,11 +68,11 @@ def compare(rocm, tables, shared_buffer, monkeypatch, capsys):
     def run(family, gpu=MI355X, env=AITER, quantization=FP8, tp=1, ep=False, before=None, dp=1):
         write_table(tables["bpreshuffle"], MI355X, TUNED, ms=(16, 32), us=10.0)
         write_table(tables["plain"], MI355X, TUNED, ms=(16, 32), us=10.5)
-        if family in FAMILIES:
+        if isinstance(family, str) and family in FAMILIES:
             base, changes = FAMILIES[family]
             config = model_config(base, replace(TINY, heads=2 * tp), quantization) | changes
         else:
-            config = family_config(family)
+            config = family_config(family) if isinstance(family, str) else family
         options = {"tp": tp, "enable_expert_parallel": ep, "enforce_eager": False}
         options |= {"language_model_only": True} if "text_config" in config else {}
         if POLICY.release({}) < (0, 35) and (family, quantization) != ("minimax-m2", FP8):
@@ -127,6 +127,7 @@ def test_families(family, machine, compare):
 @pytest.mark.parametrize(
     "architecture",
     [
+        "Gemma4ForCausalLM",
         "Glm4MoeLiteForCausalLM",
         "Glm4vMoeForConditionalGeneration",
         "GraniteMoeForCausalLM",
@@ -207,6 +208,21 @@ def test_fused_shared_experts(family, how, compare):
     assert {served[name, "1"]["backend"] for name in ("router", "block")} == {
         "triton" if ours else "engine"
     }
+
+
+@pytest.mark.parametrize(
+    ("env", "shape"),
+    [
+        (NO_AITER, "gate, 8 experts of 256x128, top-3, shared expert"),
+        (FUSED_SHARED, "gate, 9 experts of 256x128, top-4"),
+    ],
+    ids=["apart", "stacked"],
+)
+def test_a_gated_shared_expert_is_one_more_pick(env, shape, compare):
+    served = compare(
+        small_blocks("Qwen3NextForCausalLM"), MI300X, env | {"ROCM_MOE_BLOCK": "triton"}
+    )
+    assert served["block", "0"]["shape"] == shape
 
 
 def test_a_width_that_cuts_scale_blocks(compare):

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from rocm_moe_plugin.engines import skipped_code
+from rocm_moe_plugin.engines.block_site import BlockSite
 from rocm_moe_plugin.engines.planner import alone
+from rocm_moe_plugin.models.families import family_of
 from testing.launches import triton_runs
 from testing.machines import MI300X
 from testing.oracles import random_input, worst_row
@@ -215,5 +217,7 @@ def test_the_newest_releases_blocks_are_the_code_that_we_have_read(family, guest
     module = build(guest(family), family)
     from rocm_moe_plugin.engines.vllm import block, release
 
-    found = dict(skipped_code.digests(block.skipped(module)))
+    site = BlockSite(None, "", module, family_of(MODELS[family]["architectures"][0]).block)
+    has_shared = hasattr(module, "shared_experts")
+    found = dict(skipped_code.digests(block.skipped(site, takes_shared=has_shared)))
     assert found == {name: release.READ_CODE.get(name) for name in found}

@@ -1,0 +1,130 @@
+"""The fused block in each further family as SGLang builds it, against that model unfused."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from rocm_moe_plugin.engines import skipped_code
+from rocm_moe_plugin.engines.block_site import block_sites
+from rocm_moe_plugin.models.families import served_family
+from testing import expert_formats
+from testing.checkpoints import write_config
+from testing.families import randomize_blocks, small_blocks
+from testing.launches import triton_launches
+from testing.machines import MI300X, MI355X
+from testing.oracles import random_input, worst_row
+from testing.sglang.runner import RELEASE, fuse_shared_experts
+
+from .test_experts import REQUANTIZED_ERROR
+
+pytestmark = pytest.mark.skipif(RELEASE < (1, 0), reason="the configs follow the newest SGLang")
+GPT_OSS = "GptOssForCausalLM", expert_formats.GPT_OSS_MXFP4
+CASES = {  # the config, and a GPU to run aiter on
+    "Qwen3": (small_blocks("Qwen3MoeForCausalLM"), None),
+    "Qwen3-Next": (small_blocks("Qwen3NextForCausalLM"), None),
+    "Qwen3.5, stacked": (small_blocks("Qwen3_5MoeForConditionalGeneration"), MI300X),
+    "gpt-oss": (small_blocks(*GPT_OSS), None),
+    "gpt-oss, padded": (small_blocks(*GPT_OSS, hidden_size=192), MI355X),
+    "DeepSeek-V4": (small_blocks("DeepseekV4ForCausalLM"), None),
+    "MiniMax-M3": (small_blocks("MiniMaxM3SparseForConditionalGeneration"), None),
+    "Gemma 4": (small_blocks("Gemma4ForCausalLM", None, hidden_size_per_layer_input=0), None),
+    "GLM-4.7-Flash": (small_blocks("Glm4MoeLiteForCausalLM"), None),
+    "Mixtral": (small_blocks("MixtralForCausalLM", None), None),
+}
+
+
+def clamped_swiglu(gate_up, out, limit):
+    gate, up = gate_up.chunk(2, 1)
+    out.copy_(torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))
+
+
+@pytest.fixture
+def load(start, tmp_path, monkeypatch):
+    """Return a function that gives the engine, and the last block of a model of random weights."""
+    from sglang.srt.model_loader import loader
+    from sglang.srt.models import qwen2_moe
+    from sglang.srt.utils.device import get_device
+
+    build = loader._initialize_model
+
+    def filled(*args, **kwargs):
+        for name, module in list(sys.modules.items()):
+            if name.startswith("sglang.") and vars(module).get("get_device") is get_device:
+                monkeypatch.setattr(module, "get_device", lambda *_: "cpu")
+        model = build(*args, **kwargs)
+        torch.manual_seed(0)
+        randomize_blocks(model)
+        model.load_weights = lambda weights: None
+        return model
+
+    monkeypatch.setattr(loader, "_initialize_model", filled)
+    monkeypatch.setattr(loader.DefaultModelLoader, "_get_all_weights", lambda *_: iter(()))
+    monkeypatch.setattr(
+        "sglang.srt.layers.moe.fused_moe_triton.layer.get_global_expert_location_metadata",
+        lambda: None,
+    )
+    monkeypatch.setattr("sglang.srt.models.deepseek_v2.silu_and_mul_clamp", clamped_swiglu)
+    monkeypatch.setenv("SGLANG_OPT_USE_BF16_ROUTER_GEMM", "0")  # a CPU has no such GEMM
+    for name in "Stream", "Event":
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+
+    def run(config, gpu, block):
+        layers = {"ROCM_MOE_ROUTER": "torch"} | ({} if gpu else {"ROCM_MOE_EXPERTS": "torch"})
+        how = {"gpu": gpu, "options": {"chunked_prefill_size": 2}, "compare": block != "off"}
+        engine = start("router", "experts", "block", ROCM_MOE_BLOCK=block, **how | layers)
+        monkeypatch.setattr(engine.planner, "run_check", lambda *_: None)  # tests/block has that
+        if gpu:
+            fuse_shared_experts(monkeypatch, gpu)
+            monkeypatch.setattr(qwen2_moe, "_qwen_fuses_on_this_platform", lambda _: True)
+        model = engine.load(write_config(tmp_path / block, config))
+        text = engine.runner.model_config.hf_text_config
+        family = served_family(config["architectures"][0], text).built_by("sglang")
+        return engine, list(block_sites(model, family, text.model_type))[-1]
+
+    return run
+
+
+def forward(site, x):
+    if site.record.has_gate_input:
+        return site.module(x.roll(1, 1), site.find(".router")(x))
+    takes_a_batch = type(site.module).__name__ == "MiniMaxM3MoE"
+    return site.module(x.clone(), *[None] * takes_a_batch)
+
+
+def assert_fused(load, config, gpu):
+    x = random_input(2, config.get("text_config", config)["hidden_size"])
+    unfused = forward(load(config, gpu, "off")[1], x)
+    engine, site = load(config, gpu, "triton")
+    with triton_launches() as launched:
+        forward(site, x)
+    assert "gate_logits" in launched, engine.why(site.name)
+    assert unfused.any() and worst_row(forward(site, x), unfused) < REQUANTIZED_ERROR
+    return engine.entry(site.name).shape
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_gives_the_unfused_models_result(name, load):
+    shape = assert_fused(load, *CASES[name])
+    assert ("9 experts" in shape) == ("stacked" in name) and "of 256x" in shape
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3-Next"])
+def test_one_rank_of_two_under_expert_parallelism(name, load, monkeypatch):
+    from sglang.srt.layers.moe.fused_moe_triton import layer
+    from sglang.srt.layers.moe.token_dispatcher import standard
+
+    parallel = layer.get_parallel()
+    fields = {"moe_ep_size": 2, "moe_ep_rank": 1, "__getattr__": lambda _, n: getattr(parallel, n)}
+    for module in layer, standard:
+        monkeypatch.setattr(module, "get_parallel", type("SecondRank", (), fields))
+    assert "4 of 8 experts" in assert_fused(load, *CASES[name])
+
+
+@pytest.mark.parametrize("name", [name for name, (_, gpu) in CASES.items() if not gpu])
+def test_it_skips_only_code_that_we_have_read(name, load):
+    from rocm_moe_plugin.engines.sglang import block, release
+
+    found = dict(skipped_code.digests(block.skipped(load(*CASES[name], "off")[1])))
+    assert not (new := dict(found.items() - release.READ_CODE.items())), str(new)

@@ -1,0 +1,125 @@
+"""The fused block in each further family, as vLLM builds its model, against that model unfused."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from rocm_moe_plugin.engines import skipped_code
+from rocm_moe_plugin.engines.planner import alone
+from testing import expert_formats
+from testing.families import randomize_blocks, small_blocks
+from testing.launches import triton_launches
+from testing.machines import MI300X
+from testing.oracles import random_input, worst_row
+from testing.vllm_layers import AITER, FUSED_SHARED, NO_AITER, said, survey
+
+from .test_block import ROUNDING
+
+pytestmark = pytest.mark.slow
+LAYERS = {f"ROCM_MOE_{name}": "torch" for name in ("ROUTER", "EXPERTS", "LINEAR")}
+NAMED = LAYERS | {"ROCM_MOE_BLOCK": "triton", "ROCM_MOE_NORM_QUANT": "off"}
+GATING_ROUTER = "vllm.model_executor.layers.fused_moe.router.aiter_shared_routed_fused_moe_router"
+K25 = small_blocks("KimiK25ForConditionalGeneration", expert_formats.INT4)
+CASES = {  # the config, the environment, and whether the block takes the shared expert
+    "Qwen3": (small_blocks("Qwen3MoeForCausalLM"), NO_AITER, False),
+    "Qwen3.5": (small_blocks("Qwen3_5MoeForCausalLM"), NO_AITER, True),
+    "Qwen3-Next, bf16": (small_blocks("Qwen3NextForCausalLM", None), NO_AITER, False),
+    "Qwen3-Next, stacked": (small_blocks("Qwen3NextForCausalLM"), FUSED_SHARED, False),
+    "gpt-oss": (small_blocks("GptOssForCausalLM", expert_formats.GPT_OSS_MXFP4), NO_AITER, False),
+    "DeepSeek-V4": (small_blocks("DeepseekV4ForCausalLM"), AITER, False),
+    "Kimi-K2.5": (K25, AITER, False),
+    "MiniMax-M3": (small_blocks("MiniMaxM3SparseForCausalLM"), NO_AITER, False),
+    "Gemma 4": (
+        small_blocks("Gemma4ForCausalLM", None, hidden_size_per_layer_input=0),
+        NO_AITER,
+        False,
+    ),
+    "GLM-4.7-Flash": (small_blocks("Glm4MoeLiteForCausalLM"), AITER, True),
+    "Mixtral": (small_blocks("MixtralForCausalLM"), NO_AITER, False),
+}
+
+
+def topk_softmax(weights, ids, _, logits, renormalize):
+    best, picks = logits.float().softmax(1).topk(ids.shape[1])
+    weights.copy_(best / best.sum(1, keepdim=True) if renormalize else best)
+    return weights, ids.copy_(picks)
+
+
+@pytest.fixture
+def start(rocm, workspace, shared_buffer, aiter_experts, monkeypatch):
+    """Return a function that gives a model's last block, its entry, and a call of its module."""
+
+    def run(config, env):
+        if rocm(plug_in=False).release < (0, 36):
+            pytest.skip("the configs follow the newest vLLM")
+        options = {"language_model_only": True} if "text_config" in config else {}
+        options |= {"max_num_batched_tokens": 2, "max_model_len": 2, "max_num_seqs": 1}
+        vllm = rocm(MI300X, env | NAMED, model=config, **options)
+        from vllm.forward_context import set_forward_context
+        from vllm.model_executor.model_loader.utils import initialize_model
+
+        from rocm_moe_plugin.engines.vllm.worker import race
+
+        workspace()
+        shared_buffer()
+        aiter_experts()
+        monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)
+        monkeypatch.setattr(f"{GATING_ROUTER}.dispatch_topk_softmax_func", lambda **_: topk_softmax)
+        for name in "silu_and_mul_with_clamp", "gelu_tanh_and_mul":
+            monkeypatch.setattr(torch.ops._C, name, mock.Mock(), raising=False)
+        monkeypatch.setattr("vllm._aiter_ops.rocm_aiter_ops.get_aiter_activation_type", {}.get)
+        for name in "Stream", "Event":
+            monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        monkeypatch.setattr(vllm.planner, "run_check", lambda *_: None)  # tests/block has that
+        monkeypatch.setattr("vllm.envs.VLLM_DISABLE_SHARED_EXPERTS_STREAM", True)
+        monkeypatch.setattr("vllm.envs.VLLM_ROCM_USE_SKINNY_GEMM", False)  # compiled for a GPU
+
+        model = initialize_model(vllm.config)
+        randomize_blocks(model)
+        for name, module in model.named_modules():
+            if hasattr(module, "act_fn"):
+                module.act_fn.forward = module.act_fn.forward_native  # vLLM's own needs a GPU
+            if hasattr(module, "allow_cublas_router_gemm"):
+                module.allow_cublas_router_gemm = False
+            if "expert" in name and (method := getattr(module, "quant_method", None)):
+                method.process_weights_after_loading(module)
+            if hasattr(module, "_combined_gate_weight"):
+                module.process_weights_after_loading()
+        blocks = survey(vllm, model)
+        entries = vllm.planner.report.layers
+        assert blocks, {said(entry) for entry in entries.values() if entry.operator == "block"}
+        for key in [key for key in vllm.planner._entrants if not key.startswith("block")]:
+            del vllm.planner._entrants[key]  # vLLM's own kernels do not run here
+        race(vllm.planner, alone)
+        module = blocks[-1].site.module
+
+        def forward(x):
+            with set_forward_context(None, vllm.config):
+                if blocks[-1].problem.has_gate_input:
+                    return module.experts(x.roll(1, 1), module.router(x))
+                return module(x)
+
+        return blocks[-1], entries[blocks[-1].site.name], forward
+
+    return run
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_gives_the_unfused_models_result_and_skips_only_code_that_we_have_read(name, start):
+    config, env, takes_shared = CASES[name]
+    block, entry, forward = start(config, env)
+    from rocm_moe_plugin.engines.vllm.block import skipped
+    from rocm_moe_plugin.engines.vllm.release import READ_CODE
+
+    found = dict(skipped_code.digests(skipped(block.site, takes_shared=takes_shared)))
+    x = random_input(2, 256)
+    unfused = forward(x)
+    block.attach()
+    with triton_launches() as launched:
+        forward(x)
+    assert entry.backend == "triton" and "gate_logits" in launched, said(entry)
+    assert unfused.any() and worst_row(forward(x), unfused) < ROUNDING
+    assert ("shared expert" in entry.shape) == takes_shared
+    assert not (new := dict(found.items() - READ_CODE.items())), str(new)
