@@ -67,6 +67,7 @@ HELD_OUT = {  # no launch rule was fitted to these
     "Qwen3-235B TP4": Shard("fp8_channel", 128, 4096, 384, 8),
     "MiniMax-M2 TP8": Shard("fp8_block64", 256, 3072, 192, 8),
 }
+
 IN_AITERS_LAYOUTS = "int4_g32", "mxfp8", "mxfp4"
 SIDE_BY_SIDE = {  # held out too
     f"{model}, {name}": Shard(name, *sizes)
@@ -166,6 +167,8 @@ def _peers(shard: str, s: Shard, tokens: int) -> dict[str, Callable[[Layer], Run
             peers["vLLM emulation"] = vllm_experts.emulation
         return peers
     peers = {"vLLM Triton": vllm_experts.triton_experts}
+    if s.format.startswith("int4") and not (s.format.endswith("zero") or torch.version.hip):
+        peers["Marlin"] = vllm_experts.marlin
     if s.format.startswith("int4") and shard in SHARDS:
         for tile in DECODE_TILES if tokens <= 64 else PREFILL_TILES:
             peers[f"vLLM Triton {tile}"] = partial(vllm_experts.triton_experts, tile=tile)

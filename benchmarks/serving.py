@@ -45,7 +45,7 @@ SHARDS = {
     "DeepSeek-V3 TP8": model_config("deepseek", Size(LAYERS, 7168, 16, 1536, 256, 256, 8))
     | {"intermediate_size": 2304, "first_k_dense_replace": 3},
     "MiniMax-M2.5 TP4": model_config("minimax", Size(LAYERS, 3072, 12, 0, 384, 256, 8)),
-    # No rule or threshold was set on this one, and its block is never fused.
+    # No rule or threshold was set on this one.
     "Qwen3-235B TP4": model_config("qwen", Size(LAYERS, 4096, 16, 0, 384, 128, 8)),
     # Fewer layers, as vLLM repacks INT4 experts and so they cannot be shared. One in 61 is dense.
     KIMI: model_config("deepseek", Size(12, 7168, 8, 1536, 256, 384, 8), INT4)

@@ -71,6 +71,28 @@ def triton_experts(layer: Layer, tile: tuple[int, ...] | None = None) -> Run:
     return run
 
 
+def marlin(layer: Layer) -> Run:
+    """Marlin on symmetric INT4. It is CUDA only, and shows how fast a kernel can be there."""
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+    from vllm.scalar_type import scalar_types
+
+    values, scales = [], []
+    for weight in layer.w13, layer.w2:
+        _, n, k = weight.shape
+        words, scale = weight.data.view(torch.int32).mT.contiguous(), weight.scale.mT.contiguous()
+        values.append(_custom_ops.gptq_marlin_moe_repack(words, k, n, 4))
+        scales.append(marlin_utils.marlin_moe_permute_scales(scale, k, n, weight.spec.group))
+    options = {
+        "quant_type_id": scalar_types.uint4b8.id,
+        "workspace": marlin_utils.marlin_make_workspace_new(layer.w2.data.device, 4),
+    }
+    if layer.expert_map is not None:
+        options |= {"global_num_experts": len(layer.expert_map), "expert_map": layer.expert_map}
+    return lambda x, *picks: fused_marlin_moe(x, *values, None, None, *scales, *picks, **options)
+
+
 def _dense_parts(layer: Layer, part: str) -> list[Any]:
     found = (weight.parts().get(part) for weight in (layer.w13, layer.w2))
     return [None if tensor is None else tensor.contiguous() for tensor in found]

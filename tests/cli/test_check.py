@@ -39,9 +39,10 @@ def test_every_usable_backend_is_checked_at_decode_and_prefill_sizes(check, pret
         *((shape, "aiter", "plain") for shape in ("384x256", "256x128")),
         *((shape, "triton", "bpreshuffle") for shape in ("384x256", "256x128")),
         ("384x256", "aiter", "bpreshuffle"),
-        *(("8 experts of 256x128, top-2", backend, None) for backend in ("aiter", "triton")),
+        ("8 experts of 256x128, top-2", "aiter", None),
+        ("8 experts of 256x128, top-2", "triton", "bpreshuffle"),
         *(("top-2 of 8 experts", backend, None) for backend in ("aiter", "triton")),
-        ("gate, 8 experts of 256x128, top-2", "triton", None),
+        ("gate, 8 experts of 256x128, top-2", "triton", "bpreshuffle"),
     }
     assert result.cases["384x256", "aiter", "bpreshuffle"]["tokens"] == [1, 15, 16, 63, 64]
     assert result.json["switches"]["ROCM_MOE_STRICT"] == "1"

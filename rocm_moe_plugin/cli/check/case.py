@@ -23,7 +23,9 @@ class Case:
 
     @property
     def shown_layout(self) -> str | None:
-        return self.layout if self.work.operator.owns_layout else None
+        operator = self.work.operator
+        usual = operator.backends.by_name[self.backend].layouts[0] if self.backend else None
+        return self.layout if operator.owns_layout or self.layout != usual else None
 
 
 @dataclass

@@ -30,8 +30,12 @@ def cases(works: list[Work], deployment: Deployment) -> dict[Case, str | None]:
 def _cases(work: Work, deployment: Deployment) -> Iterator[tuple[Case, str | None]]:
     operator, host = work.operator, local_host(deployment.aiter_off)
     context = Context(host, installed_tables())
-    for backend in operator.backends.by_name:
-        for layout in operator.layouts_to_check(backend, work.problem, context):
+    served = None if operator.owns_layout else deployment.before_race(work, host, context.tables)[0]
+    for backend, reader in operator.backends.by_name.items():
+        layouts = operator.layouts_to_check(backend, work.problem, context)
+        if served and served.layout in reader.layouts:  # as the engine will have laid them out
+            layouts = (served.layout,)
+        for layout in layouts:
             case = Case(work, backend, layout)
             reason = operator.refusal(backend, work.problem, layout, host)
             if not reason and not _trials(case, deployment)[1]:

@@ -12,6 +12,7 @@ READ_CODE = {
     "FusedMoE.forward": "c45bf97c2165",
     "FusedMoE.forward_impl": "8671c26d0331",
     "FusedMoE.run_moe_core": "23b891f1f666",
+    "Gemma4DecoderLayer._next_stream": "4e26f2e8210b",
     "Gemma4DecoderLayer.forward": "20523b3dd587",
     "Gemma4MoE.__init__.<locals>.routing_function": "01f0896e839d",
     "Gemma4MoE.forward": "797be355d073",

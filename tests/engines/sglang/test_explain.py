@@ -105,9 +105,14 @@ def test_each_kind_of_checkpoint(name, machine, compare, loaders_gpu_ops):
     compare("qwen3, 192 wide", machine, getattr(formats, name))
 
 
-@pytest.mark.parametrize("name", ["MODELOPT_FP8", "MODELOPT_MXFP8"])
-def test_modelopt_on_gfx950(name, compare, loaders_gpu_ops):
-    compare("qwen3, 192 wide", "MI355X", getattr(formats, name))
+def test_modelopts_mxfp8_is_sglangs_mxfp8(compare, loaders_gpu_ops, moe_runner):
+    moe_runner("triton")
+    by_name = [pattern.strip("*") for pattern in formats.MODELOPT_MXFP8["ignore"]]
+    compare("qwen3", "MI355X", formats.MODELOPT_MXFP8 | {"ignore": by_name})
+
+
+def test_modelopts_fp8_is_not_padded_for_aiter(compare, loaders_gpu_ops):
+    compare("qwen3, 192 wide", "MI355X", formats.MODELOPT_FP8)
 
 
 @pytest.mark.parametrize("name", ["UNQUANTIZED", "PLAIN_MXFP8"])

@@ -149,8 +149,8 @@ def test_the_runner_keeps_a_shared_expert_that_cannot_be_a_pick(family, how, sta
     assert "shared expert" not in entry.shape
     for tokens in 2, 3:
         with triton_launches() as launched:
-            y = forward(x[:tokens])
-        assert worst_row(y, unfused[:tokens]) < ROUNDING
+            forward(x[:tokens])
+        assert worst_row(forward(x[:tokens]), unfused[:tokens]) < ROUNDING
         assert ("gate_logits" in launched) == (tokens == 2), said(entry)
 
 

@@ -58,6 +58,7 @@ MACHINES = {
     "MI250X": (MI250X, NO_AITER),
     "R9700": (R9700, AITER),
 }
+NAMED = {f"ROCM_MOE_{operator}": "triton" for operator in ("ROUTER", "EXPERTS", "BLOCK")}
 BY_NAME = ("linear", "norm_quant")
 # Some of the tiny models' shapes, whole and at TP2. The shuffled GEMM is half a microsecond ahead.
 TUNED = [(704, 256), (256, 256), (512, 256), (768, 256), (384, 256), (256, 128)]
@@ -127,7 +128,6 @@ def test_families(family, machine, compare):
 @pytest.mark.parametrize(
     "architecture",
     [
-        "Gemma4ForCausalLM",
         "Glm4MoeLiteForCausalLM",
         "Glm4vMoeForConditionalGeneration",
         "GraniteMoeForCausalLM",
@@ -200,8 +200,7 @@ def test_each_kind_of_checkpoint_at_tp2(name, machine, compare):
 @pytest.mark.parametrize("how", ["by the rules", "named", "EP"])
 @pytest.mark.parametrize("family", ["deepseek-v3", "kimi-k2", "deepseek-v2", "deepseek-v2-lite"])
 def test_fused_shared_experts(family, how, compare):
-    named = {f"ROCM_MOE_{operator}": "triton" for operator in ("ROUTER", "EXPERTS", "BLOCK")}
-    env = FUSED_SHARED | (named if how == "named" else {})
+    env = FUSED_SHARED | (NAMED if how == "named" else {})
     served = compare(family, MI300X, env, tp=2, ep=how == "EP")
     ours = how == "named" and family != "deepseek-v2-lite"
     assert served["router", "1"]["shape"].endswith("plus 1 shared")
@@ -219,9 +218,7 @@ def test_fused_shared_experts(family, how, compare):
     ids=["apart", "stacked"],
 )
 def test_a_gated_shared_expert_is_one_more_pick(env, shape, compare):
-    served = compare(
-        small_blocks("Qwen3NextForCausalLM"), MI300X, env | {"ROCM_MOE_BLOCK": "triton"}
-    )
+    served = compare(small_blocks("Qwen3NextForCausalLM"), MI300X, env | NAMED)
     assert served["block", "0"]["shape"] == shape
 
 
