@@ -28,7 +28,7 @@ from rocm_moe_plugin.cli.bench import dummy_weights
 from rocm_moe_plugin.engines.planner import Planner
 from rocm_moe_plugin.measure.race.entrant import Entrant
 from rocm_moe_plugin.measure.verdict import spread
-from testing.checkpoints import Size, model_config, write_config
+from testing.checkpoints import FP8, Size, model_config, write_config
 from testing.engine import GPU_ENGINE, OFFLINE_ON_LOOPBACK, ON
 from testing.expert_formats import AWQ, INT4
 
@@ -41,12 +41,14 @@ PROMPTS = (256, 768, 2048, 4096)
 HOST_TOKENS = 768  # in the calls whose host time is measured
 TURNS = [f"turn {number}" for number in range(21)]  # stages, between "raced" and "prefilled"
 KIMI, QWEN_AWQ = "Kimi-K2.5 TP8, INT4", "Qwen3-30B, AWQ"
+# As in Qwen's own checkpoints, the gates stay in 16 bits.
+QWEN_FP8 = FP8 | {"modules_to_not_convert": [f"model.layers.{n}.mlp.gate" for n in range(LAYERS)]}
 SHARDS = {
     "DeepSeek-V3 TP8": model_config("deepseek", Size(LAYERS, 7168, 16, 1536, 256, 256, 8))
     | {"intermediate_size": 2304, "first_k_dense_replace": 3},
     "MiniMax-M2.5 TP4": model_config("minimax", Size(LAYERS, 3072, 12, 0, 384, 256, 8)),
     # No rule or threshold was set on this one.
-    "Qwen3-235B TP4": model_config("qwen", Size(LAYERS, 4096, 16, 0, 384, 128, 8)),
+    "Qwen3-235B TP4": model_config("qwen", Size(LAYERS, 4096, 16, 0, 384, 128, 8), QWEN_FP8),
     # Fewer layers, as vLLM repacks INT4 experts and so they cannot be shared. One in 61 is dense.
     KIMI: model_config("deepseek", Size(12, 7168, 8, 1536, 256, 384, 8), INT4)
     | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},

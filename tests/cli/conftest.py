@@ -82,7 +82,7 @@ def kernels(monkeypatch):
 
         monkeypatch.setattr(backend_module(f"rocm_moe_plugin.{package}", "triton"), name, run)
 
-    stand_in("block", "fused_moe", 5)  # first, or its imports would keep the others' stand-ins
+    stand_in("block", "fused_moe", 6)  # first, or its imports would keep the others' stand-ins
     stand_in("gemm.linear", "blockscale_linear", 5)
     stand_in("experts", "fused_experts", 8)
     router = backend_module("rocm_moe_plugin.topk", "triton")

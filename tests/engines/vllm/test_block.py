@@ -154,6 +154,18 @@ def test_the_runner_keeps_a_shared_expert_that_cannot_be_a_pick(family, how, sta
         assert ("gate_logits" in launched) == (tokens == 2), said(entry)
 
 
+@pytest.mark.parametrize("family", ["granite", "minimax"], ids=["gate bypassed", "replaced"])
+def test_a_traced_module_holds_no_gate(family, start):
+    forward, [block], _ = start(family)
+    block.attach()
+    graphs, eager = [], forward(x := random_input(1, 256))
+    record = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    block.site.module.compile(backend=record, fullgraph=True)
+    assert torch.equal(forward(x), eager)
+    inputs = [node.name for node in graphs[0].graph.find_nodes(op="placeholder")]
+    assert inputs and not [name for name in inputs if "gate" in name]
+
+
 EIGHT_GROUPS = {"n_routed_experts": 32, "n_group": 8, "topk_group": 4}
 
 
