@@ -180,7 +180,7 @@ def _add_linear(
     shard: Shard, quantization: Quantization, layer: int, linear: layers.Linear
 ) -> None:
     name, scheme = f"model.layers.{layer}.{linear.name}", quantization.linear(layer, linear.name)
-    if linear.is_gate and scheme != NOT_QUANTIZED:
+    if linear.is_gate and scheme.format != NOT_QUANTIZED.format:
         shard.quantized_gates.add(name)
     if scheme.format != BLOCK_FP8:
         if not linear.is_gate:

@@ -102,16 +102,16 @@ def test_it_never_writes_over_a_table(rocm_moe, configs):
 
 
 @pytest.mark.parametrize(
-    ("model", "unserved", "format", "block"),
+    ("model", "unserved", "format"),
     [
-        ("glm-4.7", "368 linears (per-channel FP8)", "fp8_channel", {"block"}),
-        ("kimi-k2.5", "366 linears (not quantised)", "int4_g32", {"block"}),
-        ("gpt-oss-120b", "72 linears (not quantised)", "mxfp4", set()),
+        ("glm-4.7", "368 linears (per-channel FP8)", "fp8_channel"),
+        ("kimi-k2.5", "366 linears (not quantised)", "int4_g32"),
+        ("gpt-oss-120b", "72 linears (not quantised)", "mxfp4"),
     ],
 )
-def test_entries_name_their_format_and_notes_the_rest(model, unserved, format, block, explain):
+def test_entries_name_their_format_and_notes_the_rest(model, unserved, format, explain):
     found = explain("mi300x", model=model)
-    assert unserved in found.pop("notes") and set(found) == {"router", "experts", *block}
+    assert unserved in found.pop("notes") and set(found) == {"router", "experts", "block"}
     assert found["experts"]["format"] == format and "format" not in found["router"]
     assert explain("mi300x")["2112x7168"]["format"] == "fp8_block"
 

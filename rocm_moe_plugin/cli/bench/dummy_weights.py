@@ -64,6 +64,25 @@ def randomize(model: torch.nn.Module) -> None:
         for name in parameters.keys() & names:
             seed = zlib.crc32(name.encode()) + (shard.org_vocab_start_index if shard else 0)
             _fill(name, parameters[name].data, exponent, seed)
+        _zero_padding(module)
+
+
+def _zero_padding(layer: Any) -> None:
+    """Zero what an engine has added to FP4 or FP8 experts. aiter skips it, and ours multiply it."""
+    held = layer._parameters
+    w2 = held.get("w2_weight", held.get("w2_weight_packed"))
+    if w2 is None or w2.element_size() > 1:
+        return
+    if config := getattr(layer, "moe_config", None):  # vLLM's
+        hidden, width = config.hidden_dim_unpadded, config.intermediate_size_per_partition_unpadded
+    elif hasattr(layer, "moe_runner_config"):  # SGLang's
+        hidden, width = layer.hidden_size, layer.intermediate_size_per_partition
+    else:
+        return
+    w2.data[:, hidden:] = 0
+    w2.data[:, :, width if w2.is_floating_point() else width // 2 :] = 0
+    for bias in filter(lambda each: each is not None, map(held.get, ("w2_bias", "w2_weight_bias"))):
+        bias.data[:, hidden:] = 0
 
 
 def _scale_exponent(weight: torch.Tensor) -> int:

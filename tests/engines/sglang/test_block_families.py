@@ -26,7 +26,7 @@ CASES = {  # the config, and a GPU to run aiter on
     "Qwen3-Next": (small_blocks("Qwen3NextForCausalLM"), None),
     "Qwen3.5, stacked": (small_blocks("Qwen3_5MoeForConditionalGeneration"), MI300X),
     "gpt-oss": (small_blocks(*GPT_OSS), None),
-    "gpt-oss, padded": (small_blocks(*GPT_OSS, hidden_size=192), MI355X),
+    "gpt-oss, padded": (small_blocks(*GPT_OSS, hidden_size=192, intermediate_size=96), MI355X),
     "DeepSeek-V4": (small_blocks("DeepseekV4ForCausalLM"), None),
     "MiniMax-M3": (small_blocks("MiniMaxM3SparseForConditionalGeneration"), None),
     "Gemma 4": (small_blocks("Gemma4ForCausalLM", None, hidden_size_per_layer_input=0), None),
@@ -128,3 +128,12 @@ def test_it_skips_only_code_that_we_have_read(name, load):
 
     found = dict(skipped_code.digests(block.skipped(load(*CASES[name], "off")[1])))
     assert not (new := dict(found.items() - release.READ_CODE.items())), str(new)
+
+
+def test_dummy_weights_leave_the_padding_zero(load, monkeypatch):
+    method = "sglang.srt.layers.quantization.mxfp4.Mxfp4MoEMethod"
+    monkeypatch.setattr(f"{method}.process_weights_after_loading", lambda *_: None)
+    layer = load(*CASES["gpt-oss, padded"], "off")[1].module.experts
+    w2, skipped = layer.w2_weight, layer.quant_method.intermediate_pad // 2  # bytes, by aiter
+    assert w2.shape[1:] == (256, 128) and w2[:, 191, -skipped - 1].any()
+    assert skipped and not (w2[:, 192:].any() or w2[:, :, -skipped:].any())

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rocm_moe_plugin.cli.bench.dummy_weights import randomize
 from testing import expert_formats as formats
 from testing.checkpoints import model_config
 from testing.launches import triton_launches
@@ -239,3 +240,11 @@ def test_the_emulation_is_raced_on_the_checkpoints_bytes(build, monkeypatch):
     served.routed.w2_weight_scale.data[1, 2, 0] = 127 + 40
     served.routed.quant_method.process_weights_after_loading(served.routed)
     assert not SCALES.small
+
+
+def test_dummy_weights_leave_the_padding_zero(build):
+    routed = build(formats.GPT_OSS_MXFP4, MI355X, AITER, replace(SIZE, hidden=96, width=160)).routed
+    randomize(routed)
+    assert routed.w2_weight.shape[1:] == (256, 128) and routed.w2_weight[:, 95, 79].any()
+    assert not (routed.w2_weight[:, 96:].any() or routed.w2_weight[:, :, 80:].any())
+    assert routed.w2_bias[:, :96].all() and not routed.w2_bias[:, 96:].any()
