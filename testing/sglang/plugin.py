@@ -23,7 +23,7 @@ def register():
         _show_calls("router", "router")
         _show_calls("linear_op", "linear")
         _show_calls("experts_op", "experts")
-        _show_calls("block", "moe")
+        _show_calls("served_block", "moe")
         _show_fp8_inputs()
 
 

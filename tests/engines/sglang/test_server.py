@@ -95,7 +95,7 @@ def test_two_ranks_share_mxfp4_experts_and_agree_on_the_router(checkpoint, tmp_p
             assert server.backends("router", rank) == {"topk": ("engine", None)}
             report = (server.folder / f"report{'.rank1' * rank}.json").read_text()
             assert f"{'on another rank, ' * rank}planning it raised KeyError('planted')" in report
-            assert "under expert parallelism, SGLang maps the router's picks" in report
+            assert set(server.backends("block", rank).values()) == {("engine", None)}
             experts = server.entries("experts", rank)["experts"]
             assert experts["backend"] == "triton" and experts["shape"].startswith("16 of 32")
         assert "on another rank" in server.entries("router")["topk"]["passed_over"]["triton"]
