@@ -131,6 +131,7 @@ def switch_to(gpu):
     from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
     from vllm.model_executor.layers.quantization.utils import fp8_utils
     from vllm.platforms import current_platform, rocm
+    from vllm.v1.attention.selector import _cached_get_attn_backend
 
     with _importing_for(gpu.arch):
         importlib.reload(rocm)
@@ -141,3 +142,4 @@ def switch_to(gpu):
     fp8_utils.get_device_name_as_file_name.cache_clear()
     fp8_utils.get_w8a8_block_fp8_configs.cache_clear()
     get_moe_configs.cache_clear()
+    _cached_get_attn_backend.cache_clear()

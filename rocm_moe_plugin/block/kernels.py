@@ -70,7 +70,7 @@ def _logits_tile(
     x_ptrs += tl.minimum(row, num_tokens - m0 - 1)[:, None] * X_STRIDE + k
     w_ptrs = gate_ptr + tl.minimum(n, N - 1)[:, None].to(tl.int64) * gate_stride + k
     if bias_ptr is not None:
-        bias = tl.load(bias_ptr + n, (n < N) & (split == 0), 0.0)
+        bias = tl.load(bias_ptr + n, n < tl.where(split == 0, N, 0), 0.0)
 
     acc = tl.zeros((T.BLOCK_M, T.BLOCK_N), tl.float32)
     first, last = split * STEPS // T.SPLITS, (split + 1) * STEPS // T.SPLITS

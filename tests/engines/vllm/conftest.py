@@ -175,10 +175,9 @@ def rocm(pretend, tables, monkeypatch, tmp_path):
             "max_num_seqs": 1,
             "enforce_eager": True,
         }
-        if model and model["model_type"].startswith(
-            ("gpt_oss", "gemma4")
-        ):  # aiter's double has no attention
-            options |= {"attention_backend": "TRITON_ATTN"}
+        text = model and model.get("text_config", model)
+        if text and not {"kv_lora_rank", "o_lora_rank"} & text.keys():
+            defaults["attention_backend"] = "TRITON_ATTN"  # aiter's double has no attention
         config = EngineArgs(
             str(folder), skip_tokenizer_init=True, quantization=online, **defaults | options
         ).create_engine_config()

@@ -63,7 +63,7 @@ def test_patches_are_applied_once_listed_and_undone(rocm, monkeypatch):
     [{"ROCM_MOE_ROUTER": "off"}, {"VLLM_BATCH_INVARIANT": "1"}],
 )
 def test_the_router_can_be_left_to_the_engine(env, rocm):
-    vllm = rocm(env=AITER | env)
+    vllm = rocm(env=NO_AITER | env)
     layer = make_experts(vllm)
     survey(vllm, layer)
     assert backend(layer.router) == "engine" and "_compute_routing" not in vars(layer.router)
