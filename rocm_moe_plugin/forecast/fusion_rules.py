@@ -110,11 +110,8 @@ def _softmax_router(parts: Parts, p: ExpertsProblem) -> Part | None:
     """Return the engine's router if it scales or gates experts, which only the block can do."""
     if not (parts.module.expert_scale or parts.gated_picks):
         return None
-    experts, top_k = (
-        (p.global_experts or p.experts) - parts.gated_picks,
-        p.top_k - parts.gated_picks,
-    )
-    routing = Routing(experts, top_k, scoring="softmax", has_bias=False)
+    experts = (p.global_experts or p.experts) - parts.gated_picks
+    routing = Routing(experts, p.top_k - parts.gated_picks, scoring="softmax", has_bias=False)
     return Part(RouterProblem(routing=routing, bias_dtype=None), Plan(ENGINE))
 
 
