@@ -35,7 +35,8 @@ from rocm_moe_plugin import (
     prepare_mxfp8_weight,
     prepare_weight,
 )
-from rocm_moe_plugin.block.dispatch import MoeWeights, run_moe
+from rocm_moe_plugin.block.dispatch import MoeWeights, Norm, run_moe
+from rocm_moe_plugin.block.norm import norm_gate
 from rocm_moe_plugin.experts import triton_backend as experts
 from rocm_moe_plugin.experts.dispatch import run_experts
 from rocm_moe_plugin.experts.training import triton_backend as training
@@ -153,6 +154,7 @@ def _other_format_calls(gpu: Device) -> Iterator[Call]:
         (mxfp4, (128, 2880, 1440), 16, gpt_oss),
         (mxfp4, (128, 2880, 1440), 4096, gpt_oss),
         (channel, (160, 5120, 192), 16, {}),
+        (awq, (128, 2048, 768), 4, {}),
         (awq, (128, 2048, 768), 16, {}),
         (mxfp8, (128, 2048, 768), 16, {}),
         (dense, (128, 2048, 768), 16, {}),
@@ -189,7 +191,7 @@ def _block_calls(gpu: Device) -> Iterator[Call]:
     """DeepSeek-V3's block at TP8, with its shared expert, and a token of Kimi-K2.5's in INT4."""
     routing, shapes = Routing(256, 8, 8, 4), [(512, 7168), (7168, 256)]
     router = new(256, 7168, dtype=BF16), new(256)
-    for layout, batches in ("plain", (1, 16, 4096)), (None, (1,)):
+    for layout, batches in ("plain", (1, 8, 16, 4096)), (None, (1,)):
         routed = [_fp8(gpu, 256, *shape, layout=layout) for shape in shapes]
         w13, w2 = (_fp8(gpu, *shape) for shape in shapes)
         weights = MoeWeights(*router, *routed, (w13, w2))
@@ -198,6 +200,7 @@ def _block_calls(gpu: Device) -> Iterator[Call]:
             yield {"case": "block", "m": m}, partial(run_moe, "triton", x, weights, routing)
     int4 = MoeWeights(*router, *(_int4(256, *shape) for shape in shapes))
     yield {"case": "block", "m": 1}, partial(run_moe, "triton", x, int4, routing)
+    yield {"case": "block", "m": 1}, partial(norm_gate, x, x, Norm(x[0], 1e-6), weights)
 
 
 def _grouped_calls(gpu: Device) -> Iterator[Call]:

@@ -16,6 +16,7 @@ from rocm_moe_plugin import (
     prepare_mxfp8_weight,
     prepare_weight,
 )
+from rocm_moe_plugin.experts.dispatch import run_experts
 from rocm_moe_plugin.formats.weight import UnquantizedWeight, view_weight
 
 from . import oracles
@@ -209,6 +210,12 @@ class Layer:
         limit = 0.006 if self.is_fp8 else {torch.bfloat16: 0.012}.get(x.dtype, 0.002)
         excess = (y - low).norm(dim=1) - limit * low.norm(dim=1) - (high - low).norm(dim=1)
         assert y.dtype == x.dtype and (excess <= 0).all(), oracles.worst_row(y, low)
+
+    def check_launch(self, launch, tokens, top_k=2):
+        """With these launch settings, in place of the rule's."""
+        x, *picks = self.inputs(tokens, top_k)
+        y = run_experts("triton", x, None, self.w13, self.w2, *picks, None, None, launch)
+        self.assert_right(y, x, *picks)
 
     def check(self, tokens, top_k=2, **options):
         inputs = self.inputs(tokens, top_k)

@@ -3,10 +3,11 @@
 import torch
 
 from rocm_moe_plugin import fused_moe, select_experts
-from rocm_moe_plugin.block.dispatch import MoeWeights, run_moe
+from rocm_moe_plugin.block.dispatch import MoeWeights, Norm, run_moe
 from rocm_moe_plugin.topk.problem import Routing
 
 from .formats import Layer
+from .oracles import worst_row
 
 
 def _first(stack):
@@ -72,6 +73,27 @@ class Block:
     def check(self, tokens, **changes):
         x = self.inputs(tokens)
         self.assert_right(self(x, **changes), x)
+
+    def check_behind_a_norm(self, tokens, offset=0.0, **more):
+        """The norm against float64, and the block that it gates against the same block alone."""
+        from rocm_moe_plugin.block.norm import norm_gate
+
+        (*tensors, top_k), keywords = self.arguments()
+        weights = MoeWeights(*tensors, keywords["shared"], self.expert_map, **more)
+        x, residual = (torch.randn_like(self.inputs(tokens)) for _ in range(2))
+        norm, inputs = Norm(torch.randn_like(x[0]), 0.5, offset), (x.clone(), residual.clone())
+        total = x.double() + residual
+        right = (
+            total * (total.square().mean(1, True) + 0.5).rsqrt() * (norm.weight.double() + offset)
+        )
+        for block in None, weights:
+            gated, added = norm_gate(x, residual, norm, block)
+            torch.testing.assert_close(added, total.to(x.dtype), rtol=0, atol=0)
+            torch.testing.assert_close(gated.normed, right.to(x.dtype))
+        assert all(map(torch.equal, (x, residual), inputs))
+
+        operands = "triton", gated.normed, weights, Routing(len(self.gate), top_k, **self.routing)
+        assert worst_row(run_moe(*operands, gated=gated), run_moe(*operands).double()) < 0.004
 
 
 class EngineBlock(Block):

@@ -19,14 +19,17 @@ from ..experts.case import (
     sample_weights,
 )
 from ..formats.spec import BLOCK, PLAIN, blocks
-from ..planning.self_check import SelfCheck, cycled
+from ..planning.self_check import SelfCheck, cycled, worst_row_error
 from ..planning.timed_case import CANDIDATE_ROWS, FP8_ROUNDING, Margin, TimedCase, clearest, normal
+from ..runtime import device
 from ..topk.case import has_clear_winners, pick_margins
 from ..topk.problem import Routing
-from .dispatch import MoeWeights, run_moe
-from .launch import MoeLaunch
-from .problem import MoeProblem
-from .torch_backend import gate_logits
+from .dispatch import MoeWeights, Norm, run_moe
+from .launch import MoeLaunch, norm_tokens
+from .problem import NORM_OFFSETS, MoeProblem
+from .torch_backend import gate_logits, normalized
+
+NORM_TOLERANCE = 0.01  # a few roundings to bf16
 
 
 class MoeCheck(SelfCheck):
@@ -108,7 +111,33 @@ class MoeCheck(SelfCheck):
     def fault(self, backend: str, tokens: int, launch: MoeLaunch | None = None) -> str | None:
         """Describe what the backend gets wrong at this batch size, or return None."""
         run = functools.partial(self.run, backend, launch)
-        return self.judge(run, tokens, repeatable=self._can_vary(backend))
+        fault = self.judge(run, tokens, repeatable=self._can_vary(backend))
+        if fault or backend != "triton" or not self._problem.norm:
+            return fault
+        return self._norm_fault(tokens, launch)
+
+    def _norm_fault(self, tokens: int, launch: MoeLaunch | None) -> str | None:
+        """Check the norm against the reference, and the block behind it against the block alone."""
+        from .norm import norm_gate
+
+        problem, x = self._problem, cycled(self._x, tokens)
+        offset, residual = NORM_OFFSETS[str(problem.norm)], self._normal(*x.shape).to(x.dtype) / 8
+        norm = Norm((self._uniform(x.shape[1]) / 8 + 1 - offset).to(x.dtype), 0.1, offset)
+        joins = tokens <= norm_tokens(problem, device.describe(x.device))
+        for block in (None, self.weights)[: 1 + joins]:
+            gated, total = norm_gate(x, residual, norm, block)
+            error = worst_row_error(
+                torch.stack([gated.normed, total]), normalized(x, residual, norm)
+            )
+            if error > NORM_TOLERANCE:
+                return f"the norm is off by {error:.3g} at {tokens} tokens"
+        if joins:
+            run = functools.partial(run_moe, "triton", gated.normed, self.weights, problem.routing)
+            if (
+                error := worst_row_error(run(launch=launch, gated=gated), run(launch=launch))
+            ) > TOLERANCE:
+                return f"behind its norm, the worst row is off by {error:.3g} at {tokens} tokens"
+        return None
 
     def judge(
         self,

@@ -50,6 +50,23 @@ class LayerWeights(NamedTuple):
     views: Callable[[], MoeWeights]
 
 
+class Norm(NamedTuple):
+    """The RMSNorm before a block. It multiplies by `offset` + `weight`."""
+
+    weight: torch.Tensor
+    epsilon: float
+    offset: float = 0.0
+
+
+class Gated(NamedTuple):
+    """A block's input, with what its gate's launch would make of it. See `norm_gate`."""
+
+    normed: torch.Tensor
+    logits: torch.Tensor | None = None
+    q: torch.Tensor | None = None  # for FP8 experts
+    q_scale: torch.Tensor | None = None
+
+
 def run_moe(
     backend: str,
     x: torch.Tensor,
@@ -58,14 +75,18 @@ def run_moe(
     padding: torch.Tensor | None = None,
     launch: MoeLaunch | None = None,
     gate_input: torch.Tensor | None = None,
+    gated: Gated | None = None,
 ) -> torch.Tensor:
     """Return the block's output for x [T, H]. Rows where the `padding` mask is set are zero.
 
-    The gate reads x, or else `gate_input` [T, H], as far as it has columns.
+    The gate reads x, or else `gate_input` [T, H], as far as it has columns. Our kernels skip it if
+    x is `gated` already.
     """
     out = x.new_empty(x.shape)
     if x.shape[0]:  # an idle data-parallel rank has none: HIP rejects an empty grid
-        options = {"launch": launch} if launch else {}
+        options: dict[str, object] = {"launch": launch} if launch else {}
+        if gated:
+            options["gated"] = gated
         with launching_on(x.device):
             module = backend_module(__package__, backend)
             gate_input = x if gate_input is None else gate_input

@@ -18,7 +18,7 @@ from ..planning.selection import Host, Plan
 from ..runtime.device import Device
 from ..topk.operator import ROUTER
 from ..topk.problem import RouterProblem
-from .launch import MoeLaunch, rule
+from .launch import MoeLaunch, norm_tokens, rule
 from .problem import BACKENDS, MoeProblem
 
 if TYPE_CHECKING:
@@ -36,7 +36,8 @@ class MoeChecks(Checks[MoeProblem]):
         for tokens in sorted(ends):
             step = plan.at(tokens)
             if step.backend == "triton":
-                largest[str(rule(problem, tokens, device, plan.layout))] = step, tokens
+                joined = ", with its norm" * (tokens <= norm_tokens(problem, device))
+                largest[f"{rule(problem, tokens, device, plan.layout)}{joined}"] = step, tokens
             else:
                 largest.setdefault(step.backend, (step, min(limit, FEW_TOKENS)))
         return [Trial(step, tokens, kernel) for kernel, (step, tokens) in largest.items()]
@@ -95,6 +96,8 @@ class MoeOperator(Operator[MoeProblem]):
         router["routed_experts"] = router.pop("experts")
         own = {"shared": "/".join(problem.shared_layouts or ()), "gate_dtype": problem.gate_dtype}
         more = {name: True for name, has in vars(problem).items() if has is True}
+        if problem.norm:
+            own["norm"] = problem.norm
         return router | EXPERTS.tuning_key(problem.experts) | own | more
 
     def as_json(self, problem: MoeProblem) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from ..experts.shared import add_shared_expert
 from ..experts.torch_backend import fused_experts
 from ..topk.dispatch import run_router
 from ..topk.problem import Routing
-from .dispatch import LayerWeights, MoeWeights
+from .dispatch import LayerWeights, MoeWeights, Norm
 
 
 @torch.no_grad()
@@ -23,6 +23,13 @@ def gate_logits(
 def shared_weights(x: torch.Tensor, w: MoeWeights) -> torch.Tensor | None:
     """Return the shared expert's weight [T, 1] for each token, if it has a gate."""
     return None if w.shared_gate is None else gate_logits(x, w.shared_gate).sigmoid()
+
+
+def normalized(x: torch.Tensor, residual: torch.Tensor, norm: Norm) -> torch.Tensor:
+    """Return norm(x + residual) and x + residual, stacked as fp32 [2, T, H]."""
+    total, weight = x.float() + residual, norm.weight.float() + norm.offset
+    normed = torch.nn.functional.rms_norm(total, weight.shape, weight, norm.epsilon)
+    return torch.stack([normed, total])
 
 
 def fused_moe(

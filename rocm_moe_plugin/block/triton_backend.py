@@ -1,7 +1,7 @@
 """Launching our Triton MoE block: the gate, the router, and the experts with the shared one.
 
-Up to `DECODE_TOKENS` that is four launches: `gate_logits`, which also quantises x;
-`select_experts`; `gate_up_gemv`; and `down_gemv`.
+For a few tokens that is three launches: `gate_logits`, which also quantises x; `gate_up_gemv`,
+which also routes; and `down_gemv`. `norm.norm_gate` can take the place of the first.
 """
 
 from __future__ import annotations
@@ -21,15 +21,15 @@ from ..kernels.bound import Bindings, Bound, traits
 from ..kernels.launch import Launch, compiler_options
 from ..runtime import device
 from ..runtime.tensors import dense, dense_rows
+from ..topk.kernels import Router
 from ..topk.problem import Routing
-from ..topk.triton_backend import BoundRouter
-from .dispatch import LayerWeights, MoeWeights
+from ..topk.triton_backend import BoundRouter, router_constants
+from .dispatch import Gated, LayerWeights, MoeWeights
 from .kernels import GateTile, gate_logits_kernel
-from .launch import MoeLaunch, launch_settings
+from .launch import SHARED_COLUMNS, MoeLaunch, launch_settings
 from .torch_backend import shared_weights
 
 QUANTIZE_ROWS = 8
-SHARED_COLUMNS = 16  # room for the shared gate's parts, which keeps each row of logits aligned
 _bindings = Bindings()
 
 
@@ -41,16 +41,18 @@ def fused_moe(
     padding: torch.Tensor | None,
     out: torch.Tensor,
     launch: MoeLaunch | None = None,
+    gated: Gated | None = None,
 ) -> None:
     own_input = None if gate_input is x else dense(gate_input)
     x, padding = dense(x), None if padding is None else padding.contiguous()
     gate_input, inputs = x if own_input is None else own_input, (x, own_input, padding)
-    key = layer.identity(), routing, launch, bucket(x.shape[0]), *map(traits, inputs)
+    key = layer.identity(), routing, launch, not gated, bucket(x.shape[0]), *map(traits, inputs)
 
     def bind() -> Bound:
-        return _Block(x, layer.views(), routing, launch)
+        return _Block(x, layer.views(), routing, launch, gated)
 
-    if (ids := _bindings.call(key, out.nbytes, bind, x, gate_input, padding, out)) is not None:
+    ids = _bindings.call(key, out.nbytes, bind, x, gated or gate_input, padding, out)
+    if ids is not None:
         w = layer.views()
         assert w.shared
         add_shared_expert("triton", x, w.shared, shared_weights(x, w), ids, w.activation, out)
@@ -60,7 +62,12 @@ class _Block(Bound):
     """A block for one bucket of batch sizes. A call returns the ids, if a shared expert is left."""
 
     def __init__(
-        self, x: torch.Tensor, w: MoeWeights, routing: Routing, launch: MoeLaunch | None
+        self,
+        x: torch.Tensor,
+        w: MoeWeights,
+        routing: Routing,
+        launch: MoeLaunch | None,
+        gated: Gated | None,
     ) -> None:
         super().__init__()
         shared = w.shared if w.shared and is_one_more_expert((w.w13, w.w2), w.shared) else None
@@ -78,27 +85,25 @@ class _Block(Bound):
         self.largest = largest_buffer(longest, self._top_k, experts, hidden, width) * x.itemsize
 
         # Where the experts sort their picks, that launch quantises x. Otherwise the gate's does.
-        sorts = not (launch.experts.gemv or launch.experts.search)
+        sorts = not (launch.experts.gemv or launch.experts.search or gated)
         fp8 = w.w13.data.dtype if w.w13.spec.quantizes_inputs and not sorts else None
-        gate = self._fixed(w.gate, dense_rows(w.gate))
         bias, expert_map, *biases = map(self._dense, (w.bias, w.expert_map, w.w13_bias, w.w2_bias))
         shared_gate = self._dense(w.shared_gate) if routing.shared_experts else None
-        self._gate = self.part(
-            Gate(gate, launch.gate, fp8, hidden, self._dense(w.gate_bias), shared_gate)
-        )
-        router = BoundRouter(
-            x.device,
-            launch.gate.splits,
-            self._gate.stride,
-            routing,
-            gated=shared_gate is not None,
-            expert_scale=self._dense(w.expert_scale),
-        )
-        self._router = self.part(router)
+        if gated:
+            assert gated.logits is not None
+            self._gate, parts, stride = None, 1, gated.logits.stride(0)
+        else:
+            gate, gate_bias = self._fixed(w.gate, dense_rows(w.gate)), self._dense(w.gate_bias)
+            self._gate = self.part(Gate(gate, launch.gate, fp8, hidden, gate_bias, shared_gate))
+            parts, stride = launch.gate.splits, self._gate.stride
+        constants = router_constants(routing, parts, gated=shared_gate is not None)
+        self._router = None if launch.routes_inside else self.part(BoundRouter(x.device, constants))
+        self._numbers = stride, routing.scale, routing.shared_weight
         layer = Layer((w.w13, w.w2), shared, (biases[0], biases[1]), w.activation)
-        self._experts = self.part(bind_experts(layer, launch.experts, sizes, x, not fp8, x.dtype))
+        inputs = x, not fp8, x.dtype, None if self._router else constants
+        self._experts = self.part(bind_experts(layer, launch.experts, sizes, *inputs))
         known = experts if expert_map is None else len(expert_map)
-        self.held = [bias, expert_map]
+        self.held = [expert_map, bias, self._dense(w.expert_scale)]
         self._id_ranges = known, experts, known if shared else None
 
     def _fixed(self, given: torch.Tensor, usable: torch.Tensor) -> torch.Tensor:
@@ -121,21 +126,26 @@ class _Block(Bound):
         return ids
 
     def _run(self, x: Any, gate_input: Any, padding: Any, kept_ids: Any, out: Any) -> None:
-        (bias, expert_map), gate, (tokens, hidden) = self.held, self._gate, x.shape
-        picks, rows, groups = tokens * self._top_k, tokens if gate.fp8 else 0, blocks(hidden)
-        _owner, logits, weights, ids, q, q_scale = self.scratch(
-            out,
-            (tokens * gate.stride, torch.float32),
-            (picks, torch.float32),
-            (picks, torch.int32),
-            (rows * hidden, gate.fp8),
-            (rows * groups, torch.float32),
-        )
+        (expert_map, bias, expert_scale), gate, (tokens, hidden) = self.held, self._gate, x.shape
+        picks, groups = tokens * self._top_k, blocks(hidden)
+        buffers: list[tuple[int, Any]] = [(picks, torch.float32), (picks, torch.int32)]
+        if gate:
+            rows = tokens if gate.fp8 else 0
+            buffers += (tokens * gate.stride, torch.float32), (rows * hidden, gate.fp8)
+            buffers.append((rows * groups, torch.float32))
+        _owner, weights, ids, *of_the_gate = self.scratch(out, *buffers)
         ids = ids if kept_ids is None else kept_ids
-        gate(x, gate_input, logits, q, q_scale)
-        self._router(logits, bias, padding, weights, ids, tokens)
+        logits, q, q_scale = of_the_gate or gate_input[1:]
+        if gate:
+            gate(x, gate_input, logits, q, q_scale)
         x, scale = (x, (None, 0, 0)) if q is None else (q, (q_scale, groups, 1))
-        self._experts(x, scale, Ids(ids, expert_map, *self._id_ranges), weights, out)
+        router = Router(logits, bias, expert_scale, weights, ids, *self._numbers)
+        operands = x, scale, Ids(ids, expert_map, *self._id_ranges), weights, out
+        if self._router:
+            self._router(router, padding, tokens)
+            self._experts(*operands)
+        else:
+            self._experts(*operands, router, padding)
 
 
 class Gate(Bound):

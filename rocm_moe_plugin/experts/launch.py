@@ -22,6 +22,9 @@ from ..runtime.device import Device
 CHUNK_ELEMENTS = 1 << 29  # of the largest intermediate, which is 1 GiB of bf16
 LARGEST_BUCKET = 8192
 DECODE_TOKENS = 64
+GEMV_TOKENS = 4
+GEMV_WEIGHTS_PER_CU = 1_400_000  # past this, tiles amortise their search, and stream faster
+DEEPEST_STEP = 1024  # four-bit weights of a row that a GEMV has in flight
 LINE_ROWS = 8  # of a shuffled weight, whose 16-byte pieces share a 128-byte cache line
 
 
@@ -67,13 +70,26 @@ def launch_settings(
 ) -> ExpertsLaunch:
     """Return the launch for a bucket of `tokens`, on a rank with `experts` of `all_experts`."""
     specs = spec, w2_spec or spec
-    # One token's few tiles of a narrow expert would split K many ways, and sum as many parts.
-    narrow = (width <= 512 and hidden % 1024 == 0) or spec.bits == 16  # which has nothing to decode
     has_gemv = device.is_nvidia or (device.is_cdna and not spec.quantizes_inputs)
-    if tokens == 1 and experts == all_experts and narrow and has_gemv:
+    if (
+        has_gemv
+        and experts == all_experts
+        and suits_gemv(device, tokens, hidden, width, top_k, spec)
+    ):
         return gemv_settings(device, tokens, hidden, width, top_k, *specs, layout)
     tiles = tile_settings(device, tokens, experts, all_experts, hidden, width, top_k, *specs)
     return _with_warps_for(layout, tiles)
+
+
+def suits_gemv(
+    device: Device, tokens: int, hidden: int, width: int, top_k: int, spec: WeightFormat
+) -> bool:
+    """Return whether a batch has so few tiles that they would split K many ways to fill the GPU."""
+    if spec.bits == 16 or not (spec.is_packed or can_quantize_in_loop(spec)):
+        return tokens == 1  # the GEMV multiplies each small scale group apart
+    weights = tokens * top_k * 3 * hidden * width
+    is_small = tokens == 1 or weights <= GEMV_WEIGHTS_PER_CU * device.compute_units
+    return tokens <= GEMV_TOKENS and is_small
 
 
 def _with_warps_for(layout: str, launch: ExpertsLaunch) -> ExpertsLaunch:
@@ -102,10 +118,12 @@ def tile_settings(
     busy = math.ceil(experts * (1 - (1 - 1 / all_experts) ** picks))
     if spec.bits == w2_spec.bits != 8:
         search = search_length(picks) if tokens <= DECODE_TOKENS and picks <= 512 else 0
-        rule = _four_bit if spec.is_packed else _sixteen_bit
-        return rule(device, picks, experts, busy, rows, hidden, width, search)
+        sizes = picks, experts, busy, rows, hidden, width, search
+        return (
+            _four_bit(device, w2_spec, *sizes) if spec.is_packed else _sixteen_bit(device, *sizes)
+        )
 
-    search = search_length(picks) if picks <= 256 and rows <= 4 else 0
+    search = search_length(picks) if picks <= 320 and rows <= 4 else 0
     columns = blocks(width)
     if device.is_nvidia:
         gate_up, down = _nvidia(device, rows, bool(search), busy * columns)
@@ -123,6 +141,8 @@ def tile_settings(
         down = Launch(16 if search else 64, BLOCK)
         gate_up = replace(down, quantizes=bool(search))
 
+    if rows <= 4 and spec == w2_spec and _folds_groups(device, spec):
+        gate_up = down = Launch(8, BLOCK, stages=3 if device.is_nvidia else 2, weight_left=True)
     if not can_quantize_in_loop(spec):
         gate_up = replace(gate_up, quantizes=False)
     # Beside another format, a step of 16-bit weights takes as many bytes as one of FP8.
@@ -139,8 +159,18 @@ def tile_settings(
     # A few busy tiles leave most of the GPU idle, unless K is split.
     most = hidden // max(3 * BLOCK, gate_up.block_k)
     most = min(most, MAX_SPLITS // 2)  # the last to arrive holds both halves' parts
-    splits = min(2 * device.compute_units // (busy * columns), most)
+    splits = 2 * device.compute_units // (busy * columns)
+    waves = busy * columns * max(2 * splits, 1) / (3 * device.compute_units)
+    if device.is_nvidia and gate_up.stages == 3 and 1.1 < waves < 1.5 and splits <= 1:
+        splits = 2 * splits + 1  # or a few long programs would run after all the others
+    splits = min(splits, most)
     return replace(launch, gate_up=replace(launch.gate_up, splits=splits))
+
+
+def _folds_groups(device: Device, spec: WeightFormat) -> bool:
+    """Return whether `mxfp8_tile` folds the scale groups of 8 tokens, which gfx950 need not."""
+    is_native = device.has_fp8_matmul(device.fp8) and (device.is_nvidia or device.arch == "gfx942")
+    return spec.loop == "mxfp8" and is_native
 
 
 def gemv_settings(
@@ -154,8 +184,8 @@ def gemv_settings(
     layout: str = PLAIN,
 ) -> ExpertsLaunch:
     """Return the launch that gives each pick programs of its own, which suits a few tokens."""
-    gate_up = gate_up_tile(device, hidden, w13, layout)
-    down = down_tile(device, tokens, hidden, width, top_k, w2)
+    gate_up = gate_up_tile(device, tokens, hidden, w13, layout)
+    down = down_tile(device, tokens, hidden, width, top_k, w2, layout)
     if w13.shuffles_scales(layout):
         gate_up = _with_whole_lines(gate_up, 2 * gate_up.splits)
         down = _with_whole_lines(down, top_k)
@@ -190,6 +220,7 @@ def _round_down(count: int) -> int:
 
 def _four_bit(
     device: Device,
+    spec: WeightFormat,
     picks: int,
     experts: int,
     busy: int,
@@ -201,14 +232,15 @@ def _four_bit(
     block_m = 16 if rows <= 10 or search else 32 if rows <= 32 else 64
     gate_up, down = (four_bit_launch(device, block_m, k) for k in (hidden, width))
     waves = 16 * device.compute_units  # that keep the GPU busy
-    if device.is_nvidia and rows <= 4:  # 8 tokens select mma.sync, which overlaps with decoding
-        few = busy * width * 16 < waves * 128
-        gate_up = Launch(8, 32, warps=1, stages=3, weight_left=True, block_k=256)
-        down = Launch(8, 64, warps=2, stages=3, weight_left=True)
-        if not few and (width % 128 == 0 or busy * width * 4 >= waves * 128):
-            gate_up = replace(gate_up, block_n=128, warps=4)
-        if not few and width <= 512:
-            down = replace(down, block_n=128)
+    if device.is_nvidia and rows <= 6:  # 8 tokens select mma.sync, which overlaps with decoding
+        gate_up = Launch(8, 128, stages=3, weight_left=True, block_k=256)
+        down = replace(gate_up, warps=2, block_k=128)
+        if width > 512 and busy * hidden < waves * 32:
+            down = replace(down, block_n=64)
+        elif width > 512:
+            down = replace(gate_up, block_k=128 if width % 256 or spec.loop != "int4" else 256)
+        if width < 512 and width % 128:
+            gate_up = replace(gate_up, block_n=64, warps=2)
     steps = math.ceil(width / down.block_k)
     tiles = busy * math.ceil(rows / down.block_m) * math.ceil(hidden / down.block_n)
     run = min(
@@ -267,7 +299,10 @@ def _split_to_fill(
     if gate_up.block_m > 16 or launch.tiles(picks, experts) * columns > MAX_COUNTERS:
         return launch
     most = min(hidden // gate_up.block_k // 2, MAX_SPLITS // 2)
-    splits = min(round(waves / (busy * columns * gate_up.warps)), most)
+    wanted = waves / (busy * columns * gate_up.warps)
+    if device.is_nvidia and gate_up.block_m == 8:  # each half is a program, and 16 warps fill an SM
+        wanted = max(wanted / 2, 1)
+    splits = min(round(wanted), most)
     even = (
         n for n in range(splits, 0, -1) if gate_up.steps(hidden) % n == 0 and 3 * n >= 2 * splits
     )
@@ -336,24 +371,61 @@ def gemv_columns(tile: Launch, rows_each: int, spec: WeightFormat, layout: str =
     return columns - columns % 4 if spec.is_packed and columns > 4 else columns
 
 
-def gate_up_tile(device: Device, hidden: int, spec: WeightFormat, layout: str = PLAIN) -> Launch:
+def gate_up_tile(
+    device: Device, tokens: int, hidden: int, spec: WeightFormat, layout: str = PLAIN
+) -> Launch:
     """Return the tile of `gate_up_gemv`. Its `splits` are the chunks of K."""
-    counts = chunk_counts(hidden, spec, 16 if device.is_amd else 8)
+    most = 16 if device.is_amd else 8
+    if device.is_cdna and spec.is_packed:  # a chunk is about two cache lines, or more
+        most = min(max(hidden // 480, 1), most)
+    counts = chunk_counts(hidden, spec, most)
     if spec.shuffles_scales(layout):  # whole steps, so that no load is masked
         counts = [count for count in counts if count == 1 or hidden % (count * BLOCK) == 0]
-    chunks = counts[-1]
-    return _tile(device, chunks, hidden // chunks, spec, splits=chunks)
+    chunks, length = counts[-1], hidden // counts[-1]
+    tile = _tile(device, chunks, length, spec, splits=chunks)
+    if not (spec.is_packed and (deep := _in_deep_steps(device, tile, length, layout))):
+        return tile
+    if not device.is_nvidia:
+        return deep
+    is_long = length > (256 if tokens == 1 else 512)  # then a warp has registers for only 16 rows
+    return replace(deep, block_n=128, warps=8) if is_long else replace(deep, block_n=64, warps=2)
 
 
 def down_tile(
-    device: Device, tokens: int, hidden: int, width: int, top_k: int, spec: WeightFormat
+    device: Device,
+    tokens: int,
+    hidden: int,
+    width: int,
+    top_k: int,
+    spec: WeightFormat,
+    layout: str = PLAIN,
 ) -> Launch:
     """Return the tile of `down_gemv`."""
     tile = _tile(device, top_k, width, spec)
+    if spec.is_packed:
+        is_short = width <= 512 or spec.loop != "int4" or not device.is_nvidia
+    else:
+        is_short = can_quantize_in_loop(spec) and width <= (384 if tokens == 1 else 256)
+    if is_short and (
+        deep := _in_deep_steps(device, tile, width, layout if spec.is_packed else PLAIN)
+    ):
+        if device.is_nvidia and tile.block_m == 8 and (tokens == 1 or width > 512):
+            return replace(deep, block_n=64)
+        return replace(deep, warps=8) if device.is_nvidia and not spec.is_packed else deep
     if device.is_gpu and tokens * top_k * hidden < 2 * device.compute_units * tile.block_n:
         tile = replace(tile, block_n=64)
     # A stage that a short K never fills only takes LDS. With many programs, they overlap instead.
     return replace(tile, stages=max(min(tile.stages, tile.steps(width) - (tokens > 4)), 1))
+
+
+def _in_deep_steps(device: Device, tile: Launch, k: int, layout: str) -> Launch | None:
+    """Return a GEMV tile that loads its rows at once, by lane, or None if the GPU does not."""
+    steps = math.ceil(k / DEEPEST_STEP)
+    block_k = math.ceil(k / steps / BLOCK) * BLOCK
+    has_registers = device.is_nvidia or (device.is_cdna and k <= DEEPEST_STEP // 2)
+    if not has_registers or (layout != PLAIN and block_k.bit_count() > 1):
+        return None
+    return replace(tile, stages=1, block_k=block_k)
 
 
 def _tile(device: Device, terms: int, k: int, spec: WeightFormat, splits: int = 1) -> Launch:

@@ -22,6 +22,7 @@ from ..kernels.operands import Tile
 from ..kernels.product import tile_constants
 from ..runtime import device
 from ..runtime.tensors import dense, dtype_name, place
+from ..topk.kernels import Router, RouterConstants
 from .kernels.activation import ActivationConstants
 from .kernels.gemv import down_gemv_kernel, gate_up_gemv_kernel
 from .kernels.operands import Ids, Stack
@@ -103,7 +104,11 @@ def fused_experts(
 
 
 def bind_experts(layer: Layer, launch: ExpertsLaunch, *rest: Any) -> Bound:
-    """Return the experts' launches. They take x, (its scales, their strides), ids, weights, out."""
+    """Return the experts' launches. They take x, (its scales, their strides), ids, weights, out.
+
+    GEMVs that are given a router's constants fill the ids and weights themselves, and also take
+    the `Router` and its padding mask.
+    """
     return (_Gemv if launch.gemv else _Tiled)(layer, launch, *rest)
 
 
@@ -129,8 +134,10 @@ class _Experts(Bound):
         x: torch.Tensor,
         is_16_bit: bool,
         dtype: torch.dtype,
+        router: RouterConstants | None = None,
     ) -> None:
         super().__init__()
+        self._router = router
         (w13, w2), self._gpu, self._launch = layer.routed, device.describe(x.device), launch
         self._bucket, self._experts, _, self._hidden, self._width, self._top_k = sizes
         self._projections = layer.activation.projections
@@ -207,18 +214,29 @@ class _Gemv(_Experts):
         segments = self._projections * launch.gate_up.splits
         gate_up |= _columns(gemv_columns(launch.gate_up, segments, w13.spec, w13.layout))
         down |= _columns(gemv_columns(launch.down, self._top_k, w2.spec, w2.layout))
-        self._gate_up = self.kernel(gate_up_gemv_kernel, CHUNKS=launch.gate_up.splits, **gate_up)
+        gate_up |= {"CHUNKS": launch.gate_up.splits, "R": self._router}
+        self._gate_up = self.kernel(gate_up_gemv_kernel, **gate_up)
         self._down = self.kernel(down_gemv_kernel, TOP_K=self._top_k, **down)
         self._h_dtype = torch.float32 if w2.spec.quantizes_inputs else dtype
         self._q_dtype = self._quantize.dtype if self._quantize else torch.uint8
-        self._programs = -(-self._width // gate_up["COLUMNS"]), -(-self._hidden // down["COLUMNS"])
+        columns = -(-self._width // gate_up["COLUMNS"]) + bool(self._router)
+        self._programs = columns, -(-self._hidden // down["COLUMNS"])
 
-    def __call__(self, x: Any, scale: Scale, ids: Ids, weights: Any, out: torch.Tensor) -> None:
+    def __call__(
+        self,
+        x: Any,
+        scale: Scale,
+        ids: Ids,
+        weights: Any,
+        out: torch.Tensor,
+        router: Router | None = None,
+        padding: Any = None,
+    ) -> None:
         picks = (tokens := out.shape[0]) * self._top_k
         inputs = self._input_buffers(tokens, self._q_dtype)
         _owner, q, q_scale, h = self.scratch(out, *inputs, (picks * self._width, self._h_dtype))
         x, x_scale, *strides = self._input(x, scale, q, q_scale, tokens)
-        self._gate_up(picks, self._programs[0], x, x_scale, ids, h, *strides)
+        self._gate_up(picks, self._programs[0], x, x_scale, ids, h, *strides, router, padding)
         self._down(tokens, self._programs[1], h, ids, weights, out)
 
 

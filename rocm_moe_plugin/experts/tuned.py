@@ -10,6 +10,7 @@ from ..gemm.linear.tuned import FP8_STEPS, is_a_gemv_tile, is_a_tile, nearby_spl
 from ..kernels.launch import MAX_COUNTERS, MAX_SPLITS, Launch
 from ..runtime.device import Device
 from .launch import (
+    DEEPEST_STEP,
     ExpertsLaunch,
     bucket,
     can_quantize_in_loop,
@@ -72,7 +73,7 @@ def _steps(tile: Launch, spec: WeightFormat, n: int, k: int) -> tuple[int, ...]:
 
 
 def _gemv_fits(gate_up: Launch, down: Launch, p: ExpertsProblem) -> bool:
-    steps = STEPS_BY_BITS.get(p.format.bits, (BLOCK,))
+    steps = STEPS_BY_BITS[16] if p.format.bits == 16 else range(BLOCK, DEEPEST_STEP + 1, BLOCK)
     return (
         gate_up.splits in chunk_counts(p.hidden, p.format, gate_up.block_m)
         and is_a_gemv_tile(gate_up, gate_up.splits, 2)

@@ -47,6 +47,7 @@ class Tile(NamedTuple):
     SMALL_SCALES: bool  # `Fp4Weight.small_scales`
     DECODE: str  # what the GPU offers for decoding values; see `loops.four_bit`
     LANE: int  # consecutive values along K that each lane feeds the matrix unit
+    MMA_WARPS: int  # NVIDIA's warps, if they load the weight by lane (see `load_indices`); or 0
     FP8: str  # the FP8 type's name
     NATIVE: bool  # the matrix unit multiplies that type
     SHUFFLED: bool

@@ -53,6 +53,7 @@ def tile_constants(gpu: Device, launch: Launch, kind: WeightKind, *, aligned: bo
         SMALL_SCALES=kind.small_scales,
         DECODE=decode,
         LANE=_lane(gpu, launch, loop),
+        MMA_WARPS=launch.warps if _loads_by_lane(gpu, launch, kind) else 0,
         FP8=kind.dtype,
         NATIVE=gpu.has_fp8_matmul(kind.dtype),
         SHUFFLED=kind.layout != PLAIN,
@@ -67,6 +68,17 @@ def tile_constants(gpu: Device, launch: Launch, kind: WeightKind, *, aligned: bo
     )
 
 
+def _loads_by_lane(gpu: Device, launch: Launch, kind: WeightKind) -> bool:
+    """Return whether NVIDIA loads a weight as CDNA does: each lane, what it feeds the matrix unit.
+
+    With one stage, nothing then passes through LDS. With more, INT4's reads of it avoid the bank
+    conflicts of 128-byte rows, and its zero points stay out of it.
+    """
+    fits = launch.weight_left and launch.block_n >= 16 * launch.warps and kind.layout == PLAIN
+    conflicts = kind.spec.loop == "int4" and (launch.block_k > 128 or "zero" in kind.spec.parts)
+    return gpu.is_nvidia and fits and (launch.stages == 1 or (conflicts and launch.block_m == 8))
+
+
 def _lane(gpu: Device, launch: Launch, loop: str) -> int:
     """Return how many consecutive values along K Triton gives each lane of the matrix unit.
 
@@ -74,6 +86,8 @@ def _lane(gpu: Device, launch: Launch, loop: str) -> int:
     """
     if not gpu.is_nvidia:
         return 8
+    if loop not in ("int4", "mxfp4", "nvfp4"):
+        return 4
     rows = launch.block_n if launch.weight_left else launch.block_m
     if gpu.arch == "sm_90" and rows >= 64 and launch.block_m >= 16 and launch.warps >= 4:
         return 2  # wgmma

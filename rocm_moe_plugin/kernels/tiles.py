@@ -57,21 +57,57 @@ def scale_rows(BLOCK_M: tl.constexpr, WEIGHT_LEFT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_indices(
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PER_ROW: tl.constexpr, BY_LANE: tl.constexpr
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    BY_LANE: tl.constexpr,
+    MMA_WARPS: tl.constexpr = 0,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the row and the index within it at which to load a [BLOCK_N, PER_ROW] tile.
 
     `BY_LANE` has each lane of a 64-lane wave load just what it feeds the MFMA, so that nothing
     passes through LDS: 32 weights of one row, with 16 rows by 128 weights to the wave.
+    `MMA_WARPS` warps of NVIDIA's do the same with 8 rows each, and then the 8 below them.
     """
     if BY_LANE:
         EACH: tl.constexpr = PER_ROW * 32 // BLOCK_K
         lane = tl.arange(0, BLOCK_N * BLOCK_K // 32)[:, None]
-        row = lane // 64 % (BLOCK_N // 16) * 16 + lane % 16
-        run = lane // (4 * BLOCK_N) * 4 + lane // 16 % 4
+        if MMA_WARPS:
+            warp, turn = lane // 32 % MMA_WARPS, lane % (4 * BLOCK_N) // (32 * MMA_WARPS)
+            row = (turn // 2 * MMA_WARPS + warp) * 16 + turn % 2 * 8 + lane // 4 % 8
+            run = lane // (4 * BLOCK_N) * 4 + lane % 4
+        else:
+            row = lane // 64 % (BLOCK_N // 16) * 16 + lane % 16
+            run = lane // (4 * BLOCK_N) * 4 + lane // 16 % 4
         return row, run * EACH + tl.arange(0, EACH)[None, :]
     else:
         return tl.arange(0, BLOCK_N)[:, None], tl.arange(0, PER_ROW)[None, :]
+
+
+@triton.jit
+def lanes_to_rows(
+    tile: tl.tensor, BLOCK_N: tl.constexpr, EACH: tl.constexpr, MMA_WARPS: tl.constexpr
+) -> tl.tensor:
+    """Return a tile that was loaded by lane, EACH values to one, with its rows in order."""
+    RUNS: tl.constexpr = tile.numel // (4 * EACH * BLOCK_N)
+    if MMA_WARPS:
+        tile = tile.reshape(RUNS, BLOCK_N // (16 * MMA_WARPS), 2, MMA_WARPS, 8, 4 * EACH)
+        tile = tile.permute(1, 3, 2, 4, 0, 5)
+    else:
+        tile = tile.reshape(RUNS, BLOCK_N // 16, 4, 16, EACH).permute(1, 3, 0, 2, 4)
+    return tile.reshape(BLOCK_N, 4 * EACH * RUNS)
+
+
+@triton.jit
+def deal_to_lanes(tile: tl.tensor, LANE: tl.constexpr, EACH: tl.constexpr = 32) -> tl.tensor:
+    """Reorder K so that each lane of the matrix unit gets EACH consecutive values: one load.
+
+    Four lanes share a row, and take LANE values in turn. A product allows any order of K that
+    both of its sides follow.
+    """
+    ROWS: tl.constexpr = tile.shape[0]
+    tile = tile.reshape(ROWS, tile.numel // ROWS // (4 * EACH), 4, EACH // LANE, LANE)
+    return tile.permute(0, 1, 3, 2, 4).reshape(ROWS, tile.numel // ROWS)
 
 
 @triton.jit
@@ -92,5 +128,4 @@ def weight_offsets(
 @triton.jit
 def unshuffled(tile: tl.tensor) -> tl.tensor:
     """Return a shuffled block as [rows, 128]. Free on CDNA: the layout matches the MFMA operand."""
-    ROWS: tl.constexpr = tile.numel // 128
-    return tile.reshape(2, ROWS // 16, 4, 16, 16).permute(1, 3, 0, 2, 4).reshape(ROWS, 128)
+    return lanes_to_rows(tile, tile.numel // 128, 16, 0)

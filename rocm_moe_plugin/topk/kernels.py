@@ -4,6 +4,8 @@ A token's experts sit in the registers of one wave. Scores become unsigned *keys
 the better, so that every pick is an integer minimum and no float, not even NaN, can upset one.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -14,6 +16,37 @@ BARRED_KEY = tl.constexpr(0xFFFFFFFF)  # can never win: padding, a dropped group
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 NEG_INF = tl.constexpr(float("-inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Router(NamedTuple):
+    """What routing reads and writes."""
+
+    logits_ptr: tl.tensor
+    bias_ptr: tl.tensor  # or None
+    expert_scale_ptr: tl.tensor  # or None; a factor on each expert's renormalised weight
+    weights_ptr: tl.tensor
+    ids_ptr: tl.tensor
+    token_stride: tl.tensor
+    scale: tl.tensor
+    shared_weight: tl.tensor
+
+
+class RouterConstants(NamedTuple):
+    """Kernels take these as the constexpr `R`."""
+
+    PARTS: int  # a split-K gate leaves so many rows for each token, to be added here
+    GROUPS: int
+    GROUP_SIZE: int
+    KEEP_GROUPS: int
+    TOP_K: int
+    SHARED: int  # columns after the picks, for the experts that follow the routed ones
+    GATED: bool  # a row's last PARTS add up to a logit, whose sigmoid weighs those
+    SCORING: str
+    RENORMALIZE: bool
+    ID_BITS: int
+    BLOCK_GROUPS: int  # groups and their members are each padded to a power of two
+    BLOCK_MEMBERS: int
+    BLOCK_K: int
 
 
 @triton.jit
@@ -102,10 +135,10 @@ def _top_k(
             winners = tl.where(slot == i, winner, winners)
     else:
         key = tl.where(packed == winner, BARRED_KEY, key)
-        # num_programs(1) is 1, but the compiler cannot know it. That stops it from unrolling
+        # num_programs(2) is 1, but the compiler cannot know it. That stops it from unrolling
         # this rare path, whose code size would slow the common one.
         pick = 1
-        while pick < TOP_K * tl.num_programs(1):
+        while pick < TOP_K * tl.num_programs(2):
             best, key = _pop_best(key, expert)
             winners = tl.where(slot == pick, best.to(tl.uint32), winners)
             pick += 1
@@ -123,91 +156,99 @@ def _sum_parts(
     return total
 
 
+@triton.jit
+def _padded_experts(R: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the expert at each place among the padded groups, and whether there is one."""
+    place = tl.arange(0, R.BLOCK_GROUPS * R.BLOCK_MEMBERS)
+    if R.GROUPS == 1 or R.GROUP_SIZE == R.BLOCK_MEMBERS:
+        return place, place < R.GROUPS * R.GROUP_SIZE
+    else:
+        group, member = place // R.BLOCK_MEMBERS, place % R.BLOCK_MEMBERS
+        return group * R.GROUP_SIZE + member, (group < R.GROUPS) & (member < R.GROUP_SIZE)
+
+
+@triton.jit
+def load_bias(router: Router, R: tl.constexpr) -> tl.tensor:
+    expert, real = _padded_experts(R)
+    return tl.load(router.bias_ptr + expert, mask=real).to(tl.float32)
+
+
+@triton.jit
+def pick_experts(
+    router: Router, token: tl.tensor, bias: tl.tensor, R: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return a token's ids [BLOCK_K], the shared ones included, and softmax's maximum and sum."""
+    expert, real = _padded_experts(R)
+    row_ptr = router.logits_ptr + token * router.token_stride
+    logit = _sum_parts(row_ptr + expert, real, R.PARTS, R.GROUPS * R.GROUP_SIZE)
+    peak, total = 0.0, 1.0
+    if R.SCORING == "softmax":
+        x = tl.where(logit == logit, _finite(logit), NEG_INF)
+        peak = tl.max(x)
+        total = tl.sum(tl.exp(x - peak))
+    choice = _score(logit, peak, total, R.SCORING)
+    if bias is not None:
+        choice += bias
+
+    key, slot = tl.where(real, _key(choice), BARRED_KEY), tl.arange(0, R.BLOCK_K)
+    if R.GROUPS > 1:
+        kept = _kept_groups(
+            choice.reshape(R.BLOCK_GROUPS, R.BLOCK_MEMBERS),
+            R.GROUPS,
+            R.KEEP_GROUPS,
+            BEST_TWO=bias is not None and R.GROUP_SIZE > 1,
+        )
+        key = tl.where(kept[:, None], key.reshape(R.BLOCK_GROUPS, R.BLOCK_MEMBERS), BARRED_KEY)
+        key = key.reshape(expert.shape)
+    ids = _top_k(key, tl.where(real, expert, (1 << R.ID_BITS) - 1), slot, R.TOP_K, R.ID_BITS)
+    if R.SHARED:
+        ids = tl.where(slot < R.TOP_K, ids, R.GROUPS * R.GROUP_SIZE - R.TOP_K + slot)
+    return ids, peak, total
+
+
+@triton.jit
+def route_token(
+    router: Router, padding_ptr: tl.tensor, token: tl.tensor, bias: tl.tensor, R: tl.constexpr
+) -> None:
+    """Store a token's ids and weights. If `padding_ptr` flags it, they are -1 and 0."""
+    EXPERTS: tl.constexpr = R.GROUPS * R.GROUP_SIZE
+    row_ptr, slot = router.logits_ptr + token * router.token_stride, tl.arange(0, R.BLOCK_K)
+    if padding_ptr is not None:
+        is_padding = tl.load(padding_ptr + token)
+    if R.GATED:
+        shared_logit = _sum_parts(row_ptr + R.PARTS * EXPERTS, True, R.PARTS, 1)
+    ids, peak, total = pick_experts(router, token, bias, R)
+
+    # Scoring k cached logits again is cheaper than carrying every score through the picks.
+    picked = _sum_parts(row_ptr + ids, slot < R.TOP_K, R.PARTS, EXPERTS)
+    weight = _score(picked, peak, total, R.SCORING)
+    weight = tl.where(weight == weight, weight, 0.0)
+    if R.RENORMALIZE:
+        weight /= tl.sum(weight) + 1e-20
+    weight *= router.scale
+    if router.expert_scale_ptr is not None:
+        weight *= tl.load(router.expert_scale_ptr + ids, slot < R.TOP_K, 0.0).to(tl.float32)
+    if R.SHARED:
+        gate = _score(shared_logit, peak, total, "sigmoid") if R.GATED else 1.0
+        weight = tl.where(slot < R.TOP_K, weight, router.shared_weight * gate)
+    if padding_ptr is not None:
+        weight = tl.where(is_padding, 0.0, weight)
+        ids = tl.where(is_padding, -1, ids)
+
+    picks = token * (R.TOP_K + R.SHARED) + slot
+    tl.store(router.weights_ptr + picks, weight, mask=slot < R.TOP_K + R.SHARED)
+    tl.store(router.ids_ptr + picks, ids, mask=slot < R.TOP_K + R.SHARED)
+
+
 @jit_kernel(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["padding_ptr"])
 def select_experts_kernel(
-    logits_ptr: tl.tensor,
-    bias_ptr: tl.tensor,  # or None
-    padding_ptr: tl.tensor,  # or None; the rows that it flags get id -1 and weight 0
-    weights_ptr: tl.tensor,
-    ids_ptr: tl.tensor,
+    router: Router,
+    padding_ptr: tl.tensor,  # or None
     num_tokens: tl.tensor,
-    token_stride: tl.tensor,
-    scale: tl.tensor,
-    shared_weight: tl.tensor,
-    expert_scale_ptr: tl.tensor,  # or None; a factor on each expert's renormalised weight
-    PARTS: tl.constexpr,  # a split-K gate leaves so many rows for each token, to be added here
-    GROUPS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    KEEP_GROUPS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    SHARED: tl.constexpr,  # columns after the picks, for the experts that follow the routed ones
-    GATED: tl.constexpr,  # a row's last PARTS add up to a logit, whose sigmoid weighs those
-    SCORING: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    ID_BITS: tl.constexpr,
-    BLOCK_GROUPS: tl.constexpr,
-    BLOCK_MEMBERS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    R: tl.constexpr,
 ) -> None:
-    # Groups and their members are each padded to a power of two.
-    lane, slot = tl.arange(0, BLOCK_GROUPS * BLOCK_MEMBERS), tl.arange(0, BLOCK_K)
-    if GROUPS == 1 or GROUP_SIZE == BLOCK_MEMBERS:
-        expert = lane
-        real = lane < GROUPS * GROUP_SIZE
-    else:
-        expert = lane // BLOCK_MEMBERS * GROUP_SIZE + lane % BLOCK_MEMBERS
-        real = (lane // BLOCK_MEMBERS < GROUPS) & (lane % BLOCK_MEMBERS < GROUP_SIZE)
-    if bias_ptr is not None:
-        bias = tl.load(bias_ptr + expert, mask=real).to(tl.float32)
-
+    bias = None if router.bias_ptr is None else load_bias(router, R)
     token = tl.program_id(0).to(tl.int64)
     while token < num_tokens:
-        row_ptr = logits_ptr + token * token_stride
-        logit = _sum_parts(row_ptr + expert, real, PARTS, GROUPS * GROUP_SIZE)
-        if padding_ptr is not None:
-            is_padding = tl.load(padding_ptr + token)
-        if GATED:
-            shared_logit = _sum_parts(row_ptr + PARTS * GROUPS * GROUP_SIZE, True, PARTS, 1)
-
-        peak, total = 0.0, 1.0
-        if SCORING == "softmax":
-            x = tl.where(logit == logit, _finite(logit), NEG_INF)
-            peak = tl.max(x)
-            total = tl.sum(tl.exp(x - peak))
-        choice = _score(logit, peak, total, SCORING)
-        if bias_ptr is not None:
-            choice += bias
-
-        key = tl.where(real, _key(choice), BARRED_KEY)
-        if GROUPS > 1:
-            kept = _kept_groups(
-                choice.reshape(BLOCK_GROUPS, BLOCK_MEMBERS),
-                GROUPS,
-                KEEP_GROUPS,
-                BEST_TWO=bias_ptr is not None and GROUP_SIZE > 1,
-            )
-            key = tl.where(kept[:, None], key.reshape(BLOCK_GROUPS, BLOCK_MEMBERS), BARRED_KEY)
-            key = key.reshape(lane.shape)
-        ids = _top_k(key, tl.where(real, expert, (1 << ID_BITS) - 1), slot, TOP_K, ID_BITS)
-
-        # Scoring k cached logits again is cheaper than carrying every score through the picks.
-        picked = _sum_parts(row_ptr + ids, slot < TOP_K, PARTS, GROUPS * GROUP_SIZE)
-        weight = _score(picked, peak, total, SCORING)
-        weight = tl.where(weight == weight, weight, 0.0)
-        if RENORMALIZE:
-            weight /= tl.sum(weight) + 1e-20
-        weight *= scale
-        if expert_scale_ptr is not None:
-            weight *= tl.load(expert_scale_ptr + ids, slot < TOP_K, 0.0).to(tl.float32)
-        if SHARED:
-            gate = _score(shared_logit, peak, total, "sigmoid") if GATED else 1.0
-            weight = tl.where(slot < TOP_K, weight, shared_weight * gate)
-            ids = tl.where(slot < TOP_K, ids, GROUPS * GROUP_SIZE - TOP_K + slot)
-        if padding_ptr is not None:
-            weight = tl.where(is_padding, 0.0, weight)
-            ids = tl.where(is_padding, -1, ids)
-
-        picks = token * (TOP_K + SHARED) + slot
-        tl.store(weights_ptr + picks, weight, mask=slot < TOP_K + SHARED)
-        tl.store(ids_ptr + picks, ids, mask=slot < TOP_K + SHARED)
+        route_token(router, padding_ptr, token, bias, R)
         token += tl.num_programs(0)

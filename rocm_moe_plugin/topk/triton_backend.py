@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from ..kernels.bound import Bindings, Bound, traits
 from ..runtime import device
 from ..runtime.tensors import dense_rows
 from .dispatch import empty_outputs
-from .kernels import select_experts_kernel
+from .kernels import Router, RouterConstants, select_experts_kernel
 from .problem import Routing
 
 PROGRAMS_PER_CU = 64  # past this, starting a program costs more than looping in one
@@ -33,56 +32,42 @@ def select_experts(
         logits.get_device(), routing, parts, logits.stride(0),
         traits(logits), traits(bias), traits(padding),
     )  # fmt: skip
-    bind = functools.partial(BoundRouter, logits.device, parts, logits.stride(0), routing)
-    _bindings.call(key, ids.nbytes, bind, logits, bias, padding, weights, ids, logits.shape[0])
+
+    def bind() -> Bound:
+        return BoundRouter(logits.device, router_constants(routing, parts))
+
+    numbers = logits.stride(0), routing.scale, routing.shared_weight
+    router = Router(logits, bias, None, weights, ids, *numbers)
+    _bindings.call(key, ids.nbytes, bind, router, padding, logits.shape[0])
     return weights, ids
 
 
 class BoundRouter(Bound):
-    """Takes the logits, the bias, the padding mask, the two outputs and the number of tokens."""
-
-    def __init__(
-        self,
-        where: torch.device,
-        parts: int,
-        stride: int,
-        routing: Routing,
-        *,
-        gated: bool = False,
-        expert_scale: torch.Tensor | None = None,
-    ) -> None:
+    def __init__(self, where: torch.device, constants: RouterConstants) -> None:
         super().__init__()
         self._programs = PROGRAMS_PER_CU * device.describe(where).compute_units
-        self._kernel = self.kernel(
-            select_experts_kernel,
-            token_stride=stride,
-            scale=routing.scale,
-            shared_weight=routing.shared_weight,
-            expert_scale_ptr=expert_scale,
-            PARTS=parts,
-            GATED=gated,
-            **_constants(routing),
-        )
+        self._kernel = self.kernel(select_experts_kernel, R=constants, num_warps=1)
 
-    def __call__(self, *arguments: Any) -> None:
-        self._kernel(min(arguments[-1], self._programs), 1, *arguments)
+    def __call__(self, router: Router, padding: Any, tokens: int) -> None:
+        self._kernel(min(tokens, self._programs), 1, router, padding, tokens)
 
 
-def _constants(routing: Routing) -> dict[str, object]:
-    return {
-        "GROUPS": routing.num_groups,
-        "GROUP_SIZE": routing.group_size,
-        "KEEP_GROUPS": routing.topk_groups,
-        "TOP_K": routing.top_k,
-        "SHARED": routing.shared_experts,
-        "SCORING": routing.scoring,
-        "RENORMALIZE": routing.renormalize,
-        "ID_BITS": max(_bits(routing.experts), 1),
-        "BLOCK_GROUPS": 1 << _bits(routing.num_groups),
-        "BLOCK_MEMBERS": 1 << _bits(routing.group_size),
-        "BLOCK_K": 1 << _bits(routing.columns),
-        "num_warps": 1,
-    }
+def router_constants(routing: Routing, parts: int = 1, *, gated: bool = False) -> RouterConstants:
+    return RouterConstants(
+        PARTS=parts,
+        GROUPS=routing.num_groups,
+        GROUP_SIZE=routing.group_size,
+        KEEP_GROUPS=routing.topk_groups,
+        TOP_K=routing.top_k,
+        SHARED=routing.shared_experts,
+        GATED=gated,
+        SCORING=routing.scoring,
+        RENORMALIZE=routing.renormalize,
+        ID_BITS=max(_bits(routing.experts), 1),
+        BLOCK_GROUPS=1 << _bits(routing.num_groups),
+        BLOCK_MEMBERS=1 << _bits(routing.group_size),
+        BLOCK_K=1 << _bits(routing.columns),
+    )
 
 
 def _bits(count: int) -> int:

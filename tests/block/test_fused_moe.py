@@ -7,8 +7,11 @@ import torch
 
 from rocm_moe_plugin import BackendUnavailableError, fused_moe
 from rocm_moe_plugin.block.dispatch import MoeWeights, run_moe
+from rocm_moe_plugin.block.launch import launch_settings
 from rocm_moe_plugin.block.triton_backend import Gate
+from rocm_moe_plugin.formats.spec import BLOCK_FP8
 from rocm_moe_plugin.kernels.launch import Launch
+from rocm_moe_plugin.runtime.device import describe
 from rocm_moe_plugin.topk.problem import Routing
 from testing.formats import FOUR_BIT, FP8, GELU, GELU_TANH, GPT_OSS, RELU2
 from testing.moe import Block, EngineBlock
@@ -34,9 +37,39 @@ def launched(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", FP8 + FOUR_BIT)
-def test_a_token_takes_four_launches_in_every_format(kind, launched):
+def test_a_token_takes_three_launches_in_every_format(kind, launched):
     Block(kind, kind, routing=GROUPED).check(1)
-    assert launched == ["gate_logits", "select_experts", "gate_up_gemv", "down_gemv"]
+    assert launched == ["gate_logits", "gate_up_gemv", "down_gemv"]
+
+
+@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
+def test_routing_inside_gives_the_bits_of_the_routers_own_launch(scoring, launched):
+    block = Block("plain", "plain", experts=4, expert_map=torch.arange(-2, 6, device=DEVICE))
+    x, (positional, keywords) = block.inputs(3), block.arguments()
+    weights = MoeWeights(*positional[:4], keywords["shared"], block.expert_map)
+    routing, padding = Routing(8, 2, 4, 2, scoring=scoring), x.new_tensor([0, 1, 0]).bool()
+    launch = launch_settings(describe(x.device), (4, 5, 9, 256, 128, 3), BLOCK_FP8, BLOCK_FP8)
+    inside, apart = (
+        run_moe("triton", x, weights, routing, padding, replace(launch, routes_inside=each))
+        for each in (True, False)
+    )
+    assert torch.equal(inside, apart) and inside.any(1).tolist() == [True, False, True]
+    assert launched.count("select_experts") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "offset", "options"),
+    [
+        ("plain", 1, 0.0, {"gate_dtype": FP32}),
+        ("int4_g32", 3, 1.0, {"dtype": FP16}),
+        ("mxfp8", 2, 0.0, {}),
+    ],
+)
+def test_the_norm_before_the_block_takes_the_gates_launch(kind, tokens, offset, options, launched):
+    block = Block(kind, kind, experts=5, hidden=384, **options)
+    row = torch.randn_like(block.gate[:1], dtype=block.routed.dtype) / 16
+    block.check_behind_a_norm(tokens, offset, gate_bias=block.gate[:, 0] * 16, shared_gate=row)
+    assert launched.count("gate_logits") == 1  # of the block alone
 
 
 @pytest.mark.parametrize("tokens", [2, 17], ids=["decode", "batch"])

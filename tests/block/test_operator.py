@@ -61,6 +61,31 @@ def test_the_self_check_finds_a_lost_shared_expert_scale_or_bias():
         assert "the worst row is off by" in fault
 
 
+@pytest.mark.parametrize(
+    ("field", "said"),
+    [
+        ("normed", "the norm is off by"),
+        ("logits", "behind its norm"),
+        ("q_scale", "behind its norm"),
+    ],
+)
+def test_the_self_check_covers_the_norm_before_the_block(field, said, monkeypatch):
+    from rocm_moe_plugin.block import norm
+
+    check = MOE.checks.self_check(
+        replace(SMALL, norm="GemmaRMSNorm"), "plain", torch.device(DEVICE)
+    )
+    assert check.fault("triton", 1) is None
+
+    def spoilt(*operands, right=norm.norm_gate):
+        gated, total = right(*operands)
+        part = getattr(gated, field)
+        return gated._replace(**{field: None if part is None else -part}), total
+
+    monkeypatch.setattr(norm, "norm_gate", spoilt)
+    assert said in check.fault("triton", 1)
+
+
 def test_a_race_is_not_remembered_for_a_block_that_does_more():
     cases = STACKED, *(replace(STACKED, **{name: True}) for name in EXTRAS)
     assert len({str(MOE.tuning_key(case)) for case in cases}) == len(cases)

@@ -14,17 +14,26 @@ import triton
 import triton.language as tl
 
 from ...kernels.fp8 import narrow
-from ...kernels.gemv import fp8_segments, segment_pointers, sum_terms
+from ...kernels.gemv import fp8_segments, segment_indices, segment_pointers, sum_terms
 from ...kernels.jit import jit_kernel
 from ...kernels.loops.dense import dense_indices, dense_product
 from ...kernels.loops.flydsl_int4 import flydsl_int4_product, paired_rows
-from ...kernels.loops.four_bit import four_bit_tile
+from ...kernels.loops.four_bit import four_bit_rows, four_bit_tile
 from ...kernels.loops.shuffled_mxfp4 import shuffled_mxfp4_product
 from ...kernels.mx_layout import scale_row_offsets, stored_rows
 from ...kernels.operands import Matrix, Rows, Zeros
-from ...kernels.tiles import load_indices
+from ...topk.kernels import Router, load_bias, pick_experts, route_token
 from .activation import activate
-from .operands import Ids, Stack, either, expert_start, global_scale, local_experts, zero_points
+from .operands import (
+    Ids,
+    Stack,
+    either,
+    expert_start,
+    global_scale,
+    local_experts,
+    local_index,
+    zero_points,
+)
 
 
 class Segments(NamedTuple):
@@ -42,14 +51,13 @@ def _tile_rows(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the tile's rows in the order and shape of its loads: of values, and of scales."""
     if T.BITS == 8:
-        return load_indices(T.BLOCK_N, 256, 128, T.SHUFFLED or T.CDNA)[0], tl.arange(0, T.BLOCK_N)
+        return segment_indices(T)[0], tl.arange(0, T.BLOCK_N)
     elif T.BITS == 16:
         return dense_indices(T)[0], tl.arange(0, T.BLOCK_N)
     elif T.LAYOUT == "flydsl":
         return paired_rows(T), paired_rows(T)
     else:
-        BY_LANE: tl.constexpr = T.SHUFFLED or (T.CDNA and T.DECODE != "scaled")
-        row = load_indices(T.BLOCK_N, T.BLOCK_K, T.BLOCK_K, BY_LANE)[0]
+        row = four_bit_rows(T)
         return row, row
 
 
@@ -99,12 +107,9 @@ def _fp8_segments(
     T: tl.constexpr,
 ) -> tl.tensor:
     """Return the product of x's rows and FP8 segments, as fp32 [BLOCK_M, BLOCK_N]."""
-    BLOCK_N: tl.constexpr = scales.n.shape[0]
     SIDE: tl.constexpr = 128 if T.GROUP is None else T.GROUP
     start, stride, panel = _addressing(w, values, SHARED_SHUFFLED, T)
-    w_ptrs = segment_pointers(
-        start, stored_rows(values.n, T), values.k, stride, panel, BLOCK_N, T.SHUFFLED or T.CDNA
-    )
+    w_ptrs = segment_pointers(start, stored_rows(values.n, T), values.k, stride, panel, T)
 
     scale_ptrs = expert_start(
         scales.expert, scales.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
@@ -179,7 +184,29 @@ def _chunk_segments(
     return Segments(expert, is_shared, _w13_row(column, half, WIDTH, ACT.INTERLEAVED), k)
 
 
-@jit_kernel(do_not_specialize=["x_scale_stride_m", "x_scale_stride_k"])
+@triton.jit
+def _routed_id(router: Router, padding_ptr: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """Return the id of this program's pick, from its token's logits.
+
+    The grid then has one more column, which has no pick and stores what `down_gemv` reads.
+    """
+    token, slot = tl.program_id(0) // (R.TOP_K + R.SHARED), tl.program_id(0) % (R.TOP_K + R.SHARED)
+    bias = None if router.bias_ptr is None else load_bias(router, R)
+    given = R.GROUPS * R.GROUP_SIZE - R.TOP_K + slot  # a shared expert's
+    if tl.program_id(1) == tl.num_programs(1) - 1:
+        given = -1
+        if slot == 0:
+            route_token(router, padding_ptr, token, bias, R)
+    elif slot < R.TOP_K:
+        ids = pick_experts(router, token, bias, R)[0]
+        given = tl.sum(tl.where(tl.arange(0, R.BLOCK_K) == slot, ids, 0))
+    return given
+
+
+@jit_kernel(
+    do_not_specialize=["x_scale_stride_m", "x_scale_stride_k"],
+    do_not_specialize_on_alignment=["padding_ptr"],
+)
 def gate_up_gemv_kernel(
     x_ptr: tl.tensor,
     x_scale_ptr: tl.tensor,  # None: x is not quantised; for FP8 weights each program does that
@@ -188,6 +215,9 @@ def gate_up_gemv_kernel(
     h_ptr: tl.tensor,  # [picks, width]: fp32 if `down_gemv` is to quantise it
     x_scale_stride_m: tl.tensor,
     x_scale_stride_k: tl.tensor,
+    router: Router,
+    padding_ptr: tl.tensor,  # the router's, or None
+    R: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -203,7 +233,11 @@ def gate_up_gemv_kernel(
     HALVES: tl.constexpr = ACT.PROJECTIONS
     tl.static_assert(T.LAYOUT != "flydsl" or not ACT.INTERLEAVED, "neighbours must share a load")
     pick = tl.program_id(0)
-    expert = local_experts(ids, pick, tl.num_programs(0))
+    if R is None:
+        expert = local_experts(ids, pick, tl.num_programs(0))
+    else:
+        is_padding = False if padding_ptr is None else tl.load(padding_ptr + pick // TOP_K)
+        expert = local_index(ids, tl.where(is_padding, -1, _routed_id(router, padding_ptr, R)))
     if expert < 0:
         return
 

@@ -46,7 +46,12 @@ class Stack(NamedTuple):
 @triton.jit
 def local_experts(ids: Ids, picks: tl.tensor, num_picks: tl.tensor) -> tl.tensor:
     """Return each pick's expert on this rank, or -1 if it has none."""
-    given = tl.load(ids.ptr + picks, mask=picks < num_picks, other=-1)
+    return local_index(ids, tl.load(ids.ptr + picks, mask=picks < num_picks, other=-1))
+
+
+@triton.jit
+def local_index(ids: Ids, given: tl.tensor) -> tl.tensor:
+    """Return the index on this rank of the expert with each id, or -1."""
     if ids.map_ptr is None:
         local = given
     else:

@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 
 from ...kernels.fp8 import narrow
-from ...kernels.gemv import fp8_segments, segment_pointers, sum_terms
+from ...kernels.gemv import fp8_segments, segment_indices, segment_pointers, sum_terms
 from ...kernels.jit import jit_kernel
 from ...kernels.loops.blockscale import blockscale_tile
 from ...kernels.loops.decode import decode_tile
 from ...kernels.operands import Rows
 from ...kernels.sync import is_last_split, sum_parts
-from ...kernels.tiles import load_indices, scale_rows
+from ...kernels.tiles import scale_rows
 
 
 @triton.jit
@@ -127,9 +127,9 @@ def linear_gemv_kernel(
     first, token = tl.program_id(0) * COLUMNS, tl.program_id(1).to(tl.int64)
 
     # Tile rows go by chunk, then by column. Spare ones, and those past the edge, repeat others.
-    row = load_indices(T.BLOCK_N, 256, 128, T.SHUFFLED or T.CDNA)[0]
+    row = segment_indices(T)[0]
     n, k = tl.minimum(first + row % COLUMNS, N - 1), row // COLUMNS % CHUNKS * LENGTH
-    w_ptrs = segment_pointers(w_ptr, n, k, w_stride, PANEL, T.BLOCK_N, T.SHUFFLED or T.CDNA)
+    w_ptrs = segment_pointers(w_ptr, n, k, w_stride, PANEL, T)
     row, chunk = tl.arange(0, T.BLOCK_N), tl.arange(0, T.BLOCK_M)
     n, block = tl.minimum(first + row % COLUMNS, N - 1), row // COLUMNS % CHUNKS * (LENGTH // 128)
     x = Rows(

@@ -49,6 +49,9 @@ def gemv_launch(device: Device, n: int, k: int, quantized: bool) -> Launch | Non
     per_cu, one_step = n * chunks / (128 * device.compute_units), chunks == blocks(k)
     if one_step and per_cu > 8:  # unsplit tiles fill the GPU too, and pipeline their loads
         return None
+    if device.is_nvidia and blocks(k) % 8 == 0 and n >= 12 * device.compute_units:
+        # Eight rows of the weight to a program are whole cache lines of a shuffled one.
+        return replace(tile, block_m=8, block_n=64, splits=8, warps=2, stages=3)
     if per_cu < (3 if one_step else 1) or not device.has_fp8_matmul(device.fp8):
         tile = replace(tile, block_n=64)
     return replace(tile, block_m=8 if chunks <= 8 else 16, stages=3) if device.is_nvidia else tile

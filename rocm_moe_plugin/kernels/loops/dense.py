@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..fp8 import dot_16_bit
 from ..operands import Matrix, Rows
-from ..tiles import load_indices
+from ..tiles import lanes_to_rows, load_indices
 
 
 @triton.jit
@@ -51,8 +51,7 @@ def dense_product(
             b = tl.load(w_ptrs, cache_modifier=CACHING)
         a = tl.load(x.ptr + step * T.BLOCK_K + (x.offsets[:, None] + k), live, 0.0)
         if b.shape[0] != T.BLOCK_N:  # by lane
-            b = b.reshape(T.BLOCK_K // 32, T.BLOCK_N // 16, 4, 16, 8).permute(1, 3, 0, 2, 4)
-            b = b.reshape(T.BLOCK_N, T.BLOCK_K)
+            b = lanes_to_rows(b, T.BLOCK_N, 8, 0)
         acc = dot_16_bit(b, a.T, acc) if T.WEIGHT_LEFT else dot_16_bit(a, b.T, acc)
     return acc.T if T.WEIGHT_LEFT else acc
 

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from ..operands import Matrix, Rows
-from ..tiles import load_indices
-from .four_bit import add_product, as_words, deal_to_lanes, decode_int4
+from ..tiles import deal_to_lanes, load_indices
+from .four_bit import add_product, as_words, decode_int4
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def flydsl_int4_product(
             5, 2, 4, 0, 3, 1, 6
         )
         b = b.reshape(T.BLOCK_N, WORDS) ^ -0x77777778  # 0x88888888: the codes are signed
-        scale = as_words(scale, T.BLOCK_N, WORDS, True)
+        scale = as_words(scale, WORDS, True, T)
         b = decode_int4(b, scale, None, x.ptr.dtype.element_ty, "fp32").permute(0, 1, 3, 4, 2)
         acc = add_product(deal_to_lanes(a, T.LANE), deal_to_lanes(b, T.LANE), None, acc, T)
     acc = acc.T if T.WEIGHT_LEFT else acc

@@ -19,7 +19,7 @@ import triton.language as tl
 
 from ..fp8 import dot_16_bit, narrow, widen
 from ..operands import Matrix, Rows
-from ..tiles import load_indices
+from ..tiles import deal_to_lanes, lanes_to_rows, load_indices
 from .fp16_pairs import fp4_pairs, int4_pairs
 
 # With "bf16" decoding, weights come out 2^HEADROOM too small, so that their scales have
@@ -190,27 +190,15 @@ def decode_fp4(
 
 @triton.jit
 def as_words(
-    tile: tl.tensor, BLOCK_N: tl.constexpr, WORDS: tl.constexpr, BY_LANE: tl.constexpr
+    tile: tl.tensor, WORDS: tl.constexpr, BY_LANE: tl.constexpr, T: tl.constexpr
 ) -> tl.tensor:
     """Return a tile from `load_indices` as [BLOCK_N, WORDS], with each element repeated to fit."""
-    REPEATS: tl.constexpr = BLOCK_N * WORDS // tile.numel
+    REPEATS: tl.constexpr = T.BLOCK_N * WORDS // tile.numel
     if REPEATS > 1:
         tile = tl.broadcast_to(tile[:, :, None], tile.shape[0], tile.shape[1], REPEATS)
     if BY_LANE:
-        tile = tile.reshape(WORDS // 16, BLOCK_N // 16, 4, 16, 4).permute(1, 3, 0, 2, 4)
-    return tile.reshape(BLOCK_N, WORDS)
-
-
-@triton.jit
-def deal_to_lanes(tile: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
-    """Reorder K so that each lane of the matrix unit gets 32 consecutive values: one 16-byte load.
-
-    Four lanes share a row, and take LANE values in turn. A product allows any order of K that
-    both of its sides follow.
-    """
-    ROWS: tl.constexpr = tile.shape[0]
-    tile = tile.reshape(ROWS, tile.numel // ROWS // 128, 4, 32 // LANE, LANE)
-    return tile.permute(0, 1, 3, 2, 4).reshape(ROWS, tile.numel // ROWS)
+        tile = lanes_to_rows(tile, T.BLOCK_N, 4, T.MMA_WARPS)
+    return tile.reshape(T.BLOCK_N, WORDS)
 
 
 @triton.jit
@@ -239,6 +227,46 @@ def add_product(
 
 
 @triton.jit
+def four_bit_rows(T: tl.constexpr) -> tl.tensor:
+    """Return the tile's rows, in the order and shape in which they are loaded."""
+    UNIT: tl.constexpr = T.BLOCK_K & -T.BLOCK_K
+    BY_LANE: tl.constexpr = T.SHUFFLED or T.MMA_WARPS > 0 or (T.CDNA and T.DECODE != "scaled")
+    return load_indices(T.BLOCK_N, UNIT, UNIT, BY_LANE, T.MMA_WARPS)[0]
+
+
+@triton.jit
+def _load_groups(
+    ptr: tl.tensor, offsets: tl.tensor, live: tl.tensor, BY_LANE: tl.constexpr
+) -> tl.tensor:
+    """Load scales or zero points. `BY_LANE`, each lane loads its own, and none is dealt out."""
+    return tl.load(tl.max_contiguous(ptr + offsets, (1, 1)) if BY_LANE else ptr + offsets, live, 0)
+
+
+@triton.jit
+def _add_decoded(
+    x: tl.tensor,
+    words: tl.tensor,
+    scale: tl.tensor,
+    zero: tl.tensor,  # or None
+    acc: tl.tensor,
+    DECODING: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """Add the product of x and the weights in `words`, each of which has its scale and zero."""
+    if T.FORMAT != "int4":
+        w = decode_fp4(words, scale, T.FORMAT, T.SMALL_SCALES, T.DECODE)
+    elif T.DECODE == "fp16" and scale.dtype == x.dtype:
+        w = _decode_int4_in_pairs(words, scale, zero)
+    else:
+        w = decode_int4(words, scale, zero, x.dtype, DECODING)
+    if DECODING == "bf16":  # the pairs stay packed, and x follows
+        x = x.reshape(x.shape[0], words.shape[1], 2, 4).permute(0, 1, 3, 2)
+    else:
+        w = w.permute(0, 1, 4, 2, 3)
+    return add_product(deal_to_lanes(x, T.LANE), deal_to_lanes(w, T.LANE), None, acc, T)
+
+
+@triton.jit
 def four_bit_tile(
     x: Rows,
     w: Matrix,
@@ -249,64 +277,84 @@ def four_bit_tile(
     K: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
-    """Return x @ W[n0 : n0 + columns].T over steps `first` to `last` of BLOCK_K, in fp32."""
+    """Return x @ W[n0 : n0 + columns].T over steps `first` to `last` of BLOCK_K, in fp32.
+
+    A step is any multiple of 128. It issues all of its loads, each a power of two wide, at once.
+    """
     BLOCK_M: tl.constexpr = x.offsets.shape[0]
     DTYPE: tl.constexpr = x.ptr.dtype.element_ty
     BOTH_BF16: tl.constexpr = DTYPE == tl.bfloat16 and w.scale_ptr.dtype.element_ty == tl.bfloat16
     DECODING: tl.constexpr = "fp32" if T.FORMAT == "int4" and not BOTH_BF16 else T.DECODE
-    IN_PAIRS: tl.constexpr = T.DECODE == "fp16" and w.scale_ptr.dtype.element_ty == DTYPE
     PACKED: tl.constexpr = 2 if T.DECODE == "scaled" else 8  # values to an element of w
-    WORDS: tl.constexpr = T.BLOCK_K // PACKED
-    BY_LANE: tl.constexpr = T.CDNA and T.DECODE != "scaled"
-    # NVIDIA prefetches no load of under 4 bytes a thread, so byte scales are read twice there.
-    PER_SCALE: tl.constexpr = 16 if T.FORMAT != "int4" and T.DECODE == "bf16" else min(T.GROUP, 32)
-    SCALES: tl.constexpr = T.BLOCK_K // PER_SCALE
+    UNIT: tl.constexpr = T.BLOCK_K & -T.BLOCK_K
+    DEPTH: tl.constexpr = T.BLOCK_K // UNIT
+    WORDS: tl.constexpr = UNIT // PACKED
+    GROUPS: tl.constexpr = UNIT // T.GROUP
+    BY_LANE: tl.constexpr = T.MMA_WARPS > 0 or (T.CDNA and T.DECODE != "scaled")
+    OWN: tl.constexpr = T.MMA_WARPS > 0 or T.DECODE == "fp16"
+    # NVIDIA prefetches no load of under 4 bytes a thread. So by lane, scales are loaded a step
+    # ahead here, and otherwise byte scales are read twice.
+    AHEAD: tl.constexpr = T.MMA_WARPS > 0 and T.STAGES > 1 and DEPTH == 1
+    TWICE: tl.constexpr = T.FORMAT != "int4" and T.DECODE == "bf16" and not BY_LANE
+    PER_SCALE: tl.constexpr = 16 if TWICE else min(T.GROUP, 32)
     CACHING: tl.constexpr = ".cg" if T.CDNA and BLOCK_M <= 16 else ""  # non-temporal, for decode
-    k = tl.arange(0, T.BLOCK_K)[None, :]
-    row, word = load_indices(T.BLOCK_N, T.BLOCK_K, WORDS, BY_LANE)
-    stride = K // PACKED if w.stride is None else w.stride
+    k = tl.arange(0, UNIT)[None, :]
+    row, word = load_indices(T.BLOCK_N, UNIT, WORDS, BY_LANE, T.MMA_WARPS)
+    stride, live = K // PACKED if w.stride is None else w.stride, row < columns
     w_ptr, w_offsets = w.ptr + n0.to(tl.int64) * stride, row * stride + word
-    group = load_indices(T.BLOCK_N, T.BLOCK_K, SCALES, BY_LANE)[1] * PER_SCALE // T.GROUP
-    scale_ptr = w.scale_ptr + n0 * w.scale_stride_n
+    group = load_indices(T.BLOCK_N, UNIT, UNIT // PER_SCALE, BY_LANE, T.MMA_WARPS)[1]
+    group = group * PER_SCALE // T.GROUP
+    scale_ptr, scale_step = w.scale_ptr + n0 * w.scale_stride_n, GROUPS * w.scale_stride_k
     scale_offsets = row * w.scale_stride_n + group * w.scale_stride_k
     if w.zeros is not None:  # each row loads the word that it shares with seven others
-        zero_row = w.zeros.first_row + (n0 + row) * w.zeros.row_step
+        zero_row, zero_step = (
+            w.zeros.first_row + (n0 + row) * w.zeros.row_step,
+            GROUPS * w.zeros.stride,
+        )
         zero_offsets, zero_shift = (zero_row >> 3) + group * w.zeros.stride, (zero_row & 7) * 4
+    if AHEAD:
+        inside = live & (group < K // T.GROUP - first * GROUPS)
+        next_scale = _load_groups(scale_ptr + first * scale_step, scale_offsets, inside, OWN)
+        if w.zeros is not None:
+            next_zero = _load_groups(w.zeros.ptr + first * zero_step, zero_offsets, inside, OWN)
 
     acc = tl.zeros((T.BLOCK_N, BLOCK_M) if T.WEIGHT_LEFT else (BLOCK_M, T.BLOCK_N), tl.float32)
     for step in tl.range(first, last, num_stages=T.STAGES):
-        left, live = K - step * T.BLOCK_K if K % T.BLOCK_K else T.BLOCK_K, row < columns
-        a = tl.load(
-            x.ptr + step * T.BLOCK_K + (x.offsets[:, None] + k), x.live[:, None] & (k < left), 0.0
-        )
-        words = WORDS if K % T.BLOCK_K == 0 else K // PACKED - step * WORDS
-        b_ptrs = w_ptr + step * WORDS + w_offsets
-        b = tl.load(b_ptrs, live & (word < words), 0, cache_modifier=CACHING)
-        scale_ptrs = scale_ptr + step * (T.BLOCK_K // T.GROUP) * w.scale_stride_k + scale_offsets
-        if T.DECODE == "fp16":  # each lane loads its own, or they would be dealt out through LDS
-            scale_ptrs = tl.max_contiguous(scale_ptrs, (1, 1))
-        scale = tl.load(scale_ptrs, live & (group < left // T.GROUP), 0)
-        zero = None
-        if w.zeros is not None:
-            zero_ptrs = w.zeros.ptr + step * (T.BLOCK_K // T.GROUP) * w.zeros.stride + zero_offsets
-            zero = tl.load(zero_ptrs, live & (group < left // T.GROUP), 0) >> zero_shift & 15
-            zero = as_words(zero, T.BLOCK_N, WORDS, BY_LANE)
+        loaded = ()  # type: tuple
+        for i in tl.static_range(DEPTH):
+            unit = step * DEPTH + i
+            left = K - unit * UNIT if K % T.BLOCK_K else UNIT
+            words = K // PACKED - unit * WORDS if K % T.BLOCK_K else WORDS
+            a_ptrs = x.ptr + unit * UNIT + (x.offsets[:, None] + k)
+            a_live = x.live[:, None] & (k < left)
+            b_ptrs = w_ptr + unit * WORDS + w_offsets
+            b = tl.load(b_ptrs, live & (word < words), 0, cache_modifier=CACHING)
 
-        if T.DECODE != "scaled":
-            b = as_words(b, T.BLOCK_N, WORDS, BY_LANE)
-            scale = as_words(scale, T.BLOCK_N, WORDS, BY_LANE)
-            if T.FORMAT == "int4" and IN_PAIRS:
-                b = _decode_int4_in_pairs(b, scale, zero)
-            elif T.FORMAT == "int4":
-                b = decode_int4(b, scale, zero, DTYPE, DECODING)
+            if AHEAD:
+                unit, left = unit + 1, K - (unit + 1) * UNIT
+            inside = live & (group < left // T.GROUP)
+            scale = _load_groups(scale_ptr + unit * scale_step, scale_offsets, inside, OWN)
+            zero = 0  # type: tl.tensor  # unread, if there are none: a tuple cannot hold None
+            if w.zeros is not None:
+                zero = _load_groups(w.zeros.ptr + unit * zero_step, zero_offsets, inside, OWN)
+            if AHEAD:
+                scale, next_scale = next_scale, scale
+                if w.zeros is not None:
+                    zero, next_zero = next_zero, zero
+            loaded += ((tl.load(a_ptrs, a_live, 0.0), b, scale, zero),)
+
+        for i in tl.static_range(DEPTH):
+            a, b, scale, zero = loaded[i]
+            if T.DECODE == "scaled":
+                acc = add_product(a, b, scale, acc, T)
             else:
-                b = decode_fp4(b, scale, T.FORMAT, T.SMALL_SCALES, T.DECODE)
-            if DECODING == "bf16":  # the pairs stay packed, and x follows
-                a = a.reshape(BLOCK_M, WORDS, 2, 4).permute(0, 1, 3, 2)
-            else:
-                b = b.permute(0, 1, 4, 2, 3)
-            a, b, scale = deal_to_lanes(a, T.LANE), deal_to_lanes(b, T.LANE), None
-        acc = add_product(a, b, scale, acc, T)
+                b, scale = as_words(b, WORDS, BY_LANE, T), as_words(scale, WORDS, BY_LANE, T)
+                zero = (
+                    None
+                    if w.zeros is None
+                    else as_words(zero >> zero_shift & 15, WORDS, BY_LANE, T)
+                )
+                acc = _add_decoded(a, b, scale, zero, acc, DECODING, T)
 
     if DECODING == "bf16" and (T.FORMAT != "mxfp4" or T.SMALL_SCALES):
         acc *= 2.0**HEADROOM

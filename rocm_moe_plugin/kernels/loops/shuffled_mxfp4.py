@@ -10,8 +10,8 @@ import triton.language as tl
 from ..fp4_convert import convert_word
 from ..mx_layout import row_offsets, scale_group_offsets, scale_row_offsets, stored_rows
 from ..operands import Matrix, Rows
-from ..tiles import load_indices
-from .four_bit import add_product, as_words, deal_to_lanes, decode_fp4
+from ..tiles import deal_to_lanes, load_indices
+from .four_bit import add_product, as_words, decode_fp4
 
 
 @triton.jit
@@ -50,9 +50,9 @@ def shuffled_mxfp4_product(
             scale_ptrs = scale_ptr + scale_group_offsets(step * (T.BLOCK_K // 32)) + to_scale
         else:
             scale_ptrs = scale_ptr + (to_row + scale_group_offsets(group + step * 4))
-        scale = as_words(tl.load(scale_ptrs, inside, 0), T.BLOCK_N, WORDS, True)
+        scale = as_words(tl.load(scale_ptrs, inside, 0), WORDS, True, T)
 
-        b = as_words(b, T.BLOCK_N, WORDS, True)
+        b = as_words(b, WORDS, True, T)
         if T.DECODE == "convert":
             b = convert_word(b, scale)
         else:

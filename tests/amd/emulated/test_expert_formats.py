@@ -38,3 +38,23 @@ slow = pytest.mark.slow
 )
 def test_formats(gpu, kind, hidden, width, tokens, activation, dtype):
     Layer(kind, 2, hidden, width, activation, activation == GPT_OSS, dtype, "cpu").check(tokens)
+
+
+@emulated("gate_up_gemv", "down_gemv")
+@pytest.mark.parametrize(
+    ("kind", "hidden", "width"),
+    [
+        ("int4_g32_zero", 384, 96),
+        pytest.param("mxfp4", 352, 352, marks=slow),
+        pytest.param("nvfp4", 1024, 32, marks=slow),
+    ],
+)
+def test_a_few_tokens_in_one_deep_step(gpu, kind, hidden, width):
+    Layer(kind, 2, hidden, width, device="cpu").check(2, top_k=1)
+    assert all(build.metadata.num_stages == 1 for build in gpu.builds)
+
+
+@emulated("gate_up", "down", archs=["gfx942"])
+@pytest.mark.parametrize("hidden", [384, 224])
+def test_mxfp8_with_its_groups_folded(gpu, hidden):
+    Layer("mxfp8", 2, hidden, 96, device="cpu").check(3)

@@ -9,7 +9,7 @@ from testing.emulated import emulated
 from testing.formats import GELU, GPT_OSS, RELU2
 from testing.moe import Block, EngineBlock
 
-DECODE = "gate_logits", "select_experts", "gate_up_gemv", "down_gemv"
+DECODE = "gate_logits", "gate_up_gemv", "down_gemv"
 
 
 @emulated(*DECODE)
@@ -45,7 +45,7 @@ def test_one_token_with_other_activations(gpu, kind, shared, activation):
 
 
 @pytest.mark.slow
-@emulated(*DECODE, "gate_up", "down")
+@emulated(*DECODE, "select_experts", "gate_up", "down")
 def test_gate_and_up_with_a_global_scale_each(gpu):
     block = Block("nvfp4", "nvfp4", experts=2, top_k=1, hidden=160, width=48, device="cpu")
     for layer in block.routed, block.shared:
@@ -66,3 +66,10 @@ def test_a_batch_with_a_shuffled_shared_expert_and_an_fp32_gate(gpu):
 @pytest.mark.parametrize("tokens", [1, pytest.param(5, marks=pytest.mark.slow)])
 def test_a_biased_gate_on_its_own_input_with_scaled_and_gated_experts(gpu, tokens):
     EngineBlock("plain", "plain", experts=3, top_k=1, hidden=640, device="cpu").check(tokens)
+
+
+@emulated("norm_gate", *DECODE)
+@pytest.mark.parametrize("kind", ["plain", pytest.param("int4_g32", marks=pytest.mark.slow)])
+def test_the_norm_in_the_gates_launch(gpu, kind):
+    block = Block(kind, kind, experts=3, top_k=1, hidden=384, device="cpu")
+    block.check_behind_a_norm(1, gate_bias=block.gate[:, 0] * 16, shared_gate=block.gate[:1])

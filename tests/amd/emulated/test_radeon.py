@@ -50,6 +50,11 @@ def test_the_block(gpu):
     block.check(65)
 
 
+@on_radeons("norm_gate")
+def test_the_norm_before_the_block(gpu):
+    Block("int4_g32", experts=3, top_k=1, hidden=128, width=32, device="cpu").check_behind_a_norm(1)
+
+
 @on_radeons("quantize", "blockscale_linear", "linear_gemv")
 def test_the_linear(gpu):
     assert_right(8, 80, 13 * 128, "plain", has_bias=True)
