@@ -12,6 +12,18 @@ UNRACED = (
     "the engine repacks MXFP4 for its own kernel, so ours cannot race it; "
     "ROCM_MOE_EXPERTS=triton replaces it"
 )
+SAMPLE_DECIDES = (
+    "the engine repacks MXFP4 for its own kernel, and no race on a sample layer has shown ours to "
+    "be as fast; ROCM_MOE_EXPERTS=triton replaces it"
+)
+
+
+def no_sample_under(option: str) -> str:
+    """Return why MXFP4 that the engine repacks stays with it under one of the server's options."""
+    return (
+        "the engine repacks MXFP4 for its own kernel, and there is no race on a sample layer under "
+        f"--{option.replace('_', '-')}; ROCM_MOE_EXPERTS=triton replaces it"
+    )
 
 
 class Sharing(NamedTuple):

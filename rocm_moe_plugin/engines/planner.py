@@ -112,6 +112,9 @@ class Planner:
         self._raced: dict[str, Entrant] = {}  # their plans never change again
         self.started = False  # `publish` has ended start-up
         self._where = torch.device("cpu")  # of the entrants
+        # For races on sample layers: the ranks that take part, or why none can, and the verdicts.
+        self.loading_ranks: Gather | str = alone
+        self.sampled: dict[tuple[Any, EngineKernel], EngineKernel] = {}
 
     def _host(self, aiter_off: str | None, where: torch.device) -> Host:
         host = Host.local(device.describe(where), aiter_off)
@@ -231,7 +234,29 @@ class Planner:
         Every rank that `gather` reaches must make this call, also one with nothing to race.
         `release` frees the workspace that the engine's kernels keep from call to call.
         """
-        entrants, self._entrants = self._entrants.values(), {}
+        entrants, self._entrants = [*self._entrants.values()], {}
+        self._race(entrants, gather, release, 1.0)
+
+    def race_now(
+        self, entrant: Entrant, where: torch.device, gather: Gather, release: Callable[[], None]
+    ) -> None:
+        """Race one entrant ahead of the others, as `race` does, and leave them some of the time.
+
+        The engine's kernel would not have run on its weights without us, so it too may sit out.
+        """
+        race, crashes = entrant.race, self._crashes(where)
+        PLANS[entrant.key], self._where = race.plan, where
+        crashed = self._sitting_out(race.operator, race.problem, race.plan, where)
+        if reason := crashes.bar(label := f"the race for {race.title}"):
+            self._warn_once(f"passing over {label}: {reason}")
+            crashed |= dict.fromkeys(race.backends, reason)
+        entrant.barred |= crashed
+        with crashes.running(label):
+            self._race([entrant], gather, release, FIRST_ROUND)
+
+    def _race(
+        self, entrants: list[Entrant], gather: Gather, release: Callable[[], None], budget: float
+    ) -> None:
         last = [entrant for entrant in entrants if entrant.race.operator.races_last]
         first = [entrant for entrant in entrants if not entrant.race.operator.races_last]
         where = self._where
@@ -240,12 +265,12 @@ class Planner:
         crashes = self._crashes(where) if entrants else Crashes(self.settings.cache, "")
         check: Callable[..., str | None] = self._check_contender
         if self.settings.warming:
-            check = functools.partial(_with_progress, check, [*entrants])
+            check = functools.partial(_with_progress, check, entrants)
         referee = Referee(where, host.device, PLANS, check, crashes, release)
         remembered = cache.read() if any(e.race.plan.contenders for e in entrants) else Tuning()
-        if self._round(first, remembered, gather, referee, cache, FIRST_ROUND if last else 1.0):
+        if self._round(first, remembered, gather, referee, cache, FIRST_ROUND if last else budget):
             remembered = Tuning()  # the second round's baselines may have changed
-        self._round(last, remembered, gather, referee, cache, 1.0)
+        self._round(last, remembered, gather, referee, cache, budget)
         for entrant in entrants:  # only now, since in strict mode this raises
             for culprit, fault in entrant.faults.items():
                 self.warn_passed_over(culprit, entrant.race.title, fault)

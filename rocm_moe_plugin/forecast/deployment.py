@@ -15,6 +15,7 @@ from ..gemm.linear.problem import LinearProblem
 from ..measure.race.cache import RaceCache, cache_name
 from ..measure.race.notes import amend
 from ..measure.race.race import Race
+from ..measure.race.sample import OURS, TOO_LARGE, sample_race
 from ..models.allow_list import keep_plain_reason
 from ..models.shard import ExpertsShape, Shard, SharedExperts, SharedLayout
 from ..operators import OPERATORS
@@ -43,6 +44,7 @@ class Work:
     engine: EngineKernel | None = (
         None  # of a fused block or norm, which follows from its neighbours
     )
+    sample_won: bool = False  # of a router: see `ServerFacts`
 
     @property
     def operator(self) -> Operator[Any]:
@@ -126,7 +128,20 @@ class Deployment:
                 if operator == "linear" and self.guest_note:
                     adapted = replace(adapted, keep_plain=KEEPS_WEIGHTS)
                 posed[operator, adapted].append(layer)
-        return [self._as_sent(Work(*key, tuple(layers)), host) for key, layers in posed.items()]
+        works = [self._as_sent(Work(*key, tuple(layers)), host) for key, layers in posed.items()]
+        won = {layer for work in works if self._has_won_sample(work, host) for layer in work.layers}
+        return [
+            replace(work, sample_won=work.operator_name == "router" and won >= set(work.layers))
+            for work in works
+        ]
+
+    def _has_won_sample(self, work: Work, host: Host) -> bool:
+        if work.operator_name != "experts":
+            return False
+        engine = self._unraced_kernel(work, host)
+        if isinstance(engine, str) or not engine.races_on_sample:
+            return False
+        return not self._after_sample(work, engine, host).keep
 
     def _as_sent(self, work: Work, host: Host) -> Work:
         """Return experts with FP8 input, if vLLM's data-parallel ranks send each other that."""
@@ -139,10 +154,32 @@ class Deployment:
 
     def engine_kernel(self, work: Work, host: Host) -> EngineKernel | str:
         """Return what the engine would run, or why the layers are left to it."""
-        if work.engine:
-            return work.engine
+        engine = work.engine or self._unraced_kernel(work, host)
+        if isinstance(engine, str) or not engine.races_on_sample:
+            return engine
+        return self._after_sample(work, engine, host)
+
+    def _after_sample(self, work: Work, engine: EngineKernel, host: Host) -> EngineKernel:
+        """Return a kernel after its remembered race. It `races_on_sample` if that is unfinished."""
+        settled = replace(engine, races_on_sample=False)
+        off = self.switched_off("experts", host) or self.settings.preferred("experts")
+        if off or not self.settings.autotune:
+            return settled
+        if not (race := sample_race(work.problem, engine)):
+            return replace(settled, keep=TOO_LARGE)
+        [result] = race.recall(self._remembered(host), host.device)
+        if reason := race.loss(result):
+            return replace(settled, keep=reason)
+        return engine if race.pending(result) else race.beaten(result)
+
+    def _remembered(self, host: Host) -> Tuning:
+        name = cache_name(self.policy.package, bool(self.guest_note))
+        return RaceCache(self.settings.cache, host, name).read()
+
+    def _unraced_kernel(self, work: Work, host: Host) -> EngineKernel | str:
         measured = work.operator.measurement(work.problem, self.tuning, host.device)
-        server = replace(self.server(host), timed=measured.engine_kernel if measured else None)
+        timed = measured.engine_kernel if measured else None
+        server = replace(self.server(host), timed=timed, sample_won=work.sample_won)
         kernel = self.policy.kernel(work.operator_name, work.problem, server)
         if isinstance(kernel, str) or not self.guest_note:
             return kernel
@@ -174,10 +211,13 @@ class Deployment:
         """
         plan, entry = self.before_race(work, host, tables)
         engine = self.engine_kernel(work, host)
-        if plan and plan.contenders and isinstance(engine, EngineKernel):
+        if not plan or isinstance(engine, str):
+            return plan, entry
+        if engine.races_on_sample and not plan.tuned:
+            return replace(plan, contenders=(OURS,)), entry
+        if plan.contenders:
             race = Race(work.operator, work.problem, plan, engine)
-            name = cache_name(self.policy.package, bool(self.guest_note))
-            remembered = RaceCache(self.settings.cache, host, name).read()
+            remembered = self._remembered(host)
             if any(results := race.recall(remembered, host.device)) or not race.pending(None):
                 # A form of input with no result is unused by this engine.
                 forms = [results[0], *filter(None, results[1:])]

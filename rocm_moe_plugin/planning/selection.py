@@ -107,6 +107,7 @@ class EngineKernel:
     same_as: str | None = None  # the backend that calls this very kernel
     caveat: str | None = None  # a note for the report, if one of our backends replaces it
     other_names: tuple[str, ...] = ()  # in other releases of the engine, and so in tuning files
+    races_on_sample: bool = False  # it repacks its weights, and ours may win them on a sample layer
 
     def is_called(self, name: str | None) -> bool:
         return name == self.name or name in self.other_names

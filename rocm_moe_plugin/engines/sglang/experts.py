@@ -39,6 +39,7 @@ from . import (
     four_bit_methods,
     model_load,
     policy,
+    sample_layer,
     tried_experts,
     weights,
 )
@@ -47,6 +48,7 @@ from .experts_op import ServedExperts, is_lost, runner_of, served_experts
 from .formats import MXFP4_ARCHS, ROWS, NotServedError, tuning_key
 from .hooks import Wrappers
 from .model_load import ModelLoad
+from .sample_layer import Process
 from .server_facts import compute_device, max_tokens, option
 
 _QUANTIZATION = "sglang.srt.layers.quantization"
@@ -133,11 +135,12 @@ def _square_blocks(refine: Callable[..., Any], **arguments: Any) -> Any:
     return [side, side], [side, side]
 
 
-def _keep_mxfp4(process: Callable[[Any, Any], None], method: Any, layer: Any) -> None:
+def _keep_mxfp4(process: Process, method: Any, layer: Any) -> None:
     """Plan an FP4 layer at its first post-load call. If it is ours, skip SGLang's step."""
     load = model_load.serving("experts")
     if load and not hasattr(layer, "rocm_moe_entry"):
-        entry = attempt(load.planner, "the experts", lambda _: _plan_mxfp4(load, method, layer))
+        plan = functools.partial(_plan_mxfp4, load, process, method, layer)
+        entry = attempt(load.planner, "the experts", lambda _: plan())
         if isinstance(entry, str):
             give_back(layer)
             layer.rocm_moe_entry = left_to_engine("experts", type(layer).__name__, entry)
@@ -151,7 +154,7 @@ def _keep_mxfp4(process: Callable[[Any, Any], None], method: Any, layer: Any) ->
         expert_formats.invert_global_scales(layer)
 
 
-def _plan_mxfp4(load: ModelLoad, method: Any, layer: Any) -> Entry | None:
+def _plan_mxfp4(load: ModelLoad, process: Process, method: Any, layer: Any) -> Entry | None:
     """Plan a layer if it has FP4 weights, which SGLANG_DSV4_FP4_DEQUANT does not make FP8."""
     try:
         if not _is_repacked(load, layer, expert_formats.format_of(layer)):
@@ -160,7 +163,7 @@ def _plan_mxfp4(load: ModelLoad, method: Any, layer: Any) -> Entry | None:
         return None
     if type(method).__name__ == "Fp8MoEMethod" and compat.read(method, "dequant_fp4_to_fp8"):
         return None
-    return _plan(load, layer)
+    return _plan(load, layer, process)
 
 
 def _shares_mx(load: ModelLoad, layer: Any, format: WeightFormat) -> bool:
@@ -209,8 +212,11 @@ def give_back_losers(layers: Iterable[Any]) -> None:
         give_back(layer)
 
 
-def _plan(load: ModelLoad, layer: Any) -> Entry:
-    """Plan a layer, and send its calls to the kernels that were chosen."""
+def _plan(load: ModelLoad, layer: Any, process: Process | None = None) -> Entry:
+    """Plan a layer, and send its calls to the kernels that were chosen.
+
+    `process` is SGLang's post-load step, if that is still to come.
+    """
     planner, where = load.planner, compute_device(load.runner)
     try:
         problem, sharing = _problem(load, layer)
@@ -228,6 +234,8 @@ def _plan(load: ModelLoad, layer: Any) -> Entry:
             problem, expert_formats.quant_method_of(layer), host
         ),
     )
+    if engine.races_on_sample and process:
+        engine = sample_layer.after_race(load, layer, process, problem, engine)
     decision = planner.plan(EXPERTS, problem, engine, where)
     in_block = decision.plan.engine_layout and planner.settings.preferred("block")
     if decision.plan.backends != {ENGINE} or decision.race or in_block:

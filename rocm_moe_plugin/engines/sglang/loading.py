@@ -17,6 +17,7 @@ from ..discovery import Found, attempt, finish, plan_layers
 from ..patches import Patch
 from ..planner import Gather, Planner, warn_or_raise
 from ..plans import follow_captures
+from ..sample_race import loading
 from . import compat, model_load, policy, weights
 from .hooks import Hook, Wrappers, adapter, stand_down_if_unapplied
 from .protocols import Runner
@@ -40,7 +41,8 @@ def _load_model(
     stand_down_if_unapplied(planner, hooks)
     token = model_load.current.set(this := model_load.ModelLoad(planner, runner))
     try:
-        load(runner)
+        with loading(planner, this.gather):
+            load(runner)
     finally:
         model_load.current.reset(token)
     finish(planner, functools.partial(_start_up, this, hooks))

@@ -38,7 +38,7 @@ from ...planning.selection import (
 from ...runtime.device import Device
 from ...settings import SGLANG_TRUE_VALUES, Settings, is_on
 from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
-from ..mx_sharing import UNRACED, Sharing
+from ..mx_sharing import SAMPLE_DECIDES, Sharing, no_sample_under
 from . import formats
 from .formats import ROWS, NotServedError
 from .release import RELEASES
@@ -145,6 +145,7 @@ _OTHER_OPTIONS: Harmless = {
     "disable_shared_experts_fusion": (False,),
     "enable_dp_attention": (False,),
     "enable_elastic_expert_backup": (False,),
+    "enable_memory_saver": (False,),
     "fp8_gemm_runner_backend": ("auto",),
     "moe_runner_backend": ("auto",),
     "speculative_algorithm": (),
@@ -174,6 +175,17 @@ def layout_refusal(option: Option) -> str | None:
     """Return the option under which experts must be stored exactly as SGLang stores them."""
     copying = {**_COPYING, "enable_elastic_expert_backup": (False,)}
     return _first_harmful(copying, option) or _loader_refusal(option("load_format"))
+
+
+def sample_refusal(option: Option) -> str | None:
+    """Return the option that rules out a race on a sample layer, if any.
+
+    Under the first, a model loads in a memory pool that the race's graphs cannot share. Under
+    EPLB, ours would serve with a slower decoder than the one that is raced. The rest offload.
+    """
+    harmless = {"enable_memory_saver": (False,), "enable_eplb": (False,), **_OFFLOADING}
+    names = (name for name, values in harmless.items() if option(name) not in (None, *values))
+    return next(map(no_sample_under, names), None)
 
 
 def _first_harmful(options: Harmless, option: Option) -> str | None:
@@ -319,8 +331,8 @@ def experts_kernel(
         weights = Ownership("engine", sharing.layout)
         return EngineKernel(AITER_EXPERTS, is_aiter=True, weights=weights, caveat=caveat)
     if ROWS[problem.format].repacks:
-        keep = UNRACED if runs_repacked else None
-        return EngineKernel(f"SGLang's {problem.format} experts", keep=keep, caveat=caveat)
+        name, keep = f"SGLang's {problem.format} experts", SAMPLE_DECIDES if runs_repacked else None
+        return EngineKernel(name, keep=keep, caveat=caveat, races_on_sample=runs_repacked)
     if is_gptq and problem.activation.kind != "silu":  # its method for GPTQ and AWQ asserts that
         return EngineKernel(NO_KERNEL)
     if runner == "aiter":
@@ -469,9 +481,11 @@ class SglangPolicy(Policy):
             try:  # by the model's own activation, which `problem` has as aiter computes it
                 own = replace(problem, activation=(server.experts or problem).activation)
                 sharing = formats.aiter_sharing(own, method, server.environ)
-            except NotServedError as reason:
-                return str(reason)
-        return runner_refusal(runner, problem.format, server.host.device, named) or experts_kernel(
+            except NotServedError as error:
+                return str(error)
+        if reason := runner_refusal(runner, problem.format, server.host.device, named):
+            return reason
+        kernel = experts_kernel(
             problem,
             runner,
             tuned=self._has_tuned(problem, server.host),
@@ -480,6 +494,9 @@ class SglangPolicy(Policy):
             sharing=sharing,
             runs_repacked=formats.has_own_mxfp4_kernel(problem, method, server.host),
         )
+        if kernel.races_on_sample and (reason := sample_refusal(given)):
+            return replace(kernel, keep=reason, races_on_sample=False)
+        return kernel
 
     def block(self, parts: Parts, dtype: str, server: ServerFacts) -> Block | str:
         routed = parts._replace(shared=(), gated_picks=0)  # the model runs or gates a shared expert

@@ -23,7 +23,7 @@ from ...runtime.libraries import missing
 from ..discovery import attempt
 from ..mx_sharing import Sharing
 from ..planner import Planner
-from . import formats, options, policy, weights
+from . import formats, options, policy, sample_layer, weights
 from .experts_kernel import experts_class
 from .layer_facts import (
     compute_device,
@@ -45,10 +45,12 @@ def choose(
     input_bits: int = 16,
     padded: tuple[int, int] | None = None,
     sharing: Sharing | None = None,
+    method: Any = None,
 ) -> type | None:
     """Plan a layer. Return our class for its experts, or None if `stock`, vLLM's own, stays.
 
-    `padded` has the hidden size and the width to which vLLM is going to round them.
+    `padded` has the hidden size and the width to which vLLM is going to round them. `method`
+    is the layer's quantisation method, from which a sample is built if `stock` repacks its weights.
     """
     problem = experts_problem(config, spec)
     if padded:
@@ -74,6 +76,8 @@ def choose(
             decline(config, reason, spec)
             return None
         engine = replace(engine, weights=engine.weights._replace(kind="engine"))
+    if engine.races_on_sample:
+        engine = sample_layer.after_race(planner, layer_of(config), method, problem, engine, where)
     decision = planner.plan(EXPERTS, problem, engine, where)
     config.rocm_moe_entry, config.rocm_moe_decision = decision.entry, decision
     if not decision.race:

@@ -79,7 +79,7 @@ def _get_quant_method(
             keeps_method = shared or formats.ROWS[stored.format].keeps_method
             padded = _padded_sizes(method, moe_config) if keeps_method else None
             chosen = choose(
-                planner, moe_config, stored.format, own, stored.input_bits, padded, shared
+                planner, moe_config, stored.format, own, stored.input_bits, padded, shared, method
             )
             if chosen and not keeps_method:
                 four_bit.take_over(method)

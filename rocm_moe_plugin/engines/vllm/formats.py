@@ -41,6 +41,10 @@ EMULATED_MXFP4 = "OCP_MXQuantizationEmulationTritonExperts"
 _AITER_MXFP4, _AITER_MXFP4_MXFP8 = "AiterMxfp4Experts", "AiterMxfp4Mxfp8Experts"
 _AITER_MXFP8 = "AiterMxfp8Experts"
 _ROUTING_TRITON_KERNELS = "OAITritonMxfp4ExpertsMonolithic"
+_UNFUSED_TRITON_KERNELS = "UnfusedOAITritonExperts"
+# These repack MXFP4, and are raced on a sample. Compiled kernels are not: their tables are tuned
+# for a model's own number of experts, and they may abort on another.
+SAMPLED = _ROUTING_TRITON_KERNELS, "OAITritonExperts", _UNFUSED_TRITON_KERNELS, ROUTING_EXPERTS
 _SITU_MODES = {"a4w4": SEPARATED, "a8w4": INTERLEAVED, "a16w4": Sharing(BPRESHUFFLE, 16)}
 _ACTIVATION_ORDER = "these INT4 weights are grouped in activation order"
 _GPTQ_METHODS = "awq", "gptq", "auto-round"
@@ -172,7 +176,7 @@ def _mxfp4_kernel(problem: ExpertsProblem, server: ServerFacts) -> str:
         return _ROUTING_TRITON_KERNELS if _runs_gpt_oss_triton(server) else ROUTING_EXPERTS
     if not server.runs_aiter or server.host.device.arch != "gfx950":
         is_v4 = server.architecture.startswith("DeepseekV4") and server.quant_method == "fp8"
-        return "UnfusedOAITritonExperts" if is_v4 else EMULATED_MXFP4
+        return _UNFUSED_TRITON_KERNELS if is_v4 else EMULATED_MXFP4
     has_own_policy = _is_gpt_oss(server) or problem.activation.kind in ("situ", "relu2")
     return _AITER_MXFP4 if has_own_policy or _is_separated(server) else _AITER_MXFP4_MXFP8
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ..mx_sharing import no_sample_under
+
 Options = Mapping[str, Any]  # those that a command line sets
 
 KINDS: dict[str, type] = {
@@ -15,9 +17,9 @@ KINDS: dict[str, type] = {
     **dict.fromkeys(("compilation_config", "kernel_config", "model_share_config"), dict),
     **dict.fromkeys(("enable_elastic_ep", "enable_eplb", "enable_expert_parallel"), bool),
     **dict.fromkeys(("enable_lora", "enable_return_routed_experts", "enforce_eager"), bool),
-    "monokernel": bool,
+    **dict.fromkeys(("enable_cumem_allocator", "enable_sleep_mode", "monokernel"), bool),
     "optimization_level": int,
-    "speculative_config": dict,
+    **dict.fromkeys(("speculative_config", "weight_transfer_config"), dict),
 }
 SPELLINGS = {"O": "optimization_level", "cc": "compilation_config", "sc": "speculative_config"}
 
@@ -69,6 +71,16 @@ def refusal(operator: str, options: Options) -> str | None:
 def relayout_refusal(options: Options) -> str | None:
     """Return why every weight must stay exactly as vLLM lays it out, or None."""
     return _sharing_refusal(options) or loader_refusal(options.get("load_format", "auto"))
+
+
+def sample_refusal(options: Options) -> str | None:
+    """Return the option that rules out a race on a sample layer, if any.
+
+    Under the first two, a model is built in a memory pool that the race's graphs cannot share.
+    Under the others, ours would serve with a slower decoder than the one that is raced.
+    """
+    names = "enable_sleep_mode", "enable_cumem_allocator", "enable_eplb", "weight_transfer_config"
+    return next((no_sample_under(name) for name in names if options.get(name)), None)
 
 
 def _sharing_refusal(options: Options) -> str | None:

@@ -33,7 +33,7 @@ from ...planning.selection import EITHER, ENGINE, FALLBACK, PRIVATE, EngineKerne
 from ...runtime.device import AITER_ARCHS, Device
 from ...settings import Settings
 from ...topk.problem import RouterProblem, Routing, aiter_groups_refusal
-from ..mx_sharing import UNRACED, Sharing
+from ..mx_sharing import SAMPLE_DECIDES, UNRACED, Sharing
 from . import compat, formats, options
 from .release import RELEASES
 
@@ -49,6 +49,7 @@ FLYDSL_KERNEL = EngineKernel(
     weights=Ownership("engine", FLYDSL),
 )
 _CANNOT_RUN = NO_KERNEL, "MarlinExperts"  # some releases pick Marlin on ROCm, which lacks it
+_OFF_ROCM = "only a server's report can say whether ours race vLLM's MXFP4 kernel on this GPU"
 OFFLOADED = "its weights are offloaded, so it cannot be raced"
 NOT_COMPILED = "vLLM does not compile this model"
 INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
@@ -126,13 +127,17 @@ def experts_kernel(
         weights = Ownership("shared", BPRESHUFFLE)
     if row.keeps_method and weights.layout:
         weights = weights._replace(kind="engine")
+    # On gfx1250, aiter's Triton rounds activations to FP8, and so would not agree with ours.
+    on_sample = name in formats.SAMPLED and device.arch != "gfx1250"
     if sharing:
         weights = Ownership("engine", sharing.layout)
+    elif on_sample:
+        keep = SAMPLE_DECIDES
     elif row.must_race and name not in _CANNOT_RUN and not is_aiter:
         keep = UNRACED
     caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
     kernel = EngineKernel(name, is_aiter, is_tuned, keep=keep, weights=weights, caveat=caveat)
-    return replace(kernel, other_names=compat.other_names(name))
+    return replace(kernel, other_names=compat.other_names(name), races_on_sample=on_sample)
 
 
 def flydsl_refusal(problem: ExpertsProblem, dp: int, shared_experts: int) -> str | None:
@@ -281,7 +286,8 @@ class VllmPolicy(Policy):
         )
         own = self._for("router", server)
         stays = server.experts and formats.ROWS[server.experts.format].keeps_method
-        stays = stays or server.settings.preferred("experts") in (None, "aiter")
+        is_named = server.settings.preferred("experts") not in (None, "aiter")
+        stays = stays or not (is_named or server.sample_won)
         if stays and formats.routes_in_experts(self._for("experts", server)):
             return MONOLITHIC
         aiter = own.runs_aiter or (device.arch == "gfx1250" and not own.host.aiter_off)
@@ -306,7 +312,7 @@ class VllmPolicy(Policy):
         if reason := strict or experts_refusal(problem):
             return reason
         if not device.is_amd:
-            keep = UNRACED if row.must_race and device.is_gpu else None
+            keep = _OFF_ROCM if row.must_race and device.is_gpu else None
             return EngineKernel(server.timed or "vLLM's own kernel", keep=keep)
         if server.shared_experts and server.ep > 1:
             return SHARED_UNDER_EP
@@ -397,6 +403,8 @@ def _under_options(
         if kernel.weights.layout is None or (is_packed and kernel.weights.kind != "engine"):
             return reason
         return replace(kernel, weights=kernel.weights._replace(kind="engine"))
+    if kernel.races_on_sample and (reason := options.sample_refusal(given)):
+        return replace(kernel, keep=reason, races_on_sample=False)
     return kernel
 
 

@@ -16,8 +16,10 @@ from ..discovery import finish, plan_layers
 from ..patches import MissingSeamError, Patch, require, wrap
 from ..planner import Gather, Planner
 from ..plans import follow_captures
+from ..sample_race import loading
 from . import compile_ranges, weights
 from .discover import discover
+from .race_workspace import race_workspace
 
 _PARALLEL_OPTIONS = "data_parallel_index", "enable_elastic_ep", "prefill_context_parallel_size"
 
@@ -41,7 +43,8 @@ def _hook(worker: Any, planner: Planner) -> None:
 
     @functools.wraps(load_model)
     def load_and_report(*args: Any, **kwargs: Any) -> Any:
-        result = load_model(*args, **kwargs)
+        with loading(planner, lambda own: _gather(worker.vllm_config.parallel_config, own)):
+            result = load_model(*args, **kwargs)
         finish(planner, functools.partial(_start_up, worker, planner))
         return result
 
@@ -68,17 +71,9 @@ def _start_up(worker: Any, planner: Planner) -> None:
 
 
 def race(planner: Planner, gather: Gather) -> None:
-    """Run the start-up race in a workspace of its own: vLLM measures what its own grows to."""
-    own = workspace._manager
-
-    def renew() -> None:
-        workspace._manager = own and workspace.WorkspaceManager(own._device)
-
-    try:
-        renew()
+    """Run the start-up race in a workspace of its own."""
+    with race_workspace() as renew:
         planner.race(gather, renew)
-    finally:
-        workspace._manager = own
 
 
 def _gather(parallel: Any, own: Any) -> list[Any]:

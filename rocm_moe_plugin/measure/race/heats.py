@@ -124,8 +124,37 @@ class Heats:
             raise _DisturbedError
 
     def _heat(self, entrant: Entrant, form: int, span: range) -> None:
+        race, earlier = entrant.race, entrant.results[form]
+        found = (self._times if race.keeps_every_time else self._winners)(entrant, form, span)
+        steps, eager_steps = (
+            (*(earlier.in_mode(eager=eager).steps if earlier else ()), found[eager])
+            for eager in (False, True)
+        )
+        entrant.results[form] = Measurement(
+            operator=race.operator.name,
+            problem=race.key(form),
+            device=self._cache.device,
+            layout=race.plan.layout,
+            steps=steps,
+            default=race.baseline,
+            engine_kernel=race.engine.name,
+            complete=steps[-1].tokens == GIVEN_UP or race.pending(earlier) == [span],
+            versions=self._versions,
+            eager_steps=eager_steps,
+        )
+
+    def _times(self, entrant: Entrant, form: int, span: range) -> dict[bool, TimedStep]:
+        """Return the one contender's times at the top of a range, for either kind of call."""
+        [backend], top = entrant.race.plan.contenders, span[-1]
+        if not entrant.race.fits_side_by_side(top):
+            self._timer.forget()
+        step = _timed_step(top, backend, *self._time(entrant, backend, form, top))
+        return {False: step, True: step}
+
+    def _winners(self, entrant: Entrant, form: int, span: range) -> dict[bool, TimedStep]:
+        """Return a range's winners, by whether calls are eager."""
         race, top = entrant.race, span[-1]
-        winners: dict[bool, TimedStep] = {}  # by whether calls are eager
+        winners: dict[bool, TimedStep] = {}
         best_ratio = HOPELESS
         for backend in race.plan.contenders:
             logger.debug("racing %s at M=%d", race.operator.label(backend, race.problem), top)
@@ -150,23 +179,7 @@ class Heats:
         if behind and (entrant.key, form) in self._behind:
             winners = {eager: replace(step, tokens=GIVEN_UP) for eager, step in winners.items()}
         (self._behind.add if behind else self._behind.discard)((entrant.key, form))
-        earlier = entrant.results[form]
-        steps, eager_steps = (
-            (*(earlier.in_mode(eager=eager).steps if earlier else ()), winners[eager])
-            for eager in (False, True)
-        )
-        entrant.results[form] = Measurement(
-            operator=race.operator.name,
-            problem=race.key(form),
-            device=self._cache.device,
-            layout=race.plan.layout,
-            steps=steps,
-            default=race.baseline,
-            engine_kernel=race.engine.name,
-            complete=steps[-1].tokens == GIVEN_UP or race.pending(earlier) == [span],
-            versions=self._versions,
-            eager_steps=eager_steps,
-        )
+        return winners
 
     def _time(self, entrant: Entrant, backend: str, form: int, tokens: int) -> list[Timing]:
         """Return the times of the contender and of the baseline, once their outputs agree."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar
 
 from ...planning.operator import Operator
 from ...planning.selection import ANY_SIZE, ENGINE, REFERENCE, EngineKernel, Plan, Step
@@ -34,6 +34,8 @@ class Race:
     plan: Plan  # by name, by the tuning file, or by the rules, which hold only if no race can run
     engine: EngineKernel
     engine_can_run: bool = True  # on the weights as the plan lays them out, and it is sound
+    held: int = 0  # bytes of weights that are built for it, and so count against its memory
+    keeps_every_time: ClassVar[bool] = False  # its results have no winners, but a contender's times
 
     @property
     def backends(self) -> list[str]:
@@ -84,12 +86,12 @@ class Race:
 
     def fits(self, tokens: int) -> bool:
         """Return whether a batch can be raced within the memory limit."""
-        return max(self._bytes(tokens)) <= MAX_BYTES
+        return max(self._bytes(tokens)) <= MAX_BYTES - self.held
 
     def fits_side_by_side(self, tokens: int) -> bool:
         """Return whether both sides' graphs fit at once, and a self-check beside them."""
         one_side, check = self._bytes(tokens)
-        return 2 * one_side <= min(SIDE_BY_SIDE_BYTES, MAX_BYTES - check)
+        return 2 * one_side <= min(SIDE_BY_SIDE_BYTES, MAX_BYTES - check) - self.held
 
     def _bytes(self, tokens: int) -> tuple[int, int]:
         checks, unchecked = self.operator.checks, set(self.plan.contenders) - {self.plan.backend}

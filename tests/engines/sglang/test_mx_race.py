@@ -118,5 +118,5 @@ def test_a_kernel_of_sglangs_is_not_replaced_without_a_race(
     engine, prepared = start("experts", gpu=MI300X), []
     engine.skip_preparing_experts(monkeypatch, unless=prepared.append)
     loaded = engine.load(model(formats.QUARK_MXFP4))
-    assert "ours cannot race it" in engine.why(".experts")
+    assert "no race on a sample" in engine.why(".experts")
     assert len(prepared) == SIZE.layers and is_untouched(loaded)

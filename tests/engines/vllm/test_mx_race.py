@@ -196,8 +196,8 @@ def test_a_named_backend_gets_the_checkpoints_bytes_with_no_padding(build):
 
 
 def test_triton_kernels_is_not_replaced_without_a_race(build):
-    served = build(formats.GPT_OSS_MXFP4, MI300X, NO_AITER)
-    assert served.entry.backend == "engine" and "ours cannot race it" in said(served.entry)
+    served = build(formats.GPT_OSS_MXFP4, MI300X, NO_AITER | {"ROCM_MOE_AUTOTUNE": "0"})
+    assert served.entry.backend == "engine" and "no race on a sample" in said(served.entry)
     assert served.routed.quant_method.experts_cls.__name__.startswith("OAITriton")
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from rocm_moe_plugin.cli import main
+from rocm_moe_plugin.engines import sample_race
 from rocm_moe_plugin.engines.vllm.policy import POLICY
 from testing.racing import set_speeds
 from testing.recipes import VLLM
@@ -34,6 +35,7 @@ def engine_options(flags):
 @pytest.mark.parametrize("recipe", VLLM.values(), ids=VLLM)
 def test_explain_agrees_with_the_servers_report(recipe, rocm, shared_buffer, monkeypatch, capsys):
     set_speeds(monkeypatch, {})  # so that the server, too, expects a race
+    monkeypatch.setattr(sample_race, "after_race", lambda planner, problem, engine, *_: engine)
     rocm(plug_in=False)
     options = {"enforce_eager": False} | engine_options(recipe.flags)
     tp, dp = options.pop("tensor_parallel_size", 1), options.get("data_parallel_size", 1)

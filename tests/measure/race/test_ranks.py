@@ -19,7 +19,12 @@ from .test_race import FAST_DECODE
 rank = threading.local()
 
 
-def race_together(servers):
+def _race(server, gather):
+    server.load().planner.race(gather)
+    return server.runs()
+
+
+def race_together(servers, start=_race):
     """Race each server in a thread. Only one runs at a time, since they share `PLANS`."""
     slots, barrier = [None] * len(servers), threading.Barrier(len(servers), timeout=60)
     turn = threading.Lock()
@@ -36,8 +41,7 @@ def race_together(servers):
     def run(index, server):
         rank.index = index
         with turn:
-            server.load().planner.race(gather)
-            return server.runs()
+            return start(server, gather)
 
     with ThreadPoolExecutor(len(servers)) as pool:
         return list(pool.map(run, range(len(servers)), servers))
