@@ -33,6 +33,7 @@ class MoeModule:
     expert_scale: str | None = None  # a factor for each expert, after a renormalised softmax
     # In vLLM, `forward` casts the gate's input or multiplies its weight itself, and so is replaced.
     replaces_forward: bool = False
+    takes_padding: bool = False  # in vLLM, that replacement may pad the input for the experts
     method: str | None = None  # in SGLang, the one that runs gate, router and experts, if any does
 
 
@@ -311,6 +312,7 @@ FAMILIES = (
             gate="router",
             has_gate_bias=True,
             replaces_forward=True,
+            takes_padding=True,
         ),
         expert_width=_MLP_WIDTH,
         self_attention="attn",

@@ -23,7 +23,7 @@ from ..discovery import Found, Planned
 from ..patches import Patch, require
 from ..planner import Gather, Planner
 from ..plans import PLANS
-from . import compat, options, policy
+from . import compat, norm_pad_pass, options, policy
 from .flydsl import RacedMethod
 from .layer_facts import compute_device, is_resident, routing_of
 from .loaded_experts import served_experts
@@ -37,10 +37,10 @@ _PLAIN_EXPERTS = "RoutedExperts", "GptOssRoutedExperts"  # the second only loads
 
 
 def patches(planner: Planner) -> list[Patch]:
-    """Return no patch, since only loaded layers are changed. Raises if vLLM lacks a seam."""
+    """Return a patch for the compiler: layers change once loaded. Raises if vLLM lacks a seam."""
     for name in "_forward_impl", "_select_forward":
         require(MoERunner, name)
-    return []
+    return [] if planner.is_guest else [norm_pad_pass.patch()]
 
 
 def find(planner: Planner, model: Any, vllm_config: VllmConfig, off: str | None) -> Iterator[Found]:
@@ -115,10 +115,12 @@ def _pose(planner: Planner, site: BlockSite) -> Block | str:
         parts = parts._replace(shared=list(map(_linear_part, shared_linears(runner))))
     if type(runner.router).__name__ == _GATING_ROUTER and runner.router.renormalize:
         parts = parts._replace(gated_picks=int(runner.shared_expert_gate is not None))
-    block = policy.fused_block(parts, dtype_name(runner.moe_config.in_dtype), planner.settings)
+    dtype = dtype_name(runner.moe_config.in_dtype)
+    block = policy.fused_block(parts, dtype, planner.settings, is_guest=planner.is_guest)
     if isinstance(block, str):
         return block
-    if site.gate.weight.shape[1] != runner.moe_config.hidden_dim:
+    columns = site.gate.weight.shape[1]
+    if columns + block.problem.experts.hidden_padding != runner.moe_config.hidden_dim:
         return policy.PADDED_BLOCK
     routing = block.problem.routing
     stacked = routing.shared_experts  # then the runner scales their part too

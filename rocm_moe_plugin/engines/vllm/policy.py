@@ -54,7 +54,7 @@ OFFLOADED = "its weights are offloaded, so it cannot be raced"
 NOT_COMPILED = "vLLM does not compile this model"
 INDUCTOR_QUANTIZES = "Inductor compiles the norm and the quantiser together"
 _PLAIN_KINDS = "silu", "gelu", "gelu_tanh", "relu2"  # activations with no constants
-PADDED_BLOCK = "vLLM pads the experts' input, in one launch with the norm before the gate"
+PADDED_BLOCK = "vLLM pads the experts' input, but not the gate's"
 _EXPANDS_MXFP8 = "VLLM_MXFP8_EMULATION_DEQUANT_AT_LOAD"
 _FUSED_EPSILONS = (1e-5, 1e-6)  # vLLM has patterns for these alone
 _KERNEL_OPTIONS = {"experts": "moe_backend", "linear": "linear_backend"}
@@ -165,13 +165,14 @@ def expansion_refusal(environ: Mapping[str, str], named: str | None) -> str | No
     return f"vLLM expands them to bf16, where ours cannot race it; {_EXPANDS_MXFP8}=0 lets it"
 
 
-def fused_block(parts: Parts, dtype: str, settings: Settings) -> Block | str:
+def fused_block(parts: Parts, dtype: str, settings: Settings, *, is_guest: bool) -> Block | str:
     """Return the block for these layers, or why they run apart."""
+    takes_padding = parts.module.takes_padding and not is_guest
     if dtype == "float16":  # vLLM may then scale the shared expert's result on its own
         parts = parts._replace(shared=())
     block = block_problem(parts, settings)
     is_padded = not isinstance(block, str) and block.problem.experts.hidden_padding
-    return PADDED_BLOCK if is_padded else block
+    return PADDED_BLOCK if is_padded and not takes_padding else block
 
 
 def norm_kernel(
@@ -339,7 +340,8 @@ class VllmPolicy(Policy):
         return kernel(row.triton, is_tuned=tuned)
 
     def block(self, parts: Parts, dtype: str, server: ServerFacts) -> Block | str:
-        return fused_block(parts, dtype, server.settings)
+        is_guest = self.release(server.environ) is None
+        return fused_block(parts, dtype, server.settings, is_guest=is_guest)
 
     def norm(self, norm: Norm, linears: Sequence[Plan], server: ServerFacts) -> EngineKernel | str:
         if not _compiles(server):

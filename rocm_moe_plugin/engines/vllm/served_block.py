@@ -27,7 +27,7 @@ from ..addresses import Addresses
 from ..block_site import BlockSite
 from ..patches import Patch, applied, set_on
 from ..plans import PLANS, step_now
-from . import cache_key, compat, weights
+from . import cache_key, compat, norm_pad_pass, weights
 from .experts_kernel import as_weight, experts_weights, local_ids
 from .layer_facts import correction_bias, values_name
 from .protocols import VllmConfig
@@ -52,6 +52,10 @@ class ServedBlock:
         self.runner, self.vllm_config = site.module.experts, vllm_config
         self.stock, self.scale = self.runner._forward_impl, self.runner.routed_scaling_factor
         self._gate = functools.partial(compat.gate_logits, site.gate, site.gate.forward)
+        self._columns, self._padding = (
+            site.gate.weight.shape[1],
+            self.problem.experts.hidden_padding,
+        )
         self._layer = LayerWeights(Addresses(site.holders(), self._bias), self.weights)
         self._unreserved = 0  # the longest unfused batch, until it has been run once
         self._has_shared = shared_expert(self.runner) is not None
@@ -66,6 +70,8 @@ class ServedBlock:
         patches = list(self._patches())
         for patch in patches:
             patch.apply()
+        if self._padding:
+            norm_pad_pass.sizes.add((self._columns, self._columns + self._padding))
         cache_key.traced[self.runner.layer_name] = " ".join(patch.target for patch in patches)
 
     def _patches(self) -> Iterator[Patch]:
@@ -76,7 +82,8 @@ class ServedBlock:
             yield set_on(runner, "routed_scaling_factor", 1.0)
             yield set_on(runner, "_forward_entry", MoERunner._select_forward(one_output))
         if runner.gate is None and self.site.record.replaces_forward:
-            yield set_on(module, "forward", types.MethodType(_forward_without_gate, module))
+            forward = _padded_forward_without_gate if self._padding else _forward_without_gate
+            yield set_on(module, "forward", types.MethodType(forward, module))
         elif runner.gate is None:
             yield set_on(gate, "forward", types.MethodType(_input_as_logits, gate))
 
@@ -120,6 +127,8 @@ class ServedBlock:
         self, x: Any, gate_input: Any, shared_input: Any, input_ids: Any = None
     ) -> Any:
         """Return the routed experts' sum, after the shared expert's result if there is one."""
+        if self._padding:
+            gate_input = gate_input[:, : self._columns]
         logits = self._gate(gate_input) if self.runner.gate is None else gate_input
         return self.stock(x, logits, shared_input if self._has_shared else None, input_ids)
 
@@ -179,7 +188,7 @@ class ServedBlock:
                 get_forward_context().all_moe_layers = None  # or it takes this for the first layer
                 if self.problem.has_gate_input:  # the module is a whole decoder layer
                     return self.runner(experts_input(self.problem, x), self.site.gate(x)[0])
-                return self.site.module(x)
+                return self.site.module(x[:, : self._columns])
 
         return call
 
@@ -194,6 +203,13 @@ def _linear_weight(layer: Any, layout: str) -> Weight:
 
 def _forward_without_gate(module: Any, hidden_states: torch.Tensor) -> torch.Tensor:
     return module.experts(hidden_states=hidden_states, router_logits=hidden_states)
+
+
+def _padded_forward_without_gate(module: Any, hidden_states: torch.Tensor) -> torch.Tensor:
+    """Pad before the runner would, so that the gate too reads the padded rows."""
+    columns = hidden_states.shape[1]
+    x = torch.nn.functional.pad(hidden_states, (0, module.experts.moe_config.hidden_dim - columns))
+    return _forward_without_gate(module, x)[:, :columns]
 
 
 def _input_as_logits(gate: Any, x: torch.Tensor) -> tuple[torch.Tensor, None]:

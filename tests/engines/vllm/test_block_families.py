@@ -1,5 +1,6 @@
 """The fused block in each further family, as vLLM builds its model, against that model unfused."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,8 +11,10 @@ from rocm_moe_plugin.engines.planner import alone
 from testing import expert_formats
 from testing.families import randomize_blocks, small_blocks
 from testing.launches import triton_launches
-from testing.machines import MI300X
+from testing.machines import MI300X, MI355X
 from testing.oracles import random_input, worst_row
+from testing.racing import set_speeds
+from testing.vllm_compiler import compile_layers
 from testing.vllm_layers import AITER, FUSED_SHARED, NO_AITER, said, survey
 
 from .test_block import ROUNDING
@@ -50,12 +53,12 @@ def topk_softmax(weights, ids, _, logits, renormalize):
 def start(rocm, workspace, shared_buffer, aiter_experts, monkeypatch):
     """Return a function that gives a model's last block, its entry, and a call of its module."""
 
-    def run(config, env):
+    def run(config, env, gpu=MI300X, **given):
         if rocm(plug_in=False).release < (0, 36):
             pytest.skip("the configs follow the newest vLLM")
         options = {"language_model_only": True} if "text_config" in config else {}
         options |= {"max_num_batched_tokens": 2, "max_model_len": 2, "max_num_seqs": 1}
-        vllm = rocm(MI300X, env | NAMED, model=config, **options)
+        vllm = rocm(gpu, NAMED | env, model=config, **options | given)
         from vllm.forward_context import set_forward_context
         from vllm.model_executor.model_loader.utils import initialize_model
 
@@ -63,12 +66,13 @@ def start(rocm, workspace, shared_buffer, aiter_experts, monkeypatch):
 
         workspace()
         shared_buffer()
-        aiter_experts()
+        if gpu is MI300X:  # aiter's double has the MX experts of an MI355X itself
+            aiter_experts()
+            monkeypatch.setattr("vllm._aiter_ops.rocm_aiter_ops.get_aiter_activation_type", {}.get)
         monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)
         monkeypatch.setattr(f"{GATING_ROUTER}.dispatch_topk_softmax_func", lambda **_: topk_softmax)
         for name in "silu_and_mul_with_clamp", "gelu_tanh_and_mul":
             monkeypatch.setattr(torch.ops._C, name, mock.Mock(), raising=False)
-        monkeypatch.setattr("vllm._aiter_ops.rocm_aiter_ops.get_aiter_activation_type", {}.get)
         for name in "Stream", "Event":
             monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
@@ -123,3 +127,60 @@ def test_it_gives_the_unfused_models_result_and_skips_only_code_that_we_have_rea
     assert unfused.any() and worst_row(forward(x), unfused) < ROUNDING
     assert ("shared expert" in entry.shape) == takes_shared
     assert not (new := dict(found.items() - READ_CODE.items())), str(new)
+
+
+PADDED = small_blocks(
+    "GptOssForCausalLM", expert_formats.GPT_OSS_MXFP4, hidden_size=192, intermediate_size=96
+)
+RACED = AITER | dict.fromkeys(("ROCM_MOE_EXPERTS", "ROCM_MOE_BLOCK"), "auto")
+RACED |= {"ROCM_MOE_ROUTER": "triton", "ROCM_MOE_STRICT": "1"}
+OURS_AT_ONE_TOKEN = {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens}
+
+
+def test_padded_gpt_oss_gives_the_unfused_models_result_won_or_lost(start, monkeypatch):
+    set_speeds(monkeypatch, OURS_AT_ONE_TOKEN)
+    block, entry, forward = start(PADDED, RACED, MI355X)
+    assert "of 256x256" in entry.shape and entry.layout == "gate_up_panels", said(entry)
+    x = random_input(2, 192)
+    unfused = forward(x)
+    block.attach()
+    import aiter
+
+    for tokens in 2, 1:
+        aiter.calls.clear()
+        assert unfused.any() and worst_row(forward(x[:tokens]), unfused[:tokens]) < ROUNDING
+        assert bool(aiter.calls) == (tokens == 2)
+    with triton_launches() as launched:
+        forward(x[:1])
+    assert "gate_logits" in launched
+
+
+@pytest.mark.parametrize("read_again", [False, True], ids=["alone", "with another reader"])
+def test_the_norm_before_padded_gpt_oss_stays_fused_with_the_padding(
+    read_again, start, monkeypatch
+):
+    set_speeds(monkeypatch, OURS_AT_ONE_TOKEN)
+    compilation = {"cudagraph_mode": "NONE", "pass_config": {"fuse_act_padding": True}}
+    compilation["pass_config"] |= {"fuse_norm_quant": False, "fuse_act_quant": False}
+    block, *_ = start(PADDED, RACED, MI355X, enforce_eager=False, compilation_config=compilation)
+    import aiter
+    from vllm.forward_context import set_forward_context
+    from vllm.ir import enable_torch_wrap
+
+    pattern = "vllm.compilation.passes.fusion.rocm_aiter_fusion.AddAiterRMSNormPadPattern"
+    monkeypatch.setattr(f"{pattern}.register", lambda *_: None)  # it is traced on a GPU
+
+    def layer(x):
+        normed, residual = norm(x[:, :192] * 2, x[:, 64:] * 2)
+        return block.site.module(normed), residual + normed if read_again else residual
+
+    norm, x = block.site.find(".post_attention_layernorm"), random_input(2, 256)
+    with set_forward_context(None, block.vllm_config), enable_torch_wrap(True):
+        monkeypatch.setattr(norm, "forward", norm.forward_native)  # vLLM's own needs a GPU
+        unfused = layer(x)
+        block.attach()
+        compiled, matches = compile_layers(SimpleNamespace(config=block.vllm_config), layer)
+        aiter.calls.clear()
+        for ours, right in zip(compiled(x), unfused, strict=True):
+            assert worst_row(ours, right) < ROUNDING
+    assert matches["NormPadPass"] == ("fused_add_rmsnorm_pad" in aiter.calls) == (not read_again)
