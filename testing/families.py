@@ -273,5 +273,5 @@ def randomize_blocks(model):
     for name, parameter in model.named_parameters():
         if re.search(r"(gate|router|router\.proj)\.(weight|bias)$", name):
             parameter.data.normal_(0, 1 if name.endswith("bias") else 0.1)
-        elif name.endswith("per_expert_scale"):
+        elif name.endswith(("per_expert_scale", "post_attention_layernorm.weight")):
             parameter.data.uniform_(0.5, 2)

@@ -26,7 +26,7 @@ from ..topk.case import has_clear_winners, pick_margins
 from ..topk.problem import Routing
 from .dispatch import MoeWeights, Norm, run_moe
 from .launch import MoeLaunch, norm_tokens
-from .problem import NORM_OFFSETS, MoeProblem
+from .problem import MoeProblem
 from .torch_backend import gate_logits, normalized
 
 NORM_TOLERANCE = 0.01  # a few roundings to bf16
@@ -112,16 +112,16 @@ class MoeCheck(SelfCheck):
         """Describe what the backend gets wrong at this batch size, or return None."""
         run = functools.partial(self.run, backend, launch)
         fault = self.judge(run, tokens, repeatable=self._can_vary(backend))
-        if fault or backend != "triton" or not self._problem.norm:
+        if fault or backend != "triton" or self._problem.norm_offset is None:
             return fault
-        return self._norm_fault(tokens, launch)
+        return self._norm_fault(tokens, launch, self._problem.norm_offset)
 
-    def _norm_fault(self, tokens: int, launch: MoeLaunch | None) -> str | None:
+    def _norm_fault(self, tokens: int, launch: MoeLaunch | None, offset: float) -> str | None:
         """Check the norm against the reference, and the block behind it against the block alone."""
         from .norm import norm_gate
 
-        problem, x = self._problem, cycled(self._x, tokens)
-        offset, residual = NORM_OFFSETS[str(problem.norm)], self._normal(*x.shape).to(x.dtype) / 8
+        problem, x = self._problem, cycled(self._x, min(tokens, DISTINCT_TOKENS))  # a program each
+        residual = self._normal(*x.shape).to(x.dtype) / 8
         norm = Norm((self._uniform(x.shape[1]) / 8 + 1 - offset).to(x.dtype), 0.1, offset)
         joins = tokens <= norm_tokens(problem, device.describe(x.device))
         for block in (None, self.weights)[: 1 + joins]:

@@ -85,7 +85,7 @@ def norm_tokens(problem: MoeProblem, device: Device) -> int:
     room = NORMED_VALUES_PER_CU * device.compute_units if device.is_gpu else math.inf
     each = problem.routing.experts * problem.experts.hidden
     sizes = (tokens for tokens in (1, 2, NORM_TOKENS) if tokens * each <= room)
-    return max(sizes, default=0) if problem.norm else 0
+    return max(sizes, default=0) if problem.norm_offset is not None else 0
 
 
 def norm_warps(device: Device, hidden: int) -> int:

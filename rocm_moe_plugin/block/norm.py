@@ -9,6 +9,7 @@ import torch
 from ..formats.spec import BLOCK
 from ..gemm.operands import as_operand, conversion
 from ..kernels.bound import Bindings, Bound, traits
+from ..norm_quant.dispatch import operands_refusal
 from ..norm_quant.launch import tile_rows
 from ..runtime import device
 from ..runtime.tensors import dense, dense_rows, launching_on
@@ -27,6 +28,8 @@ def norm_gate(
 
     x and `residual` are [T, H], and are left as they are. With no block, only the norm is run.
     """
+    if reason := operands_refusal(x, residual, norm.weight):
+        raise ValueError(f"the norm before a block cannot run: {reason}")
     x, residual, weight = dense(x), dense(residual), dense(norm.weight)
     (tokens, hidden), gate, experts = x.shape, _NO_GATE, 0
     gated, total = Gated(torch.empty_like(x)), torch.empty_like(x)

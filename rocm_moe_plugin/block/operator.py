@@ -6,7 +6,7 @@ plan's layout is that of the routed experts.
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from ..experts.operator import EXPERTS, FEW_TOKENS
@@ -91,13 +91,17 @@ class MoeOperator(Operator[MoeProblem]):
         reason = super().refusal(backend, problem, layout, host)
         return reason or format_refusal(problem.experts, layout)
 
+    def complete(self, plan: Plan, problem: MoeProblem, context: Context, *, forced: bool) -> Plan:
+        if not (tokens := norm_tokens(problem, context.host.device)):
+            return plan
+        note = f"where it is ours, the norm before it joins the gate's launch up to M={tokens}"
+        return replace(plan, notes=(*plan.notes, note))
+
     def tuning_key(self, problem: MoeProblem) -> dict[str, Any]:
         router = ROUTER.tuning_key(RouterProblem(routing=problem.routing))
         router["routed_experts"] = router.pop("experts")
         own = {"shared": "/".join(problem.shared_layouts or ()), "gate_dtype": problem.gate_dtype}
         more = {name: True for name, has in vars(problem).items() if has is True}
-        if problem.norm:
-            own["norm"] = problem.norm
         return router | EXPERTS.tuning_key(problem.experts) | own | more
 
     def as_json(self, problem: MoeProblem) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from ..planning.selection import Backend, Backends, Host
 from ..topk.problem import BACKENDS as ROUTERS
 from ..topk.problem import Routing
 
-NORM_OFFSETS = {"RMSNorm": 0.0, "GemmaRMSNorm": 1.0}  # what each kind adds to its weight
 MAX_NORM_HIDDEN = 8192  # a program holds a token and two rows of the gate in registers
 
 
@@ -27,7 +26,8 @@ class MoeProblem:
     has_gate_input: bool = False  # the gate reads another tensor than the experts do
     has_shared_gate: bool = False
     has_expert_scale: bool = False
-    norm: str | None = None  # the class of the norm before it, if the gate's launch may take that
+    # If the gate's launch may take the RMSNorm before the block: what that adds to its weight.
+    norm_offset: float | None = None
     max_tokens: int = 8192
 
     def __post_init__(self) -> None:

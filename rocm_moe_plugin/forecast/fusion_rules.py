@@ -6,9 +6,9 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..block.problem import MoeProblem
+from ..block.problem import MAX_NORM_HIDDEN, MoeProblem
 from ..experts.problem import ExpertsProblem
-from ..formats.spec import BLOCK_FP8, FLYDSL
+from ..formats.spec import BLOCK, BLOCK_FP8, FLYDSL
 from ..models.families import MoeModule
 from ..norm_quant.problem import NormQuantProblem
 from ..planning.selection import ENGINE, EngineKernel, Ownership, Plan
@@ -54,6 +54,7 @@ class Parts(NamedTuple):
     experts: Part | None
     shared: Sequence[Part | None] = ()  # the two linears of a shared expert that may be fused
     gated_picks: int = 0  # stacked shared experts that the engine's router gates
+    takes_norm: bool = False  # the engine runs the norm before it as a module, and by itself
 
 
 class Block(NamedTuple):
@@ -85,6 +86,7 @@ def block_problem(parts: Parts, settings: Settings) -> Block | str:
     if not (is_alike and (named or settings.preferred("linear") in (None, "triton"))):
         shared = []  # the engine runs it beside the block
     routing = router.problem.routing
+    fits = p.hidden % BLOCK == 0 and p.hidden <= MAX_NORM_HIDDEN and not p.hidden_padding
     problem = MoeProblem(
         routing=replace(routing, shared_experts=stacked),
         experts=p,
@@ -95,6 +97,7 @@ def block_problem(parts: Parts, settings: Settings) -> Block | str:
         has_gate_input=module.has_gate_input,
         has_shared_gate=bool(module.shared_gate and (shared or stacked)),
         has_expert_scale=bool(module.expert_scale),
+        norm_offset=module.norm_offset if parts.takes_norm and fits else None,
         max_tokens=p.max_tokens,
     )
     plans = [part.plan for part in (router, experts, *shared)]

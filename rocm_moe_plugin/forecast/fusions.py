@@ -57,6 +57,9 @@ def _blocks(planned: Planned, shard: Shard, deployment: Deployment, host: Host) 
     if deployment.copies > 1:
         off = off or fusion_rules.EXCHANGED
 
+    norm_stays = deployment.guest_note or deployment.switched_off("norm_quant", host)
+    takes_norm = not norm_stays and deployment.policy.runs_norm_apart(server)
+
     def parts_of(operator: str, layer: str) -> Sequence[Part | None]:
         return planned[operator, layer] or (None,)
 
@@ -69,7 +72,7 @@ def _blocks(planned: Planned, shard: Shard, deployment: Deployment, host: Host) 
         gate = path_from(name, module.gate)
         gate_dtype = None if gate in shard.quantized_gates else module.gate_dtype or shard.dtype
         for routed in product(parts_of("router", experts), parts_of("experts", experts)):
-            parts = Parts(module, gate_dtype, *routed, shared, gated)
+            parts = Parts(module, gate_dtype, *routed, shared, gated, takes_norm)
             block = off or deployment.policy.block(parts, shard.dtype, server)
             if isinstance(block, str):
                 yield left_to_engine("block", fusion_rules.SHAPE, block), name

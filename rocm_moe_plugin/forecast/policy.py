@@ -132,6 +132,10 @@ class Policy:
         """Return the fused block for these layers, or why they run apart."""
         raise NotImplementedError
 
+    def runs_norm_apart(self, server: ServerFacts) -> bool:
+        """Return whether the norm before a block is a launch of its own in the engine."""
+        raise NotImplementedError
+
     def norm(self, norm: Norm, linears: Sequence[Plan], server: ServerFacts) -> EngineKernel | str:
         """Return the engine's norm before linears with these plans, or why it is not fused."""
         raise NotImplementedError

@@ -31,6 +31,8 @@ class MoeModule:
     has_gate_input: bool = False  # the gate reads another tensor than the experts do
     shared_gate: str | None = None  # the linear whose sigmoid weighs the shared expert
     expert_scale: str | None = None  # a factor for each expert, after a renormalised softmax
+    # If its input is `post_attention_layernorm` of a sum: what that RMSNorm adds to its weight.
+    norm_offset: float | None = None
     # In vLLM, `forward` casts the gate's input or multiplies its weight itself, and so is replaced.
     replaces_forward: bool = False
     takes_padding: bool = False  # in vLLM, that replacement may pad the input for the experts
@@ -131,7 +133,7 @@ _TRANSFORMERS_NORM = "TPAwareRMSNorm"  # vLLM runs transformers' own code for th
 
 _DEEPSEEK = Family(
     attention="MLA",
-    block=MoeModule(("DeepseekV2MoE",), replaces_forward=True),
+    block=MoeModule(("DeepseekV2MoE",), norm_offset=0.0, replaces_forward=True),
     grouped_router=True,
     vllm_fusion="always",
     vllm_sequence_parallel=True,
@@ -150,6 +152,7 @@ _GLM4 = Family(
     block=MoeModule(
         ("Glm4MoE", "Glm4MoeLite", "Glm4MoeSparseMoeBlock", "Glm4MoeLiteSparseMoeBlock"),
         gate_dtype="float32",
+        norm_offset=0.0,
         replaces_forward=True,
     ),
     biased=_QKV,
@@ -160,7 +163,7 @@ _GLM4 = Family(
     implied={"num_key_value_heads": 8, "n_shared_experts": 1, "first_k_dense_replace": 1},
 )
 _QWEN3_MOE = Family(
-    block=MoeModule(("Qwen3MoeSparseMoeBlock",), shared_gate="shared_expert_gate"),
+    block=MoeModule(("Qwen3MoeSparseMoeBlock",), shared_gate="shared_expert_gate", norm_offset=0.0),
     biased=_QKV_AND_OUT,
     gates=("gate",),
     shared_expert="shared_expert",
@@ -171,6 +174,7 @@ _QWEN3_NEXT = Family(
     block=MoeModule(
         ("Qwen3NextSparseMoeBlock", "Qwen2MoeSparseMoeBlock"),
         shared_gate="shared_expert_gate",
+        norm_offset=1.0,
         method="_forward_router_experts",
     ),
     attention="hybrid",
@@ -355,7 +359,9 @@ FAMILIES = (
         architectures=("MiniMaxM2ForCausalLM",),
         model_types=("minimax_m2",),
         expert_width=_MLP_WIDTH,
-        block=MoeModule(("MiniMaxM2MoE",), gate_dtype="float32", replaces_forward=True),
+        block=MoeModule(
+            ("MiniMaxM2MoE",), gate_dtype="float32", norm_offset=0.0, replaces_forward=True
+        ),
         shuffleable=_GQA,
         expert_parts=_W123,
         fixed=_RENORMALIZED,
@@ -389,7 +395,7 @@ FAMILIES = (
     Family(
         architectures=("MixtralForCausalLM",),
         model_types=("mixtral",),
-        block=MoeModule(("MixtralMoE",)),
+        block=MoeModule(("MixtralMoE",), norm_offset=0.0),
         expert_width=_MLP_WIDTH,
         moe="block_sparse_moe",
         expert_parts=_W123,

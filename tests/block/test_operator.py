@@ -72,9 +72,7 @@ def test_the_self_check_finds_a_lost_shared_expert_scale_or_bias():
 def test_the_self_check_covers_the_norm_before_the_block(field, said, monkeypatch):
     from rocm_moe_plugin.block import norm
 
-    check = MOE.checks.self_check(
-        replace(SMALL, norm="GemmaRMSNorm"), "plain", torch.device(DEVICE)
-    )
+    check = MOE.checks.self_check(replace(SMALL, norm_offset=1.0), "plain", torch.device(DEVICE))
     assert check.fault("triton", 1) is None
 
     def spoilt(*operands, right=norm.norm_gate):

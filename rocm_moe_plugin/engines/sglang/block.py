@@ -11,18 +11,18 @@ from ...block.operator import MOE
 from ...forecast import fusion_rules
 from ...forecast.fusion_rules import Block, Part
 from ...models.families import served_family
-from .. import skipped_code
+from .. import block_norm, skipped_code
 from ..block_site import BlockSite, block_sites
 from ..discovery import Found, Planned
 from ..planner import Gather, Planner
 from ..plans import PLANS
-from . import compat
+from . import compat, policy
 from .experts_op import served_experts
 from .hooks import Wrappers
 from .protocols import Runner
 from .release import READ_CODE
 from .served_block import ServedLayers, ServedMethod
-from .server_facts import architecture, compute_device
+from .server_facts import architecture, compute_device, option
 
 
 def wrappers(planner: Planner) -> Wrappers:
@@ -46,7 +46,7 @@ def _plan(
 ) -> Planned | str:
     if planner.is_guest:
         off = off or skipped_code.unread(skipped(site), READ_CODE)
-    if isinstance(posed := off or _refusal(site) or _pose(planner, site), str):
+    if isinstance(posed := off or _refusal(site) or _pose(planner, runner, site), str):
         return posed
     decision = planner.plan(MOE, posed.problem, posed.kernel, compute_device(runner), gather)
     block = (ServedMethod if site.record.method else ServedLayers)(site, posed, decision.key)
@@ -83,12 +83,15 @@ def _refusal(site: BlockSite) -> str | None:
     return None
 
 
-def _pose(planner: Planner, site: BlockSite) -> Block | str:
+def _pose(planner: Planner, runner: Runner, site: BlockSite) -> Block | str:
     experts, router = served_experts(site.module.experts), site.module.topk
     parts = site.parts(
         None if hasattr(router, "tid2eid") else getattr(router.topk_config, "rocm_moe_part", None),
         Part(experts.problem, PLANS[experts.key]) if experts else None,
     )
+    norm_stays = policy.option_refusal("norm_quant", functools.partial(option, runner))
+    if not (norm_stays or planner.is_guest or planner.settings.mode("norm_quant") == "off"):
+        parts = parts._replace(takes_norm=block_norm.is_as_recorded(site))
     block = fusion_rules.block_problem(parts, planner.settings)
     if isinstance(block, str) or not experts:
         return block

@@ -502,13 +502,13 @@ class SglangPolicy(Policy):
         routed = parts._replace(shared=(), gated_picks=0)  # the model runs or gates a shared expert
         return block_problem(routed, server.settings)
 
+    def runs_norm_apart(self, server: ServerFacts) -> bool:
+        return not _norm_refusal(server)
+
     def norm(self, norm: Norm, linears: Sequence[Plan], server: ServerFacts) -> EngineKernel | str:
-        model, host = server.architecture, server.host
-        fused = host.device.is_amd and model == "GlmMoeDsaForCausalLM"
-        defaults = {"enable_aiter_allreduce_fusion": fused}
         ours = any(plan.backends != {ENGINE} or plan.contenders for plan in linears)
-        return option_refusal("norm_quant", defaults.get) or norm_kernel(
-            norm, model, host, feeds_ours=ours
+        return _norm_refusal(server) or norm_kernel(
+            norm, server.architecture, server.host, feeds_ours=ours
         )
 
     def _has_tuned(self, problem: ExpertsProblem, host: Host) -> bool:
@@ -519,6 +519,12 @@ class SglangPolicy(Policy):
         name += ",per_channel_quant=True" if per_channel else ""
         folder = self.folder if host.device.is_amd else None
         return bool(folder and any(folder.glob(f"srt/layers/moe/**/configs/*/{name}.json")))
+
+
+def _norm_refusal(server: ServerFacts) -> str | None:
+    """Return the option that SGLang sets by itself for this model, if it keeps the norms."""
+    fused = server.host.device.is_amd and server.architecture == "GlmMoeDsaForCausalLM"
+    return option_refusal("norm_quant", {"enable_aiter_allreduce_fusion": fused}.get)
 
 
 def _exchanges_tokens(given: Mapping[str, Any]) -> bool:

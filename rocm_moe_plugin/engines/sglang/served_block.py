@@ -23,8 +23,10 @@ from sglang.srt.layers.moe.token_dispatcher.standard import (
 from ...block.case import block_margins, experts_input
 from ...block.dispatch import LayerWeights, MoeWeights, run_moe
 from ...forecast.fusion_rules import Block
+from ...norm_quant.dispatch import operands_refusal
 from ...planning.selection import ENGINE
 from ..addresses import Addresses
+from ..block_norm import BlockNorm
 from ..block_site import BlockSite
 from ..patches import Patch, applied, set_on, wrap
 from ..plans import PLANS, step_now
@@ -44,6 +46,7 @@ class ServedBlock(ABC):
         self._map = expert_map(site.module.experts, self.problem.experts, where, global_ids=True)
         addresses = Addresses(site.holders(), lambda: self.config.correction_bias)
         self._layer = LayerWeights(addresses, self._weights)
+        self._norm = BlockNorm.of(site, self.problem, key, self._layer)
 
     @abstractmethod
     def _patches(self) -> list[Patch]:
@@ -63,7 +66,22 @@ class ServedBlock(ABC):
             return None
         for patch in self._patches():
             patch.apply()
+        if self._norm:
+            self._norm.module.forward = self._norm_forward
         return self.module.experts
+
+    def _norm_forward(
+        self, x: torch.Tensor, residual: Any = None, *rest: Any, **options: Any
+    ) -> Any:
+        """Return what the norm's own `forward` does."""
+        norm, more = self._norm, (*rest, *options.values())
+        assert norm
+        if torch.compiler.is_compiling() or not norm.joins(x.shape[0]):
+            return norm.stock(x, residual, *rest, **options)
+        is_plain = residual is not None and all(value is None for value in more)
+        if not is_plain or operands_refusal(x, residual, norm.module.weight):
+            return norm.stock(x, residual, *rest, **options)
+        return norm.with_gate(x, residual)
 
     def _is_sglangs(self, tokens: int) -> bool:
         traced = torch.compiler.is_compiling() or _in_piecewise_graph()
@@ -71,7 +89,8 @@ class ServedBlock(ABC):
 
     def _fused(self, x: torch.Tensor, gate_input: torch.Tensor | None = None) -> torch.Tensor:
         step, routing = step_now(self.key, x.shape[0]), self.problem.routing
-        return run_moe(step.backend, x, self._layer, routing, None, step.launch, gate_input)
+        inputs = gate_input, self._norm.gated(x) if self._norm else None
+        return run_moe(step.backend, x, self._layer, routing, None, step.launch, *inputs)
 
     def _weights(self) -> MoeWeights:
         (w13, w2), bias = self.experts.weights(), self.config.correction_bias
@@ -89,7 +108,11 @@ class ServedBlock(ABC):
 
     def bind(self, x: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Return a call for the race."""
-        return lambda: self._unfused(x) if self._is_sglangs(x.shape[0]) else self._fused(x)
+
+        def call(x: torch.Tensor) -> torch.Tensor:
+            return self._unfused(x) if self._is_sglangs(x.shape[0]) else self._fused(x)
+
+        return self._norm.then(call, x, self._norm_forward) if self._norm else lambda: call(x)
 
     def bind_module(self, x: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Return a call of the model's own code, untouched if the plan is all SGLang's.

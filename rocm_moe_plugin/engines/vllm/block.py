@@ -17,15 +17,15 @@ from ...forecast import fusion_rules
 from ...forecast.fusion_rules import Block, Part
 from ...models.families import served_family
 from ...runtime.tensors import dtype_name
-from .. import skipped_code
+from .. import block_norm, skipped_code
 from ..block_site import BlockSite, block_sites
 from ..discovery import Found, Planned
 from ..patches import Patch, require
 from ..planner import Gather, Planner
 from ..plans import PLANS
-from . import compat, norm_pad_pass, options, policy
+from . import block_norm_op, compat, norm_pad_pass, options, policy
 from .flydsl import RacedMethod
-from .layer_facts import compute_device, is_resident, routing_of
+from .layer_facts import compute_device, is_compiled, is_resident, routing_of
 from .loaded_experts import served_experts
 from .protocols import VllmConfig
 from .release import READ_CODE
@@ -40,6 +40,7 @@ def patches(planner: Planner) -> list[Patch]:
     """Return a patch for the compiler: layers change once loaded. Raises if vLLM lacks a seam."""
     for name in "_forward_impl", "_select_forward":
         require(MoERunner, name)
+    block_norm_op.norms.clear()
     return [] if planner.is_guest else [norm_pad_pass.patch()]
 
 
@@ -55,7 +56,9 @@ def find(planner: Planner, model: Any, vllm_config: VllmConfig, off: str | None)
 def _plan(
     planner: Planner, site: BlockSite, vllm_config: VllmConfig, off: str | None, gather: Gather
 ) -> Planned | str:
-    if isinstance(posed := off or _refusal(site, vllm_config) or _pose(planner, site), str):
+    if isinstance(
+        posed := off or _refusal(site, vllm_config) or _pose(planner, site, vllm_config), str
+    ):
         return posed
     code = skipped(site, takes_shared=bool(posed.problem.shared_layouts))
     if planner.is_guest and (reason := skipped_code.unread(code, READ_CODE)):
@@ -104,13 +107,14 @@ def _refusal(site: BlockSite, vllm_config: VllmConfig) -> str | None:
     return options.LORA if vllm_config.lora_config else skipped_code.hooked([site.gate])
 
 
-def _pose(planner: Planner, site: BlockSite) -> Block | str:
+def _pose(planner: Planner, site: BlockSite, vllm_config: VllmConfig) -> Block | str:
     runner, experts = site.module.experts, served_experts(site.module.experts.routed_experts)
     router = getattr(runner.router, "rocm_moe_plan", None)
     routed = Part(experts.problem, PLANS[experts.plan]) if experts and experts.is_fusable else None
     if isinstance(method := runner.routed_experts.quant_method, RacedMethod):
         routed = Part(method.problem, PLANS[method.key])
     parts = site.parts(router and router.part, routed)
+    parts = parts._replace(takes_norm=_takes_norm(planner, site, vllm_config))
     if (shared := shared_expert(runner)) and not skipped_code.hooked(shared.modules()):
         parts = parts._replace(shared=list(map(_linear_part, shared_linears(runner))))
     if type(runner.router).__name__ == _GATING_ROUTER and runner.router.renormalize:
@@ -129,6 +133,16 @@ def _pose(planner: Planner, site: BlockSite) -> Block | str:
     if shared and not block.problem.shared_layouts:
         return block  # the runner adds the two results, and scales ours
     return fusion_rules.rescaled(block, runner.routed_scaling_factor, shared_too=bool(stacked))
+
+
+def _takes_norm(planner: Planner, site: BlockSite, vllm_config: VllmConfig) -> bool:
+    """Return whether the norm before a block is a launch that vLLM fuses with no other."""
+    passes = vllm_config.compilation_config.pass_config
+    if planner.is_guest or planner.settings.mode("norm_quant") == "off":
+        return False
+    if passes.fuse_allreduce_rms or compat.shards_norms(passes) or not is_compiled(vllm_config):
+        return False
+    return is_resident(site.gate.weight) and block_norm.is_as_recorded(site)
 
 
 def _linear_part(layer: Any) -> Part | None:

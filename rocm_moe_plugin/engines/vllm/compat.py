@@ -158,3 +158,8 @@ def moe_factory() -> Any:
     """Return the function that builds an MoE layer. Retired by 0.27."""
     module = import_module("vllm.model_executor.layers.fused_moe.layer")
     return getattr(module, "FusedMoEFactory", None) or module.FusedMoE
+
+
+def shards_norms(passes: Any) -> bool:
+    """Return whether the compiler's sequence parallelism takes the norms. Retired by 0.32."""
+    return bool(getattr(passes, "enable_sp", False))

@@ -343,6 +343,10 @@ class VllmPolicy(Policy):
         is_guest = self.release(server.environ) is None
         return fused_block(parts, dtype, server.settings, is_guest=is_guest)
 
+    def runs_norm_apart(self, server: ServerFacts) -> bool:
+        is_cut = server.tp > 1 and options.fuses(server.options, "enable_sp", False)
+        return _compiles(server) and not (_fuses_all_reduce(server) or is_cut)
+
     def norm(self, norm: Norm, linears: Sequence[Plan], server: ServerFacts) -> EngineKernel | str:
         if not _compiles(server):
             return NOT_COMPILED

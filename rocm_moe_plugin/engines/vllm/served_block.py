@@ -24,10 +24,11 @@ from ...formats.spec import BLOCK_FP8
 from ...formats.weight import Weight
 from ...planning.selection import ENGINE, Step
 from ..addresses import Addresses
+from ..block_norm import BlockNorm
 from ..block_site import BlockSite
 from ..patches import Patch, applied, set_on
 from ..plans import PLANS, step_now
-from . import cache_key, compat, norm_pad_pass, weights
+from . import block_norm_op, cache_key, compat, norm_pad_pass, weights
 from .experts_kernel import as_weight, experts_weights, local_ids
 from .layer_facts import correction_bias, values_name
 from .protocols import VllmConfig
@@ -57,6 +58,7 @@ class ServedBlock:
             self.problem.experts.hidden_padding,
         )
         self._layer = LayerWeights(Addresses(site.holders(), self._bias), self.weights)
+        self._norm = BlockNorm.of(site, self.problem, key, self._layer)
         self._unreserved = 0  # the longest unfused batch, until it has been run once
         self._has_shared = shared_expert(self.runner) is not None
         self._leaves_shared = self._has_shared and not self.problem.shared_layouts
@@ -68,11 +70,16 @@ class ServedBlock:
         spans = (s for mode in PLANS[self.key].modes() for s in mode.spans(self.problem.max_tokens))
         self._unreserved = max((m[-1] for m, step in spans if step.backend == ENGINE), default=0)
         patches = list(self._patches())
+        if self._norm and any(map(self._is_ever_ours, range(1, self._norm.tokens + 1))):
+            patches.append(set_on(self._norm.module, "forward", block_norm_op.forward(self._norm)))
         for patch in patches:
             patch.apply()
         if self._padding:
             norm_pad_pass.sizes.add((self._columns, self._columns + self._padding))
         cache_key.traced[self.runner.layer_name] = " ".join(patch.target for patch in patches)
+
+    def _is_ever_ours(self, tokens: int) -> bool:
+        return any(mode.at(tokens).backend != ENGINE for mode in PLANS[self.key].modes())
 
     def _patches(self) -> Iterator[Patch]:
         runner, module, gate = self.runner, self.site.module, self.site.gate
@@ -113,7 +120,8 @@ class ServedBlock:
 
     def _fused(self, step: Step, x: torch.Tensor, gate_input: Any) -> torch.Tensor:
         routing, padding = self.problem.routing, padding_mask(self.runner.router, x.shape[0])
-        return run_moe(step.backend, x, self._layer, routing, padding, step.launch, gate_input)
+        inputs = gate_input, self._norm.gated(x) if self._norm else None
+        return run_moe(step.backend, x, self._layer, routing, padding, step.launch, *inputs)
 
     def _unfused(self, *inputs: Any) -> Any:
         result = self._runners_call(*inputs)
@@ -169,11 +177,14 @@ class ServedBlock:
         with set_forward_context(None, self.vllm_config, num_tokens=len(x)):
             context = get_forward_context()
 
-        def call() -> Any:
+        def call(x: torch.Tensor) -> Any:
             with override_forward_context(context):
                 return run(x, x, x)
 
-        return call
+        if not self._norm:
+            return functools.partial(call, x)
+        # On vLLM's side, ours stands in for Inductor's norm, which exists only inside a graph.
+        return self._norm.then(call, x, block_norm_op.forward(self._norm))
 
     def bind_module(self, x: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Return a call of the model's own module, untouched if the plan is all the engine's.

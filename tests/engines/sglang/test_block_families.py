@@ -70,10 +70,10 @@ def load(start, tmp_path, monkeypatch):
     for name in "Stream", "Event":
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
 
-    def run(config, gpu, block):
+    def run(config, gpu, block, **more):
         layers = {"ROCM_MOE_ROUTER": "torch"} | ({} if gpu else {"ROCM_MOE_EXPERTS": "torch"})
         how = {"gpu": gpu, "options": {"chunked_prefill_size": 2}, "compare": block != "off"}
-        engine = start("router", "experts", "block", ROCM_MOE_BLOCK=block, **how | layers)
+        engine = start("router", "experts", "block", ROCM_MOE_BLOCK=block, **how | layers | more)
         monkeypatch.setattr(engine.planner, "run_check", lambda *_: None)  # tests/block has that
         if gpu:
             fuse_shared_experts(monkeypatch, gpu)
@@ -128,6 +128,24 @@ def test_it_skips_only_code_that_we_have_read(name, load):
 
     found = dict(skipped_code.digests(block.skipped(load(*CASES[name], "off")[1])))
     assert not (new := dict(found.items() - release.READ_CODE.items())), str(new)
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3-Next"])
+def test_the_norm_before_it_takes_the_gates_launch(name, load):
+    def layer(site, between=lambda normed: normed):
+        normed, residual = site.find(".post_attention_layernorm")(*inputs.clone())
+        return torch.stack([site.module(between(normed)), residual])
+
+    inputs = random_input(4, 256).view(2, 2, 256)
+    unfused, fused = (
+        load(*CASES[name], mode, ROCM_MOE_NORM_QUANT="auto")[1] for mode in ("off", "triton")
+    )
+    with triton_launches() as launched:
+        layer(fused)
+    assert "norm_gate" in launched and "gate_logits" not in launched
+    assert worst_row(layer(fused), layer(unfused)) < REQUANTIZED_ERROR
+    # A model that gives the block another tensor does not get the logits of this one.
+    assert worst_row(layer(fused, torch.neg), layer(unfused, torch.neg)) < REQUANTIZED_ERROR
 
 
 def test_dummy_weights_leave_the_padding_zero(load, monkeypatch):

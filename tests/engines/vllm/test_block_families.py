@@ -10,7 +10,7 @@ from rocm_moe_plugin.engines import skipped_code
 from rocm_moe_plugin.engines.planner import alone
 from testing import expert_formats
 from testing.families import randomize_blocks, small_blocks
-from testing.launches import triton_launches
+from testing.launches import triton_launches, triton_runs
 from testing.machines import MI300X, MI355X
 from testing.oracles import random_input, worst_row
 from testing.racing import set_speeds
@@ -184,3 +184,61 @@ def test_the_norm_before_padded_gpt_oss_stays_fused_with_the_padding(
         for ours, right in zip(compiled(x), unfused, strict=True):
             assert worst_row(ours, right) < ROUNDING
     assert matches["NormPadPass"] == ("fused_add_rmsnorm_pad" in aiter.calls) == (not read_again)
+
+
+NO_PASSES = {"fuse_norm_quant": False, "fuse_act_quant": False}  # they are traced on a GPU
+COMPILED = {"enforce_eager": False}
+COMPILED["compilation_config"] = {"cudagraph_mode": "NONE", "pass_config": NO_PASSES}
+WITH_ITS_NORM = NO_AITER | {"ROCM_MOE_NORM_QUANT": "auto"}
+
+
+def behind_its_norm(block):
+    norm = block.site.find(".post_attention_layernorm")
+
+    def layer(x):
+        normed, residual = norm(x * 2, x.flip(1))
+        return block.site.module(normed), residual
+
+    return layer
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3-Next, bf16"])
+def test_the_norm_before_it_takes_the_gates_launch_for_a_few_tokens(name, start, monkeypatch):
+    monkeypatch.setattr("rocm_moe_plugin.block.launch.NORMED_VALUES_PER_CU", 20)  # two tokens
+    block, entry, _ = start(CASES[name][0], WITH_ITS_NORM, **COMPILED, max_num_batched_tokens=3)
+    from vllm.forward_context import set_forward_context
+
+    assert "the norm before it joins the gate's launch up to M=2" in said(entry)
+    layer, x = behind_its_norm(block), random_input(3, 256)
+    with set_forward_context(None, block.vllm_config):
+        unfused = layer(x)
+        block.attach()
+        compiled, _ = compile_layers(SimpleNamespace(config=block.vllm_config), layer)
+        for tokens in 3, 2:
+            with triton_runs() as launched:
+                results = compiled(x[:tokens])
+            for ours, right in zip(results, unfused, strict=True):
+                assert worst_row(ours, right[:tokens]) < ROUNDING
+            assert "norm_gate" in launched and ("gate_logits" in launched) == (tokens == 3)
+
+
+@pytest.mark.parametrize("why", ["switched off", "eager", "other arithmetic", "all-reduce"])
+def test_the_norm_stays_vllms(why, start, monkeypatch):
+    from vllm.model_executor.layers.layernorm import RMSNorm
+
+    from rocm_moe_plugin.engines.vllm import block as hook
+
+    if why == "other arithmetic":
+        monkeypatch.setattr(RMSNorm, "forward", lambda _, x, residual: (x, x + residual))
+    if why == "all-reduce":  # vLLM turns the pass off on one rank, so it is set afterwards
+
+        def takes_norm(planner, site, config, stock=hook._takes_norm):
+            config.compilation_config.pass_config.fuse_allreduce_rms = True
+            return stock(planner, site, config)
+
+        monkeypatch.setattr(hook, "_takes_norm", takes_norm)
+    env, options = NO_AITER if why == "switched off" else WITH_ITS_NORM, COMPILED
+    block, entry, _ = start(CASES["Qwen3"][0], env, **{} if why == "eager" else options)
+    block.attach()
+    assert entry.backend == "triton" and "norm" not in said(entry)
+    assert "forward" not in vars(block.site.find(".post_attention_layernorm"))
