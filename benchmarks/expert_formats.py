@@ -1,19 +1,13 @@
 """The experts of one shard in every format but whole blocks of FP8.
 
-python -m benchmarks.expert_formats    only the formats side by side, on two shapes
-
-There, three formats also run in aiter's layouts. The "speedup" over each of those is its time
-divided by the plain layout's, which in decode on gfx950 should be at most 1.1.
+In the `SIDE_BY_SIDE` shards, three formats also run in aiter's layouts. In decode on gfx950, each
+should take at most 1.1 times as long there as in the plain layout.
 """
 
 from __future__ import annotations
 
 import functools
-import json
-import multiprocessing
-import os
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -36,7 +30,6 @@ from rocm_moe_plugin.planning.self_check import worst_row_error
 
 from . import vllm_experts
 from .cells import OURS, Calls, Cell
-from .timing import copy_bandwidth
 from .vllm_experts import Layer, Run
 
 
@@ -60,7 +53,6 @@ SHARDS = {
 }
 HELD_OUT = {  # no launch rule was fitted to these
     "Kimi-K2.5 EP8": Shard("int4_g32", 48, 7168, 2048, 8, all_experts=384),
-    "Qwen3-30B TP1": Shard("int4_g128", 128, 2048, 768, 8),
     "DeepSeek-V4-Flash TP4": Shard("mxfp4", 256, 4096, 512, 6, CLAMPED),
     "gpt-oss-120b TP8": Shard("mxfp4", 128, 2880, 384, 4, GPT_OSS),
     "DeepSeek-V3 TP8": Shard("nvfp4", 256, 7168, 256, 8),
@@ -69,19 +61,23 @@ HELD_OUT = {  # no launch rule was fitted to these
 }
 
 IN_AITERS_LAYOUTS = "int4_g32", "mxfp8", "mxfp4"
-SIDE_BY_SIDE = {  # held out too
+SIDE_BY_SIDE = {
     f"{model}, {name}": Shard(name, *sizes)
     for model, sizes in (
         ("Qwen3-30B TP1", (128, 2048, 768, 8)),
         ("Qwen3.5-122B TP4", (256, 3072, 256, 8)),
+        ("Qwen3-Next TP1", (512, 2048, 512, 10)),
     )
     for name in ("int4_g128", "int4_g128_zero", "16-bit", "fp8_tensor", *IN_AITERS_LAYOUTS, "nvfp4")
 }
-HELD_OUT |= SIDE_BY_SIDE
-HELD_OUT_TOKENS = 1, 16, 64, 2048
+HELD_OUT |= {name: shard for name, shard in SIDE_BY_SIDE.items() if "Next" in name}
+EVERY_SHARD = SHARDS | HELD_OUT | SIDE_BY_SIDE
 PROBLEMS = [
-    *({"shard": shard, "tokens": t} for shard in SHARDS for t in (1, 4, 16, 64, 1024, 8192)),
-    *({"shard": shard, "tokens": t} for shard in HELD_OUT for t in HELD_OUT_TOKENS),
+    {"shard": shard, "tokens": tokens}
+    for shard in EVERY_SHARD
+    for tokens in (
+        (1, 2, 4, 8, 16, 64, 256, 1024, 8192) if shard in SHARDS else (1, 4, 16, 64, 2048)
+    )
 ]
 # (M, N, K, warps) for vLLM's INT4 kernel, for decode and for prefill.
 DECODE_TILES = [(16, n, k, 4) for n in (32, 64, 128) for k in (64, 128, 256)]
@@ -155,10 +151,13 @@ def _shuffled(layout: str, layer: Layer) -> Run:
 def _peers(shard: str, s: Shard, tokens: int) -> dict[str, Callable[[Layer], Run]]:
     if s.format == "nvfp4":  # vLLM has only that on ROCm
         return {"vLLM emulation": vllm_experts.nvfp4_emulation}
+    peers: dict[str, Any] = {}
     if s.format in IN_AITERS_LAYOUTS and shard in SIDE_BY_SIDE:
-        return {f"ours, {own}": partial(_shuffled, own) for own in FORMATS[s.format].layouts[1:]}
+        peers = {f"ours, {own}": partial(_shuffled, own) for own in FORMATS[s.format].layouts[1:]}
+        if s.format != "int4_g32":
+            return peers
     if s.format == "mxfp4":
-        peers: dict[str, Any] = {"triton_kernels": vllm_experts.triton_kernels}
+        peers["triton_kernels"] = vllm_experts.triton_kernels
         if tokens <= 64:
             peers["triton_kernels, sorted already"] = partial(
                 vllm_experts.triton_kernels, sorted_already=True
@@ -166,17 +165,17 @@ def _peers(shard: str, s: Shard, tokens: int) -> dict[str, Callable[[Layer], Run
         if s.activation != GPT_OSS:  # with biases it expands every expert, and needs amd-quark
             peers["vLLM emulation"] = vllm_experts.emulation
         return peers
-    peers = {"vLLM Triton": vllm_experts.triton_experts}
+    peers["vLLM Triton"] = vllm_experts.triton_experts
     if s.format.startswith("int4") and not (s.format.endswith("zero") or torch.version.hip):
         peers["Marlin"] = vllm_experts.marlin
-    if s.format.startswith("int4") and shard in SHARDS:
+    if s.format.startswith("int4") and shard in SHARDS and tokens in (1, 16, 64, 8192):
         for tile in DECODE_TILES if tokens <= 64 else PREFILL_TILES:
             peers[f"vLLM Triton {tile}"] = partial(vllm_experts.triton_experts, tile=tile)
     return peers
 
 
 def cell(shard: str, tokens: int) -> Cell:
-    s = (SHARDS | HELD_OUT)[shard]
+    s = EVERY_SHARD[shard]
     layer = _layer(s)
     torch.manual_seed(0)
     x = torch.randn(tokens, s.hidden, device="cuda", dtype=torch.bfloat16)
@@ -207,38 +206,3 @@ def cell(shard: str, tokens: int) -> Cell:
         touched * expert_bytes,
         peer_tolerance=0.35 if s.format == "nvfp4" else 0.0,  # it rounds activations to FP4, twice
     )
-
-
-def _compile(shard: str) -> None:
-    for tokens in HELD_OUT_TOKENS:
-        list(cell(shard, tokens).ready({}))
-    torch.cuda.empty_cache()
-
-
-def _measure(shard: str, tokens: int, bandwidth: float) -> dict[str, Any]:
-    result = cell(shard, tokens).measure()
-    ours = result["us"][OURS]
-    speedups = {name: round(us / ours, 2) for name, us in result["us"].items() if name != OURS}
-    share = round(result.pop("bytes_moved") / ours * 1e6 / bandwidth, 2)
-    return result | {"speedup": speedups, "share_of_copy": share}
-
-
-def main() -> None:
-    """Print a line of JSON for each cell. Each shard has a process, so a fault spoils no other."""
-    os.environ["VLLM_USE_DEEP_GEMM"] = "0"
-    bandwidth, spawn = copy_bandwidth(), multiprocessing.get_context("spawn")
-    workers = {shard: ProcessPoolExecutor(1, spawn) for shard in SIDE_BY_SIDE}
-    for compiling in [worker.submit(_compile, shard) for shard, worker in workers.items()]:
-        compiling.exception()  # it waits; the cell that is at fault raises again below
-    for shard, worker in workers.items():
-        for tokens in HELD_OUT_TOKENS:
-            try:
-                result = worker.submit(_measure, shard, tokens, bandwidth).result()
-            except Exception as error:
-                result = {"error": repr(error)[-300:]}
-            print(json.dumps({"shard": shard, "tokens": tokens} | result), flush=True)
-        worker.shutdown()
-
-
-if __name__ == "__main__":
-    main()

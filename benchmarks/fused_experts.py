@@ -24,7 +24,11 @@ OTHER_SHARDS = {
     "Qwen3-30B TP1": (128, 2048, 768),
 }
 PROBLEMS = [
-    *({"shard": s, "tokens": t, "routing": "uniform"} for s in SHARDS for t in (1, 16, 64, 256)),
+    *(
+        {"shard": s, "tokens": t, "routing": "uniform"}
+        for s in SHARDS
+        for t in (1, 2, 4, 8, 16, 64, 256)
+    ),
     *(
         {"shard": shard, "tokens": tokens, "routing": routing}
         for shard in SHARDS

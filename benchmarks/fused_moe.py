@@ -39,7 +39,9 @@ SHARDS = {
     "MiniMax-M2.5 TP4": Shard(256, 3072, 384, torch.float32, False, {}),
 }
 HELD_OUT = {"Kimi-K2 TP4": Shard(384, 7168, 512, torch.bfloat16, True, {})}
-PROBLEMS = [{"shard": s, "tokens": t} for s in SHARDS | HELD_OUT for t in (1, 4, 16, 256)]
+PROBLEMS = [
+    {"shard": s, "tokens": t} for s in SHARDS | HELD_OUT for t in (1, 2, 4, 8, 16, 32, 64, 256)
+]
 
 
 @functools.lru_cache(maxsize=1)

@@ -37,9 +37,10 @@ from .spans import profile_kernels, span_us, step_replays
 from .timing import extra_bytes
 
 LAYERS, STEPS = 32, 32
+BATCHES = (1, 4, 16)
 PROMPTS = (256, 768, 2048, 4096)
 HOST_TOKENS = 768  # in the calls whose host time is measured
-TURNS = [f"turn {number}" for number in range(21)]  # stages, between "raced" and "prefilled"
+TURNS = [f"turn {number}" for number in range(11)]  # stages, between "raced" and "prefilled"
 KIMI, QWEN_AWQ = "Kimi-K2.5 TP8, INT4", "Qwen3-30B, AWQ"
 # As in Qwen's own checkpoints, the gates stay in 16 bits.
 QWEN_FP8 = FP8 | {"modules_to_not_convert": [f"model.layers.{n}.mlp.gate" for n in range(LAYERS)]}
@@ -127,7 +128,7 @@ def _time_prefill(llm: Any, folder: Path) -> dict[str, Any]:
 def _time_decode(llm: Any) -> dict[str, Any]:
     """Return the median elapsed time of a decode step, and tokens a second."""
     result: dict[str, Any] = {}
-    for batch in (1, 16):
+    for batch in BATCHES:
         seconds = min(_generate(llm, batch, 4, 128) for _ in range(2))
         result[f"tokens_per_s_batch_{batch}"] = round(batch * 128 / seconds, 1)
         # The first token comes from the prefill.
@@ -190,10 +191,10 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
         kv_cache_memory_bytes=1 << 29,
         gpu_memory_utilization=0.05,
         enable_prefix_caching=False,
-        compilation_config={"cudagraph_capture_sizes": [1, 16]},
+        compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
         **RUNS[shard, mode][1],
     )
-    for request in *((1, prompt, 1) for prompt in PROMPTS), (1, 4, 2), (16, 4, 2):
+    for request in *((1, prompt, 1) for prompt in PROMPTS), *((batch, 4, 2) for batch in BATCHES):
         _generate(llm, *request)
     profile_kernels(partial(_generate, llm, 1, 4, 2))  # the profiler is slow to start
     result = _time_prefill(llm, folder)
