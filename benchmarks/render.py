@@ -232,7 +232,8 @@ def _headline(engines: Sequence[Result]) -> str:
     """Return the plugin's speed-up in a step, over each mode that lacks the plugin."""
     steps = {
         "decode, batch 1": "decode_elapsed_us_batch_1",
-        "decode, batch 16": "decode_elapsed_us_batch_16",
+        "batch 4": "decode_elapsed_us_batch_4",
+        "batch 16": "decode_elapsed_us_batch_16",
         "first token, prompt of 256": "first_token_us_256",
         "of 4096": "first_token_us_4096",
     }
@@ -248,6 +249,7 @@ def _headline(engines: Sequence[Result]) -> str:
 def _serving(engines: Sequence[Result]) -> str:
     measures = {
         "decode_elapsed_us_batch_1": "decode step, batch 1, µs",
+        "decode_elapsed_us_batch_4": "decode step, batch 4, µs",
         "decode_elapsed_us_batch_16": "decode step, batch 16, µs",
         **{
             f"first_token_us_{prompt}": f"first token, prompt of {prompt}, µs"

@@ -177,7 +177,9 @@ def _race_alone(folder: Path, memory: dict[str, int], host: dict[str, Any]) -> N
 
 def _engine(shard: str, mode: str, folder: Path) -> None:
     from vllm import LLM
+    from vllm.model_executor.layers.fused_moe import fused_moe
 
+    fused_moe.should_moe_wna16_use_cuda = lambda *_, **__: False  # as on ROCm
     _share_experts()
     dummy_weights.register_vllm()
     _race_alone(folder, memory := {}, host := {})

@@ -298,6 +298,8 @@ def four_bit_tile(
     TWICE: tl.constexpr = T.FORMAT != "int4" and T.DECODE == "bf16" and not BY_LANE
     PER_SCALE: tl.constexpr = 16 if TWICE else min(T.GROUP, 32)
     CACHING: tl.constexpr = ".cg" if T.CDNA and BLOCK_M <= 16 else ""  # non-temporal, for decode
+    # AMD waits for loads in order, and x has to pass through LDS. NVIDIA gains if x comes last.
+    X_FIRST: tl.constexpr = T.DECODE != "bf16"
     k = tl.arange(0, UNIT)[None, :]
     row, word = load_indices(T.BLOCK_N, UNIT, WORDS, BY_LANE, T.MMA_WARPS)
     stride, live = K // PACKED if w.stride is None else w.stride, row < columns
@@ -327,6 +329,8 @@ def four_bit_tile(
             words = K // PACKED - unit * WORDS if K % T.BLOCK_K else WORDS
             a_ptrs = x.ptr + unit * UNIT + (x.offsets[:, None] + k)
             a_live = x.live[:, None] & (k < left)
+            if X_FIRST:
+                a = tl.load(a_ptrs, a_live, 0.0)
             b_ptrs = w_ptr + unit * WORDS + w_offsets
             b = tl.load(b_ptrs, live & (word < words), 0, cache_modifier=CACHING)
 
@@ -341,7 +345,7 @@ def four_bit_tile(
                 scale, next_scale = next_scale, scale
                 if w.zeros is not None:
                     zero, next_zero = next_zero, zero
-            loaded += ((tl.load(a_ptrs, a_live, 0.0), b, scale, zero),)
+            loaded += ((a if X_FIRST else tl.load(a_ptrs, a_live, 0.0), b, scale, zero),)
 
         for i in tl.static_range(DEPTH):
             a, b, scale, zero = loaded[i]
