@@ -267,6 +267,14 @@ def small_blocks(architecture, quantization=BLOCK_FP8, **changes):
     return family_config(architecture, quantization and quantization | plain, **own | changes)
 
 
+def small_k3(quantization):
+    """Return Kimi-K3 with 512 columns in its hidden state, and 256 in its experts' input."""
+    own = {"hidden_size": 512, "routed_expert_hidden_size": 256, "moe_intermediate_size": 256}
+    own |= {"latent_moe_use_norm": False, "hidden_act": "situ"}
+    own |= {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
+    return small_blocks("KimiK3ForConditionalGeneration", quantization, **own)
+
+
 def randomize_blocks(model):
     """Fill a model so that each part of a block, if it were lost, would change the result."""
     randomize(model)

@@ -1,5 +1,7 @@
 """MoE blocks of any format, with an oracle in float64."""
 
+from unittest import mock
+
 import torch
 
 from rocm_moe_plugin import fused_moe, select_experts
@@ -73,6 +75,17 @@ class Block:
     def check(self, tokens, **changes):
         x = self.inputs(tokens)
         self.assert_right(self(x, **changes), x)
+
+    def check_on_logits(self, tokens, backend="triton", dtype=torch.float32, before=3):
+        """The block on logits that are some columns of a wider matrix, into a given buffer."""
+        (gate, *tensors, top_k), _ = self.arguments()
+        weights = MoeWeights(-gate, *tensors, None, self.expert_map)
+        x, routing = self.inputs(tokens), Routing(len(gate), top_k, **self.routing)
+        wide = torch.randn(tokens, before + len(gate), device=x.device).to(dtype)
+        logits, out = wide[:, before:], torch.empty_like(x)
+        run_moe(backend, x, weights, routing, logits=logits, out=out)
+        with mock.patch.object(self, "route", return_value=self.route(x, logits)):
+            self.assert_right(out, x)
 
     def check_behind_a_norm(self, tokens, offset=0.0, **more):
         """The norm against float64, and the block that it gates against the same block alone."""

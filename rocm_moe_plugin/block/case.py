@@ -105,8 +105,10 @@ class MoeCheck(SelfCheck):
 
     def run(self, backend: str, launch: MoeLaunch | None, x: torch.Tensor) -> torch.Tensor:
         """Run a backend on these weights."""
-        routed = experts_input(self._problem, x)
-        return run_moe(backend, routed, self.weights, self._problem.routing, None, launch, x)
+        problem, w = self._problem, self.weights
+        logits = gate_logits(x, w.gate) if problem.takes_logits else None
+        routed = experts_input(problem, x)
+        return run_moe(backend, routed, w, problem.routing, None, launch, x, logits=logits)
 
     def fault(self, backend: str, tokens: int, launch: MoeLaunch | None = None) -> str | None:
         """Describe what the backend gets wrong at this batch size, or return None."""

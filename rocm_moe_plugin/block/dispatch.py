@@ -76,17 +76,23 @@ def run_moe(
     launch: MoeLaunch | None = None,
     gate_input: torch.Tensor | None = None,
     gated: Gated | None = None,
+    *,
+    logits: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return the block's output for x [T, H]. Rows where the `padding` mask is set are zero.
 
     The gate reads x, or else `gate_input` [T, H], as far as it has columns. Our kernels skip it if
-    x is `gated` already.
+    x is `gated` already. With `logits` [T, E] there is no gate to run. `out` comes only with
+    those, and is contiguous.
     """
-    out = x.new_empty(x.shape)
+    out = x.new_empty(x.shape) if out is None else out
     if x.shape[0]:  # an idle data-parallel rank has none: HIP rejects an empty grid
         options: dict[str, object] = {"launch": launch} if launch else {}
         if gated:
             options["gated"] = gated
+        if logits is not None:
+            options["logits"] = logits
         with launching_on(x.device):
             module = backend_module(__package__, backend)
             gate_input = x if gate_input is None else gate_input

@@ -26,6 +26,7 @@ class MoeProblem:
     has_gate_input: bool = False  # the gate reads another tensor than the experts do
     has_shared_gate: bool = False
     has_expert_scale: bool = False
+    takes_logits: bool = False  # the engine runs the gate, and the block starts at the router
     # If the gate's launch may take the RMSNorm before the block: what that adds to its weight.
     norm_offset: float | None = None
     max_tokens: int = 8192
@@ -50,7 +51,8 @@ class MoeProblem:
         )
 
     def __str__(self) -> str:
-        return f"gate, {self.experts}{', shared expert' if self.shared_layouts else ''}"
+        first = "router" if self.takes_logits else "gate"
+        return f"{first}, {self.experts}{', shared expert' if self.shared_layouts else ''}"
 
 
 def _triton_refusal(problem: MoeProblem, layout: str, host: Host) -> str | None:

@@ -39,9 +39,11 @@ def fused_moe(
     routing: Routing,
     padding: torch.Tensor | None,
     out: torch.Tensor,
+    logits: torch.Tensor | None = None,
 ) -> None:
     w = layer.views()
-    logits = gate_logits(gate_input, w.gate, w.gate_bias)
+    if logits is None:
+        logits = gate_logits(gate_input, w.gate, w.gate_bias)
     weights, ids = run_router("torch", logits, w.bias, routing, padding)
     if w.expert_scale is not None:
         weights[:, : routing.top_k] *= w.expert_scale[ids[:, : routing.top_k]]

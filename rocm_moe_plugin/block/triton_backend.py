@@ -1,7 +1,8 @@
 """Launching our Triton MoE block: the gate, the router, and the experts with the shared one.
 
 For a few tokens that is three launches: `gate_logits`, which also quantises x; `gate_up_gemv`,
-which also routes; and `down_gemv`. `norm.norm_gate` can take the place of the first.
+which also routes; and `down_gemv`. `norm.norm_gate` can take the place of the first, and
+so can an engine's own gate.
 """
 
 from __future__ import annotations
@@ -42,14 +43,18 @@ def fused_moe(
     out: torch.Tensor,
     launch: MoeLaunch | None = None,
     gated: Gated | None = None,
+    logits: torch.Tensor | None = None,
 ) -> None:
     own_input = None if gate_input is x else dense(gate_input)
     x, padding = dense(x), None if padding is None else padding.contiguous()
     gate_input, inputs = x if own_input is None else own_input, (x, own_input, padding)
     key = layer.identity(), routing, launch, not gated, bucket(x.shape[0]), *map(traits, inputs)
+    if logits is not None:  # they may be some columns of a wider GEMM's result
+        gate_input = logits = dense_rows(logits)
+        key += logits.stride(0), traits(logits), traits(out)
 
     def bind() -> Bound:
-        return _Block(x, layer.views(), routing, launch, gated)
+        return _Block(x, layer.views(), routing, launch, gated, logits)
 
     ids = _bindings.call(key, out.nbytes, bind, x, gated or gate_input, padding, out)
     if ids is not None:
@@ -68,8 +73,10 @@ class _Block(Bound):
         routing: Routing,
         launch: MoeLaunch | None,
         gated: Gated | None,
+        logits: torch.Tensor | None,
     ) -> None:
         super().__init__()
+        self._takes_logits = logits is not None  # as each call's `gate_input`
         shared = w.shared if w.shared and is_one_more_expert((w.w13, w.w2), w.shared) else None
         self._leaves_shared = bool(w.shared and not shared)
         known, (experts, hidden, width) = routing.experts + routing.shared_experts, w.w2.shape
@@ -86,12 +93,15 @@ class _Block(Bound):
 
         # Where the experts sort their picks, that launch quantises x. Otherwise the gate's does.
         sorts = not (launch.experts.gemv or launch.experts.search or gated)
-        fp8 = w.w13.data.dtype if w.w13.spec.quantizes_inputs and not sorts else None
+        by_experts = sorts or self._takes_logits
+        fp8 = w.w13.data.dtype if w.w13.spec.quantizes_inputs and not by_experts else None
         bias, expert_map, *biases = map(self._dense, (w.bias, w.expert_map, w.w13_bias, w.w2_bias))
         shared_gate = self._dense(w.shared_gate) if routing.shared_experts else None
-        if gated:
-            assert gated.logits is not None
-            self._gate, parts, stride = None, 1, gated.logits.stride(0)
+        if gated or self._takes_logits:
+            assert gated or shared_gate is None, "the given logits have no column for it"
+            logits = gated.logits if gated else logits
+            assert logits is not None
+            self._gate, parts, stride = None, 1, logits.stride(0)
         else:
             gate, gate_bias = self._fixed(w.gate, dense_rows(w.gate)), self._dense(w.gate_bias)
             self._gate = self.part(Gate(gate, launch.gate, fp8, hidden, gate_bias, shared_gate))
@@ -135,6 +145,8 @@ class _Block(Bound):
             buffers.append((rows * groups, torch.float32))
         _owner, weights, ids, *of_the_gate = self.scratch(out, *buffers)
         ids = ids if kept_ids is None else kept_ids
+        if self._takes_logits:
+            of_the_gate = [gate_input, None, None]
         logits, q, q_scale = of_the_gate or gate_input[1:]
         if gate:
             gate(x, gate_input, logits, q, q_scale)

@@ -46,6 +46,8 @@ class BlockSite:
     def gate_tensors(self, problem: MoeProblem) -> dict[str, Any]:
         """Return the fields of `MoeWeights` that neither the router nor the experts hold."""
         found, record = {"gate": self.gate.weight}, self.record
+        if problem.takes_logits:  # read only by `sample_logits` and the race's margins
+            found["gate"] = self.gate.weight[:, : problem.experts.hidden]
         if problem.has_gate_bias:
             found["gate_bias"] = self.gate.bias
         if problem.has_shared_gate and record.shared_gate:
@@ -53,6 +55,11 @@ class BlockSite:
         if record.expert_scale:
             found["expert_scale"] = self.find(record.expert_scale)
         return {name: parameter.data for name, parameter in found.items()}
+
+    def sample_logits(self, problem: MoeProblem, x: torch.Tensor) -> torch.Tensor:
+        """Return logits for a race, which has only the experts' input x. The gate may be wider."""
+        gate = self.gate_tensors(problem)["gate"]
+        return (x[:, : gate.shape[1]].to(gate.dtype) @ gate.T).float()
 
 
 def block_sites(model: Any, family: Family, model_type: str) -> Iterator[BlockSite]:

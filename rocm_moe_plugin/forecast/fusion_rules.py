@@ -83,7 +83,8 @@ def block_problem(parts: Parts, settings: Settings) -> Block | str:
 
     shared = [part for part in parts.shared if part and part.is_readable]
     is_alike = p.format == BLOCK_FP8 and [(s.problem.n, s.problem.k) for s in shared] == [*p.shapes]
-    if not (is_alike and (named or settings.preferred("linear") in (None, "triton"))):
+    is_ours = named or settings.preferred("linear") in (None, "triton")
+    if module.takes_logits or not (is_alike and is_ours):
         shared = []  # the engine runs it beside the block
     routing = router.problem.routing
     fits = p.hidden % BLOCK == 0 and p.hidden <= MAX_NORM_HIDDEN and not p.hidden_padding
@@ -97,6 +98,7 @@ def block_problem(parts: Parts, settings: Settings) -> Block | str:
         has_gate_input=module.has_gate_input,
         has_shared_gate=bool(module.shared_gate and (shared or stacked)),
         has_expert_scale=bool(module.expert_scale),
+        takes_logits=module.takes_logits,
         norm_offset=module.norm_offset if parts.takes_norm and fits else None,
         max_tokens=p.max_tokens,
     )

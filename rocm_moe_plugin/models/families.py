@@ -29,6 +29,9 @@ class MoeModule:
     gate_dtype: str | None = None  # None: the model's
     has_gate_bias: bool = False
     has_gate_input: bool = False  # the gate reads another tensor than the experts do
+    takes_logits: bool = (
+        False  # the gate stays with the engine, which may merge it with other GEMMs
+    )
     shared_gate: str | None = None  # the linear whose sigmoid weighs the shared expert
     expert_scale: str | None = None  # a factor for each expert, after a renormalised softmax
     # If its input is `post_attention_layernorm` of a sum: what that RMSNorm adds to its weight.
@@ -36,6 +39,7 @@ class MoeModule:
     # In vLLM, `forward` casts the gate's input or multiplies its weight itself, and so is replaced.
     replaces_forward: bool = False
     takes_padding: bool = False  # in vLLM, that replacement may pad the input for the experts
+    runner: str | None = None  # in vLLM, a subclass of `MoERunner` that differs only round its op
     method: str | None = None  # in SGLang, the one that runs gate, router and experts, if any does
 
 
@@ -340,6 +344,7 @@ FAMILIES = (
         wrappers=("KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration"),
         relatives=("KimiLinear*", "KimiK3*"),
         model_types=("kimi_linear",),
+        block=MoeModule(("KimiMoE", "KimiK3MoE"), takes_logits=True, runner="ROCmLatentMoERunner"),
         vllm_manages_layout=True,
         grouped_router=True,
         attention=None,
@@ -510,7 +515,8 @@ def served_family(architecture: str, text_config: Any) -> Family:
 
 def fused_block(family: Family, model_type: str | None) -> MoeModule | None:
     """Return a model's block. A relative's may have the same class name, and other code."""
-    return None if family.relatives and model_type not in family.model_types else family.block
+    is_own = model_type is None or model_type in family.model_types  # None: a built-in model
+    return family.block if is_own or not family.relatives else None
 
 
 def path_from(block: str, path: str) -> str:

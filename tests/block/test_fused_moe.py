@@ -143,6 +143,26 @@ def test_each_of_those_changes_the_result(lost):
         EngineBlock("plain", "plain", experts=5).check(3, backend="torch", **{lost: None})
 
 
+@pytest.mark.parametrize("kind", ["mxfp4", "plain"])
+@pytest.mark.parametrize(
+    ("tokens", "backend"),
+    [(1, "triton"), (3, "triton"), (17, "triton"), (70, "triton"), (3, "torch")],
+)
+def test_an_engines_logits_take_the_place_of_the_gate(kind, tokens, backend):
+    Block(kind, experts=5).check_on_logits(tokens, backend)
+
+
+def test_logits_of_another_stride_or_type_are_bound_afresh():
+    block = Block("mxfp4", experts=5)
+    for dtype, before in (FP32, 4), (FP32, 8), (BF16, 8):
+        block.check_on_logits(2, dtype=dtype, before=before)
+
+
+def test_logits_are_cut_with_a_batch_that_runs_in_chunks(monkeypatch):
+    monkeypatch.setattr("rocm_moe_plugin.block.triton_backend.chunk_tokens", lambda *_: 16)
+    Block("mxfp4", experts=5).check_on_logits(19)
+
+
 def test_softmax_with_no_shared_expert_in_fp16():
     routing = {"scoring": "softmax", "renormalize": False}
     block = Block("int4_g32", routing=routing, dtype=FP16, gate_dtype=FP32, top_k=3)

@@ -41,10 +41,11 @@ ONE_RANK = problem(SMALL.routing, spec=MXFP4, experts=4, global_experts=16, has_
 
 EXTRAS = ("has_gate_bias", "has_gate_input", "has_shared_gate", "has_expert_scale")
 GATED = replace(STACKED, **dict.fromkeys(EXTRAS, True))
+ON_LOGITS = replace(ONE_RANK, shared_layouts=None, takes_logits=True)
 PADDED = problem(SMALL.routing, spec=MXFP4, hidden_padding=64)
 
 
-@pytest.mark.parametrize("case", [SMALL, STACKED, ONE_RANK, GATED, PADDED])
+@pytest.mark.parametrize("case", [SMALL, STACKED, ONE_RANK, GATED, PADDED, ON_LOGITS])
 def test_our_kernels_pass_the_self_check(case):
     assert MOE.checks.self_check(case, "plain", torch.device(DEVICE)).fault("triton", 2) is None
 
@@ -85,7 +86,7 @@ def test_the_self_check_covers_the_norm_before_the_block(field, said, monkeypatc
 
 
 def test_a_race_is_not_remembered_for_a_block_that_does_more():
-    cases = STACKED, *(replace(STACKED, **{name: True}) for name in EXTRAS)
+    cases = STACKED, *(replace(STACKED, **{name: True}) for name in (*EXTRAS, "takes_logits"))
     assert len({str(MOE.tuning_key(case)) for case in cases}) == len(cases)
 
 

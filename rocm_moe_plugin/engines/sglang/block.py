@@ -21,7 +21,7 @@ from .experts_op import served_experts
 from .hooks import Wrappers
 from .protocols import Runner
 from .release import READ_CODE
-from .served_block import ServedLayers, ServedMethod
+from .served_block import ServedAfterGate, ServedLayers, ServedMethod, own_kernels_from
 from .server_facts import architecture, compute_device, option
 
 
@@ -49,7 +49,8 @@ def _plan(
     if isinstance(posed := off or _refusal(site) or _pose(planner, runner, site), str):
         return posed
     decision = planner.plan(MOE, posed.problem, posed.kernel, compute_device(runner), gather)
-    block = (ServedMethod if site.record.method else ServedLayers)(site, posed, decision.key)
+    by_layers = ServedAfterGate if site.record.takes_logits else ServedLayers
+    block = (ServedMethod if site.record.method else by_layers)(site, posed, decision.key)
     planner.enter(decision, site.name, block.bind, compared=block.bind_module, margin=block.margins)
     return decision.entry, block
 
@@ -65,6 +66,9 @@ def skipped(site: BlockSite) -> Iterator[skipped_code.Skipped]:
     yield topk, "select_experts|_post_process_topk_ids"
     yield module.experts, "forward|forward_impl|run_moe_core"
     yield module.experts.dispatcher, "dispatch"
+    if record.takes_logits:
+        yield module, "_forward_(unfused|routed|routed_deferred)|_ep_front_overlap"
+        yield getattr(module, "_hip", None), "forward_routed_a8w4|shard_front"
     if record.has_gate_input:
         yield site.model.get_submodule(site.name.rpartition(".")[0]), "forward|_next_stream"
         yield site.find(record.gate.rpartition(".")[0]), "forward"
@@ -76,6 +80,8 @@ def _refusal(site: BlockSite) -> str | None:
     is_deepseeks = type(module).__name__ == "DeepseekV2MoE"
     if is_deepseeks and compat.read(site.gate, "e_score_correction_bias_vl") is not None:
         return "image tokens have a bias of their own"
+    if own_kernels_from(module) is None:
+        return "this SGLang's block does not say when it reads the router's picks itself"
     if method and not hasattr(module, method):
         return f"this SGLang's block has no {method}"
     if method and module.experts.reduce_results:

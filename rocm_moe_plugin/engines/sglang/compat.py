@@ -223,6 +223,13 @@ def marks_experts(*, aiter: bool, needs_1_0: bool) -> bool:
     return release() >= (1, 0) or not (aiter or needs_1_0)
 
 
+def moe_output() -> Callable[[Any], Any]:
+    """Return the function that gives a model's buffer for its experts' sum. Retired by 0.5.17."""
+    if release() < (0, 5, 17):
+        return lambda _: None
+    return read("sglang.srt.layers.zero_copy_context", "get_moe_output")
+
+
 def in_piecewise_graph() -> Callable[[], bool]:
     """Return the function that says whether a piecewise graph is in use. Retired by 0.5.17."""
     module = find(_MOE_LAYER)

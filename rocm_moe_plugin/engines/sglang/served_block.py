@@ -7,6 +7,7 @@ streams and all-reduce. That code stays.
 from __future__ import annotations
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -172,9 +173,11 @@ class ServedLayers(ServedBlock):
         self.gate_is_a_linear = isinstance(site.gate, LinearBase)  # which returns a pair
 
     def _patches(self) -> list[Patch]:
+        return [set_on(self.site.gate, "forward", self._gate), *self._patches_after_gate()]
+
+    def _patches_after_gate(self) -> list[Patch]:
         layer = self.module.experts
         patches = [
-            set_on(self.site.gate, "forward", self._gate),
             set_on(self.module.topk, "forward", self._topk),
             set_on(layer.quant_method, "apply", self._experts),
         ]
@@ -213,7 +216,10 @@ class ServedLayers(ServedBlock):
         return logits[0] if self.gate_is_a_linear else logits
 
     def _unfused(self, x: torch.Tensor) -> torch.Tensor:
-        picks = topk.select_experts(x, self._logits(x, self.gate), self.config, layer_id=0)
+        return self._unfused_on(x, self._logits(x, self.gate))
+
+    def _unfused_on(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        picks = topk.select_experts(x, logits, self.config, layer_id=0)
         if self._map is not None:
             picks = dispatched(self.module.experts, x, *picks[:2]).topk_output
         return self.experts.run(x, picks.topk_weights, picks.topk_ids)
@@ -222,3 +228,60 @@ class ServedLayers(ServedBlock):
         if self.problem.has_gate_input:
             return self.module(experts_input(self.problem, x), self._logits(x, self.site.gate))
         return self.module(x)
+
+
+class ServedAfterGate(ServedLayers):
+    """A block that takes SGLang's logits, whether its gate ran alone or merged with other GEMMs.
+
+    Its router hands them on in a `Deferred`, as the `gate_input`.
+    """
+
+    def __init__(self, site: BlockSite, block: Block, key: str) -> None:
+        super().__init__(site, block, key)
+        self._own_kernels_from = own_kernels_from(site.module) or 0
+        self._output = compat.moe_output()
+
+    def _patches(self) -> list[Patch]:
+        return self._patches_after_gate()
+
+    def _is_sglangs(self, tokens: int) -> bool:
+        return super()._is_sglangs(tokens) or tokens >= self._own_kernels_from
+
+    def _topk(self, x: torch.Tensor, logits: Any, **kwargs: Any) -> Any:
+        if self._is_sglangs(x.shape[0]):
+            return self.topk(x, logits, **kwargs)
+        return topk.StandardTopKOutput(None, None, Deferred(logits))
+
+    def _experts(self, layer: Any, dispatch_output: Any) -> Any:
+        if not isinstance(deferred := dispatch_output.topk_output.router_logits, Deferred):
+            return self.experts(layer, dispatch_output)
+        x = self.experts.fitted(dispatch_output.hidden_states)
+        return StandardCombineInput(hidden_states=self._fused_on(x, deferred.gate_input))
+
+    def _fused_on(self, x: torch.Tensor, logits: torch.Tensor | None) -> torch.Tensor:
+        step, routing = step_now(self.key, x.shape[0]), self.problem.routing
+        out = self._output(x)  # the model would copy any other result there
+        return run_moe(
+            step.backend, x, self._layer, routing, None, step.launch, logits=logits, out=out
+        )
+
+    def bind(self, x: torch.Tensor) -> Callable[[], torch.Tensor]:
+        logits = self.site.sample_logits(self.problem, x)  # the gate is on neither side of the race
+        return lambda: (self._unfused_on if self._is_sglangs(len(x)) else self._fused_on)(x, logits)
+
+    def _models_call(self, x: torch.Tensor) -> torch.Tensor:
+        picks = self.module.topk(x, self.site.sample_logits(self.problem, x))
+        p = self.problem.experts
+        return self.module.experts(x[:, : p.hidden - p.hidden_padding].contiguous(), picks)
+
+
+def own_kernels_from(module: Any) -> float | None:
+    """Return the batch size from which a block reads its router's picks, or None if not known.
+
+    On gfx950, Kimi-K3 gives those of a long batch to GEMMs of its own.
+    """
+    try:
+        paths = module._hip if type(module).__name__ == "KimiK3MoE" else None
+        return (paths and paths._a8w4_moe_min_tokens) or math.inf
+    except AttributeError:
+        return None

@@ -29,7 +29,7 @@ from .layer_facts import compute_device, is_compiled, is_resident, routing_of
 from .loaded_experts import served_experts
 from .protocols import VllmConfig
 from .release import READ_CODE
-from .served_block import ServedBlock, shared_expert, shared_linears
+from .served_block import ServedAfterGate, ServedBlock, shared_expert, shared_linears
 from .served_linear import served_linear
 
 _GATING_ROUTER = "AiterSharedRoutedFusedMoERouter"
@@ -65,7 +65,8 @@ def _plan(
         return reason
     where = compute_device(site.gate.weight.device)
     decision = planner.plan(MOE, posed.problem, posed.kernel, where, gather)
-    block = ServedBlock(site, posed, decision.key, vllm_config)
+    served = ServedAfterGate if posed.problem.takes_logits else ServedBlock
+    block = served(site, posed, decision.key, vllm_config)
     if is_resident(block.weights().w13.data):
         planner.enter(
             decision,
@@ -81,8 +82,10 @@ def _plan(
 def skipped(site: BlockSite, *, takes_shared: bool) -> Iterator[skipped_code.Skipped]:
     """Yield vLLM's functions that a fused call skips or counts on, but for kernels' launches."""
     runner = site.module.experts
-    yield site.module, "forward"
-    yield runner, "forward|_select_forward|_forward_impl|_apply_quant_method"
+    if not site.record.takes_logits:  # otherwise nothing changes outside the runner's op
+        yield site.module, "forward"
+        yield runner, "forward|_select_forward"
+    yield runner, "_forward_impl|_apply_quant_method"
     yield runner, "_maybe_(dispatch|combine|apply_shared_experts|apply_routed_scale_to_output)"
     yield runner.router, "_?select_experts"
     yield runner.routed_experts, "forward_modular"
@@ -93,7 +96,7 @@ def skipped(site: BlockSite, *, takes_shared: bool) -> Iterator[skipped_code.Ski
 
 
 def _refusal(site: BlockSite, vllm_config: VllmConfig) -> str | None:
-    if type(runner := site.module.experts) is not MoERunner:
+    if not _runs_plain_op(runner := site.module.experts, site.record.runner):
         return f"the model runs it through its own {type(runner).__name__}"
     if (kind := type(runner.routed_experts).__name__) not in _PLAIN_EXPERTS:
         return f"the model runs it through its own {kind}"
@@ -105,6 +108,14 @@ def _refusal(site: BlockSite, vllm_config: VllmConfig) -> str | None:
     if compat.records_routing(vllm_config) or runner.router.capture_fn is not None:
         return options.RECORDED
     return options.LORA if vllm_config.lora_config else skipped_code.hooked([site.gate])
+
+
+def _runs_plain_op(runner: Any, subclass: str | None) -> bool:
+    """Return whether a runner is vLLM's own, or the named subclass with the same code in its op."""
+    kind, inside = type(runner), ("_forward_impl", "_apply_quant_method")
+    return kind is MoERunner or (
+        kind.__name__ == subclass and all(getattr(kind, n) is getattr(MoERunner, n) for n in inside)
+    )
 
 
 def _pose(planner: Planner, site: BlockSite, vllm_config: VllmConfig) -> Block | str:
@@ -123,14 +134,15 @@ def _pose(planner: Planner, site: BlockSite, vllm_config: VllmConfig) -> Block |
     block = policy.fused_block(parts, dtype, planner.settings, is_guest=planner.is_guest)
     if isinstance(block, str):
         return block
-    columns = site.gate.weight.shape[1]
+    takes_logits = block.problem.takes_logits
+    columns = block.problem.experts.hidden if takes_logits else site.gate.weight.shape[1]
     if columns + block.problem.experts.hidden_padding != runner.moe_config.hidden_dim:
         return policy.PADDED_BLOCK
     routing = block.problem.routing
     stacked = routing.shared_experts  # then the runner scales their part too
     if parts.router and stacked != routing_of(runner.router, routing.experts).shared_experts:
         return "its router does not pick the fused shared experts"
-    if shared and not block.problem.shared_layouts:
+    if takes_logits or (shared and not block.problem.shared_layouts):
         return block  # the runner adds the two results, and scales ours
     return fusion_rules.rescaled(block, runner.routed_scaling_factor, shared_too=bool(stacked))
 

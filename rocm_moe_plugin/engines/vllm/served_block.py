@@ -2,7 +2,8 @@
 
 The traced graph hands that op the gate's input where the logits would be. A shared expert is one of
 the block's picks if it can be. Otherwise vLLM's runner goes on running it, on its own stream, and
-the block stands in for the runner's gate, router and experts.
+the block stands in for the runner's gate, router and experts. A block that takes vLLM's logits
+changes nothing outside that op.
 """
 
 from __future__ import annotations
@@ -106,7 +107,7 @@ class ServedBlock:
         if tokens := self._unreserved:
             # vLLM locks its workspace at the size that its first runs took, and they may be ours.
             self._unreserved = 0
-            self._unfused(*[x.new_zeros(tokens, x.shape[1])] * 3)
+            self._unfused(*self._op_inputs(x.new_zeros(tokens, x.shape[1])))
         step = step_now(self.key, x.shape[0])
         if step.backend == ENGINE or self.runner.router.capture_fn is not None:  # it is bound late
             return self._unfused(x, gate_input, shared_input, input_ids)
@@ -118,10 +119,16 @@ class ServedBlock:
     def _in_place_of_the_experts(self, x: torch.Tensor, **_: Any) -> torch.Tensor:
         return self._fused(step_now(self.key, x.shape[0]), x, None)
 
-    def _fused(self, step: Step, x: torch.Tensor, gate_input: Any) -> torch.Tensor:
+    def _op_inputs(self, x: torch.Tensor) -> tuple[Any, Any, Any]:
+        """Return the arguments of vLLM's MoE op, for a call of our own on the experts' input x."""
+        return x, x, x
+
+    def _fused(
+        self, step: Step, x: torch.Tensor, gate_input: Any, logits: torch.Tensor | None = None
+    ) -> torch.Tensor:
         routing, padding = self.problem.routing, padding_mask(self.runner.router, x.shape[0])
-        inputs = gate_input, self._norm.gated(x) if self._norm else None
-        return run_moe(step.backend, x, self._layer, routing, padding, step.launch, *inputs)
+        rest = step.launch, gate_input, self._norm.gated(x) if self._norm else None
+        return run_moe(step.backend, x, self._layer, routing, padding, *rest, logits=logits)
 
     def _unfused(self, *inputs: Any) -> Any:
         result = self._runners_call(*inputs)
@@ -197,14 +204,61 @@ class ServedBlock:
             patches += self._patches() if PLANS[self.key].backends != {ENGINE} else ()
             with applied(patches), set_forward_context(None, self.vllm_config, num_tokens=len(x)):
                 get_forward_context().all_moe_layers = None  # or it takes this for the first layer
-                if self.problem.has_gate_input:  # the module is a whole decoder layer
-                    return self.runner(experts_input(self.problem, x), self.site.gate(x)[0])
-                return self.site.module(x[:, : self._columns])
+                return self._models_call(x)
 
         return call
 
+    def _models_call(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the result of all of the model's code that the patches are in."""
+        if self.problem.has_gate_input:  # the module is a whole decoder layer
+            return self.runner(experts_input(self.problem, x), self.site.gate(x)[0])
+        return self.site.module(x[:, : self._columns])
+
     def margins(self, x: torch.Tensor) -> torch.Tensor:
         return block_margins(x, self.weights(), self.problem.routing)
+
+
+class ServedAfterGate(ServedBlock):
+    """A block that takes vLLM's logits, whether its gate ran alone or merged with other GEMMs."""
+
+    def __init__(self, site: BlockSite, block: Block, key: str, vllm_config: VllmConfig) -> None:
+        super().__init__(site, block, key, vllm_config)
+        self._leaves_shared = True  # and the scale, even if there is no shared expert
+
+    def _patches(self) -> Iterator[Patch]:
+        yield set_on(self.runner, "_forward_impl", self)
+
+    def _stand_ins(self) -> Iterator[Patch]:
+        def select_experts(*, router_logits: torch.Tensor, **_: Any) -> tuple[Any, None]:
+            return router_logits, None
+
+        def experts(x: torch.Tensor, topk_weights: torch.Tensor, **_: Any) -> torch.Tensor:
+            return self._fused(step_now(self.key, x.shape[0]), x, None, logits=topk_weights)
+
+        yield set_on(self.runner.router, "select_experts", select_experts)
+        yield set_on(self.runner.routed_experts, "forward_modular", experts)
+
+    def __call__(self, x: Any, gate_input: Any, shared_input: Any, input_ids: Any = None) -> Any:
+        if x.shape[1] != self.problem.experts.hidden:  # vLLM's experts are to project it
+            return self.stock(x, gate_input, shared_input, input_ids)
+        return super().__call__(x, gate_input, shared_input, input_ids)
+
+    def _runners_call(
+        self, x: Any, gate_input: Any, shared_input: Any, input_ids: Any = None
+    ) -> Any:
+        return self.stock(x, gate_input, shared_input, input_ids)
+
+    def _op_inputs(self, x: torch.Tensor) -> tuple[Any, Any, Any]:
+        wide = torch.nn.functional.pad(x, (0, self._columns - x.shape[1]))
+        return x, self.site.sample_logits(self.problem, x), wide if self._has_shared else None
+
+    def _in_context(self, run: Callable[..., Any], x: torch.Tensor) -> Callable[[], Any]:
+        inputs = self._op_inputs(x)  # the gate is on neither side of the race
+        return super()._in_context(lambda *_: run(*inputs), x)
+
+    def _models_call(self, x: torch.Tensor) -> torch.Tensor:
+        result = self.runner._forward_impl(*self._op_inputs(x))
+        return result[1] if self._has_shared else result
 
 
 def _linear_weight(layer: Any, layout: str) -> Weight:

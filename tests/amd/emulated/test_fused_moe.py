@@ -68,6 +68,13 @@ def test_a_biased_gate_on_its_own_input_with_scaled_and_gated_experts(gpu, token
     EngineBlock("plain", "plain", experts=3, top_k=1, hidden=640, device="cpu").check(tokens)
 
 
+@emulated(*DECODE[1:])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_two_tokens_on_an_engines_logits(gpu, dtype):
+    block = Block("mxfp4", experts=3, top_k=1, hidden=160, width=32, device="cpu")
+    block.check_on_logits(2, dtype=dtype)
+
+
 @emulated("norm_gate", *DECODE)
 @pytest.mark.parametrize("kind", ["plain", pytest.param("int4_g32", marks=pytest.mark.slow)])
 def test_the_norm_in_the_gates_launch(gpu, kind):

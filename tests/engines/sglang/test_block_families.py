@@ -11,8 +11,8 @@ from rocm_moe_plugin.engines.block_site import block_sites
 from rocm_moe_plugin.models.families import served_family
 from testing import expert_formats
 from testing.checkpoints import write_config
-from testing.families import randomize_blocks, small_blocks
-from testing.launches import triton_launches
+from testing.families import randomize_blocks, small_blocks, small_k3
+from testing.launches import triton_launches, triton_runs
 from testing.machines import MI300X, MI355X
 from testing.oracles import random_input, worst_row
 from testing.sglang.runner import RELEASE, fuse_shared_experts
@@ -110,7 +110,96 @@ def test_it_gives_the_unfused_models_result(name, load):
     assert ("9 experts" in shape) == ("stacked" in name) and "of 256x" in shape
 
 
-@pytest.mark.parametrize("name", ["Qwen3", "Qwen3-Next"])
+K3 = small_k3(expert_formats.PACKED_MXFP4)
+AFTER_THE_GATE = ["gate_up_gemv", "down_gemv"]
+
+
+@pytest.fixture
+def merged(load, monkeypatch):
+    """Return a function that gives Kimi-K3's last block, with its gate merged as on any GPU."""
+    from sglang.srt.models import kimi_k3
+    from sglang.srt.models.kimi_k3_amd.moe import KimiK3MoEHip
+
+    def with_gfx950s_paths(module, *args, build=kimi_k3.KimiK3MoE.__init__, **kwargs):
+        build(module, *args, **kwargs)
+        module._hip = KimiK3MoEHip(module)
+
+    def gemm(x, weight, out=None, out_dtype=None):  # a CPU has none with an `out_dtype`
+        product = (x.float() @ weight.float().T).to(out_dtype or x.dtype)
+        return product if out is None else out.copy_(product)
+
+    monkeypatch.setattr(kimi_k3, "_k3_bf16_gemm", gemm)
+
+    def run(gpu, block):
+        monkeypatch.setattr(kimi_k3, "_is_gfx95", False)  # its attention would need a GPU
+        if gpu is MI355X:
+            monkeypatch.setattr(kimi_k3.KimiK3MoE, "__init__", with_gfx950s_paths)
+        site = load(K3, gpu, block)[1]
+        monkeypatch.setattr(kimi_k3, "_is_gfx95", gpu is MI355X)
+        with mock.patch.object(kimi_k3, "get_platform"):
+            site.module._merge_front_weights()
+        assert site.module._eligible_for_fused_front
+        return site
+
+    return run
+
+
+def assert_routes_inside(unfused, fused):
+    x = random_input(2, fused.gate.weight.shape[1])
+    right = forward(unfused, x)
+    with triton_runs() as launched:
+        ours = forward(fused, x)
+    assert launched == AFTER_THE_GATE
+    assert right.any() and worst_row(ours, right) < REQUANTIZED_ERROR
+
+
+@pytest.mark.parametrize(
+    "config", [K3, small_blocks("KimiLinearForCausalLM", None)], ids=["K3", "Linear"]
+)
+def test_kimi_routes_inside_its_experts_on_sglangs_logits(config, load):
+    from rocm_moe_plugin.engines.sglang import block, release
+
+    unfused, fused = (load(config, None, mode)[1] for mode in ("off", "triton"))
+    assert_routes_inside(unfused, fused)
+    found = dict(skipped_code.digests(block.skipped(unfused)))
+    assert not (new := dict(found.items() - release.READ_CODE.items())), str(new)
+
+
+def test_kimi_k3_takes_the_logits_of_the_merged_gemm_and_fills_the_models_buffer(merged):
+    unfused, fused = (merged(None, mode) for mode in ("off", "triton"))
+    assert_routes_inside(unfused, fused)
+    with triton_launches() as launched:
+        forward(fused, random_input(2, 512))
+    assert "copy_" not in launched[launched.index("down_gemv") :]
+
+
+def test_kimi_k3_on_gfx950_with_aiter(merged):
+    from rocm_moe_plugin.engines.sglang import block, release
+
+    unfused, fused = (merged(MI355X, mode) for mode in ("off", "triton"))
+    assert_routes_inside(unfused, fused)
+    found = dict(skipped_code.digests(block.skipped(unfused)))
+    assert not (new := dict(found.items() - release.READ_CODE.items())), str(new)
+
+
+def test_kimi_k3s_own_gemms_get_the_picks_of_their_batches(merged, monkeypatch):
+    paths = "sglang.srt.models.kimi_k3_amd.moe.KimiK3MoEHip"
+    monkeypatch.setattr(f"{paths}._a8w4_moe_min_tokens", 2)
+    monkeypatch.setattr(f"{paths}._run_a8w4", gemms := mock.Mock())
+    site = merged(MI355X, "triton")
+    for tokens in 1, 2:
+        with triton_runs() as launched:
+            forward(site, random_input(tokens, 512))
+        assert launched == AFTER_THE_GATE * (tokens == 1)
+    assert gemms.call_count == 1 and gemms.call_args.args[1].shape == (2, 3)
+
+
+def test_kimi_k3_stays_unfused_if_it_does_not_say_which_batches_those_are(merged, monkeypatch):
+    monkeypatch.delattr("sglang.srt.models.kimi_k3_amd.moe.KimiK3MoEHip._a8w4_moe_min_tokens")
+    assert "forward" not in vars(merged(MI355X, "triton").module.topk)
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3-Next", "Kimi-K3"])
 def test_one_rank_of_two_under_expert_parallelism(name, load, monkeypatch):
     from sglang.srt.layers.moe.fused_moe_triton import layer
     from sglang.srt.layers.moe.token_dispatcher import standard
@@ -119,7 +208,12 @@ def test_one_rank_of_two_under_expert_parallelism(name, load, monkeypatch):
     fields = {"moe_ep_size": 2, "moe_ep_rank": 1, "__getattr__": lambda _, n: getattr(parallel, n)}
     for module in layer, standard:
         monkeypatch.setattr(module, "get_parallel", type("SecondRank", (), fields))
-    assert "4 of 8 experts" in assert_fused(load, *CASES[name])
+    if name == "Kimi-K3":
+        (_, unfused), (engine, fused) = (load(K3, None, mode) for mode in ("off", "triton"))
+        assert_routes_inside(unfused, fused)
+        assert "4 of 8 experts" in engine.entry(fused.name).shape
+    else:
+        assert "4 of 8 experts" in assert_fused(load, *CASES[name])
 
 
 @pytest.mark.parametrize("name", [name for name, (_, gpu) in CASES.items() if not gpu])

@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from rocm_moe_plugin.cli import main
 from testing import expert_formats as formats
 from testing.checkpoints import COMPRESSED_TENSORS, FP8, TINY, model_config, write_config
+from testing.families import small_k3
 from testing.machines import MI250X, MI300X, MI355X, R9700, write_table
 from testing.sglang.runner import RELEASE
 
@@ -40,9 +42,14 @@ ON_SGLANG = ("repaired: ", "not repaired: ", "SGLang stores the correction bias"
 @pytest.fixture
 def compare(start, tables, tmp_path, monkeypatch, capsys):
     def run(family, machine, quantization=FP8, **switches):
-        (base, changes), (gpu, aiter) = FAMILIES[family], MACHINES[machine]
+        gpu, aiter = MACHINES[machine]
+        if family == "kimi-k3":
+            config = small_k3(quantization)
+        else:
+            base, changes = FAMILIES[family]
+            config = model_config(base, SIZE, quantization) | changes
         write_table(tables["bpreshuffle"], MI355X, TUNED, ms=(16, 32), us=10.0)
-        folder = write_config(tmp_path / family, model_config(base, SIZE, quantization) | changes)
+        folder = write_config(tmp_path / family, config)
         switches |= {"SGLANG_USE_AITER": aiter, "ROCM_MOE_AUTOTUNE": "0"}
         engine = start("router", "linear", "experts", "block", "norm_quant", gpu=gpu, **switches)
         served = by_layer(engine.report_on_dummy_weights(folder, gpu, monkeypatch))
@@ -56,6 +63,7 @@ def compare(start, tables, tmp_path, monkeypatch, capsys):
         for layer in explained | served:
             assert explained.get(layer) == served.get(layer), layer
         assert {"router", "experts"} <= {operator for operator, _ in served}
+        return served
 
     return run
 
@@ -75,7 +83,7 @@ def by_layer(report):
 
 def layer_name(operator, name):
     by_name = operator in ("linear", "norm_quant")
-    return name.removesuffix("_with_mqa") if by_name else name.split(".")[2]
+    return name.removesuffix("_with_mqa") if by_name else name.split("layers.")[1].split(".")[0]
 
 
 @pytest.mark.parametrize("machine", list(MACHINES)[:4])
@@ -103,6 +111,15 @@ def test_formats(name, machine, compare, triton_kernels):
 )
 def test_each_kind_of_checkpoint(name, machine, compare, loaders_gpu_ops):
     compare("qwen3, 192 wide", machine, getattr(formats, name))
+
+
+@pytest.mark.parametrize("machine", ["MI355X", "MI300X"])
+@pytest.mark.parametrize("mode", ["auto", "triton"])
+def test_kimi_k3s_block_starts_at_the_router(mode, machine, compare, monkeypatch):
+    monkeypatch.setattr("torch.cuda.Stream", mock.MagicMock())
+    switches = {f"ROCM_MOE_{operator}": mode for operator in ("ROUTER", "EXPERTS", "BLOCK")}
+    served = compare("kimi-k3", machine, formats.PACKED_MXFP4, **switches)
+    assert mode == "auto" or served["block", "2"]["shape"].startswith("router, 8 experts")
 
 
 def test_modelopts_mxfp8_is_sglangs_mxfp8(compare, loaders_gpu_ops, moe_runner):

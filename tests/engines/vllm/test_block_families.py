@@ -1,5 +1,6 @@
 """The fused block in each further family, as vLLM builds its model, against that model unfused."""
 
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,7 +10,7 @@ import torch
 from rocm_moe_plugin.engines import skipped_code
 from rocm_moe_plugin.engines.planner import alone
 from testing import expert_formats
-from testing.families import randomize_blocks, small_blocks
+from testing.families import randomize_blocks, small_blocks, small_k3
 from testing.launches import triton_launches, triton_runs
 from testing.machines import MI300X, MI355X
 from testing.oracles import random_input, worst_row
@@ -71,7 +72,7 @@ def start(rocm, workspace, shared_buffer, aiter_experts, monkeypatch):
             monkeypatch.setattr("vllm._aiter_ops.rocm_aiter_ops.get_aiter_activation_type", {}.get)
         monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)
         monkeypatch.setattr(f"{GATING_ROUTER}.dispatch_topk_softmax_func", lambda **_: topk_softmax)
-        for name in "silu_and_mul_with_clamp", "gelu_tanh_and_mul":
+        for name in "silu_and_mul_with_clamp", "gelu_tanh_and_mul", "situ_and_mul":
             monkeypatch.setattr(torch.ops._C, name, mock.Mock(), raising=False)
         for name in "Stream", "Event":
             monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
@@ -129,6 +130,71 @@ def test_it_gives_the_unfused_models_result_and_skips_only_code_that_we_have_rea
     assert not (new := dict(found.items() - READ_CODE.items())), str(new)
 
 
+AFTER_THE_GATE = ["gate_up_gemv", "down_gemv"]
+K3 = small_k3(expert_formats.PACKED_MXFP4)
+KIMI_LINEAR = small_blocks("KimiLinearForCausalLM", None, num_shared_experts=None)
+
+
+@pytest.mark.parametrize("config", [K3, KIMI_LINEAR], ids=["K3", "Linear, no shared expert"])
+def test_kimi_routes_inside_its_experts_on_vllms_logits(config, start):
+    block, entry, forward = start(config, AITER)
+    from rocm_moe_plugin.engines.vllm.block import skipped
+    from rocm_moe_plugin.engines.vllm.release import READ_CODE
+
+    found = dict(skipped_code.digests(skipped(block.site, takes_shared=False)))
+    x = random_input(2, block.site.gate.weight.shape[1])
+    unfused = forward(x)
+    block.attach()
+    with triton_runs() as launched:
+        fused = forward(x)
+    assert entry.backend == "triton" and launched == AFTER_THE_GATE, said(entry)
+    assert unfused.any() and worst_row(fused, unfused) < ROUNDING
+    assert not (new := dict(found.items() - READ_CODE.items())), str(new)
+
+
+def test_kimi_k3_takes_the_logits_of_vllms_merged_gemm(start, monkeypatch):
+    """vLLM merges only K3's real sizes at TP8, so the weight is merged here."""
+    block, *_ = start(K3, AITER)
+    from vllm.forward_context import set_forward_context
+
+    module, x = block.site.module, random_input(2, 512)
+    shared = module.shared_experts
+    layers = shared.gate_up_proj, module.gate, module.routed_expert_down_proj
+    module.merged_front_weight = torch.cat([layer.weight for layer in layers])
+
+    def epilogue(merged, **_):
+        gate_up, logits, latent = merged.split([len(layer.weight) for layer in layers], 1)
+        return shared.act_fn(gate_up).to(x.dtype), logits, latent.to(x.dtype)
+
+    double = SimpleNamespace(moe_situ_epilogue=epilogue)
+    monkeypatch.setitem(sys.modules, "aiter.ops.triton.moe.moe_situ_epilogue", double)
+    monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype))
+    with set_forward_context(None, block.vllm_config):
+        unfused = module._merged_front_core(x)
+        block.attach()
+        with triton_runs() as launched:
+            fused = module._merged_front_core(x)
+    assert launched == AFTER_THE_GATE and torch.equal(fused[0], unfused[0])
+    assert unfused[1].any() and worst_row(fused[1], unfused[1]) < ROUNDING
+
+
+def test_kimi_k3_leaves_an_input_that_vllms_experts_are_to_project(start):
+    block, *_ = start(K3, AITER)
+    block.attach()
+    block.stock, inputs = mock.Mock(), (random_input(2, 512), torch.zeros(2, 8), None, None)
+    with triton_runs() as launched:
+        assert block.runner._forward_impl(*inputs) is block.stock.return_value
+    assert not launched
+
+
+def test_kimi_k3_stays_unfused_if_its_runner_has_an_op_of_its_own(start, rocm, monkeypatch):
+    rocm(plug_in=False)
+    runner = pytest.importorskip("vllm.models.kimi_k3.amd.latent_moe_runner").ROCmLatentMoERunner
+    monkeypatch.setattr(runner, "_apply_quant_method", mock.Mock(), raising=False)
+    with pytest.raises(AssertionError, match="through its own ROCmLatentMoERunner"):
+        start(K3, AITER)
+
+
 PADDED = small_blocks(
     "GptOssForCausalLM", expert_formats.GPT_OSS_MXFP4, hidden_size=192, intermediate_size=96
 )
@@ -153,6 +219,22 @@ def test_padded_gpt_oss_gives_the_unfused_models_result_won_or_lost(start, monke
     with triton_launches() as launched:
         forward(x[:1])
     assert "gate_logits" in launched
+
+
+def test_kimi_k3_gives_the_unfused_models_result_won_or_lost(start, monkeypatch):
+    for name in "AITER_SITUV2_A8W4", "AITER_SITUV2_A4W4":  # vLLM sets them
+        monkeypatch.setenv(name, "")
+    set_speeds(monkeypatch, OURS_AT_ONE_TOKEN)
+    env = RACED | {"VLLM_ROCM_USE_AITER_MOE_SITUV2": "0"}  # aiter on 16-bit activations
+    block, entry, forward = start(K3, env, MI355X)
+    x = random_input(2, 512)
+    unfused = forward(x)
+    block.attach()
+    for tokens in 2, 1:
+        with triton_runs() as launched:
+            fused = forward(x[:tokens])
+        assert unfused.any() and worst_row(fused, unfused[:tokens]) < ROUNDING
+        assert (launched == AFTER_THE_GATE) == (tokens == 1), said(entry)
 
 
 @pytest.mark.parametrize("read_again", [False, True], ids=["alone", "with another reader"])

@@ -6,14 +6,22 @@ The self-check is left out, as it is from `explain`, so no kernel runs.
 import json
 from dataclasses import replace
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
+import torch
 
 from rocm_moe_plugin.cli import main
 from rocm_moe_plugin.engines.vllm.policy import POLICY
 from testing import expert_formats as formats
 from testing.checkpoints import COMPRESSED_TENSORS, FP8, MODELOPT, QUARK, TINY, model_config
-from testing.families import as_one_of_three_copies, family_config, local_name, small_blocks
+from testing.families import (
+    as_one_of_three_copies,
+    family_config,
+    local_name,
+    small_blocks,
+    small_k3,
+)
 from testing.machines import MI250X, MI300X, MI355X, R9700, write_table
 from testing.vllm_layers import AITER, FUSED_SHARED, NO_AITER, start_up
 
@@ -220,6 +228,18 @@ def test_fused_shared_experts(family, how, compare):
 def test_a_gated_shared_expert_is_one_more_pick(env, shape, compare):
     served = compare(small_blocks("Qwen3NextForCausalLM"), MI300X, env | NAMED)
     assert served["block", "0"]["shape"] == shape
+
+
+@pytest.mark.parametrize("gpu", [MI300X, MI355X], ids=["MI300X", "MI355X"])
+@pytest.mark.parametrize("env", [AITER, AITER | NAMED], ids=["auto", "named"])
+def test_kimi_k3s_block_starts_at_the_router(gpu, env, compare, monkeypatch):
+    def with_its_kernels(vllm):
+        monkeypatch.setattr(torch.ops._C, "situ_and_mul", mock.Mock(), raising=False)
+
+    for name in "AITER_SITUV2_A8W4", "AITER_SITUV2_A4W4":  # vLLM sets them
+        monkeypatch.setenv(name, "")
+    served = compare(small_k3(formats.PACKED_MXFP4), gpu, env, before=with_its_kernels)
+    assert env is AITER or served["block", "2"]["shape"].startswith("router, 8 experts")
 
 
 def test_a_width_that_cuts_scale_blocks(compare):
