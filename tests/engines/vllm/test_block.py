@@ -28,6 +28,7 @@ MODELS = {
 TOKENS = {"max_num_batched_tokens": 4, "max_model_len": 4}
 NAME = "model.layers.1.mlp"
 # The unfused block rounds to bf16 before it quantises, and so tips some FP8 roundings.
+DECODE = ["gate_logits", "gate_up_gemv", "down_gemv"]
 ROUNDING = 0.06
 
 
@@ -106,7 +107,7 @@ def start(rocm, workspace, shared_buffer, aiter_experts, monkeypatch):
     [*((name, {}) for name in MODELS), ("minimax", {"tp": 2, "enable_expert_parallel": True})],
     ids=[*MODELS, "EP"],
 )
-def test_four_launches_give_the_unfused_modules_result(family, parallel, start):
+def test_three_launches_give_the_unfused_modules_result(family, parallel, start):
     forward, [block], entry = start(family, **parallel)
     x = random_input(3, 256)
     unfused = forward(x)
@@ -114,7 +115,7 @@ def test_four_launches_give_the_unfused_modules_result(family, parallel, start):
     assert entry.backend == "triton" and worst_row(forward(x), unfused) < ROUNDING
     with triton_launches() as launched:
         forward(x)
-    assert len(launched) == 4, launched
+    assert launched == DECODE
 
 
 @pytest.mark.slow
@@ -126,8 +127,8 @@ def test_it_takes_experts_in_other_formats(name, start):
     unfused = forward(x)
     block.attach()
     with triton_launches() as launched:
-        forward(x)
-    assert entry.backend == "triton" and len(launched) == 4, launched
+        forward(x[:1] if name == "MXFP8" else x)  # which takes the GEMVs for one token only
+    assert entry.backend == "triton" and launched == DECODE
     assert unfused.any() and worst_row(forward(x), unfused) < ROUNDING
 
 
@@ -186,7 +187,7 @@ def test_a_shared_expert_that_vllm_has_stacked_is_one_more_pick(
     assert entry.backend == "triton" and worst_row(forward(x), unfused) < ROUNDING
     with triton_launches() as launched:
         forward(x)
-    assert len(launched) == 4, launched
+    assert launched == DECODE
 
     routing = block.problem.routing
     wrong = replace(routing, shared_weight=routing.shared_weight / 2.5)
