@@ -72,7 +72,7 @@ def kernels(monkeypatch):
     def stand_in(package, name, count):
         reference = getattr(backend_module(f"rocm_moe_plugin.{package}", "torch"), name)
 
-        def run(*arguments, launch=None, **options):
+        def run(*arguments, launch=None, gated=None, **options):  # the reference runs the gate
             launch = arguments[count] if len(arguments) > count else launch
             state.ran.append(launch)
             result = reference(*arguments[:count], **options)
