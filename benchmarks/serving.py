@@ -66,7 +66,7 @@ INT4_MODES = {  # vLLM's default for INT4 is Marlin, which ROCm lacks
     "portable": (UNFUSED, TRITON_EXPERTS),
     "plugin": (UNFUSED | ON | {"ROCM_MOE_EXPERTS": "triton"}, TRITON_EXPERTS),
 }
-AS_ON_ROCM = {"quantization": "moe_wna16"}  # for AWQ
+AS_ON_ROCM = {"quantization": "moe_wna16", "attention_backend": "TRITON_ATTN"}  # for AWQ
 MODES = {
     "DeepSeek-V3 TP8": FP8_MODES
     | {"guest": (UNFUSED | ON | {"ROCM_MOE_ENGINE_VERSION": "0.99"}, {})},
@@ -205,8 +205,7 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
     if mode in ("plugin", "guest"):
         report = json.loads(Path(os.environ["ROCM_MOE_REPORT"]).read_text())
         result["self_check"] = report["self_check"]
-        result["race"] = {k: round(v, 1) for k, v in (report["race"] or {}).items() if k != "cache"}
-        result["race"] |= memory
+        result["race"] = {k: v for k, v in (report["race"] or {}).items() if k != "cache"} | memory
         result["host_us"] = host
         result["kernels"] = [
             {key: entry[key] for key in ("operator", "shape", "backend", "notes")}
