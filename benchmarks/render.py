@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from . import expert_formats
+from . import expert_formats, format_tables
 from .blockscale_linear import HELD_OUT
 from .fused_experts import SHARDS
 from .grouped_gemm import TRAINING
@@ -61,13 +61,14 @@ def _is_held_out(cell: Result) -> bool:
     return (cell["n"], cell["k"]) in HELD_OUT
 
 
-def _held_out_linear(work: str, *tokens: int) -> Comparison:
+def _held_out_linear(work: str, *tokens: int, ours: str = OURS) -> Comparison:
     return Comparison(
         f"linear, {work}, held out",
         "best of DeepGEMM, CUTLASS",
         "blockscale_linear",
         lambda cell: _is_held_out(cell) and cell["m"] in tokens,
         CUDA_GEMMS[:2],
+        ours,
     )
 
 
@@ -97,17 +98,6 @@ def _experts(work: str, *tokens: int, peer: str = "vLLM fused_experts") -> Compa
     return Comparison(f"experts, {work}", peer, "fused_experts", covers, [peer])
 
 
-def _formats(prefix: str, label: str, decode: bool, peer: str, held_out: bool) -> Comparison:
-    shards = expert_formats.HELD_OUT if held_out else expert_formats.SHARDS
-
-    def covers(cell: Result) -> bool:
-        shard = shards.get(cell["shard"])
-        return bool(shard and shard.format.startswith(prefix) and (cell["tokens"] <= 64) == decode)
-
-    work = f"{label} experts, {'decode' if decode else 'prefill'}{', held out' * held_out}"
-    return Comparison(work, peer, "expert_formats", covers, [peer])
-
-
 def _grouped(work: str, weights: str, peer: str = "torch._grouped_mm") -> Comparison:
     return Comparison(
         f"grouped GEMM, {work}", peer, "grouped_gemm", lambda c: c["weights"] == weights, [peer]
@@ -124,6 +114,7 @@ COMPARISONS = [
     _linear(True, True, SHUFFLED, "best of DeepGEMM, CUTLASS, cuBLAS", CUDA_GEMMS),
     _linear(True, True, OURS, "best of DeepGEMM, CUTLASS, cuBLAS", CUDA_GEMMS),
     _held_out_linear("decode", 1, 16, 64),
+    _held_out_linear("decode, shuffled", 1, 16, 64, ours=SHUFFLED),
     _held_out_linear("1 token", 1),
     _linear(True, True, SHUFFLED, "vLLM Triton"),
     _linear(True, False, OURS, "vLLM Triton"),
@@ -136,21 +127,12 @@ COMPARISONS = [
     ),
     *(_linear(True, decode, OURS, "aiter") for decode in (True, False)),
     _experts("1 token", 1),
+    _experts("2 to 8 tokens", 2, 4, 8),
     _experts("16 and 64 tokens", 16, 64),
     _experts("256 tokens", 256),
     _experts("1024 and 8192 tokens", 1024, 8192),
     _experts("other shards"),
     _experts("1 to 8192 tokens", 1, 16, 64, 256, 1024, 8192, peer="aiter"),
-    *(
-        _formats(prefix, label, decode, peer, held_out)
-        for prefix, label, peer in (
-            ("int4", "INT4", "vLLM Triton"),
-            ("mxfp4", "MXFP4", "triton_kernels"),
-            ("fp8_channel", "per-channel FP8", "vLLM Triton"),
-        )
-        for held_out in (False, True)
-        for decode in (True, False)
-    ),
     _grouped("bf16, 16 rows a group", "bf16"),
     _grouped(TRAINING, TRAINING),
     _grouped(TRAINING, TRAINING, "Primus-Turbo"),
@@ -228,6 +210,11 @@ def _serving_runs(engines: Sequence[Result]) -> dict[tuple[str, str], Result]:
     }
 
 
+def _measured(engines: Sequence[Result]) -> set[str]:
+    """Return the keys that every run has."""
+    return set.intersection(*map(set, _serving_runs(engines).values()))
+
+
 def _headline(engines: Sequence[Result]) -> str:
     """Return the plugin's speed-up in a step, over each mode that lacks the plugin."""
     steps = {
@@ -237,6 +224,7 @@ def _headline(engines: Sequence[Result]) -> str:
         "first token, prompt of 256": "first_token_us_256",
         "of 4096": "first_token_us_4096",
     }
+    steps = {label: key for label, key in steps.items() if key in _measured(engines)}
     runs = _serving_runs(engines)
     rows = [
         [shard, mode, *(f"{run[key] / runs[shard, 'plugin'][key]:.2f}x" for key in steps.values())]
@@ -277,6 +265,7 @@ def _serving(engines: Sequence[Result]) -> str:
         [shard, label, *(figure(shard, mode, key) for mode in modes)]
         for shard in shards
         for key, label in measures.items()
+        if key in _measured(engines)
     ]
     return table(["shard", "measure", *modes], rows, 2)
 
@@ -314,9 +303,15 @@ def _overheads(entries: Sequence[Result]) -> str:
 def sections(results: Result) -> dict[str, str]:
     """Return the pages' generated sections by name. One that was not measured says so."""
 
-    def bandwidth(part: str) -> Callable[[Result], str]:
+    def share(part: str) -> Callable[[Result], float]:
         rate = next(run["copy_bytes_per_s"] for run in results["runs"] if part in run["parts"])
-        return lambda cell: f"{cell['bytes_moved'] / cell['us'][OURS] * 1e6 / rate:.1%}"
+        return lambda cell: cell["bytes_moved"] / cell["us"][OURS] * 1e6 / rate
+
+    def bandwidth(part: str) -> Callable[[Result], str]:
+        return lambda cell: f"{share(part)(cell):.1%}"
+
+    def format_bandwidth(cells: Sequence[Result]) -> str:
+        return format_tables.bandwidth(cells, share("expert_formats"))
 
     def peak_memory(cell: Result) -> str:
         return " / ".join(f"{size / 2**20:.0f}" for size in cell["peak_bytes"].values())
@@ -354,6 +349,8 @@ def sections(results: Result) -> dict[str, str]:
     return {
         "provenance": _provenance(results),
         "summary": _summary(results),
+        "format_speedups": section("expert_formats", format_tables.speedups),
+        "format_bandwidth": section("expert_formats", format_bandwidth),
         "headline": section("serving", _headline),
         "serving": section("serving", _serving),
         "served_host": section("serving", _served_host_times),

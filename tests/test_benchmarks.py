@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from benchmarks import render
+from benchmarks import format_tables, render
 from benchmarks.markdown import ROOT, filled
 from benchmarks.result_file import Results
 from benchmarks.spans import Kernel, profile_kernels, span_us, step_replays
@@ -91,8 +91,17 @@ def test_other_formats_show_the_best_swept_tile_and_keep_held_out_shards_apart()
     sections = render.sections(results)
     assert "| Kimi-K2.5 TP8 | 1 | **20.0** | 100.0 | 40.0 | 50.0% |  |" in sections["formats"]
     assert "| Kimi-K2.5 EP8 | 1 | **40.0** | 80.0 |  | 25.0% | yes |" in sections["formats"]
-    assert "| INT4 experts, decode | vLLM Triton | 1 | **5.00x** |" in sections["summary"]
-    assert "| INT4 experts, decode, held out | vLLM Triton | 1 | **2.00x** |" in sections["summary"]
+    assert "| INT4, GPTQ | vLLM Triton | 5.00x |" in sections["format_speedups"]
+    assert "| INT4, GPTQ, held out | vLLM Triton | 2.00x |" in sections["format_speedups"]
+    assert "| INT4, GPTQ, held out | 25% |" in sections["format_bandwidth"]
+
+
+def test_a_range_of_tokens_shows_its_geometric_mean_and_its_worst_cell():
+    cells = [
+        {"shard": "Kimi-K2.5 TP8", "tokens": tokens, "us": {"ours": 10, "Marlin": marlin}}
+        for tokens, marlin in ((2, 5), (8, 80), (1024, 30))
+    ]
+    assert "| Marlin |  | 2.00x (0.50x) |  | 3.00x |" in format_tables.speedups(cells)
 
 
 @pytest.mark.parametrize("path", render.PAGES, ids=lambda path: str(path.relative_to(ROOT)))

@@ -29,9 +29,7 @@ MAX_GATE_SPLITS = 8  # the router reads every part
 class MoeLaunch:
     gate: Launch
     experts: ExpertsLaunch
-    routes_inside: bool = (
-        False  # each program of `gate_up_gemv` routes its token: no router's launch
-    )
+    routes_inside: bool = False  # each program of `gate_up_gemv` routes its own token
 
 
 @functools.cache

@@ -36,7 +36,7 @@ class ExpertsLaunch:
     down: Launch
     search: int = 0  # up to this many picks, each program finds its own tile, with no sort
     run: int = 1  # column tiles that a program of `down` makes
-    gemv: bool = False  # run `triton_gemv_kernel` instead, with tiles from `triton_gemv_launch`
+    gemv: bool = False  # run `gate_up_gemv` and `down_gemv`, with tiles from `gemv_settings`
 
     def tiles(self, picks: int, experts: int) -> int:
         return picks if self.search else picks // self.down.block_m + experts

@@ -41,9 +41,7 @@ class Work:
     operator_name: str
     problem: Any
     layers: tuple[str, ...]
-    engine: EngineKernel | None = (
-        None  # of a fused block or norm, which follows from its neighbours
-    )
+    engine: EngineKernel | None = None  # of a fused block or norm: it follows from its neighbours
     sample_won: bool = False  # of a router: see `ServerFacts`
 
     @property

@@ -29,9 +29,7 @@ class MoeModule:
     gate_dtype: str | None = None  # None: the model's
     has_gate_bias: bool = False
     has_gate_input: bool = False  # the gate reads another tensor than the experts do
-    takes_logits: bool = (
-        False  # the gate stays with the engine, which may merge it with other GEMMs
-    )
+    takes_logits: bool = False  # the engine keeps the gate, and may merge it with other GEMMs
     shared_gate: str | None = None  # the linear whose sigmoid weighs the shared expert
     expert_scale: str | None = None  # a factor for each expert, after a renormalised softmax
     # If its input is `post_attention_layernorm` of a sum: what that RMSNorm adds to its weight.
