@@ -142,7 +142,8 @@ def _shuffled(layout: str, layer: Layer) -> Run:
         module, arguments = (flydsl_layout, ()) if own == FLYDSL else (mx_layout, (own,))
         parts["data"] = module.shuffle_values(parts["data"], *arguments)
         parts["scale"] = module.shuffle_scales(parts["scale"], *arguments)
-        return view_weight(weight.spec, parts, own)
+        copy = view_weight(weight.spec, parts, own)
+        return replace(copy, small_scales=True) if weight.small_scales else copy  # the same decoder
 
     w13, w2 = map(shuffled, (layer.w13, layer.w2), gemm_layouts(layout))
     return _ours(replace(layer, w13=w13, w2=w2))

@@ -78,7 +78,7 @@ def launch_settings(
     ):
         return gemv_settings(device, tokens, hidden, width, top_k, *specs, layout)
     tiles = tile_settings(device, tokens, experts, all_experts, hidden, width, top_k, *specs)
-    return _with_warps_for(layout, tiles)
+    return _with_paired_rows(device, layout, tiles)
 
 
 def suits_gemv(
@@ -92,13 +92,16 @@ def suits_gemv(
     return tokens <= GEMV_TOKENS and is_small
 
 
-def _with_warps_for(layout: str, launch: ExpertsLaunch) -> ExpertsLaunch:
+def _with_paired_rows(device: Device, layout: str, launch: ExpertsLaunch) -> ExpertsLaunch:
     """Return the launch with 32 rows or more to a wave, if a lane loads two rows at once."""
-    if layout != FLYDSL:
+    if layout != FLYDSL or device.is_nvidia:  # whose lanes have two rows of every 16
         return launch
-    tiles = launch.gate_up, launch.down
-    gate_up, down = (replace(tile, warps=min(tile.warps, tile.block_n // 32)) for tile in tiles)
-    return replace(launch, gate_up=gate_up, down=down)
+
+    def paired(tile: Launch) -> Launch:
+        tile = replace(tile, warps=min(tile.warps, tile.block_n // 32))
+        return replace(tile, block_k=256, stages=2) if tile.block_k == 512 else tile  # or it spills
+
+    return replace(launch, gate_up=paired(launch.gate_up), down=paired(launch.down))
 
 
 def tile_settings(
@@ -185,17 +188,17 @@ def gemv_settings(
 ) -> ExpertsLaunch:
     """Return the launch that gives each pick programs of its own, which suits a few tokens."""
     gate_up = gate_up_tile(device, tokens, hidden, w13, layout)
-    down = down_tile(device, tokens, hidden, width, top_k, w2, layout)
+    down = down_tile(device, tokens, hidden, width, top_k, w2)
     if w13.shuffles_scales(layout):
         gate_up = _with_whole_lines(gate_up, 2 * gate_up.splits)
         down = _with_whole_lines(down, top_k)
-    return _with_warps_for(layout, ExpertsLaunch(gate_up, down, gemv=True))
+    return _with_paired_rows(device, layout, ExpertsLaunch(gate_up, down, gemv=True))
 
 
 def _with_whole_lines(tile: Launch, rows_each: int) -> Launch:
     """Return a GEMV tile that is tall enough to use all of each cache line that it loads."""
     block_n = max(tile.block_n, 1 << (LINE_ROWS * rows_each - 1).bit_length())
-    return replace(tile, block_n=block_n, warps=8 if block_n >= 256 else tile.warps)
+    return replace(tile, block_n=block_n, warps=min(tile.warps * block_n // tile.block_n, 8))
 
 
 def search_length(picks: int) -> int:
@@ -383,7 +386,7 @@ def gate_up_tile(
         counts = [count for count in counts if count == 1 or hidden % (count * BLOCK) == 0]
     chunks, length = counts[-1], hidden // counts[-1]
     tile = _tile(device, chunks, length, spec, splits=chunks)
-    if not (spec.is_packed and (deep := _in_deep_steps(device, tile, length, layout))):
+    if not (spec.is_packed and (deep := _in_deep_steps(device, tile, length))):
         return tile
     if not device.is_nvidia:
         return deep
@@ -398,7 +401,6 @@ def down_tile(
     width: int,
     top_k: int,
     spec: WeightFormat,
-    layout: str = PLAIN,
 ) -> Launch:
     """Return the tile of `down_gemv`."""
     tile = _tile(device, top_k, width, spec)
@@ -406,9 +408,7 @@ def down_tile(
         is_short = width <= 512 or spec.loop != "int4" or not device.is_nvidia
     else:
         is_short = can_quantize_in_loop(spec) and width <= (384 if tokens == 1 else 256)
-    if is_short and (
-        deep := _in_deep_steps(device, tile, width, layout if spec.is_packed else PLAIN)
-    ):
+    if is_short and (deep := _in_deep_steps(device, tile, width)):
         if device.is_nvidia and tile.block_m == 8 and (tokens == 1 or width > 512):
             return replace(deep, block_n=64)
         return replace(deep, warps=8) if device.is_nvidia and not spec.is_packed else deep
@@ -418,14 +418,12 @@ def down_tile(
     return replace(tile, stages=max(min(tile.stages, tile.steps(width) - (tokens > 4)), 1))
 
 
-def _in_deep_steps(device: Device, tile: Launch, k: int, layout: str) -> Launch | None:
+def _in_deep_steps(device: Device, tile: Launch, k: int) -> Launch | None:
     """Return a GEMV tile that loads its rows at once, by lane, or None if the GPU does not."""
     steps = math.ceil(k / DEEPEST_STEP)
     block_k = math.ceil(k / steps / BLOCK) * BLOCK
     has_registers = device.is_nvidia or (device.is_cdna and k <= DEEPEST_STEP // 2)
-    if not has_registers or (layout != PLAIN and block_k.bit_count() > 1):
-        return None
-    return replace(tile, stages=1, block_k=block_k)
+    return replace(tile, stages=1, block_k=block_k) if has_registers else None
 
 
 def _tile(device: Device, terms: int, k: int, spec: WeightFormat, splits: int = 1) -> Launch:

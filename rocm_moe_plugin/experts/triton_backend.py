@@ -16,7 +16,7 @@ from ..formats.weight import Weight
 from ..gemm.counters import split_k_counters
 from ..gemm.operands import Constants, Quantizer, conversion, kind_of, weight_arguments, zero_words
 from ..kernels.bound import Bindings, Bound, traits
-from ..kernels.fp4_convert import link_options
+from ..kernels.cdna_convert import link_options
 from ..kernels.launch import Launch, compiler_options
 from ..kernels.operands import Tile
 from ..kernels.product import tile_constants

@@ -28,8 +28,8 @@ class Fp4Weight(Weight):
     `small_scales` saves the MXFP4 kernel a multiplication. It is exact for scales from 2^-64 to
     2^32, as any trained model's are. With it, smaller ones may count as 0, and larger as infinite.
 
-    An engine's MXFP4 has one of `mx_layout`'s layouts where aiter may read it too. Those are
-    decoded exactly, whatever `small_scales` says.
+    An engine's MXFP4 has one of `mx_layout`'s layouts where aiter may read it too. `from_parts`
+    leaves `small_scales` off for those, since gfx950 gains nothing by it.
     """
 
     data: torch.Tensor  # uint8 [G, N, K / 2]: two values a byte, the earlier in the low bits

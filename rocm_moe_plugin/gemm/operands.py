@@ -44,7 +44,7 @@ def weight_arguments(weight: Weight, tile: Tile) -> tuple[Any, ...]:
     if scale is not None and (must_be_dense or _span(scale) >= 1 << 31):
         scale = scale.contiguous()
     if weight.spec.is_packed:
-        data = data.view(torch.uint8 if tile.DECODE == "scaled" else torch.int32)
+        data = data.view(torch.int32)
     data = as_operand(data, tile.NATIVE)
     dense_words = weight.spec.is_packed and data.stride(1) == data.shape[2]
     scale_strides = (0, 0, 0) if scale is None else (*scale.stride(), 1)[:3]

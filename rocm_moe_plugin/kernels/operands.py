@@ -45,7 +45,7 @@ class Tile(NamedTuple):
     GROUP: int | None  # values to a scale along K; None: one scale for each row
     SCALE_ROWS: int  # rows that share a scale
     SMALL_SCALES: bool  # `Fp4Weight.small_scales`
-    DECODE: str  # what the GPU offers for decoding values; see `loops.four_bit`
+    DECODE: str  # what the GPU offers for decoding values; see `loops.four_bit_values`
     LANE: int  # consecutive values along K that each lane feeds the matrix unit
     MMA_WARPS: int  # NVIDIA's warps, if they load the weight by lane (see `load_indices`); or 0
     FP8: str  # the FP8 type's name

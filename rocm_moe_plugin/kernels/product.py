@@ -15,11 +15,9 @@ from .launch import Launch
 from .loops.blockscale import blockscale_tile
 from .loops.decode import decode_tile
 from .loops.dense import dense_tile
-from .loops.flydsl_int4 import flydsl_int4_tile
 from .loops.four_bit import four_bit_tile
 from .loops.mxfp8 import mxfp8_tile
 from .loops.rowscale import rowscale_tile
-from .loops.shuffled_mxfp4 import shuffled_mxfp4_tile
 from .operands import Matrix, Rows, Tile, Zeros
 
 
@@ -36,24 +34,19 @@ class WeightKind(NamedTuple):
 def tile_constants(gpu: Device, launch: Launch, kind: WeightKind, *, aligned: bool = True) -> Tile:
     """Return a product's constants. `aligned` says that no tile starts inside a scale block.
 
-    A kernel that may get shuffled MXFP4 is launched with `fp4_convert.link_options`.
+    A kernel that may get four-bit weights is launched with `cdna_convert.link_options`.
     """
     loop = "row" if kind.spec.loop == "block" and not aligned else kind.spec.loop
-    decode = "bf16" if gpu.is_nvidia else "fp32"
-    is_mx = loop == "mxfp4" or (loop == "mxfp8" and gpu.has_fp8_matmul(kind.dtype))
-    if is_mx and gpu.arch == "gfx950" and not triton_interprets():
-        decode = "convert" if loop == "mxfp4" and kind.layout != PLAIN else "scaled"
-    if gpu.is_rdna and kind.spec.is_packed and kind.layout == PLAIN and not triton_interprets():
-        decode = "fp16"
+    by_lane = _loads_by_lane(gpu, launch, kind)
     return Tile(
         FORMAT=loop,
         BITS=kind.spec.bits,
         GROUP=kind.spec.group,
         SCALE_ROWS=kind.spec.scale_rows,
         SMALL_SCALES=kind.small_scales,
-        DECODE=decode,
-        LANE=_lane(gpu, launch, loop),
-        MMA_WARPS=launch.warps if _loads_by_lane(gpu, launch, kind) else 0,
+        DECODE=_decoding(gpu, kind),
+        LANE=_lane(gpu, launch, loop, by_lane),
+        MMA_WARPS=launch.warps if by_lane else 0,
         FP8=kind.dtype,
         NATIVE=gpu.has_fp8_matmul(kind.dtype),
         SHUFFLED=kind.layout != PLAIN,
@@ -68,18 +61,32 @@ def tile_constants(gpu: Device, launch: Launch, kind: WeightKind, *, aligned: bo
     )
 
 
+def _decoding(gpu: Device, kind: WeightKind) -> str:
+    """Return `Tile.DECODE`."""
+    if gpu.is_nvidia:
+        return "bf16"
+    if triton_interprets():
+        return "fp32"
+    if not kind.spec.is_packed:
+        is_native = gpu.arch == "gfx950" and gpu.has_fp8_matmul(kind.dtype)
+        return "scaled" if kind.spec.loop == "mxfp8" and is_native else "fp32"
+    return "fp16" if gpu.is_rdna else {"gfx942": "fp8", "gfx950": "fp4"}.get(gpu.arch, "fp32")
+
+
 def _loads_by_lane(gpu: Device, launch: Launch, kind: WeightKind) -> bool:
     """Return whether NVIDIA loads a weight as CDNA does: each lane, what it feeds the matrix unit.
 
     With one stage, nothing then passes through LDS. With more, INT4's reads of it avoid the bank
     conflicts of 128-byte rows, and its zero points stay out of it.
     """
-    fits = launch.weight_left and launch.block_n >= 16 * launch.warps and kind.layout == PLAIN
+    fits = launch.weight_left and launch.block_n >= 16 * launch.warps
+    if kind.layout != PLAIN:
+        return gpu.is_nvidia and fits and kind.spec.is_packed
     conflicts = kind.spec.loop == "int4" and (launch.block_k > 128 or "zero" in kind.spec.parts)
     return gpu.is_nvidia and fits and (launch.stages == 1 or (conflicts and launch.block_m == 8))
 
 
-def _lane(gpu: Device, launch: Launch, loop: str) -> int:
+def _lane(gpu: Device, launch: Launch, loop: str, by_lane: bool) -> int:
     """Return how many consecutive values along K Triton gives each lane of the matrix unit.
 
     Results are right with any number; with a wrong one, decoded weights pass through LDS.
@@ -91,7 +98,8 @@ def _lane(gpu: Device, launch: Launch, loop: str) -> int:
     rows = launch.block_n if launch.weight_left else launch.block_m
     if gpu.arch == "sm_90" and rows >= 64 and launch.block_m >= 16 and launch.warps >= 4:
         return 2  # wgmma
-    return 4 if loop == "int4" else 8
+    # It goes by the step's narrowest load, which is of FP4's scales unless they came a step ahead.
+    return 4 if loop == "int4" or (by_lane and launch.stages > 1) else 8
 
 
 @triton.jit
@@ -139,9 +147,5 @@ def product_tile(
         return mxfp8_tile(x, w, n0, columns, first, last, K, T)
     elif T.FORMAT == "dense":
         return dense_tile(x, w, n0, columns, first, last, K, T)
-    elif T.LAYOUT == "flydsl":
-        return flydsl_int4_tile(x, w, n0, columns, first, last, K, T)
-    elif T.SHUFFLED:
-        return shuffled_mxfp4_tile(x, w, n0, columns, first, last, K, T)
     else:
         return four_bit_tile(x, w, n0, columns, first, last, K, T)

@@ -148,8 +148,8 @@ def four_bit_loops(arch, **settings):
 
 def test_four_bit_weights_are_decoded_in_registers(arch):
     """A step writes no more to LDS than the input's tile, the scales and any zero points."""
-    if arch not in ("gfx942", "gfx90a"):
-        pytest.skip("gfx950 loads packed weights straight into LDS, and Radeons stage them there")
+    if not TARGETS[arch].is_cdna:
+        pytest.skip("Radeons stage them in LDS")
     for kernel in four_bit_loops(arch):
         settings, written = kernel["settings"], 0
         for opcode, count in kernel["k_loop"].items():
@@ -157,7 +157,30 @@ def test_four_bit_weights_are_decoded_in_registers(arch):
                 written += count * int(store[1] or 1) * int(store[2]) // 8
         weight, x = tile_bytes(kernel)
         small_parts = 1 + kernel.get("zero_points", False)
-        assert x <= written * 64 * settings["num_warps"] <= x + small_parts * weight // 4, kernel
+        least = 0 if arch == "gfx950" else x  # its input may go straight to LDS
+        assert least <= written * 64 * settings["num_warps"] <= x + small_parts * weight // 4, (
+            kernel
+        )
+        if arch == "gfx950":  # so may weights, which would take room
+            assert kernel["lds"] < settings["STAGES"] * (x + weight // 2), kernel
+
+
+def test_decode_converts_four_bit_weights_two_to_an_instruction(arch):
+    """The limits are VALU instructions for a lane's eight weights, with all else in the K loop.
+
+    At its memory's full speed, an MI355X has time for about 22, and an MI300X for 35.
+    """
+    if arch not in ARCHS:
+        pytest.skip("gfx90a has no such conversions, and Radeons' decoding is tested below")
+    loops = [kernel for kernel in four_bit_loops(arch) if kernel["m"] <= 16]
+    assert {kernel["settings"]["FORMAT"] for kernel in loops} == {"int4", "mxfp4", "nvfp4"}
+    for kernel in loops:
+        settings, loop = kernel["settings"], kernel["k_loop"]
+        words = settings["BLOCK_N"] * settings["BLOCK_K"] // (8 * 64 * settings["num_warps"])
+        pairs = sum(n for name, n in loop.items() if re.match(r"v_cvt_\w*pk_\w+_fp[48]", name))
+        valu = sum(n for name, n in loop.items() if re.match("v_(?!mfma)", name))
+        assert pairs == 4 * words, kernel
+        assert valu <= (22 if arch == "gfx950" else 35) * words, kernel
 
 
 def test_a_radeon_decodes_four_bit_weights_two_to_an_instruction(arch):

@@ -1,5 +1,7 @@
 """Launch settings that a GPU's rules choose, and the interpreter's do not."""
 
+from dataclasses import replace
+
 import pytest
 
 from rocm_moe_plugin.experts import launch as rules
@@ -34,6 +36,27 @@ def test_a_gemv_step_of_three_blocks(kind, as_nvidia_loads):
     tile = Launch(8, 256, 2, warps=2, stages=1, weight_left=True, quantizes=True, block_k=384)
     layer = Layer(kind, 2, 768, 384 if kind == "plain" else 352)
     layer.check_launch(rules.ExpertsLaunch(tile, tile, gemv=True), 1)
+
+
+AITERS = ["mxfp4_shuffled", "mxfp4_gate-up", "int4_flydsl"]
+
+
+@pytest.mark.parametrize("nvidia", [False, True], ids=["CDNA's lanes", "NVIDIA's"])
+@pytest.mark.parametrize("kind", AITERS)
+def test_aiters_layouts_in_gemv_steps_of_three_blocks(kind, nvidia, request):
+    if nvidia:
+        request.getfixturevalue("as_nvidia_loads")
+    tile = Launch(8, 256, 2, warps=2, stages=1, weight_left=True, quantizes=True, block_k=384)
+    Layer(kind, 2, 768, 384).check_launch(rules.ExpertsLaunch(tile, tile, gemv=True), 1)
+
+
+@pytest.mark.parametrize("block_k", [128, 256])
+@pytest.mark.parametrize("kind", AITERS)
+def test_aiters_layouts_with_scales_a_step_ahead(kind, block_k, as_nvidia_loads):
+    tile = Launch(8, 128, 2, stages=3, weight_left=True, block_k=block_k)
+    layer = Layer(kind, 2, 640, 384)
+    layer.check_launch(rules.ExpertsLaunch(tile, tile, 16), 3)
+    layer.check_launch(rules.ExpertsLaunch(*[replace(tile, splits=5)] * 2, gemv=True), 1)
 
 
 @pytest.mark.parametrize("splits", [0, 2])

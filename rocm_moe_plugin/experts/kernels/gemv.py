@@ -17,11 +17,9 @@ from ...kernels.fp8 import narrow
 from ...kernels.gemv import fp8_segments, segment_indices, segment_pointers, sum_terms
 from ...kernels.jit import jit_kernel
 from ...kernels.loops.dense import dense_indices, dense_product
-from ...kernels.loops.flydsl_int4 import flydsl_int4_product, paired_rows
-from ...kernels.loops.four_bit import four_bit_rows, four_bit_tile
-from ...kernels.loops.shuffled_mxfp4 import shuffled_mxfp4_product
+from ...kernels.loops.four_bit import four_bit_product, four_bit_rows
 from ...kernels.mx_layout import scale_row_offsets, stored_rows
-from ...kernels.operands import Matrix, Rows, Zeros
+from ...kernels.operands import Matrix, Rows
 from ...topk.kernels import Router, load_bias, pick_experts, route_token
 from .activation import activate
 from .operands import (
@@ -54,8 +52,6 @@ def _tile_rows(
         return segment_indices(T)[0], tl.arange(0, T.BLOCK_N)
     elif T.BITS == 16:
         return dense_indices(T)[0], tl.arange(0, T.BLOCK_N)
-    elif T.LAYOUT == "flydsl":
-        return paired_rows(T), paired_rows(T)
     else:
         row = four_bit_rows(T)
         return row, row
@@ -135,28 +131,16 @@ def _four_bit_segments(
     T: tl.constexpr,
 ) -> tl.tensor:
     """Return the product of x's rows and four-bit segments, without their global scales."""
-    PACKED: tl.constexpr = 2 if T.DECODE == "scaled" else 8
-    stride = K // PACKED if w.stride is None else w.stride
     ptrs = expert_start(rows.expert, rows.is_shared, w.ptr, w.stride_expert, w.shared_ptr)
     scale_ptrs = expert_start(
         rows.expert, rows.is_shared, w.scale_ptr, w.scale_stride_expert, w.shared_scale_ptr
     )
     STEPS: tl.constexpr = (LENGTH + T.BLOCK_K - 1) // T.BLOCK_K
-    if T.LAYOUT == "flydsl":
-        return flydsl_int4_product(x, ptrs, scale_ptrs, rows.n, rows.k, 0, STEPS, LENGTH, K, T)
-    elif T.SHUFFLED:
-        return shuffled_mxfp4_product(x, ptrs, scale_ptrs, rows.n, rows.k, 0, STEPS, LENGTH, K, T)
-    else:
-        group, zeros = rows.k // T.GROUP, None
-        if w.zero_ptr is not None:
-            whole = zero_points(w, rows.expert, rows.is_shared, N, K // T.GROUP)
-            zeros = Zeros(whole.ptr + group * whole.stride, whole.stride, rows.n, 0)
-        tile = Matrix(  # a pointer for each row, and so no stride from one to the next
-            ptrs + (rows.n.to(tl.int64) * stride + rows.k // PACKED), 0,
-            scale_ptrs + (rows.n * w.scale_stride_n + group * w.scale_stride_k),
-            0, w.scale_stride_k, None, zeros,
-        )  # fmt: skip
-        return four_bit_tile(x, tile, tl.zeros((), tl.int32), T.BLOCK_N, 0, STEPS, LENGTH, T)
+    zeros = None
+    if w.zero_ptr is not None:
+        zeros = zero_points(w, rows.expert, rows.is_shared, N, K // T.GROUP)
+    matrices = Matrix(ptrs, w.stride, scale_ptrs, w.scale_stride_n, w.scale_stride_k, None, zeros)
+    return four_bit_product(x, matrices, rows.n, 0, True, rows.k, 0, STEPS, LENGTH, K, T)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import torch
 
 from ...formats.spec import UNQUANTIZED
 from ...formats.weight import Weight
+from ...kernels.cdna_convert import link_options
 from ...kernels.launch import Launch, compiler_options
 from ...kernels.product import tile_constants
 from ...runtime import device
@@ -64,7 +65,7 @@ def _quantized(
     grouped_gemm_quantized_kernel[grid](
         as_operand(x, tile.NATIVE), x_scale, *weight_arguments(w, tile), y,
         *groups.arguments, n, each, x.stride(0), K=k, BLOCK_G=groups.block_g, T=tile,
-        **compiler_options(groups.gpu, launch),
+        **compiler_options(groups.gpu, launch), **link_options(tile),
     )  # fmt: skip
 
 

@@ -16,7 +16,7 @@ slow, GFX950 = pytest.mark.slow, ["gfx950"]
     [
         ("mxfp4_gate-up", 512, 128, 5, torch.bfloat16),
         pytest.param("mxfp4_shuffled", 384, 128, 40, torch.bfloat16, marks=slow),
-        pytest.param("mxfp4_shuffled", 2176, 128, 2, torch.float16, marks=slow),  # half a step left
+        pytest.param("mxfp4_shuffled", 2176, 128, 5, torch.float16, marks=slow),  # half a step left
         pytest.param("int4_flydsl", 512, 128, 5, torch.bfloat16, marks=slow),
         pytest.param("mxfp8_gate-up", 384, 256, 5, torch.bfloat16, marks=slow),
     ],

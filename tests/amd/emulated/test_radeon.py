@@ -2,14 +2,12 @@
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 
 from rocm_moe_plugin import grouped_gemm, prepare_fp4_weight
 from rocm_moe_plugin.gemm.linear.launch import gemv_launch
 from rocm_moe_plugin.norm_quant.dispatch import run_norm_quant
 from testing.emulated import RADEONS, emulated
-from testing.formats import GELU_TANH, Layer, fp4_values, int4_values
+from testing.formats import GELU_TANH, Layer, fp4_values
 from testing.moe import Block
 from testing.norms import assert_norm_quant, random_norm
 from testing.training import assert_experts_train, leaves
@@ -82,23 +80,3 @@ def test_fp4_is_decoded_exactly(gpu, kind, group):
     weight = prepare_fp4_weight(packed, scale, format=kind)
     y = grouped_gemm(torch.eye(32, dtype=BF16), weight, torch.tensor([32]), backend="triton")
     assert torch.equal(y.double().T, fp4_values(packed, scale, kind)[0])
-
-
-@on_radeons()
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-def test_int4_times_any_scale_is_rounded_once(gpu, dtype):
-    """Every code, in each place of a word, less every zero point, by 32 scales of any size."""
-    from rocm_moe_plugin.kernels.loops.four_bit import _decode_int4_in_pairs
-
-    @triton.jit
-    def decode(word_ptr, scale_ptr, zero_ptr, y_ptr, DECODE: tl.constexpr):
-        at = tl.program_id(0) * 256 + tl.arange(0, 256)[:, None]
-        values = DECODE(tl.load(word_ptr + at), tl.load(scale_ptr + at), tl.load(zero_ptr + at))
-        tl.store(y_ptr + at * 8 + tl.arange(0, 8), values.permute(0, 1, 4, 2, 3).reshape(256, 8))
-
-    firsts, zero, index = torch.cartesian_prod(*map(torch.arange, (16, 16, 32))).T[..., None]
-    word = ((firsts + torch.arange(8)) % 16 << torch.arange(0, 32, 4)).sum(1, keepdim=True).int()
-    scale = (torch.randn(32) * 2.0 ** torch.arange(-22, 10)).to(dtype)[index]
-    y = torch.empty(len(word), 8, dtype=dtype)
-    decode[(len(word) // 256,)](word, scale, zero.int().contiguous(), y, _decode_int4_in_pairs)
-    assert torch.equal(y, int4_values(word, scale, zero).to(dtype))

@@ -87,7 +87,8 @@ def test_it_changes_no_parameter_and_is_right_in_any_release(family, guest):
     assert "shuffles and repacks no weight" in vllm.planner.report.as_json()["guest"]
     if vllm.release >= (0, 36):
         assert layers[EXPERTS].layout == "bpreshuffle"
-        assert len(launched) == 4 and layers["mlp"].backend == "triton", said(layers["mlp"])
+        assert layers["mlp"].backend == "triton", said(layers["mlp"])
+        assert launched == ["gate_logits", "gate_up_gemv", "down_gemv"]
 
 
 def test_it_patches_nothing_that_builds_or_loads_a_model(guest):

@@ -68,6 +68,7 @@ def test_ours_take_the_checkpoints_bytes_if_no_batch_loses_by_3_percent(
 ):
     timed = set_speeds(monkeypatch, BEHIND_BY_2)
     vllm = server()
+    earlier = [it for it in gc.get_objects() if issubclass(type(it), torch.nn.Module)]
     served = Served(vllm, folder).load()
     assert served.entry.backend == "triton" and "96x64" in served.entry.shape
     assert "ran at 0.98x to 2.00x the speed of OAITritonMxfp4" in said(served.entry)
@@ -76,7 +77,8 @@ def test_ours_take_the_checkpoints_bytes_if_no_batch_loses_by_3_percent(
     call = random_input(2, SIZE.hidden), *random_picks(2, SIZE.experts, SIZE.top_k)
     assert worst_row(served(*call), served.expected(*call)) < SIXTEEN_BIT
     assert not vllm.kernel.batches
-    assert [it for it in gc.get_objects() if type(it) is type(served.routed)] == [served.routed]
+    layers = {it for it in gc.get_objects() if type(it) is type(served.routed)}
+    assert layers.difference(earlier) == {served.routed}  # the sample's are gone
 
 
 def test_a_loss_by_4_percent_leaves_the_layer_and_is_remembered(server, folder, monkeypatch):
