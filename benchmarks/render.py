@@ -281,12 +281,15 @@ def _trained_layer(cells: Sequence[Result]) -> str:
     return _cells(cells, ("operator", "input", "tokens"))
 
 
-def _self_check(entries: Sequence[Result]) -> str:
-    (check,) = entries
-    return (
+def _warm_start(entries: Sequence[Result]) -> str:
+    (start,) = entries
+    text = (
         f"In vLLM, with Triton's cache warm, the self-check of a DeepSeek-V3 TP8 shard for up to "
-        f"{check['max_tokens']} tokens runs {check['kernels']} kernels in {check['seconds']:.1f} s."
+        f"{start['max_tokens']} tokens runs {start['kernels']} kernels in {start['seconds']:.1f} s."
     )
+    if load := start.get("load_seconds"):
+        text += f" In all, the plugin adds {load['on'] - load['off']:.1f} s to the start."
+    return text
 
 
 def _overheads(entries: Sequence[Result]) -> str:
@@ -363,7 +366,7 @@ def sections(results: Result) -> dict[str, str]:
         "formats": section("expert_formats", formats),
         "grouped": section("grouped_gemm", grouped),
         "training": section("grouped_gemm", training),
-        "self_check": section("self_check", _self_check),
+        "warm_start": section("warm_start", _warm_start),
         "overheads": section("overheads", _overheads),
     }
 

@@ -31,9 +31,9 @@ from . import (
     norm_quant,
     overheads,
     select_experts,
-    self_check,
     serving,
     trained_layer,
+    warm_start,
 )
 from .result_file import Results
 from .timing import copy_bandwidth, graph_us
@@ -48,7 +48,7 @@ OPERATORS = {
     "grouped_gemm": grouped_gemm,
     "trained_layer": trained_layer,
 }
-PARTS = (*OPERATORS, "overheads", "self_check", "serving")
+PARTS = (*OPERATORS, "overheads", "warm_start", "serving")
 BYTES_PER_JOB = 16 << 30  # the largest shards, with their peers' copies of the weights
 PACKAGES = ("torch", "triton", "vllm", "sglang", "sglang-kernel", "amd-aiter", "rocm-moe-plugin")
 
@@ -119,8 +119,8 @@ def main() -> None:
         record(name, problem | OPERATORS[name].cell(**problem).measure())
     if "overheads" in arguments.only:
         record("overheads", overheads.measure())
-    if "self_check" in arguments.only:
-        record("self_check", self_check.measure())
+    if "warm_start" in arguments.only:
+        record("warm_start", warm_start.measure())
     if "serving" in arguments.only:
         torch.cuda.empty_cache()
         for entry in serving.measure():
