@@ -104,7 +104,10 @@ FEATURE_TESTS = {  # for each "yes" in the table of what works: in vLLM, and in 
         "engines/sglang/test_server.py test_two_ranks_share_mxfp4_experts_and_agree_on_the_router",
     ),
     "data parallelism": ("engines/vllm/test_engine.py test_vllm_serve_with_an_idle_data", None),
-    "speculative decoding (MTP)": ("engines/vllm/test_speculative.py test_the_tokens_stay", None),
+    "speculative decoding (MTP)": (
+        "engines/vllm/test_speculative.py test_the_tokens_stay",
+        "gpu/test_sglang.py test_with_mtp_the_tokens_stay_the_same",
+    ),
     "weight reloads": (
         "engines/vllm/test_engine.py test_reloaded_weights_are_shuffled_once_in_place",
         "engines/sglang/test_weights.py test_an_update_from_disk_keeps_the_storage",
