@@ -150,6 +150,7 @@ def _other_format_calls(gpu: Device) -> Iterator[Call]:
     on_radeon = [(fp16_awq, (128, 2048, 768), m, {}) for m in (1, 4096) if gpu.is_rdna]
     for make, (e, hidden, width), m, options in [
         *on_radeon,
+        (_int4, (384, 7168, 256), 1, {}),
         (_int4, (384, 7168, 256), 16, {}),
         (mxfp4, (128, 2880, 1440), 16, gpt_oss),
         (mxfp4, (128, 2880, 1440), 4096, gpt_oss),
@@ -279,6 +280,7 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
     # Wherever a wave stores its part of a split sum, it must wait for that before the barrier.
     before_atomic = code.partition("_atomic_add")[0]
     last_stores = re.split(r"(?:buffer|global)_store", before_atomic)[-1].partition("s_barrier")[0]
+    before_barrier = _in_execution_order(code).partition("s_barrier")[0]
     # The compiler may put a loop's last product at the top, so take the first stretch that loads.
     stretches = re.split("v_mfma|v_wmma", _in_execution_order(code))[:-1] or [code]
     wide_loads = (len(re.findall(WIDE_LOAD, part)) for part in stretches)
@@ -296,6 +298,7 @@ def _facts(kernel: Any, settings: dict[str, Any]) -> dict[str, Any]:
         "valu_per_step": _valu_per_step(code, settings),
         "non_temporal": bool(re.search(NON_TEMPORAL_LOAD, code.rpartition("v_mfma")[0])),
         "weight_bytes_in_flight": _weight_bytes_in_flight(code),
+        "weight_loads_before_barrier": len(re.findall(NON_TEMPORAL_LOAD, before_barrier)),
         "loads": sorted(set(re.findall(r"(?:buffer|global)_load_(\w+)", code))),
         "loads_of_128_bits": next(filter(None, wide_loads), 0),
         "unwaited_barriers": unwaited_barriers(code),

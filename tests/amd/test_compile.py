@@ -139,6 +139,19 @@ def test_every_decode_kernel_loads_its_weights_non_temporally(arch):
             assert kernel["non_temporal"], kernel
 
 
+def test_a_four_bit_gemv_asks_for_its_weights_before_x_passes_through_lds(arch):
+    """Or a token would wait for memory twice. The block's GEMV has to route first."""
+    if arch not in ARCHS:
+        pytest.skip("only gfx942 and gfx950 mark the weights' loads")
+    gemvs = variants(arch, ("gate_up_gemv_four_bit", "down_gemv_four_bit"), STAGES=1)
+    gemvs = [kernel for kernel in gemvs if kernel["case"] == "experts"]
+    assert len({kernel["kernel"] for kernel in gemvs}) == 2
+    for kernel in gemvs:
+        s = kernel["settings"]
+        asked = kernel["weight_loads_before_barrier"] * 1024 * s["num_warps"]
+        assert asked >= s["BLOCK_N"] * s["BLOCK_K"] // 2, kernel
+
+
 def four_bit_loops(arch, **settings):
     """The four-bit builds whose K loop is not unrolled, among which are decode and prefill."""
     found = [k for k in variants(arch, FOUR_BIT, **settings) if k["k_loop"]]

@@ -70,6 +70,15 @@ def _load_scales(
 
 
 @triton.jit
+def _after_earlier_loads(x: tl.tensor) -> tl.tensor:
+    """Return x, through an empty `asm` that the compiler moves no load across.
+
+    Without it, CDNA waits for x and stores it to LDS before it asks for any weight.
+    """
+    return tl.inline_asm_elementwise("", "=v,0", [x], x.dtype, is_pure=False, pack=2)
+
+
+@triton.jit
 def _dot(x: tl.tensor, w: tl.tensor, acc: tl.tensor, T: tl.constexpr) -> tl.tensor:
     return dot_16_bit(w, x.T, acc) if T.WEIGHT_LEFT else dot_16_bit(x, w.T, acc)
 
@@ -194,6 +203,8 @@ def four_bit_product(
 
         for i in tl.static_range(DEPTH):
             a, b, scale, zero = loaded[i]
+            if T.STAGES == 1 and (T.DECODE == "fp8" or T.DECODE == "fp4"):
+                a = _after_earlier_loads(a)
             b, scale = _as_words(b, T), _as_words(scale, T)
             if T.LAYOUT == "flydsl":
                 b = own_words(b, T)
