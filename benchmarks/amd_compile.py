@@ -186,6 +186,9 @@ def _aiter_layout_calls(gpu: Device) -> Iterator[Call]:
         weights = stack(spec, 2 * width, hidden, first), stack(spec, hidden, width, second)
         call = partial(experts.fused_experts, x, None, *weights, *routed, x)
         yield {"case": "experts", "m": m}, call
+        if m == 1:
+            block = MoeWeights(new(384, hidden, dtype=BF16), new(384), *weights)
+            yield {"case": "block", "m": m}, partial(run_moe, "triton", x, block, Routing(384, 8))
 
 
 def _block_calls(gpu: Device) -> Iterator[Call]:

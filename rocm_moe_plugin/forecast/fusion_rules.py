@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..block.problem import MAX_NORM_HIDDEN, MoeProblem
 from ..experts.problem import ExpertsProblem
-from ..formats.spec import BLOCK, BLOCK_FP8, FLYDSL
+from ..formats.spec import BLOCK, BLOCK_FP8
 from ..models.families import MoeModule
 from ..norm_quant.problem import NormQuantProblem
 from ..planning.selection import ENGINE, EngineKernel, Ownership, Plan
@@ -68,8 +68,6 @@ def block_problem(parts: Parts, settings: Settings) -> Block | str:
     named = settings.preferred("block")
     if not (experts and experts.is_readable and (named or experts.may_be_ours)):
         return "its experts are left to the engine"
-    if experts.plan.layout == FLYDSL:
-        return "it does not take experts in FlyDSL's layout"
     if parts.gate_dtype is None:
         return "its gate is quantised"
     p, module = experts.problem, parts.module

@@ -12,7 +12,7 @@ from rocm_moe_plugin.block.operator import MOE
 from rocm_moe_plugin.block.problem import MoeProblem
 from rocm_moe_plugin.experts.operator import EXPERTS
 from rocm_moe_plugin.experts.problem import ExpertsProblem
-from rocm_moe_plugin.formats.spec import BLOCK_FP8, FORMATS, MXFP4
+from rocm_moe_plugin.formats.spec import BLOCK_FP8, FORMATS, INT4_BY_GROUP, MXFP4
 from rocm_moe_plugin.planning.choose import choose
 from rocm_moe_plugin.planning.operator import Context
 from rocm_moe_plugin.planning.selection import EngineKernel, Host, Plan
@@ -48,6 +48,13 @@ PADDED = problem(SMALL.routing, spec=MXFP4, hidden_padding=64)
 @pytest.mark.parametrize("case", [SMALL, STACKED, ONE_RANK, GATED, PADDED, ON_LOGITS])
 def test_our_kernels_pass_the_self_check(case):
     assert MOE.checks.self_check(case, "plain", torch.device(DEVICE)).fault("triton", 2) is None
+
+
+@pytest.mark.parametrize("spec", [MXFP4, INT4_BY_GROUP[32]], ids=str)
+def test_they_pass_it_in_aiters_four_bit_layouts(spec):
+    case = replace(problem(Routing(4, 2), spec=spec), shared_layouts=None)
+    check = MOE.checks.self_check(case, spec.layouts[-1], torch.device(DEVICE))
+    assert check.weights.w13.layout != "plain" and check.fault("triton", 1) is None
 
 
 def test_the_self_check_finds_a_lost_shared_expert_scale_or_bias():

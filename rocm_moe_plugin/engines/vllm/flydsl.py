@@ -47,6 +47,20 @@ def plan(planner: Planner, method: Any, spec: WeightFormat) -> None:
         method.__class__ = _raced_class(method.__class__, problem, decision.key)
 
 
+def weights(layer: Any, p: ExpertsProblem) -> list[Weight]:
+    """Return views of w13 and w2, whose parameters vLLM has flattened."""
+    values = layer.w13_weight_packed, layer.w2_weight_packed
+    scales = layer.w13_weight_scale, layer.w2_weight_scale
+    return [
+        view_weight(
+            p.format,
+            {"data": data.view(p.experts, n, -1), "scale": scale.view(p.experts, n, -1)},
+            FLYDSL,
+        )
+        for data, scale, (n, _) in zip(values, scales, p.shapes, strict=True)
+    ]
+
+
 @functools.cache
 def _raced_class(stock: type, problem: ExpertsProblem, key: str) -> type:
     fields = {"stock": stock, "problem": problem, "key": key}
@@ -73,23 +87,9 @@ class RacedMethod(FusedMoEMethodBase):
         if step.backend == ENGINE:
             shared = shared_experts, shared_experts_input
             return super().apply(layer, x, topk_weights, topk_ids, *shared)
-        w13, w2 = self._weights(layer)
+        w13, w2 = weights(layer, self.problem)
         picks = topk_weights.float(), topk_ids.int()
         return run_experts(step.backend, x, None, w13, w2, *picks, None, None, step.launch)
-
-    def _weights(self, layer: Any) -> list[Weight]:
-        """Return views of w13 and w2, whose parameters vLLM has flattened."""
-        p = self.problem
-        values = layer.w13_weight_packed, layer.w2_weight_packed
-        scales = layer.w13_weight_scale, layer.w2_weight_scale
-        return [
-            view_weight(
-                p.format,
-                {"data": data.view(p.experts, n, -1), "scale": scale.view(p.experts, n, -1)},
-                FLYDSL,
-            )
-            for data, scale, (n, _) in zip(values, scales, p.shapes, strict=True)
-        ]
 
     def enter_race(self, planner: Planner, name: str, layer: Any) -> None:
         """Offer the loaded layer to the start-up race."""

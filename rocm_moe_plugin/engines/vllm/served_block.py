@@ -21,7 +21,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from ...block.case import block_margins, experts_input
 from ...block.dispatch import LayerWeights, MoeWeights, run_moe
 from ...forecast.fusion_rules import Block
-from ...formats.spec import BLOCK_FP8
+from ...formats.spec import BLOCK_FP8, FLYDSL
 from ...formats.weight import Weight
 from ...planning.selection import ENGINE, Step
 from ..addresses import Addresses
@@ -29,7 +29,7 @@ from ..block_norm import BlockNorm
 from ..block_site import BlockSite
 from ..patches import Patch, applied, set_on
 from ..plans import PLANS, step_now
-from . import block_norm_op, cache_key, compat, norm_pad_pass, weights
+from . import block_norm_op, cache_key, compat, flydsl, norm_pad_pass, weights
 from .experts_kernel import as_weight, experts_weights, local_ids
 from .layer_facts import correction_bias, values_name
 from .protocols import VllmConfig
@@ -153,10 +153,13 @@ class ServedBlock:
     def weights(self) -> MoeWeights:
         """Return views of the parameters as they are now: a reload may have replaced them."""
         routed, p, shared = self.runner.routed_experts, self.problem.experts, None
-        experts = routed.quant_method.moe_kernel.fused_experts
-        config, layout = experts.quant_config, PLANS[self.key].layout
-        values = [getattr(routed, values_name(routed, name)).data for name in ("w13", "w2")]
-        w13, w2 = experts_weights(experts, p.format, values, layout)
+        if (layout := PLANS[self.key].layout) == FLYDSL:
+            (w13, w2), biases = flydsl.weights(routed, p), (None, None)
+        else:
+            experts = routed.quant_method.moe_kernel.fused_experts
+            values = [getattr(routed, values_name(routed, name)).data for name in ("w13", "w2")]
+            w13, w2 = experts_weights(experts, p.format, values, layout)
+            biases = experts.quant_config.w1_bias, experts.quant_config.w2_bias
         if layouts := self.problem.shared_layouts:
             gate_up, down = map(_linear_weight, shared_linears(self.runner), layouts)
             shared = gate_up, down
@@ -167,8 +170,8 @@ class ServedBlock:
             shared=shared,
             expert_map=local_ids(routed.moe_config, routed.expert_map),
             activation=p.activation,
-            w13_bias=config.w1_bias,
-            w2_bias=config.w2_bias,
+            w13_bias=biases[0],
+            w2_bias=biases[1],
             **self.site.gate_tensors(self.problem),
         )
 

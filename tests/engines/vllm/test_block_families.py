@@ -7,8 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
+from rocm_moe_plugin import fused_experts
 from rocm_moe_plugin.engines import skipped_code
 from rocm_moe_plugin.engines.planner import alone
+from rocm_moe_plugin.formats.spec import INT4_BY_GROUP
+from rocm_moe_plugin.formats.weight import view_weight
 from testing import expert_formats
 from testing.families import randomize_blocks, small_blocks, small_k3
 from testing.launches import triton_launches, triton_runs
@@ -24,6 +27,7 @@ pytestmark = pytest.mark.slow
 LAYERS = {f"ROCM_MOE_{name}": "torch" for name in ("ROUTER", "EXPERTS", "LINEAR")}
 NAMED = LAYERS | {"ROCM_MOE_BLOCK": "triton", "ROCM_MOE_NORM_QUANT": "off"}
 GATING_ROUTER = "vllm.model_executor.layers.fused_moe.router.aiter_shared_routed_fused_moe_router"
+FLYDSL_MOE = "vllm.model_executor.layers.fused_moe.fused_flydsl_moe"
 K25 = small_blocks("KimiK25ForConditionalGeneration", expert_formats.INT4)
 CASES = {  # the config, the environment, and whether the block takes the shared expert
     "Qwen3": (small_blocks("Qwen3MoeForCausalLM"), NO_AITER, False),
@@ -128,6 +132,39 @@ def test_it_gives_the_unfused_models_result_and_skips_only_code_that_we_have_rea
     assert unfused.any() and worst_row(forward(x), unfused) < ROUNDING
     assert ("shared expert" in entry.shape) == takes_shared
     assert not (new := dict(found.items() - READ_CODE.items())), str(new)
+
+
+def flydsl_moe(x, w13, w2, experts, width, weights, ids, *, w1_scale, w2_scale, **_):
+    """Our reference stands in: `test_flydsl` compares its reading with the checkpoint."""
+    stacks = []
+    for data, scale, rows in (w13, w1_scale, 2 * width), (w2, w2_scale, x.shape[1]):
+        parts = {"data": data.view(experts, rows, -1), "scale": scale.view(experts, rows, -1)}
+        stacks.append(view_weight(INT4_BY_GROUP[32], parts, "flydsl"))
+    return fused_experts(x, *stacks, weights, ids, backend="torch")
+
+
+@pytest.mark.parametrize("experts_won", [True, False], ids=["experts raced", "experts unwrapped"])
+def test_it_reads_int4_as_vllm_lays_it_out_for_flydsl(experts_won, start, monkeypatch):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
+    monkeypatch.setitem(sys.modules, FLYDSL_MOE, SimpleNamespace(fused_flydsl_moe=flydsl_moe))
+    raced = AITER | {"ROCM_MOE_EXPERTS": "auto", "ROCM_MOE_BLOCK": "auto"}
+    block, entry, forward = start(
+        K25, raced | {"ROCM_MOE_ROUTER": "triton"}, MI355X, moe_backend="flydsl"
+    )
+    assert entry.layout == "flydsl", said(entry)
+    routed = block.runner.routed_experts
+    if not experts_won:
+        routed.quant_method.__class__ = routed.quant_method.stock
+    x = random_input(2, 256)
+    unfused = forward(x)
+    block.attach()
+    for tokens in 1, 2:
+        with triton_runs() as launched:
+            y = forward(x[:tokens])
+        assert ("gate_logits" in launched) == (tokens == 1), said(entry)
+        assert worst_row(y, unfused[:tokens]) < ROUNDING
+    routed.w2_weight_scale.data.neg_()  # the control, and proof that no copy is read
+    assert worst_row(forward(x[:1]), unfused[:1]) > ROUNDING
 
 
 AFTER_THE_GATE = ["gate_up_gemv", "down_gemv"]
