@@ -131,6 +131,14 @@ def survey(vllm, model, gather=None):
     return plan_layers(vllm.planner, discover(vllm.planner, model, vllm.config), gather or alone)
 
 
+def allow_mla(vllm, monkeypatch):
+    """Let attention be built on any GPU. It is never run, and vLLM caches its choice of kernel."""
+    from vllm.v1.attention.backends.mla.prefill.aiter_flash_attn import AiterFlashAttnPrefillBackend
+
+    monkeypatch.setattr(AiterFlashAttnPrefillBackend, "validate_configuration", lambda *_: [])
+    monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)
+
+
 def start_up(vllm, monkeypatch):
     """Return the report on the configured model, built with no weights and no self-checks."""
     from vllm.model_executor.model_loader.utils import initialize_model
@@ -139,7 +147,7 @@ def start_up(vllm, monkeypatch):
     from rocm_moe_plugin.engines.vllm.layer_facts import linear_kernel
 
     monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 0)
-    monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)  # never called
+    allow_mla(vllm, monkeypatch)
     monkeypatch.setattr(vllm.planner, "run_check", lambda *_: None)
     model = initialize_model(vllm.config)
     for layer in filter(linear_kernel, model.modules()):

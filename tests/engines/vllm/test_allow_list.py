@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from testing.checkpoints import model_config
+from testing.vllm_layers import allow_mla
 
 DEEPSEEK = model_config("deepseek")
 SPARSE = DEEPSEEK | {"index_topk": 2048, "index_n_heads": 32, "index_head_dim": 128}
@@ -43,7 +44,7 @@ MODELS = {
 def test_which_layers_may_be_shuffled(name, rocm, monkeypatch):
     config, expected = MODELS[name]
     vllm = rocm(model=config)
-    monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)  # never called
+    allow_mla(vllm, monkeypatch)
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from rocm_moe_plugin.engines.vllm.layer_facts import keep_plain_reason, linear_kernel

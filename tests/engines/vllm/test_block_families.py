@@ -19,7 +19,7 @@ from testing.machines import MI300X, MI355X
 from testing.oracles import random_input, worst_row
 from testing.racing import set_speeds
 from testing.vllm_compiler import compile_layers
-from testing.vllm_layers import AITER, FUSED_SHARED, NO_AITER, said, survey
+from testing.vllm_layers import AITER, FUSED_SHARED, NO_AITER, allow_mla, said, survey
 
 from .test_block import ROUNDING
 
@@ -74,7 +74,7 @@ def start(rocm, workspace, shared_buffer, aiter_experts, monkeypatch):
         if gpu is MI300X:  # aiter's double has the MX experts of an MI355X itself
             aiter_experts()
             monkeypatch.setattr("vllm._aiter_ops.rocm_aiter_ops.get_aiter_activation_type", {}.get)
-        monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)
+        allow_mla(vllm, monkeypatch)
         monkeypatch.setattr(f"{GATING_ROUTER}.dispatch_topk_softmax_func", lambda **_: topk_softmax)
         for name in "silu_and_mul_with_clamp", "gelu_tanh_and_mul", "situ_and_mul":
             monkeypatch.setattr(torch.ops._C, name, mock.Mock(), raising=False)

@@ -27,7 +27,7 @@ from testing.families import (
     local_name,
 )
 from testing.machines import MI355X
-from testing.vllm_layers import AITER
+from testing.vllm_layers import AITER, allow_mla
 
 REAL_CONFIGS = Path(__file__).parents[4] / "shared/data/model-configs"
 UNDER_VLLMS_NAMES = {
@@ -51,7 +51,7 @@ def start(rocm, monkeypatch):
         # Only MLA needs aiter's double, which has no other kind of attention.
         env = AITER if "kv_lora_rank" in config.get("text_config", config) else {}
         vllm = rocm(MI355X, env, model=config, plug_in=False, **options)
-        monkeypatch.setattr(vllm.aiter, "flash_attn_varlen_func", None, raising=False)
+        allow_mla(vllm, monkeypatch)
         for name in "silu_and_mul_with_clamp", "situ_and_mul", "gelu_tanh_and_mul", "relu_squared":
             monkeypatch.setattr(torch.ops._C, name, mock.Mock(), raising=False)
         monkeypatch.setattr("vllm._aiter_ops.rocm_aiter_ops.get_aiter_activation_type", {}.get)
