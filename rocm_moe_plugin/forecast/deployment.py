@@ -115,6 +115,7 @@ class Deployment:
             quant_method=self.quant_method,
             four_bit_inputs=self.four_bit_inputs,
             experts=self.experts,
+            release=self.policy.release(os.environ),
         )
 
     def works(self, problems: Problems, host: Host) -> list[Work]:

@@ -40,6 +40,7 @@ class ServerFacts:
     dp: int = 1  # see `shard_of`
     options: Mapping[str, Any] = field(default_factory=dict)  # those of `option_kinds` that are set
     timed: str | None = None  # the engine's kernel for this problem, if a tuning file names it
+    release: tuple[int, ...] | None = None  # the engine's, if the plugin knows it
     sample_won: bool = False  # this layer's experts are ours, by a remembered race on a sample
 
     @property

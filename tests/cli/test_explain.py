@@ -342,3 +342,22 @@ def test_without_torch(arguments, status, said, configs):
         no_site_packages, cwd=configs.parent, env=environ, capture_output=True, text=True
     )
     assert result.returncode == status and said in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "why_not"),
+    [
+        ("gpt-oss-120b", [], "cannot read them as this vLLM lays them out"),
+        ("kimi-k2.5", ["--moe-backend", "flydsl"], "FlyDSL layout from 0.36 on"),
+    ],
+)
+@pytest.mark.parametrize(("release", "is_read"), [("0.30.0", False), ("0.36.0", True)])
+def test_it_promises_a_race_only_on_layouts_that_are_read_in_that_release(
+    model, flags, why_not, release, is_read, rocm_moe, monkeypatch
+):
+    monkeypatch.setenv("ROCM_MOE_ENGINE_VERSION", release)
+    command = "explain", model, "--device", "mi355x", "--engine", "vllm", "--json"
+    entries = rocm_moe(*command, "--", "-tp", 4, *flags).json["entries"]
+    [experts] = [entry for entry in entries if entry["operator"] == "experts"]
+    assert bool(experts["contenders"]) == is_read
+    assert (why_not in str(experts["passed_over"])) != is_read

@@ -12,6 +12,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
+from ...forecast.policy import ServerFacts
 from ..patches import MissingSeamError
 from .release import RELEASES
 
@@ -84,6 +85,24 @@ def name_in(release: tuple[int, ...] | None, kernel: str) -> str:
     """Return what a release calls a class of kernel. Retired by 0.36."""
     renamed = (0, 36) if "Linear" in kernel else (0, 33)
     return _FORMER_NAMES.get(kernel, kernel) if release and release < renamed else kernel
+
+
+def has_unread_layouts(release: tuple[int, ...] | None) -> bool:
+    """Return whether a release's MX and INT4 layouts for aiter are unread. Retired by 0.36."""
+    return release is not None and release < (0, 36)
+
+
+def takes_marlin(server: ServerFacts) -> bool:
+    """Return whether MXFP4 experts get Marlin on any GPU, ROCm's too. Retired by 0.36."""
+    is_k3 = server.experts is not None and server.experts.activation.kind == "situ"
+    is_older = server.release is not None and server.release < (0, 36)
+    return is_older and server.quant_method == "compressed-tensors" and not is_k3
+
+
+def aiter_triton_routes(server: ServerFacts) -> bool:
+    """Return whether aiter's Triton MXFP4 experts know the model's routing. Retired by 0.36."""
+    is_older = server.release is not None and server.release < (0, 36)
+    return not (is_older and server.architecture.startswith("MiniMax"))
 
 
 def other_names(kernel: str) -> tuple[str, ...]:

@@ -108,7 +108,7 @@ def _sharing(
         return None
     separated, situ_mode = False, ""
     if own.__name__.startswith("AiterMx"):
-        if compat.version().release < (0, 36):  # its layouts were read in that release
+        if compat.has_unread_layouts(compat.version().release):
             return None
         backend = compat.read(method, "mxfp4_backend").name if stored.format.is_packed else None
         separated = backend == "AITER_MXFP4_MXFP4" or compat.read(method.moe, "use_mxfp4_w4a4_dsv4")

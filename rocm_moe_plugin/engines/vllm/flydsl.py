@@ -28,13 +28,11 @@ METHOD = "CompressedTensorsW4A16FlydslMoEMethod"
 
 def refusal(layer: Any, spec: WeightFormat) -> str | None:
     """Return why a layer is not raced: mostly, what vLLM's FlyDSL kernel would ignore."""
-    if compat.version().release < (0, 36):
-        return "the plugin reads vLLM's FlyDSL layout from 0.36 on"
     config = layer.moe_config
     if layer.apply_router_weight_on_input:
         return policy.NOT_ON_FLYDSL.format("routing weights on the input")
-    shared = fused_shared_experts(config)
-    return policy.flydsl_refusal(experts_problem(config, spec), config.dp_size, shared)
+    problem, shared = experts_problem(config, spec), fused_shared_experts(config)
+    return policy.flydsl_refusal(problem, config.dp_size, shared, compat.version().release)
 
 
 def plan(planner: Planner, method: Any, spec: WeightFormat) -> None:

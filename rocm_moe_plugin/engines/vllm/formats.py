@@ -172,6 +172,8 @@ def _native_mxfp8(problem: ExpertsProblem, server: ServerFacts) -> str | None:
 
 
 def _mxfp4_kernel(problem: ExpertsProblem, server: ServerFacts) -> str:
+    if compat.takes_marlin(server):
+        return "MarlinExperts"
     if routes_in_experts(server):
         return _ROUTING_TRITON_KERNELS if _runs_gpt_oss_triton(server) else ROUTING_EXPERTS
     if not server.runs_aiter or server.host.device.arch != "gfx950":
@@ -360,6 +362,8 @@ def expected_sharing(problem: ExpertsProblem, server: ServerFacts) -> Sharing | 
     row = ROWS.get(problem.format)
     if not (row and server.host.device.is_amd and (kernel := row.vendor(problem, server))):
         return None
+    if kernel.startswith("AiterMx") and compat.has_unread_layouts(server.release):
+        return None
     if _is_gpt_oss(server) and server.quant_method == "quark" and kernel != EMULATED_MXFP4:
         return None  # AMD's have FP8 or FP4 activations, for which its kernels are not read
     mode = server.environ.get("VLLM_ROCM_USE_AITER_MOE_SITUV2", "auto").lower()
@@ -424,6 +428,8 @@ def routes_in_experts(server: ServerFacts) -> bool:
     if experts.format == MXFP8:
         is_alone = server.ep == 1 and not server.shared_experts
         return is_alone and experts.activation.kind in ("silu", "swigluoai")
+    if compat.takes_marlin(server) or not compat.aiter_triton_routes(server):
+        return False
     takes_them = (
         method == "compressed-tensors"
         or (method == "quark" and server.four_bit_inputs)

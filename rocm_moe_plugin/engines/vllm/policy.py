@@ -135,13 +135,19 @@ def experts_kernel(
         keep = SAMPLE_DECIDES
     elif row.must_race and name not in _CANNOT_RUN and not is_aiter:
         keep = UNRACED
+    elif row.must_race and is_aiter:
+        keep = f"the plugin cannot read them as this vLLM lays them out for {name}"
     caveat = SIXTEEN_BIT_INPUTS if four_bit_inputs else None
     kernel = EngineKernel(name, is_aiter, is_tuned, keep=keep, weights=weights, caveat=caveat)
     return replace(kernel, other_names=compat.other_names(name), races_on_sample=on_sample)
 
 
-def flydsl_refusal(problem: ExpertsProblem, dp: int, shared_experts: int) -> str | None:
+def flydsl_refusal(
+    problem: ExpertsProblem, dp: int, shared_experts: int, release: tuple[int, ...] | None
+) -> str | None:
     """Return why INT4 experts do not race vLLM's FlyDSL kernel: mostly, what that would ignore."""
+    if compat.has_unread_layouts(release):
+        return "the plugin reads vLLM's FlyDSL layout from 0.36 on"
     unusual = {
         "expert parallelism": problem.global_experts or dp > 1,
         "fused shared experts": shared_experts,
@@ -266,7 +272,7 @@ class VllmPolicy(Policy):
     def kernel(self, operator: str, problem: Any, server: ServerFacts) -> EngineKernel | str:
         if isinstance(kernel := super().kernel(operator, problem, server), str):
             return kernel
-        name = compat.name_in(self.release(server.environ), kernel.name)
+        name = compat.name_in(server.release, kernel.name)
         kernel = replace(kernel, name=name, other_names=compat.other_names(name))
         return _under_options(operator, problem, kernel, server)
 
@@ -389,7 +395,8 @@ def _under_options(
         flag = f"--{_KERNEL_OPTIONS[operator].replace('_', '-')}"
         is_int4 = operator == "experts" and FLYDSL in problem.format.layouts
         if named == "flydsl" and is_int4 and server.host.device.arch == "gfx950":
-            return flydsl_refusal(problem, server.dp, server.shared_experts) or FLYDSL_KERNEL
+            reason = flydsl_refusal(problem, server.dp, server.shared_experts, server.release)
+            return reason or FLYDSL_KERNEL
         if named != "triton" and str(named).partition("_")[0] != "aiter":
             return unknown_baseline(flag, named)
         if (operator, named) != ("linear", "aiter") and kernel.name != NO_KERNEL:

@@ -80,7 +80,9 @@ def test_explain_expects_the_kernels_that_vllm_builds(gpu, env, shape, rocm, mon
     host = Host.local(KNOWN_DEVICES[gpu.name.lower()], None if env is AITER else "off")
     problem = LinearProblem(n=shape[0], k=shape[1], fp8=gpu.fp8)
     built = standalone.linear(problem, LinearCheck(problem, "plain", CPU).weight).kernel
-    server = ServerFacts(host=host, settings=Settings(), environ=env, architecture="")
+    server = ServerFacts(
+        host=host, settings=Settings(), environ=env, architecture="", release=POLICY.release(env)
+    )
     assert replace(built, weights=EITHER) == POLICY.kernel("linear", problem, server)
     if env is AITER and gpu is MI250X and vllm.is_older:
         pytest.skip("this vLLM refuses an MI250 its aiter experts")
