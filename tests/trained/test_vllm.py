@@ -167,8 +167,9 @@ def test_a_decode_step_runs_on_the_triton_kernels(triton, weight_format, fused):
     launches = results["openings"]["launches"]
     print(f"\nlaunches: {launches}")
     if fused:
-        for kernel in "gate_logits", "select_experts", "gate_up_gemv", "down_gemv":
+        for kernel in "gate_logits", "gate_up_gemv", "down_gemv":
             assert launches[f"{kernel}_kernel"] == LAYERS
+        assert "select_experts_kernel" not in launches  # two tokens are routed in gate_up_gemv
     else:
         assert launches["select_experts_kernel"] == 2 * LAYERS  # the prefill's too
         assert launches["gate_up_kernel"] == launches["down_kernel"] == LAYERS
