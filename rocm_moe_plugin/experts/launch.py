@@ -23,6 +23,7 @@ CHUNK_ELEMENTS = 1 << 29  # of the largest intermediate, which is 1 GiB of bf16
 LARGEST_BUCKET = 8192
 DECODE_TOKENS = 64
 GEMV_TOKENS = 4
+EP_SEARCH_PICKS = 64  # a search starts programs for every pick, and most are other ranks'
 GEMV_WEIGHTS_PER_CU = 1_400_000  # past this, tiles amortise their search, and stream faster
 DEEPEST_STEP = 1024  # four-bit weights of a row that a GEMV has in flight
 LINE_ROWS = 8  # of a shuffled weight, whose 16-byte pieces share a 128-byte cache line
@@ -94,8 +95,13 @@ def suits_gemv(
 
 def _with_paired_rows(device: Device, layout: str, launch: ExpertsLaunch) -> ExpertsLaunch:
     """Return the launch with 32 rows or more to a wave, if a lane loads two rows at once."""
-    if layout != FLYDSL or device.is_nvidia:  # whose lanes have two rows of every 16
+    if layout != FLYDSL:
         return launch
+    if device.is_nvidia:  # whose lanes have two rows of every 16, but gain from longer steps
+        is_direct = launch.gate_up.stages == 1 and not launch.gemv
+        return (
+            replace(launch, gate_up=replace(launch.gate_up, block_k=512)) if is_direct else launch
+        )
 
     def paired(tile: Launch) -> Launch:
         tile = replace(tile, warps=min(tile.warps, tile.block_n // 32))
@@ -119,14 +125,13 @@ def tile_settings(
     picks = tokens * top_k
     rows = picks / all_experts  # to an expert, on average
     busy = math.ceil(experts * (1 - (1 - 1 / all_experts) ** picks))
+    search = search_length(picks) if picks <= EP_SEARCH_PICKS or 4 * experts > all_experts else 0
     if spec.bits == w2_spec.bits != 8:
-        search = search_length(picks) if tokens <= DECODE_TOKENS and picks <= 512 else 0
+        search = search if tokens <= DECODE_TOKENS and picks <= 512 else 0
         sizes = picks, experts, busy, rows, hidden, width, search
-        return (
-            _four_bit(device, w2_spec, *sizes) if spec.is_packed else _sixteen_bit(device, *sizes)
-        )
+        return (_four_bit if spec.is_packed else _sixteen_bit)(device, *sizes)
 
-    search = search_length(picks) if picks <= 320 and rows <= 4 else 0
+    search = search if picks <= 320 and rows <= 4 else 0
     columns = blocks(width)
     if device.is_nvidia:
         gate_up, down = _nvidia(device, rows, bool(search), busy * columns)
@@ -144,7 +149,7 @@ def tile_settings(
         down = Launch(16 if search else 64, BLOCK)
         gate_up = replace(down, quantizes=bool(search))
 
-    if rows <= 4 and spec == w2_spec and _folds_groups(device, spec):
+    if folds := rows <= 4 and spec == w2_spec and _folds_groups(device, spec):
         gate_up = down = Launch(8, BLOCK, stages=3 if device.is_nvidia else 2, weight_left=True)
     if not can_quantize_in_loop(spec):
         gate_up = replace(gate_up, quantizes=False)
@@ -164,7 +169,9 @@ def tile_settings(
     most = min(most, MAX_SPLITS // 2)  # the last to arrive holds both halves' parts
     splits = 2 * device.compute_units // (busy * columns)
     waves = busy * columns * max(2 * splits, 1) / (3 * device.compute_units)
-    if device.is_nvidia and gate_up.stages == 3 and 1.1 < waves < 1.5 and splits <= 1:
+    if device.is_nvidia and folds:
+        splits = splits if splits > 1 else 0
+    elif device.is_nvidia and gate_up.stages == 3 and 1.1 < waves < 1.5 and splits <= 1:
         splits = 2 * splits + 1  # or a few long programs would run after all the others
     splits = min(splits, most)
     return replace(launch, gate_up=replace(launch.gate_up, splits=splits))
@@ -223,7 +230,6 @@ def _round_down(count: int) -> int:
 
 def _four_bit(
     device: Device,
-    spec: WeightFormat,
     picks: int,
     experts: int,
     busy: int,
@@ -236,12 +242,12 @@ def _four_bit(
     gate_up, down = (four_bit_launch(device, block_m, k) for k in (hidden, width))
     waves = 16 * device.compute_units  # that keep the GPU busy
     if device.is_nvidia and rows <= 6:  # 8 tokens select mma.sync, which overlaps with decoding
-        gate_up = Launch(8, 128, stages=3, weight_left=True, block_k=256)
-        down = replace(gate_up, warps=2, block_k=128)
-        if width > 512 and busy * hidden < waves * 32:
-            down = replace(down, block_n=64)
-        elif width > 512:
-            down = replace(gate_up, block_k=128 if width % 256 or spec.loop != "int4" else 256)
+        # As on CDNA, weights go straight to registers, and other workgroups hide the wait.
+        gate_up = down = Launch(8, 128, stages=1, weight_left=True, block_k=256)
+        if width > 512 and busy * hidden < waves * 32:  # there are too few of those
+            down = replace(down, block_n=64, warps=2, stages=3)
+        elif width < 512 and width % 256:
+            down = replace(down, warps=2, stages=3, block_k=128)
         if width < 512 and width % 128:
             gate_up = replace(gate_up, block_n=64, warps=2)
     steps = math.ceil(width / down.block_k)
@@ -390,8 +396,9 @@ def gate_up_tile(
         return tile
     if not device.is_nvidia:
         return deep
-    is_long = length > (256 if tokens == 1 else 512)  # then a warp has registers for only 16 rows
-    return replace(deep, block_n=128, warps=8) if is_long else replace(deep, block_n=64, warps=2)
+    if length > 512:  # a warp has registers for only 16 rows
+        return replace(deep, block_n=128, warps=8)
+    return replace(deep, block_n=64 if tokens == 1 else 128)
 
 
 def down_tile(
@@ -404,11 +411,8 @@ def down_tile(
 ) -> Launch:
     """Return the tile of `down_gemv`."""
     tile = _tile(device, top_k, width, spec)
-    if spec.is_packed:
-        is_short = width <= 512 or spec.loop != "int4" or not device.is_nvidia
-    else:
-        is_short = can_quantize_in_loop(spec) and width <= (384 if tokens == 1 else 256)
-    if is_short and (deep := _in_deep_steps(device, tile, width)):
+    is_short = can_quantize_in_loop(spec) and width <= (384 if tokens == 1 else 256)
+    if (spec.is_packed or is_short) and (deep := _in_deep_steps(device, tile, width)):
         if device.is_nvidia and tile.block_m == 8 and (tokens == 1 or width > 512):
             return replace(deep, block_n=64)
         return replace(deep, warps=8) if device.is_nvidia and not spec.is_packed else deep

@@ -61,9 +61,8 @@ def compiler_options(device: Device, launch: Launch) -> dict[str, int]:
 def four_bit_launch(device: Device, block_m: int, k: int) -> Launch:
     """Return a tile of `block_m` tokens, or of as many as the GPU has registers for."""
     if device.is_nvidia:
-        return Launch(
-            block_m, 128, stages=4 if device.facts.has_large_shared_memory else 3, weight_left=True
-        )
+        is_deep = device.facts.has_large_shared_memory and (block_m < 64 or k <= 512)
+        return Launch(block_m, 128, stages=4 if is_deep else 3, weight_left=True)
     if not device.is_amd:  # the interpreter's time depends on the number of steps, not their size
         return Launch(block_m, 128, weight_left=True, block_k=256)
     if device.is_rdna:  # a wave takes 16 x 16, or twice that where operands are held only once

@@ -212,6 +212,18 @@ def test_the_rule_gives_launches_that_tuning_accepts(spec):
                 assert EXPERTS.search.nearby_launches(launch, tokens, p, gpu)
 
 
+@pytest.mark.parametrize("name", ["fp8_block", "mxfp4", "16-bit"])
+@pytest.mark.parametrize("gpu", AMD.values(), ids=str)
+def test_a_rank_with_few_of_the_experts_starts_no_programs_for_other_ranks_picks(gpu, name):
+    def tiles(experts):
+        p = problem(FORMATS[name], experts=experts, global_experts=256, width=2048, top_k=8)
+        (launch,) = EXPERTS.checks.rule_launches(p, "plain", 16, gpu)
+        assert EXPERTS.search.fits(launch, 16, p)
+        return launch.tiles(16 * 8, experts)
+
+    assert tiles(256) == 16 * 8 and tiles(16) <= 2 * 16
+
+
 def test_sizes_that_the_format_cannot_have_are_refused_with_the_value():
     host = Host.assumed(MI300X)
     cut = problem(FORMATS["int4_g128"], width=192)
