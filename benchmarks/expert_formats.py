@@ -1,7 +1,7 @@
 """The experts of one shard in every format but whole blocks of FP8.
 
-In the `SIDE_BY_SIDE` shards, three formats also run in aiter's layouts. In decode on gfx950, each
-should take at most 1.1 times as long there as in the plain layout.
+Three formats also run in aiter's layouts. In decode, each should take at most 1.1 times as long
+there as in the plain layout.
 """
 
 from __future__ import annotations
@@ -153,9 +153,9 @@ def _peers(shard: str, s: Shard, tokens: int) -> dict[str, Callable[[Layer], Run
     if s.format == "nvfp4":  # vLLM has only that on ROCm
         return {"vLLM emulation": vllm_experts.nvfp4_emulation}
     peers: dict[str, Any] = {}
-    if s.format in IN_AITERS_LAYOUTS and shard in SIDE_BY_SIDE:
+    if s.format in IN_AITERS_LAYOUTS and s.activation != GPT_OSS:  # which aiter would pad
         peers = {f"ours, {own}": partial(_shuffled, own) for own in FORMATS[s.format].layouts[1:]}
-        if s.format != "int4_g32":
+        if s.format != "int4_g32" and shard in SIDE_BY_SIDE:
             return peers
     if s.format == "mxfp4":
         peers["triton_kernels"] = vllm_experts.triton_kernels

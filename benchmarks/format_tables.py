@@ -43,23 +43,26 @@ def _groups(cells: Iterable[Cell]) -> Iterator[tuple[str, list[Cell]]]:
 
 
 def _columns(
-    cells: Sequence[Cell], figure: Callable[[Cell], float], form: Callable[[float], str]
+    cells: Sequence[Cell],
+    figure: Callable[[Cell], float],
+    form: Callable[[float], str],
+    worst: Callable[[list[float]], float] = min,
 ) -> Iterator[str]:
-    """Yield each range's geometric mean and, if it has several cells, its lowest."""
+    """Yield each range's geometric mean and, if it has several cells, its worst."""
     for tokens in TOKENS.values():
         values = [figure(cell) for cell in cells if cell["tokens"] in tokens]
         mean = form(geometric_mean(values)) if values else ""
-        yield f"{mean} ({form(min(values))})" if len(values) > 1 else mean
+        yield f"{mean} ({form(worst(values))})" if len(values) > 1 else mean
+
+
+def _time_over(first: str, second: str) -> Callable[[Cell], float]:
+    return lambda cell: cell["us"][first] / cell["us"][second]
 
 
 def speedups(cells: Sequence[Cell]) -> str:
     """Return a table of our speed-up over each peer."""
-
-    def over(peer: str) -> Callable[[Cell], float]:
-        return lambda cell: cell["us"][peer] / cell["us"][OURS]
-
     rows = [
-        [label, peer, *_columns(group, over(peer), "{:.2f}x".format)]
+        [label, peer, *_columns(group, _time_over(peer, OURS), "{:.2f}x".format)]
         for peer in PEERS
         for label, group in _groups(cell for cell in cells if peer in cell["us"])
     ]
@@ -70,3 +73,15 @@ def bandwidth(cells: Sequence[Cell], share: Callable[[Cell], float]) -> str:
     """Return a table of our share of a copy's rate."""
     rows = [[label, *_columns(group, share, "{:.0%}".format)] for label, group in _groups(cells)]
     return table(["experts", *TOKENS], rows, 1)
+
+
+def layout_costs(cells: Sequence[Cell]) -> str:
+    """Return a table of our time on each of aiter's layouts, over that on the plain one."""
+    rows = []
+    for label, group in _groups(cells):
+        names = dict.fromkeys(n for cell in group for n in cell["us"] if n.startswith(f"{OURS}, "))
+        for name in names:
+            timed = [cell for cell in group if name in cell["us"]]
+            costs = _columns(timed, _time_over(name, OURS), "{:.2f}".format, worst=max)
+            rows.append([label, f"`{name.removeprefix(f'{OURS}, ')}`", *costs])
+    return table(["experts", "layout", *TOKENS], rows, 2)

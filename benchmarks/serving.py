@@ -39,7 +39,7 @@ from .timing import extra_bytes
 LAYERS, STEPS = 32, 32
 BATCHES = (1, 4, 16)
 PROMPTS = (256, 768, 2048, 4096)
-HOST_TOKENS = 768  # in the calls whose host time is measured
+HOST_RUN, HOST_TOKENS = ("DeepSeek-V3 TP8", "plugin"), 768  # whose calls' host time is measured
 TURNS = [f"turn {number}" for number in range(11)]  # stages, between "raced" and "prefilled"
 KIMI, QWEN_AWQ = "Kimi-K2.5 TP8, INT4", "Qwen3-30B, AWQ"
 # As in Qwen's own checkpoints, the gates stay in 16 bits.
@@ -50,10 +50,10 @@ SHARDS = {
     "MiniMax-M2.5 TP4": model_config("minimax", Size(LAYERS, 3072, 12, 0, 384, 256, 8)),
     # No rule or threshold was set on this one.
     "Qwen3-235B TP4": model_config("qwen", Size(LAYERS, 4096, 16, 0, 384, 128, 8), QWEN_FP8),
-    # Fewer layers, as vLLM repacks INT4 experts and so they cannot be shared. One in 61 is dense.
-    KIMI: model_config("deepseek", Size(12, 7168, 8, 1536, 256, 384, 8), INT4)
-    | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},
+    # Fewer layers, as vLLM repacks INT4 experts and so they cannot be shared.
     QWEN_AWQ: model_config("qwen", Size(24, 2048, 32, 0, 768, 128, 8), AWQ),
+    KIMI: model_config("deepseek", Size(12, 7168, 8, 1536, 256, 384, 8), INT4)
+    | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0},  # one layer in 61 is dense
 }
 UNFUSED = {"VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0"}
 TRITON_EXPERTS = {"moe_backend": "triton"}
@@ -64,7 +64,7 @@ FP8_MODES = {  # environment variables, and options for vLLM's `LLM`
 }
 INT4_MODES = {  # vLLM's default for INT4 is Marlin, which ROCm lacks
     "portable": (UNFUSED, TRITON_EXPERTS),
-    "plugin": (UNFUSED | ON | {"ROCM_MOE_EXPERTS": "triton"}, TRITON_EXPERTS),
+    "plugin": (UNFUSED | ON, TRITON_EXPERTS),
 }
 AS_ON_ROCM = {"quantization": "moe_wna16", "attention_backend": "TRITON_ATTN"}  # for AWQ
 MODES = {
@@ -151,7 +151,7 @@ def _compile_contenders(planner: Planner, entrants: list[Entrant]) -> None:
             planner._check_contender(race, "triton", span)
 
 
-def _race_alone(folder: Path, memory: dict[str, int], host: dict[str, Any]) -> None:
+def _race_alone(folder: Path, memory: dict[str, int], host: dict[str, Any] | None) -> None:
     """Pause round the plugin's race, which gives no verdict on a busy GPU, and weigh it."""
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -166,7 +166,8 @@ def _race_alone(folder: Path, memory: dict[str, int], host: dict[str, Any]) -> N
         before = torch.cuda.memory_allocated()
         memory["peak_bytes"] = extra_bytes(partial(race, planner, *args))
         memory["kept_bytes"] = torch.cuda.memory_allocated() - before
-        host.update(served_host_times(entrants, HOST_TOKENS))
+        if host is not None:
+            host.update(served_host_times(entrants, HOST_TOKENS))
 
     def after_the_races(worker: Any) -> int:
         _pause(folder, "raced")
@@ -178,11 +179,14 @@ def _race_alone(folder: Path, memory: dict[str, int], host: dict[str, Any]) -> N
 def _engine(shard: str, mode: str, folder: Path) -> None:
     from vllm import LLM
     from vllm.model_executor.layers.fused_moe import fused_moe
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+    # vLLM would spend a minute compiling for sampling options that no request here has.
+    GPUModelRunner._dummy_sampler_run = lambda *_, **__: None
     fused_moe.should_moe_wna16_use_cuda = lambda *_, **__: False  # as on ROCm
     _share_experts()
     dummy_weights.register_vllm()
-    _race_alone(folder, memory := {}, host := {})
+    _race_alone(folder, memory := {}, host := {} if (shard, mode) == HOST_RUN else None)
     llm = LLM(
         str(write_config(folder, SHARDS[shard])),
         load_format="dummy",
@@ -193,6 +197,7 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
         kv_cache_memory_bytes=1 << 29,
         gpu_memory_utilization=0.05,
         enable_prefix_caching=False,
+        kernel_config={"enable_jit_warmup": False},
         compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
         **RUNS[shard, mode][1],
     )
