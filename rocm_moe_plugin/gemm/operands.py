@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -128,6 +129,18 @@ def conversion(gpu: device.Device, dtype: torch.dtype) -> dict[str, object]:
     fp8 = dtype_name(dtype)
     # Triton converts in software for Radeons, at several times the cost of our conversion.
     return {"FP8": fp8, "NATIVE": gpu.has_fp8_matmul(fp8) and (gpu.is_cdna or not gpu.is_amd)}
+
+
+def allocator(where: torch.device) -> Callable[..., torch.Tensor]:
+    """Return a function from a shape, strides and a type to an empty tensor on the current device.
+
+    It is the one that Inductor's code calls, which skips the dispatcher and most of its time.
+    """
+    if direct := getattr(torch._C._dynamo.guards, f"_empty_strided_{where.type}", None):
+        return direct
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=where
+    )
 
 
 def as_operand(tensor: torch.Tensor, native: object) -> torch.Tensor:

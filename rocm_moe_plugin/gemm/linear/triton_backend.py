@@ -15,7 +15,7 @@ from ...kernels.product import WeightKind, tile_constants
 from ...runtime import device
 from ...runtime.tensors import dense_rows, dtype_name
 from ..counters import split_k_counters
-from ..operands import Quantizer, as_operand, quantize
+from ..operands import Quantizer, allocator, as_operand, quantize
 from .kernels import blockscale_linear_kernel, linear_gemv_kernel
 from .launch import bucket, launch_settings
 
@@ -39,9 +39,8 @@ def blockscale_linear(
         traits(x), traits(x_scale), traits(w), traits(weight.scale), traits(bias),
     )  # fmt: skip
     bind = functools.partial(_Linear, x, x_scale is not None, weight, launch)
-    y = x.new_empty((m, n), dtype=out_dtype)
-    _bindings.call(key, 4 * m * (n + k), bind, x, x_scale, w, weight.scale, bias, y, m)
-    return y
+    largest = 4 * m * (n + k)
+    return _bindings.call(key, largest, bind, x, x_scale, w, weight.scale, bias, m, out_dtype)
 
 
 class _Linear(Bound):
@@ -56,6 +55,7 @@ class _Linear(Bound):
         launch = launch or launch_settings(gpu, bucket(len(x)), n, k, **options)
         tile = tile_constants(gpu, launch, WeightKind(BLOCK_FP8, dtype_name(fp8), weight.layout))
         self._launch, self._native, self._n, self._k = launch, tile.NATIVE, n, k
+        self._empty = allocator(x.device)
         self._quantize = None if quantized or launch.quantizes else Quantizer(self, x, k, fp8)
 
         fixed = {"N": n, "K": k, "T": tile, **compiler_options(gpu, launch)}
@@ -72,22 +72,29 @@ class _Linear(Bound):
         if launch.splits > 1 and launch.sums_apart:
             self._sum = self.kernel(blockscale_linear_kernel, SUMS=True, **fixed)
 
-    def __call__(self, x: Any, x_scale: Any, w: torch.Tensor, *rest: Any) -> None:
-        (w_scale, bias, y, m), launch, quantize = rest, self._launch, self._quantize
-        if quantize:
+    def __call__(
+        self, x: Any, x_scale: Any, w: Any, w_scale: Any, bias: Any, m: int, out_dtype: torch.dtype
+    ) -> torch.Tensor:
+        launch, quantize = self._launch, self._quantize
+        y = self._empty((m, self._n), (self._n, 1), out_dtype)
+        if quantize and self._is_sealed:  # what `scratch` does, in a third of its time
+            scales_at = (m * self._k + 255) & -256
+            owner = self._empty((scales_at + 4 * m * quantize.blocks,), (1,), torch.uint8)
+            q = owner.data_ptr()
+            quantize(x, q, x_scale := q + scales_at, m, 1, m)
+            x, strides = q, (1, m)
+        elif quantize:
             buffers = (m * self._k, quantize.dtype), (m * quantize.blocks, torch.float32)
-            _owner, q, x_scale = self.scratch(y, *buffers)
-            quantize(x, q, x_scale, m, *(strides := (1, m)))
-            x = q if isinstance(q, int) or not self._native else q.view(w.dtype)
+            _, q, x_scale = self.scratch(y, *buffers)
+            quantize(x, q, x_scale, m, 1, m)
+            x, strides = q.view(w.dtype) if self._native else q, (1, m)
         else:
-            x, strides = (
-                as_operand(x, self._native),
-                (0, 0) if x_scale is None else x_scale.stride(),
-            )
+            strides = (0, 0) if x_scale is None else x_scale.stride()
+            x = as_operand(x, self._native)
         operands = x, x_scale, as_operand(w, self._native), w_scale, bias, y
         if launch.gemv:
             self._gemm(-(-self._n // (launch.block_n // launch.splits)), m, *operands, *strides)
-            return
+            return y
 
         tiles, partials, counters = launch.tiles(m, self._n), None, None
         if launch.splits > 1:
@@ -97,3 +104,4 @@ class _Linear(Bound):
         self._gemm(tiles, launch.splits, *operands, partials, counters, m, *strides)
         if partials is not None and counters is None:
             self._sum(tiles, 1, *operands, partials, None, m, *strides)
+        return y
