@@ -7,8 +7,11 @@ end, whose launches then go to a HIP runtime that drops them.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import cycle, islice, permutations
+from statistics import median
+from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
@@ -38,6 +41,8 @@ from .timing import extra_bytes
 
 TOKENS, HIDDEN, EXPERTS, WIDTH, TOP_K = 768, 3072, 256, 384, 8  # a MiniMax-M2.5 TP4 prefill
 ROUNDS = 9
+STEPS, WARM_STEPS = 600, 6
+GPU = torch.device("cuda")
 Call = Callable[[], object]
 
 
@@ -106,28 +111,70 @@ def host_times(where: torch.device) -> dict[str, dict[str, float]]:
     }
 
 
-def served_host_times(entrants: Iterable[Entrant], tokens: int) -> dict[str, dict[str, float]]:
-    """Return the host times of an engine's loaded layers: ours, the engine's, and that wrapped."""
-    times, where = {}, torch.device("cuda")
+@torch.no_grad()
+def served_host_times(
+    entrants: Iterable[Entrant], tokens: int, where: torch.device = GPU
+) -> dict[str, dict[str, float]]:
+    """Return the host times of an engine's loaded layers: ours, the engine's, and that wrapped.
+
+    "added" is what a mixed layer's wrapper adds to the engine's call. For a linear that vLLM
+    compiles, "added, compiled" is what it adds to that call's bare ops, which a graph would launch.
+    """
+    times: dict[str, dict[str, float]] = {}
+    sides: dict[str, dict[str, Call]] = {"engine": {}, "engine, wrapped": {}, "compiled": {}}
+    mixed, compiled, mm = {}, set(), _mm(where)
     for entrant in entrants:
         race, layer = entrant.race, next(iter(entrant.layers.values()), None)
         if not (layer and layer.stock and race.plan.engine_layout):
             continue
-        served, case = PLANS[entrant.key], race.operator.checks.timed_case()
+        # The dearest hand-off: captured calls are ours, so each call has to ask its stream.
+        mixed[entrant.key] = race.plan_on("triton").with_eager(race.plan_on(ENGINE))
+        case = race.operator.checks.timed_case()
         for form in range(entrant.forms):
             batch = next(case.inputs(race.problem, tokens, form, torch.Generator(where)))
             title = f"{race.title}, {race.operator.input_forms[form]} input"
-            times[title] = {}
-            for backend, name in ("triton", "ours"), (ENGINE, "engine, wrapped"):
-                PLANS[entrant.key] = race.plan_on(backend)
-                rival = (
-                    {"engine": layer.stock(*batch)}
-                    if backend == ENGINE
-                    else {"torch.mm": _mm(where)}
-                )
-                times[title] |= _side_by_side({name: layer.timed(*batch)} | rival)
-        PLANS[entrant.key] = served
+            with patch.dict(PLANS, {entrant.key: race.plan_on("triton")}):
+                times[title] = _side_by_side({"ours": layer.timed(*batch), "torch.mm": mm})
+            sides["engine"][title] = layer.stock(*batch)
+            sides["engine, wrapped"][title] = layer.timed(*batch)
+            sides["compiled"][title] = (layer.stock_on_host or layer.stock)(*batch)
+            compiled |= {title} if layer.stock_on_host else set()
+    with patch.dict(PLANS, mixed):
+        samples = in_steps(sides)
+    for title, us in times.items():
+        wrapped = samples["engine, wrapped"][title]
+        us |= {
+            side: round(median(samples[side][title]), 1) for side in ("engine", "engine, wrapped")
+        }
+        us["added"] = added_us(wrapped, samples["engine"][title])
+        if title in compiled:
+            us["added, compiled"] = added_us(wrapped, samples["compiled"][title])
     return times
+
+
+def in_steps(sides: dict[str, dict[str, Call]]) -> dict[str, dict[str, list[float]]]:
+    """Return each call's host times, by side and layer.
+
+    A step calls each of one side's layers once, so that their code is as cold as in a model. The
+    sides' steps take every order in turn, since a call is faster after one that shares its code.
+    """
+    samples: Any = {side: {layer: [] for layer in calls} for side, calls in sides.items()}
+    for order in islice(cycle(permutations(sides)), WARM_STEPS + STEPS):
+        for side in order:
+            torch.cuda.synchronize()  # a full queue would make the host wait
+            for layer, call in sides[side].items():
+                start = perf_counter()
+                call()
+                samples[side][layer].append((perf_counter() - start) * 1e6)
+    return {
+        side: {layer: us[WARM_STEPS:] for layer, us in layers.items()}
+        for side, layers in samples.items()
+    }
+
+
+def added_us(times: Sequence[float], baseline: Sequence[float]) -> float:
+    """Return the median difference of times that were taken in pairs. The host's drift cancels."""
+    return round(median(a - b for a, b in zip(times, baseline, strict=True)), 1)
 
 
 def _weight(n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:

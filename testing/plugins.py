@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 from .interpreter import quicken
 
@@ -41,8 +42,27 @@ def apply_scenario():
         from rocm_moe_plugin.models import allow_list
 
         allow_list.keep_plain_reason = lambda *_: None
+    if tokens := wanted.get("blocks_up_to"):
+        _give_up_blocks_above(tokens)
     for operator, ranks in wanted.get("break_triton", {}).items():
         _break_triton(operator, ranks)
+
+
+def _give_up_blocks_above(tokens):
+    """Leave a block's longer batches to vLLM, as a race on a GPU may."""
+    from rocm_moe_plugin.engines.planner import Planner
+    from rocm_moe_plugin.engines.plans import PLANS
+    from rocm_moe_plugin.planning.selection import ANY_SIZE, ENGINE, Step
+
+    race = Planner.race
+
+    def race_and_give_up(*args):
+        race(*args)
+        for key in [key for key in PLANS if key.startswith("block")]:
+            steps = Step(tokens, PLANS[key].backend), Step(ANY_SIZE, ENGINE)
+            PLANS[key] = replace(PLANS[key], steps=steps)
+
+    Planner.race = race_and_give_up
 
 
 def _break_triton(operator, ranks):

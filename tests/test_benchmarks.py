@@ -1,11 +1,13 @@
 """The arithmetic behind the published figures. Nothing here is timed."""
 
 import json
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import format_tables, render
+from benchmarks import format_tables, overheads, render
 from benchmarks.markdown import ROOT, filled
 from benchmarks.result_file import Results
 from benchmarks.spans import Kernel, profile_kernels, span_us, step_replays
@@ -57,6 +59,31 @@ def test_the_profiler_groups_a_replays_kernels_across_streams():
         torch.cuda.current_stream().wait_stream(side)
     profile = profile_kernels(lambda: [(graph.replay(), x.neg_()) for _ in range(3)])
     assert [len(step) for step in step_replays(profile, 3)] == [4, 4, 4]
+
+
+def test_a_wrappers_cost_is_found_despite_drift_and_a_bonus_for_going_second(monkeypatch):
+    clock = SimpleNamespace(us=0.0, calls=0, last=None)
+
+    def call(side, us):
+        clock.calls += 1
+        clock.us += us + clock.calls // 50 * 40 - 30 * (clock.last == "engine" != side)
+        clock.us += 500 * (clock.calls % 17 == 0)  # the host is interrupted
+        clock.last = side
+
+    monkeypatch.setattr(overheads, "perf_counter", lambda: clock.us / 1e6)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    costs = {"engine": 700, "wrapped": 702, "compiled": 600}
+    samples = overheads.in_steps({s: {"block": partial(call, s, us)} for s, us in costs.items()})
+    assert overheads.added_us(samples["wrapped"]["block"], samples["engine"]["block"]) == 2
+
+
+def test_the_table_of_host_times_leaves_a_cell_empty_where_a_layer_is_not_compiled():
+    results = json.loads(render.RECORDED.read_text())
+    us = {"ours": 1, "torch.mm": 2, "engine": 3, "engine, wrapped": 4, "added": 5}
+    for engine in results["serving"]:
+        engine["host_us"] = {"router": us, "linear": us | {"added, compiled": 6}}
+    rows = render.sections(results)["served_host"].splitlines()[2:]
+    assert rows == ["| router | 1 | 2 | 3 | 4 | 5 |  |", "| linear | 1 | 2 | 3 | 4 | 5 | 6 |"]
 
 
 def test_measuring_one_part_again_keeps_the_others_and_their_provenance(tmp_path):

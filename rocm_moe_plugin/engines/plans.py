@@ -18,16 +18,19 @@ _capture_phases: list[None] = []  # has an item while the engine warms up and ca
 
 
 def step_now(key: str, tokens: int, quantized: bool = False) -> Step:
-    """Return a plan's step for a call that is made now, eagerly or into a graph."""
-    plan = PLANS[key]
-    if plan.eager and not _is_captured():
-        plan = plan.eager
-    return plan.at(tokens, quantized)
+    """Return a plan's step for a call that is made now, eagerly or into a graph.
 
-
-def _is_captured() -> bool:
-    on_gpu = torch.cuda.is_initialized()
-    return bool(_capture_phases) or (on_gpu and torch.cuda.is_current_stream_capturing())
+    Every call of a mixed layer pays for this, so it calls no other Python function.
+    """
+    memo = PLANS[key].memos[quantized]
+    try:
+        captured, eager = memo[tokens]
+    except KeyError:
+        captured, eager = memo[tokens] = PLANS[key].both_at(tokens, quantized)
+    if captured is eager or _capture_phases:
+        return captured
+    is_captured = torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing()
+    return captured if is_captured else eager
 
 
 @contextmanager

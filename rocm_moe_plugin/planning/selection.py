@@ -146,6 +146,16 @@ class Plan:
         steps = (quantized and self.fp8_steps) or self.steps
         return steps[bisect_left(steps, (tokens,))]
 
+    def both_at(self, tokens: int, quantized: bool) -> tuple[Step, Step]:
+        """Return a batch's steps in a captured call and in an eager one: one object, if alike."""
+        captured, eager = self.at(tokens, quantized), (self.eager or self).at(tokens, quantized)
+        return captured, captured if captured[1:] == eager[1:] else eager
+
+    @functools.cached_property
+    def memos(self) -> tuple[dict[int, tuple[Step, Step]], ...]:
+        """By batch size, what `both_at` has returned for 16-bit input, and for FP8 input."""
+        return {}, {}
+
     @functools.cached_property
     def backends(self) -> frozenset[str]:
         """Those that serve any call, captured or eager."""

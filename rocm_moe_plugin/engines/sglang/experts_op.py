@@ -16,6 +16,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import (
     StandardDispatchOutput,
 )
 from sglang.srt.layers.moe.topk import StandardTopKOutput
+from torch.compiler import is_dynamo_compiling
 
 from ...experts.dispatch import run_experts
 from ...experts.problem import ExpertsProblem
@@ -58,9 +59,9 @@ class ServedExperts:
         x, picks = dispatch_output.hidden_states, dispatch_output.topk_output
         if dispatch_output.hidden_states_scale is not None:
             return self._on_quantized_input(dispatch_output)
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             y = _experts_op(x, picks.topk_weights, picks.topk_ids, self.number)
-        elif self._is_sglangs(x.shape[0]):
+        elif (tokens := x.shape[0]) and step_now(self.key, tokens).backend == ENGINE:
             return self.stock(layer=layer, dispatch_output=dispatch_output)
         else:
             y = self._ours(x, picks.topk_weights, picks.topk_ids)
@@ -68,7 +69,7 @@ class ServedExperts:
 
     def run(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         """Return the experts' sum, and leave x as it is. The ids are the dispatcher's."""
-        if not self._is_sglangs(len(x)):
+        if not (tokens := x.shape[0]) or step_now(self.key, tokens).backend != ENGINE:
             return self._ours(x, weights, ids)
         picks = StandardTopKOutput(weights, ids, None)
         call = StandardDispatchOutput(hidden_states=x, hidden_states_scale=None, topk_output=picks)
@@ -87,9 +88,6 @@ class ServedExperts:
         """Return SGLang's own call for the race."""
         call = dispatched(self.layer, x, weights, ids)
         return functools.partial(out_of_place, self.stock, self.layer, call)
-
-    def _is_sglangs(self, tokens: int) -> bool:
-        return tokens > 0 and step_now(self.key, tokens).backend == ENGINE
 
     def _ours(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         return self.compute(step_now(self.key, x.shape[0]), self.weights(), x, weights, ids)

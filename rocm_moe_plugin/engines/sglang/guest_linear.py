@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ...forecast.releases import KEEPS_WEIGHTS, as_guest
 from ...formats.block_fp8 import BlockScaleWeight
@@ -89,10 +90,10 @@ class GuestLinear:
         self.layer, self.key, self.stock = layer, key, stock
 
     def __call__(self, layer: Any, x: Any, bias: torch.Tensor | None = None) -> Any:
-        is_plain = type(x) is torch.Tensor and x.element_size() == 2 and layer is self.layer
-        if torch.compiler.is_compiling() or not is_plain or vars(x):  # a mark may mean anything
+        is_plain = type(x) is torch.Tensor and x.itemsize == 2 and layer is self.layer
+        if is_dynamo_compiling() or not is_plain or x.__dict__:  # a mark may mean anything
             return self.stock(layer, x, bias)
-        rows = x if x.dim() == 2 else x.flatten(0, -2)
+        rows = x if x.ndim == 2 else x.flatten(0, -2)
         if (step := step_now(self.key, rows.shape[0])).backend == ENGINE:
             return self.stock(layer, x, bias)
         weight = BlockScaleWeight(layer.weight.data, _scale(layer).data, PLANS[self.key].layout)

@@ -61,7 +61,10 @@ def register(
     if missing := [target for target in wrappers if find(target) is None]:
         raise ImportError(f"no {missing[0]}", name=missing[0])
     shared = {hook.target: hook for hook in earlier}
-    hooks = [shared.get(target) or Hook(target, wrapper) for target, wrapper in wrappers.items()]
+    hooks = [
+        shared.get(target) or (wrapper if isinstance(wrapper, Hook) else Hook(target, wrapper))
+        for target, wrapper in wrappers.items()
+    ]
     for hook in hooks:
         if hook.target not in shared:
             HookRegistry.register(hook.target, hook, HookType.AROUND)

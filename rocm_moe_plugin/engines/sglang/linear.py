@@ -68,8 +68,8 @@ def _process_weights(process: Callable[[Any, Any], None], method: Any, layer: An
 
 
 def _served(method: Any) -> linear_op.ServedLinear | None:
-    kernel = getattr(method, "w8a8_block_fp8_linear", None)
-    return kernel if isinstance(kernel, linear_op.ServedLinear) and kernel.key else None
+    served = getattr(getattr(method, "w8a8_block_fp8_linear", None), "__self__", None)
+    return served if isinstance(served, linear_op.ServedLinear) and served.key else None
 
 
 def _share(method: Any, layer: Any, served: linear_op.ServedLinear, marks: set[str]) -> None:
@@ -79,7 +79,7 @@ def _share(method: Any, layer: Any, served: linear_op.ServedLinear, marks: set[s
     """
     shuffled = getattr(layer, "aiter_bpreshuffled", False)
     if shuffled == (served.plan.layout == BPRESHUFFLE) and marks >= vars(layer.weight).keys():
-        method.w8a8_block_fp8_linear = served
+        method.w8a8_block_fp8_linear = served.run
         return
     reason = "SGLang has prepared the weight in a form that the plugin does not know"
     layer.rocm_moe_entry = left_to_engine("linear", layer.rocm_moe_entry.shape, reason)
@@ -200,7 +200,7 @@ def _plan(load: model_load.ModelLoad, method: Any, layer: Any) -> Entry:
     layer.rocm_moe_decision = decision
     shared, key = decision.plan.engine_layout, decision.key
     served = linear_op.share(key, kernel) if shared else linear_op.ServedLinear(key)
-    method.w8a8_block_fp8_linear = served
+    method.w8a8_block_fp8_linear = served.run
     if not (shared and engine.is_aiter):
         layer.rocm_moe_layout = decision.plan.layout
     return decision.entry

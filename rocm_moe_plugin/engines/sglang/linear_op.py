@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ...formats.block_fp8 import BlockScaleWeight
 from ...formats.spec import BLOCK, BPRESHUFFLE, blocks
@@ -16,13 +17,15 @@ from . import policy, stock
 from .weights import kernel_name
 
 _FP8_FORM = "rocm_moe_fp8"
+_SIZE = [BLOCK, BLOCK]  # of a weight's blocks
 _ON_SGLANGS_TRITON = Plan(ENGINE)
-_shared_kernels: dict[str, stock.Linear] = {}  # by a plan's key, for compiled graphs
+# By a plan's key, for compiled graphs: SGLang's kernel, and whether that is aiter's.
+_shared_kernels: dict[str, tuple[stock.Linear, bool]] = {}
 
 
 @dataclass(frozen=True)
 class ServedLinear:
-    """A layer's kernel, which sends each call to the backend that its plan has for that M."""
+    """Its `run` is a layer's kernel, which sends each call to its plan's backend for that M."""
 
     key: str | None  # of its plan in PLANS; None runs SGLang's Triton GEMM
     stock: stock.Linear | None = None  # the layer's own kernel, if the weight is prepared for it
@@ -31,7 +34,7 @@ class ServedLinear:
     def plan(self) -> Plan:
         return PLANS[self.key] if self.key else _ON_SGLANGS_TRITON
 
-    def __call__(
+    def run(
         self,
         input: torch.Tensor,
         weight: torch.Tensor,
@@ -39,29 +42,30 @@ class ServedLinear:
         input_scale: torch.Tensor | None = None,
         bias: torch.Tensor | None = None,
         bpreshuffled: bool = False,
-        **known_from_the_plan: Any,  # block_size
+        block_size: Any = None,
+        **known_from_the_plan: Any,  # as block_size is
     ) -> torch.Tensor:
-        run = _linear_op if torch.compiler.is_compiling() else _linear
-        if run is _linear and input_scale is None:
+        linear = _linear_op if is_dynamo_compiling() else _linear
+        if linear is _linear and input_scale is None:
             input, input_scale = getattr(input, _FP8_FORM, (input, None))
-        x = input if input.dim() == 2 else input.reshape(-1, input.shape[-1])
-        if run is _linear and input_scale is None and self.stock and self._is_sglangs(x.shape[0]):
-            extra = {"bpreshuffled": True} if bpreshuffled else {}
-            return self.stock(input, weight, [BLOCK, BLOCK], weight_scale, None, bias, **extra)
+        x = input if input.ndim == 2 else input.reshape(-1, input.shape[-1])
+        key, kernel, m = self.key, self.stock, x.shape[0]
+        is_plain = linear is _linear and input_scale is None
+        if is_plain and key and kernel and m and step_now(key, m).backend == ENGINE:
+            if bpreshuffled:
+                return kernel(input, weight, _SIZE, weight_scale, None, bias, bpreshuffled=True)
+            return kernel(input, weight, _SIZE, weight_scale, None, bias)
         # The parameters themselves: SGLang picks its kernels by marks that `.data` would drop.
-        y = run(x, input_scale, weight, weight_scale, bias, self.key, bpreshuffled)
+        y = linear(x, input_scale, weight, weight_scale, bias, key, bpreshuffled)
         return y if x is input else y.view(*input.shape[:-1], weight.shape[0])
 
-    def _is_sglangs(self, tokens: int) -> bool:
-        return bool(tokens and self.key and step_now(self.key, tokens).backend == ENGINE)
 
-
-REPAIRED = ServedLinear(None)  # right for any plain weight
+REPAIRED = ServedLinear(None).run  # right for any plain weight
 
 
 def share(key: str, kernel: stock.Linear) -> ServedLinear:
     """Return a layer's kernel for a plan whose ENGINE steps run SGLang's `kernel`."""
-    _shared_kernels[key] = kernel
+    _shared_kernels[key] = kernel, kernel_name(kernel) == policy.AITER_LINEAR
     return ServedLinear(key, kernel)
 
 
@@ -95,13 +99,14 @@ def _linear(
         scale = None if x_scale is None else _logical_scale(x, x_scale, weight.dtype)
         prepared = BlockScaleWeight(weight.data, weight_scale.data, plan.layout)
         return run_linear(step.backend, x, scale, prepared, bias, _out_dtype(x, scale), step.launch)
-    operands = x, weight, [BLOCK, BLOCK], weight_scale
-    kernel = _shared_kernels[key] if key and plan.engine_layout else stock.plain_linear
-    if kernel_name(kernel) == policy.AITER_LINEAR:
-        extra = {"bpreshuffled": True} if bpreshuffled else {}
-        return kernel(*operands, x_scale, bias, **extra)
-    scale = None if x_scale is None else _logical_scale(x, x_scale, weight.dtype).contiguous()
-    return kernel(*operands, scale, bias)
+    kernel, is_aiter = stock.plain_linear, False
+    if key and plan.engine_layout:
+        kernel, is_aiter = _shared_kernels[key]
+    if is_aiter and bpreshuffled:
+        return kernel(x, weight, _SIZE, weight_scale, x_scale, bias, bpreshuffled=True)
+    if not is_aiter and x_scale is not None:
+        x_scale = _logical_scale(x, x_scale, weight.dtype).contiguous()
+    return kernel(x, weight, _SIZE, weight_scale, x_scale, bias)
 
 
 def _logical_scale(x: torch.Tensor, scale: torch.Tensor, fp8: torch.dtype) -> torch.Tensor:

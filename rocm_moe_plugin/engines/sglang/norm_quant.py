@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from sglang.srt.layers import layernorm
 from sglang.srt.layers.layernorm import RMSNorm
+from torch.compiler import is_dynamo_compiling
 
 from ...forecast.fusion_rules import Norm, Readers, feeding_norms
 from ...norm_quant.dispatch import operands_refusal, run_norm_quant
@@ -105,12 +106,11 @@ class ServedNorm:
         self, x: torch.Tensor, residual: torch.Tensor | None = None, *rest: Any, **options: Any
     ) -> Any:
         """Return what `RMSNorm.forward` does: the result, and the new residual if there is one."""
-        asks_for_more = any(value is not None for value in (*rest, *options.values()))
-        if torch.compiler.is_compiling() or asks_for_more:
+        if is_dynamo_compiling() or (backend := step_now(self.key, x.shape[0]).backend) == ENGINE:
             return self.stock(x, residual, *rest, **options)
-        backend, weight = step_now(self.key, x.shape[0]).backend, self.norm.weight
-        if backend == ENGINE or operands_refusal(x, residual, weight):
-            return self.stock(x, residual)
+        asks_for_more = any(value is not None for value in (*rest, *options.values()))
+        if asks_for_more or operands_refusal(x, residual, weight := self.norm.weight):
+            return self.stock(x, residual, *rest, **options)
         operands = x, residual, weight.data, self.norm.variance_epsilon, self.fp8
         out = run_norm_quant(backend, *operands, column_major=self.column_major, keep_normed=True)
         assert out.normed is not None

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.moe import topk
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from ...forecast.fusion_rules import Part
 from ...forecast.releases import as_guest
@@ -30,7 +30,7 @@ from ..discovery import attempt
 from ..planner import Decision, Gather, Planner
 from ..plans import PLANS, step_now
 from . import compat, policy
-from .hooks import Wrappers, by_name, hand_back
+from .hooks import Hook, Wrappers, by_name, hand_back
 from .protocols import Runner, TopKConfig
 from .server_facts import architecture, compute_device, max_tokens
 
@@ -77,9 +77,28 @@ plans: dict[Shape, str] = {}  # keys of PLANS
 _unplanned_calls: list[None] = []  # has an item while a router that is SGLang's runs
 
 
+class _GateHook(Hook):
+    """A hook that hands SGLang its own batches before it reads the rest of a call."""
+
+    def __call__(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not (plans and self.active) or _unplanned_calls:
+            return original(*args, **kwargs)
+        if "gating_output" in kwargs and not is_dynamo_compiling():
+            tokens = kwargs["gating_output"].shape[0]
+            for key in plans.values():
+                if step_now(key, tokens).backend != ENGINE:
+                    break
+            else:
+                return original(*args, **kwargs)
+        return self.wrapper(original, *args, **kwargs)
+
+
 def wrappers(planner: Planner) -> Wrappers:
-    gates = (gate for gate in _GATES if compat.read(topk, gate))
-    return {f"{topk.__name__}.{gate}": functools.partial(_gate, _GATES[gate]) for gate in gates}
+    targets = {f"{topk.__name__}.{gate}": gate for gate in _GATES if compat.read(topk, gate)}
+    return {
+        target: _GateHook(target, functools.partial(_gate, _GATES[gate]))
+        for target, gate in targets.items()
+    }
 
 
 def plan_router(
@@ -233,11 +252,7 @@ def _shared_weight(shared: int, asked: bool | None, factor: float | None) -> flo
 def _gate(
     default_scoring: str, stock: Callable[..., Routed], /, *args: Any, **kwargs: Any
 ) -> Routed:
-    if not plans or _unplanned_calls:
-        return stock(*args, **kwargs)
     call = by_name(stock, args, kwargs)
-    if not is_compiling() and _is_sglangs(call["gating_output"].shape[0]):
-        return stock(*args, **kwargs)
     scoring = call.get("scoring_func", default_scoring)
     if reason := _call_refusal(call, scoring):
         hand_back("router", reason)
@@ -245,7 +260,7 @@ def _gate(
     bias, asked = call.get("correction_bias"), call.get("apply_routed_scaling_factor_on_output")
     biased_groups = "num_expert_group" in call and bias is not None
     factor, planned = call.get("routed_scaling_factor"), _call_shape(call, scoring)
-    key, compiling, tokens = plans[planned], is_compiling(), call["gating_output"].shape[0]
+    key, compiling, tokens = plans[planned], is_dynamo_compiling(), call["gating_output"].shape[0]
     # A compiled graph cannot go back to SGLang's gate, so it is ours only if every batch is.
     if ENGINE in (PLANS[key].backends if compiling else [step_now(key, tokens).backend]):
         return stock(*args, **kwargs)
@@ -255,11 +270,6 @@ def _gate(
     scales = _scale(biased_groups, scoring, asked, factor), _shared_weight(shared, asked, factor)
     run = _route_op if compiling else _route
     return run(call["gating_output"], bias, *options, shared, *scales)
-
-
-def _is_sglangs(tokens: int) -> bool:
-    """Return whether SGLang routes such a batch, whichever layer it is for."""
-    return all(step_now(key, tokens).backend == ENGINE for key in plans.values())
 
 
 def _call_shape(call: dict[str, Any], scoring: str) -> Shape:

@@ -20,6 +20,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import (
     StandardCombineInput,
     StandardDispatchOutput,
 )
+from torch.compiler import is_dynamo_compiling
 
 from ...block.case import block_margins, experts_input
 from ...block.dispatch import LayerWeights, MoeWeights, run_moe
@@ -48,6 +49,7 @@ class ServedBlock(ABC):
         addresses = Addresses(site.holders(), lambda: self.config.correction_bias)
         self._layer = LayerWeights(addresses, self._weights)
         self._norm = BlockNorm.of(site, self.problem, key, self._layer)
+        self._own_kernels_from = own_kernels_from(site.module) or 0
 
     @abstractmethod
     def _patches(self) -> list[Patch]:
@@ -75,18 +77,19 @@ class ServedBlock(ABC):
         self, x: torch.Tensor, residual: Any = None, *rest: Any, **options: Any
     ) -> Any:
         """Return what the norm's own `forward` does."""
-        norm, more = self._norm, (*rest, *options.values())
+        norm = self._norm
         assert norm
-        if torch.compiler.is_compiling() or not norm.joins(x.shape[0]):
+        if is_dynamo_compiling() or (tokens := x.shape[0]) > norm.tokens or not norm.joins(tokens):
             return norm.stock(x, residual, *rest, **options)
-        is_plain = residual is not None and all(value is None for value in more)
+        is_plain = residual is not None and all(v is None for v in (*rest, *options.values()))
         if not is_plain or operands_refusal(x, residual, norm.module.weight):
             return norm.stock(x, residual, *rest, **options)
         return norm.with_gate(x, residual)
 
     def _is_sglangs(self, tokens: int) -> bool:
-        traced = torch.compiler.is_compiling() or _in_piecewise_graph()
-        return traced or step_now(self.key, tokens).backend == ENGINE
+        if is_dynamo_compiling() or tokens >= self._own_kernels_from:
+            return True
+        return step_now(self.key, tokens).backend == ENGINE or _in_piecewise_graph()
 
     def _fused(self, x: torch.Tensor, gate_input: torch.Tensor | None = None) -> torch.Tensor:
         step, routing = step_now(self.key, x.shape[0]), self.problem.routing
@@ -145,7 +148,7 @@ class ServedMethod(ServedBlock):
         return [set_on(self.module, self._name, self._call)]
 
     def _call(self, x: torch.Tensor, **options: Any) -> Any:
-        if any(options.values()) or self._is_sglangs(x.shape[0]):
+        if self._is_sglangs(x.shape[0]) or any(options.values()):
             return self._stock(x, **options)
         return self._fused(self.experts.fitted(x))[:, : x.shape[1]].contiguous()
 
@@ -238,14 +241,10 @@ class ServedAfterGate(ServedLayers):
 
     def __init__(self, site: BlockSite, block: Block, key: str) -> None:
         super().__init__(site, block, key)
-        self._own_kernels_from = own_kernels_from(site.module) or 0
         self._output = compat.moe_output()
 
     def _patches(self) -> list[Patch]:
         return self._patches_after_gate()
-
-    def _is_sglangs(self, tokens: int) -> bool:
-        return super()._is_sglangs(tokens) or tokens >= self._own_kernels_from
 
     def _topk(self, x: torch.Tensor, logits: Any, **kwargs: Any) -> Any:
         if self._is_sglangs(x.shape[0]):

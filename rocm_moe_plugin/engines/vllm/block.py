@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ...block.operator import MOE
@@ -38,7 +39,7 @@ _PLAIN_EXPERTS = "RoutedExperts", "GptOssRoutedExperts"  # the second only loads
 
 def patches(planner: Planner) -> list[Patch]:
     """Return a patch for the compiler: layers change once loaded. Raises if vLLM lacks a seam."""
-    for name in "_forward_impl", "_select_forward":
+    for name in "_forward_impl", "_select_forward", "_encode_layer_name":
         require(MoERunner, name)
     block_norm_op.norms.clear()
     return [] if planner.is_guest else [norm_pad_pass.patch()]
@@ -85,6 +86,7 @@ def skipped(site: BlockSite, *, takes_shared: bool) -> Iterator[skipped_code.Ski
     if not site.record.takes_logits:  # otherwise nothing changes outside the runner's op
         yield site.module, "forward"
         yield runner, "forward|_select_forward"
+        yield moe_runner, "_moe_forward(_shared)?"
     yield runner, "_forward_impl|_apply_quant_method"
     yield runner, "_maybe_(dispatch|combine|apply_shared_experts|apply_routed_scale_to_output)"
     yield runner.router, "_?select_experts"

@@ -1,4 +1,4 @@
-"""Leaving vLLM's own linears in the graphs of those batches that we never serve.
+"""Leaving vLLM's own linears and blocks in the graphs of those batches that we never serve.
 
 vLLM traces a model once, and compiles it once for each range of batch sizes. Where a range is all
 vLLM's, our op is replaced by vLLM's kernel before any pass sees it. Such a prefill runs the very
@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 from vllm.compilation.passes import inductor_pass
 from vllm.config import CompilationMode
 
-from ...planning.selection import ENGINE, Plan
+from ...planning.selection import ENGINE
 from ..plans import PLANS
+from .layer_facts import is_compiled
 from .protocols import VllmConfig
 
-last_batches: dict[str, int] = {}  # by a traced linear's plan, the longest batch that is ours
+last_batches: dict[str, int] = {}  # by a traced layer's plan, the longest batch that is ours
 _layers: Counter[str] = Counter()  # by plan
 
 
@@ -26,25 +28,41 @@ def reset() -> None:
     _layers.clear()
 
 
-def offer(key: str, vllm_config: VllmConfig) -> bool:
-    """Note a traced linear that shares its weight with vLLM. Return whether it gives up a range."""
-    compilation, limit = (
-        vllm_config.compilation_config,
-        vllm_config.scheduler_config.max_num_batched_tokens,
+def our_batches(key: str, vllm_config: VllmConfig) -> list[int]:
+    """Return the first and the last batch size of each run of them that may be ours, in turn."""
+    limit = vllm_config.scheduler_config.max_num_batched_tokens
+    captured = min(vllm_config.compilation_config.max_cudagraph_capture_size or 0, limit)
+    spans = (
+        span
+        for eager, longest in ((False, captured), (True, limit))
+        for quantized in (False, True)
+        for span in PLANS[key].in_mode(eager=eager).spans(longest, quantized)
     )
-    captured = min(compilation.max_cudagraph_capture_size or 0, limit)
-    modes = (PLANS[key].in_mode(eager=False), captured), (PLANS[key].in_mode(eager=True), limit)
-    last = max(_last_batch(*mode) for mode in modes)
-    if last == limit or compilation.mode != CompilationMode.VLLM_COMPILE:
+    ends: list[int] = []
+    for first, last in sorted((m[0], m[-1]) for m, step in spans if step.backend != ENGINE):
+        if ends and first <= ends[-1] + 1:
+            ends[-1] = max(ends[-1], last)
+        else:
+            ends += first, last
+    return ends
+
+
+def offer(key: str, vllm_config: VllmConfig) -> bool:
+    """Note a traced layer that shares its weight with vLLM. Return whether it gives up a range."""
+    last = max(our_batches(key, vllm_config), default=0)
+    has_the_longest = last == vllm_config.scheduler_config.max_num_batched_tokens
+    if has_the_longest or vllm_config.compilation_config.mode != CompilationMode.VLLM_COMPILE:
         return False
     last_batches[key] = last
     _layers[key] += 1
     return True
 
 
-def _last_batch(plan: Plan, limit: int) -> int:
-    spans = (*plan.spans(limit), *plan.spans(limit, quantized=True))
-    return max((sizes[-1] for sizes, step in spans if step.backend != ENGINE), default=0)
+def compiles_by_range(vllm_config: VllmConfig) -> bool:
+    """Return whether Inductor compiles each range, and so drops the ops that one does not need."""
+    compilation = vllm_config.compilation_config
+    by_range = compilation.mode == CompilationMode.VLLM_COMPILE
+    return by_range and compilation.backend == "inductor" and is_compiled(vllm_config)
 
 
 def split(vllm_config: VllmConfig) -> None:
@@ -66,7 +84,10 @@ def split(vllm_config: VllmConfig) -> None:
         compilation.compile_ranges_endpoints = sorted({*known, max(sorted(ends), key=gain)})
 
 
-def is_vllms(key: str) -> bool:
-    """Return whether vLLM is now compiling a range in which a plan has no batch of ours."""
-    context = inductor_pass._pass_context
-    return context is not None and context.compile_range.start > last_batches[key]
+def is_vllms(ours: Sequence[int]) -> bool:
+    """Return whether vLLM is now compiling a range with none of `our_batches`."""
+    if (context := inductor_pass._pass_context) is None:
+        return False
+    start, end = context.compile_range.start, context.compile_range.end
+    runs = zip(ours[::2], ours[1::2], strict=True)
+    return not any(first <= end and start <= last for first, last in runs)

@@ -42,10 +42,11 @@ def _skip_dispatcher(op: Any, function: Callable[..., Any]) -> None:
 
     On real tensors the dispatcher would only convert each argument to C++ and back.
     """
-    dispatch, modes = op._op, torch._C._len_torch_dispatch_stack
+    dispatch, modes, plain = op._op, torch._C._len_torch_dispatch_stack, torch.Tensor
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        is_real = args and type(args[0]) is torch.Tensor and not (args[0].is_meta or modes())
-        return (function if is_real else dispatch)(*args, **kwargs)
+        if kwargs or type(args[0]) is not plain or args[0].is_meta or modes():
+            return dispatch(*args, **kwargs)
+        return function(*args)
 
     op._op = call

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -13,7 +13,7 @@ from ...experts.dispatch import run_experts
 from ...experts.problem import ExpertsProblem
 from ...formats.spec import Part, WeightFormat, gemm_layouts
 from ...formats.weight import Weight, view_weight
-from ...planning.selection import ENGINE, Step
+from ...planning.selection import ENGINE
 from ..mxfp4_scales import SCALES
 from ..plans import PLANS, step_now
 from . import compat
@@ -66,7 +66,7 @@ class ServedExperts:
 
     problem: ClassVar[ExpertsProblem]
     plan: ClassVar[str]
-    stock: ClassVar[type]
+    stock: ClassVar[Any]
     moe_config: Any
     quant_config: Any
 
@@ -110,55 +110,89 @@ class ServedExperts:
 
     @property
     def expects_unquantized_inputs(self) -> bool:
-        quantizes = not (self.problem.quantized_input or self.refusal())
-        return quantizes or self._stock.expects_unquantized_inputs
+        if super().expects_unquantized_inputs:  # type: ignore[misc]
+            return True
+        return not (self.problem.quantized_input or self.refusal())
 
     def workspace_shapes(self, M: int, N: int, K: int, *args: Any, **kwargs: Any) -> Any:
         if ENGINE in PLANS[self.plan].backends or self.refusal():
             return self._stock.workspace_shapes(M, N, K, *args, **kwargs)
         return (0,), (0,), (M, K)
 
-    def apply(self, output: torch.Tensor, hidden_states: torch.Tensor, **call: Any) -> Any:
+    def keep_vllms_workspace(self) -> None:
+        """Have vLLM ask its own class for the workspace, which it does twice in every call."""
+        vars(self)["workspace_shapes"] = self._stock.workspace_shapes
+
+    def apply(
+        self,
+        output: torch.Tensor,
+        hidden_states: torch.Tensor,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        activation: Any,
+        global_num_experts: int,
+        expert_map: torch.Tensor | None,
+        a1q_scale: torch.Tensor | None,
+        a2_scale: torch.Tensor | None,
+        workspace13: torch.Tensor,
+        workspace2: torch.Tensor,
+        expert_tokens_meta: Any,
+        apply_router_weight_on_input: bool,
+    ) -> Any:
         step = step_now(self.plan, hidden_states.shape[0])
         if step.backend == ENGINE or self.refusal():
-            return self._stock.apply(output, hidden_states, **call)
-        weights = call["topk_weights"].float()  # and int32 ids: the self-check compiled for those
-        if call["apply_router_weight_on_input"]:  # vLLM has applied them
-            weights = torch.ones_like(weights)
-        if self._wants_each_result():
-            self._run_each_pick(step, hidden_states, call, output)
-        else:
-            self._run(step, hidden_states, weights, call, output)
-        return None
-
-    def _run(
-        self, step: Step, x: torch.Tensor, weights: torch.Tensor, call: Any, out: torch.Tensor
-    ) -> None:
+            # Spelt out, since packing so many keywords into a dict would double this call's cost.
+            return self.stock.apply(
+                self,
+                output=output,
+                hidden_states=hidden_states,
+                w1=w1,
+                w2=w2,
+                topk_weights=topk_weights,
+                topk_ids=topk_ids,
+                activation=activation,
+                global_num_experts=global_num_experts,
+                expert_map=expert_map,
+                a1q_scale=a1q_scale,
+                a2_scale=a2_scale,
+                workspace13=workspace13,
+                workspace2=workspace2,
+                expert_tokens_meta=expert_tokens_meta,
+                apply_router_weight_on_input=apply_router_weight_on_input,
+            )
         config, layout = self.quant_config, PLANS[self.plan].layout
-        w13, w2 = experts_weights(self, self.problem.format, (call["w1"], call["w2"]), layout)
-        run_experts(
+        w13, w2_weight = experts_weights(self, self.problem.format, (w1, w2), layout)
+        run = functools.partial(
+            run_experts,
             step.backend,
-            x,
-            call["a1q_scale"],
+            hidden_states,
+            a1q_scale,
             w13,
-            w2,
-            weights,
-            call["topk_ids"].int(),
-            local_ids(self.moe_config, call["expert_map"]),
-            out,
-            step.launch,
+            w2_weight,
+            launch=step.launch,
             activation=self.problem.activation,
             w13_bias=config.w1_bias,
             w2_bias=config.w2_bias,
         )
+        expert_map = local_ids(self.moe_config, expert_map)
+        if self._wants_each_result():
+            self._run_each_pick(run, hidden_states, (topk_weights, topk_ids, expert_map), output)
+            return None
+        weights = topk_weights.float()  # and int32 ids: the self-check compiled for those
+        if apply_router_weight_on_input:  # vLLM has applied them
+            weights = torch.ones_like(weights)
+        run(weights, topk_ids.int(), expert_map, output)
+        return None
 
-    def _run_each_pick(self, step: Step, x: torch.Tensor, call: Any, out: torch.Tensor) -> None:
+    def _run_each_pick(
+        self, run: Callable[..., Any], x: torch.Tensor, routed: tuple[Any, ...], out: torch.Tensor
+    ) -> None:
         """Give the model's hook each pick's unweighted result, where no kernel of vLLM's can."""
-        ids, outputs = call["topk_ids"], import_module(_OUTPUTS)
-        each = x.new_empty(ids.shape[1], *x.shape)
+        (_, ids, expert_map), outputs = routed, import_module(_OUTPUTS)
+        each, ones = x.new_empty(ids.shape[1], *x.shape), torch.ones_like(ids, dtype=torch.float32)
         for slot, only in enumerate(torch.eye(ids.shape[1], dtype=torch.bool, device=x.device)):
-            alone = call | {"topk_ids": ids.where(only, -1)}
-            self._run(step, x, torch.ones_like(ids, dtype=torch.float32), alone, each[slot])
-        routed = call["topk_weights"], ids, local_ids(self.moe_config, call["expert_map"])
+            run(ones, ids.where(only, -1).int(), expert_map, each[slot])
         results = outputs.route_major_moe_output(each.transpose(0, 1).contiguous(), *routed)
         self._stock._run_post_gemm2_hook(results, out)

@@ -83,8 +83,9 @@ class RacedMethod(FusedMoEMethodBase):
     ) -> torch.Tensor:
         step = step_now(self.key, x.shape[0])
         if step.backend == ENGINE:
-            shared = shared_experts, shared_experts_input
-            return super().apply(layer, x, topk_weights, topk_ids, *shared)
+            return self.stock.apply(
+                self, layer, x, topk_weights, topk_ids, shared_experts, shared_experts_input
+            )
         w13, w2 = weights(layer, self.problem)
         picks = topk_weights.float(), topk_ids.int()
         return run_experts(step.backend, x, None, w13, w2, *picks, None, None, step.launch)

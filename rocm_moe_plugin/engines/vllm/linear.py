@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 import vllm.model_executor.kernels.linear as kernels
+from torch.compiler import is_dynamo_compiling
 from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 
@@ -95,6 +96,7 @@ class RocmMoeLinearKernel(ServedLinear, Fp8BlockLinearKernel):
             return
 
         self.plan, self.decision, self.loaded[layer] = decision.key, decision, self
+        self._is_shared = plan.engine_layout
         fallback = linear_op.last_resorts[self.plan] = stock.last_resort(self.stock)
         if intended.engine_layout:  # the weight and the traced quantiser are as without the plugin
             self.quant_fp8, self.use_triton = self.stock.quant_fp8, self.stock.use_triton
@@ -121,17 +123,17 @@ class RocmMoeLinearKernel(ServedLinear, Fp8BlockLinearKernel):
         return self.planner.plan(LINEAR, self.problem, engine, layer.weight.device)
 
     def apply_weights(
-        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None, **kwargs: Any
+        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         if self.plan is None:
-            return self.stock.apply_weights(layer, x, bias, **kwargs)
-        if torch.compiler.is_compiling():
+            return self.stock.apply_weights(layer, x, bias)
+        if is_dynamo_compiling():
             # Trace vLLM's own quantiser, for its fusions to find. Our pass takes what they leave.
-            return super().apply_weights(layer, x, bias, **kwargs)
-        rows = x if x.dim() == 2 else x.flatten(0, -2)
-        tokens, is_shared = rows.shape[0], self.decision.plan.engine_layout
-        if is_shared and tokens and step_now(self.plan, tokens).backend == ENGINE:
-            return self.stock.apply_weights(layer, x, bias, **kwargs)
+            return super().apply_weights(layer, x, bias)
+        rows = x if x.ndim == 2 else x.flatten(0, -2)
+        tokens = rows.shape[0]
+        if step_now(self.plan, tokens).backend == ENGINE and tokens and self._is_shared:
+            return self.stock.apply_weights(layer, x, bias)
         weight, scale = layer.weight, getattr(layer, weights.scale_name(layer))
         y = linear_op.linear(rows, None, weight, scale, self.config.out_dtype, self.plan, False)
         if bias is not None:

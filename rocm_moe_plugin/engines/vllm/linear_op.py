@@ -31,15 +31,18 @@ def linear(
 ) -> torch.Tensor:
     m = x.shape[0]
     step = step_now(plan, m, x_scale is not None)
-    if m and step.backend in (ENGINE, "sgl_kernel"):
+    if m and step.backend == ENGINE:
         kernel = last_resorts[plan]
         if x_scale is None:
             x, x_scale = _input_for(kernel, x)
-        elif step.backend == ENGINE:
-            x_scale = _as_vllm_writes(x_scale, kernel.quant_fp8.column_major_scales)
-        if step.backend == ENGINE:
-            y = kernel.apply_block_scaled_mm(x, weight, x_scale, weight_scale)
-            return y if y.dtype == out_dtype else y.to(out_dtype)
+        elif not kernel.quant_fp8.column_major_scales:
+            x_scale = x_scale.contiguous()
+        elif x_scale.stride() != (1, m):  # even idle transposes cost the host microseconds
+            x_scale = x_scale.T.contiguous().T
+        y = kernel.apply_block_scaled_mm(x, weight, x_scale, weight_scale)
+        return y if y.dtype is out_dtype else y.to(out_dtype)
+    if m and step.backend == "sgl_kernel" and x_scale is None:
+        x, x_scale = _input_for(last_resorts[plan], x)
     prepared = BlockScaleWeight(weight, weight_scale, PLANS[plan].layout)
     return run_linear(step.backend, x, x_scale, prepared, None, out_dtype, step.launch)
 
@@ -51,13 +54,6 @@ def _input_for(kernel: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     return kernel.quant_fp8(x.contiguous(), None, None, use_triton=kernel.use_triton)
 
 
-def _as_vllm_writes(scale: torch.Tensor, by_column: bool) -> torch.Tensor:
-    if not by_column:
-        return scale.contiguous()
-    # Even idle transposes cost the host microseconds.
-    return scale if scale.stride() == (1, scale.shape[0]) else scale.T.contiguous().T
-
-
 def _by_range(
     x: torch.Tensor,
     x_scale: torch.Tensor,
@@ -67,7 +63,7 @@ def _by_range(
     plan: str,
 ) -> torch.Tensor:
     """Trace vLLM's kernel or our op, as suits the range of batch sizes that is being compiled."""
-    if compile_ranges.is_vllms(plan):
+    if compile_ranges.is_vllms([1, compile_ranges.last_batches[plan]]):
         y = last_resorts[plan].apply_block_scaled_mm(x, weight, x_scale, weight_scale)
         return y.to(out_dtype).contiguous()
     return torch.ops.rocm_moe.vllm_linear(x, x_scale, weight, weight_scale, out_dtype, plan, False)

@@ -64,14 +64,17 @@ def enter(planner: Planner, name: str, routed: Any) -> None:
     if experts is None or experts.refusal():
         return
 
-    def unwrap_if_lost() -> None:
-        if PLANS[experts.plan].engine_layout and PLANS[experts.plan].backends == {ENGINE}:
+    def settled() -> None:
+        plan = PLANS[experts.plan]
+        if plan.engine_layout and plan.backends == {ENGINE}:
             unwrap(routed)
+        elif ENGINE in plan.backends:
+            experts.keep_vllms_workspace()
 
     if is_resident(getattr(routed, values_name(routed, "w13"))):
         ours, stock = (functools.partial(bind, routed, e) for e in (experts, experts.unwrapped()))
         decision = routed.moe_config.rocm_moe_decision
-        planner.enter(decision, name, ours, stock=stock, settled=unwrap_if_lost)
+        planner.enter(decision, name, ours, stock=stock, settled=settled)
 
 
 def unwrap(routed: Any) -> None:

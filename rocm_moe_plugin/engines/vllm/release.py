@@ -32,4 +32,6 @@ READ_CODE = {
     "Qwen3MoeSparseMoeBlock.forward": "7e353441bc83",
     "Qwen3NextSparseMoeBlock.forward": "2340d6ce8e69",
     "RoutedExperts.forward_modular": "4022c87c3fbc",
+    "_moe_forward": "6521835042d7",
+    "_moe_forward_shared": "05c7a6279a74",
 }

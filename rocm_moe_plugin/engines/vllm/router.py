@@ -58,22 +58,28 @@ class ServedRouter:
     def __init__(self, router: Any, routing: Routing, key: str, stock: Callable[..., Any]) -> None:
         self.router, self.routing, self.key, self.stock = router, routing, key, stock
 
-    def __call__(
-        self, hidden_states: Any, router_logits: torch.Tensor, indices_type: Any, **options: Any
+    def route(
+        self,
+        hidden_states: Any,
+        router_logits: torch.Tensor,
+        indices_type: Any,
+        *,
+        input_ids: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        tokens, experts = router_logits.shape
+        backend = step_now(self.key, tokens).backend
+        if backend == ENGINE or experts != self.routing.experts:
+            return self.stock(hidden_states, router_logits, indices_type, input_ids=input_ids)
         router, routing, logits = self.router, self.routing, router_logits
-        backend = step_now(self.key, logits.shape[0]).backend
-        if backend == ENGINE or logits.shape[1] != routing.experts:
-            return self.stock(hidden_states, logits, indices_type, **options)
         bias = correction_bias(router)
         if backend == "aiter" and _vllm_has_a_faster_kernel(logits, bias, routing):
             # Widened, or vLLM would round the bias to the logits' type.
             logits, _ = backend_module("rocm_moe_plugin.topk", "aiter").same_dtype(logits, bias)
-            return self.stock(hidden_states, logits, indices_type, **options)
+            return self.stock(hidden_states, logits, indices_type, input_ids=input_ids)
         scale = vars(router).get("routed_scaling_factor", routing.scale)
         if (scale, router.top_k) != (routing.scale, routing.top_k):  # changed since loading
             routing = routing_of(router, routing.experts)
-        return run_router(backend, logits, bias, routing, padding_mask(router, logits.shape[0]))
+        return run_router(backend, logits, bias, routing, padding_mask(router, tokens))
 
 
 def leave(router: Any, experts: int, reason: str) -> Entry:
@@ -126,7 +132,7 @@ def plan_router(
     if "aiter" in (*plan.backends, *plan.contenders):
         compat.read(_aiter_ops, _ONE_TOKEN_PAYS)
     if plan.engine_layout or plan.backend != ENGINE:
-        router._compute_routing = ServedRouter(router, routing, decision.key, stock)
+        router._compute_routing = ServedRouter(router, routing, decision.key, stock).route
     if race:
         # In fp32, vLLM rounds neither the scores nor the bias.
         timed, compared = (
@@ -159,7 +165,7 @@ def engine_kernel(router: Any, routing: Routing, arch: str) -> EngineKernel:
 
 
 def _unwrap(router: Any) -> None:
-    if isinstance(vars(router).get("_compute_routing"), ServedRouter):
+    if isinstance(getattr(vars(router).get("_compute_routing"), "__self__", None), ServedRouter):
         del router._compute_routing
 
 

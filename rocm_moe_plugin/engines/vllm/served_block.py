@@ -1,8 +1,8 @@
-"""A fused block's calls, inside vLLM's MoE op.
+"""A fused block's calls, inside vLLM's MoE op or the one that stands in for it.
 
-The traced graph hands that op the gate's input where the logits would be. A shared expert is one of
-the block's picks if it can be. Otherwise vLLM's runner goes on running it, on its own stream, and
-the block stands in for the runner's gate, router and experts. A block that takes vLLM's logits
+That op is handed the gate's input where the logits would be. A shared expert is one of the block's
+picks if it can be. Otherwise vLLM's runner goes on running it, on its own stream and in its own op,
+and the block stands in for the runner's gate, router and experts. A block that takes vLLM's logits
 changes nothing outside that op.
 """
 
@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context, override_forward_context, set_forward_context
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ...block.case import block_margins, experts_input
 from ...block.dispatch import LayerWeights, MoeWeights, run_moe
@@ -29,7 +29,16 @@ from ..block_norm import BlockNorm
 from ..block_site import BlockSite
 from ..patches import Patch, applied, set_on
 from ..plans import PLANS, step_now
-from . import block_norm_op, cache_key, compat, flydsl, norm_pad_pass, weights
+from . import (
+    block_norm_op,
+    block_op,
+    cache_key,
+    compat,
+    compile_ranges,
+    flydsl,
+    norm_pad_pass,
+    weights,
+)
 from .experts_kernel import as_weight, experts_weights, local_ids
 from .layer_facts import correction_bias, values_name
 from .protocols import VllmConfig
@@ -63,54 +72,82 @@ class ServedBlock:
         self._unreserved = 0  # the longest unfused batch, until it has been run once
         self._has_shared = shared_expert(self.runner) is not None
         self._leaves_shared = self._has_shared and not self.problem.shared_layouts
+        self._has_gate = self.runner.gate is not None
 
     def attach(self) -> None:
-        """Move the gate into vLLM's MoE op, and the scale and the final add if they are ours."""
+        """Move the gate into the MoE op, and the scale and the final add if they are ours."""
         if PLANS[self.key].backends == {ENGINE}:
             return
-        spans = (s for mode in PLANS[self.key].modes() for s in mode.spans(self.problem.max_tokens))
-        self._unreserved = max((m[-1] for m, step in spans if step.backend == ENGINE), default=0)
-        patches = list(self._patches())
-        if self._norm and any(map(self._is_ever_ours, range(1, self._norm.tokens + 1))):
-            patches.append(set_on(self._norm.module, "forward", block_norm_op.forward(self._norm)))
+        self._unreserved = self._longest_unreserved()
+        ours = last_norm = None
+        if compile_ranges.compiles_by_range(self.vllm_config):
+            ours = compile_ranges.our_batches(self.key, self.vllm_config)
+        keeps_op = self._leaves_shared or self.problem.has_gate_input  # in every range
+        is_all_ours = ours == [1, self.problem.max_tokens]
+        patches = list(self._patches(None if keeps_op or is_all_ours else ours))
+        if self._norm and (joins := self._last_joined(self._norm)):
+            last_norm = None if ours is None else min(joins, max(ours, default=0))
+            forward = block_norm_op.forward(self._norm, last_norm)
+            patches.append(set_on(self._norm.module, "forward", forward))
+        if ours is not None and (last_norm or not keeps_op):
+            compile_ranges.offer(self.key, self.vllm_config)
         for patch in patches:
             patch.apply()
         if self._padding:
             norm_pad_pass.sizes.add((self._columns, self._columns + self._padding))
-        cache_key.traced[self.runner.layer_name] = " ".join(patch.target for patch in patches)
+        targets = [patch.target for patch in patches]
+        cache_key.traced[self.runner.layer_name] = f"{targets} {ours} {last_norm}"
 
-    def _is_ever_ours(self, tokens: int) -> bool:
-        return any(mode.at(tokens).backend != ENGINE for mode in PLANS[self.key].modes())
+    def _longest_unreserved(self) -> int:
+        """Return the longest unfused batch, or 0 if vLLM's first run, the longest, is unfused."""
+        plan, limit = PLANS[self.key], self.problem.max_tokens
+        if plan.in_mode(eager=True).at(limit).backend == ENGINE:
+            return 0
+        spans = (span for mode in plan.modes() for span in mode.spans(limit))
+        return max((m[-1] for m, step in spans if step.backend == ENGINE), default=0)
 
-    def _patches(self) -> Iterator[Patch]:
+    def _last_joined(self, norm: BlockNorm) -> int:
+        """Return the longest batch for which the norm may run the gate too, or 0."""
+        spans = (span for mode in PLANS[self.key].modes() for span in mode.spans(norm.tokens))
+        return max((m[-1] for m, step in spans if step.backend != ENGINE), default=0)
+
+    def _patches(self, ours: list[int] | None = None) -> Iterator[Patch]:
+        """Yield the changes to the model. With `ours`, a traced graph keeps vLLM's gate."""
         runner, module, gate = self.runner, self.site.module, self.site.gate
-        yield set_on(runner, "_forward_impl", self)
-        if not self._leaves_shared:
-            one_output = types.SimpleNamespace(_shared_experts=None)
+        if self._leaves_shared:
+            yield set_on(runner, "_forward_impl", self.run)
+        else:
+            runner.rocm_moe_block = self.run
+            entry = block_op.entry(runner, self.scale, ours, self.problem.has_gate_input)
             yield set_on(runner, "routed_scaling_factor", 1.0)
-            yield set_on(runner, "_forward_entry", MoERunner._select_forward(one_output))
-        if runner.gate is None and self.site.record.replaces_forward:
+            yield set_on(runner, "_forward_entry", entry)
+        if self._has_gate:
+            return
+        forward: Callable[..., Any]
+        owner, forward = gate, _gate_if_traced
+        if self.site.record.replaces_forward:
+            owner = module
             forward = _padded_forward_without_gate if self._padding else _forward_without_gate
-            yield set_on(module, "forward", types.MethodType(forward, module))
-        elif runner.gate is None:
-            yield set_on(gate, "forward", types.MethodType(_input_as_logits, gate))
+        owner.rocm_moe_traces_gate = ours is not None
+        yield set_on(owner, "forward", types.MethodType(forward, owner))
 
     def _stand_ins(self) -> Iterator[Patch]:
         """Yield the patches under which the runner's own code makes one fused call."""
         runner, gate = self.runner, self.site.gate
-        if runner.gate is not None:
+        if self._has_gate:
             yield set_on(gate, "forward", types.MethodType(_input_as_logits, gate))
         yield set_on(runner.router, "select_experts", lambda *_, **__: (None, None))
         yield set_on(runner.routed_experts, "forward_modular", self._in_place_of_the_experts)
 
-    def __call__(self, x: Any, gate_input: Any, shared_input: Any, input_ids: Any = None) -> Any:
-        if tokens := self._unreserved:
-            # vLLM locks its workspace at the size that its first runs took, and they may be ours.
-            self._unreserved = 0
-            self._unfused(*self._op_inputs(x.new_zeros(tokens, x.shape[1])))
+    def run(self, x: Any, gate_input: Any, shared_input: Any, input_ids: Any = None) -> Any:
+        """Return the result of the MoE op."""
         step = step_now(self.key, x.shape[0])
         if step.backend == ENGINE or self.runner.router.capture_fn is not None:  # it is bound late
             return self._unfused(x, gate_input, shared_input, input_ids)
+        if tokens := self._unreserved:
+            # vLLM locks its workspace at the size that its first run took, and that one is ours.
+            self._unreserved = 0
+            self._unfused(*self._op_inputs(x.new_zeros(tokens, x.shape[1])), None)
         if not self._leaves_shared:
             return self._fused(step, x, gate_input if self.problem.has_gate_input else None)
         with applied(self._stand_ins()):
@@ -121,7 +158,7 @@ class ServedBlock:
 
     def _op_inputs(self, x: torch.Tensor) -> tuple[Any, Any, Any]:
         """Return the arguments of vLLM's MoE op, for a call of our own on the experts' input x."""
-        return x, x, x
+        return x, x, x if self._has_shared else None
 
     def _fused(
         self, step: Step, x: torch.Tensor, gate_input: Any, logits: torch.Tensor | None = None
@@ -130,22 +167,19 @@ class ServedBlock:
         rest = step.launch, gate_input, self._norm.gated(x) if self._norm else None
         return run_moe(step.backend, x, self._layer, routing, padding, *rest, logits=logits)
 
-    def _unfused(self, *inputs: Any) -> Any:
-        result = self._runners_call(*inputs)
+    def _unfused(self, x: Any, gate_input: Any, shared_input: Any, input_ids: Any) -> Any:
+        logits = gate_input if self._has_gate else self._logits(gate_input)
+        result = self.stock(x, logits, shared_input, input_ids)
         if self._leaves_shared:
             return result
+        # In place, as vLLM's own scale is.
         if self._has_shared:
-            return torch.add(*result, alpha=self.scale)
-        return result if self.scale == 1 else result * self.scale
+            shared, routed = result
+            return torch.add(shared, routed, alpha=self.scale, out=routed)
+        return result if self.scale == 1 else result.mul_(self.scale)
 
-    def _runners_call(
-        self, x: Any, gate_input: Any, shared_input: Any, input_ids: Any = None
-    ) -> Any:
-        """Return the routed experts' sum, after the shared expert's result if there is one."""
-        if self._padding:
-            gate_input = gate_input[:, : self._columns]
-        logits = self._gate(gate_input) if self.runner.gate is None else gate_input
-        return self.stock(x, logits, shared_input if self._has_shared else None, input_ids)
+    def _logits(self, gate_input: torch.Tensor) -> torch.Tensor:
+        return self._gate(gate_input[:, : self._columns] if self._padding else gate_input)
 
     def _bias(self) -> torch.Tensor | None:
         return correction_bias(self.runner.router) if self.problem.routing.has_bias else None
@@ -177,11 +211,27 @@ class ServedBlock:
 
     def bind(self, x: torch.Tensor) -> Callable[[], Any]:
         """Return a call for the race."""
-        return self._in_context(self, x)
+        if self._leaves_shared:  # both sides are inside vLLM's op
+            return self._in_context(self.run, x)
+        self.runner.rocm_moe_block = self.run
+        op, name = torch.ops.rocm_moe.vllm_block.default, self._name()
+        return self._in_context(lambda x, gate, shared: op(x, gate, shared, None, name), x)
 
     def bind_stock(self, x: torch.Tensor) -> Callable[[], Any]:
         """Return vLLM's call without the final add, which its compiler may fuse away."""
-        return self._in_context(self._runners_call, x)
+        op = self.stock if self._leaves_shared else block_op.vllms_op(has_shared=self._has_shared)
+        rest = () if self._leaves_shared else (None, self._name(), 0)
+
+        def run(x: Any, gate_input: Any, shared_input: Any) -> Any:
+            logits = gate_input if self._has_gate else self._logits(gate_input)
+            return op(x, logits, shared_input, *rest)
+
+        return self._in_context(run, x)
+
+    def _name(self) -> Any:
+        """Return the layer's name as the MoE ops take it."""
+        with override_forward_context(None):  # or it may stand for "the next layer"
+            return self.runner._encode_layer_name()
 
     def _in_context(self, run: Callable[..., Any], x: torch.Tensor) -> Callable[[], Any]:
         with set_forward_context(None, self.vllm_config, num_tokens=len(x)):
@@ -189,7 +239,7 @@ class ServedBlock:
 
         def call(x: torch.Tensor) -> Any:
             with override_forward_context(context):
-                return run(x, x, x)
+                return run(x, x, x if self._has_shared else None)
 
         if not self._norm:
             return functools.partial(call, x)
@@ -227,9 +277,10 @@ class ServedAfterGate(ServedBlock):
     def __init__(self, site: BlockSite, block: Block, key: str, vllm_config: VllmConfig) -> None:
         super().__init__(site, block, key, vllm_config)
         self._leaves_shared = True  # and the scale, even if there is no shared expert
+        self._has_gate = True  # or it has run already
 
-    def _patches(self) -> Iterator[Patch]:
-        yield set_on(self.runner, "_forward_impl", self)
+    def _patches(self, ours: list[int] | None = None) -> Iterator[Patch]:
+        yield set_on(self.runner, "_forward_impl", self.run)
 
     def _stand_ins(self) -> Iterator[Patch]:
         def select_experts(*, router_logits: torch.Tensor, **_: Any) -> tuple[Any, None]:
@@ -241,15 +292,12 @@ class ServedAfterGate(ServedBlock):
         yield set_on(self.runner.router, "select_experts", select_experts)
         yield set_on(self.runner.routed_experts, "forward_modular", experts)
 
-    def __call__(self, x: Any, gate_input: Any, shared_input: Any, input_ids: Any = None) -> Any:
-        if x.shape[1] != self.problem.experts.hidden:  # vLLM's experts are to project it
+    def run(self, x: Any, gate_input: Any, shared_input: Any, input_ids: Any = None) -> Any:
+        tokens, columns = x.shape
+        is_projected = columns != self.problem.experts.hidden  # by vLLM's experts
+        if is_projected or step_now(self.key, tokens).backend == ENGINE:
             return self.stock(x, gate_input, shared_input, input_ids)
-        return super().__call__(x, gate_input, shared_input, input_ids)
-
-    def _runners_call(
-        self, x: Any, gate_input: Any, shared_input: Any, input_ids: Any = None
-    ) -> Any:
-        return self.stock(x, gate_input, shared_input, input_ids)
+        return super().run(x, gate_input, shared_input, input_ids)
 
     def _op_inputs(self, x: torch.Tensor) -> tuple[Any, Any, Any]:
         wide = torch.nn.functional.pad(x, (0, self._columns - x.shape[1]))
@@ -270,14 +318,24 @@ def _linear_weight(layer: Any, layout: str) -> Weight:
 
 
 def _forward_without_gate(module: Any, hidden_states: torch.Tensor) -> torch.Tensor:
+    """Run a block's module, but for its gate. A graph that is compiled by range keeps the gate."""
+    if module.rocm_moe_traces_gate and is_dynamo_compiling():
+        return type(module).forward(module, hidden_states)
     return module.experts(hidden_states=hidden_states, router_logits=hidden_states)
 
 
 def _padded_forward_without_gate(module: Any, hidden_states: torch.Tensor) -> torch.Tensor:
     """Pad before the runner would, so that the gate too reads the padded rows."""
+    if module.rocm_moe_traces_gate and is_dynamo_compiling():
+        return type(module).forward(module, hidden_states)
     columns = hidden_states.shape[1]
     x = torch.nn.functional.pad(hidden_states, (0, module.experts.moe_config.hidden_dim - columns))
     return _forward_without_gate(module, x)[:, :columns]
+
+
+def _gate_if_traced(gate: Any, x: torch.Tensor) -> Any:
+    is_traced = gate.rocm_moe_traces_gate and is_dynamo_compiling()
+    return type(gate).forward(gate, x) if is_traced else (x, None)
 
 
 def _input_as_logits(gate: Any, x: torch.Tensor) -> tuple[torch.Tensor, None]:

@@ -61,10 +61,10 @@ def _start_up(worker: Any, planner: Planner) -> None:
     layers = discover(planner, worker.get_model(), worker.vllm_config)
     blocks = plan_layers(planner, layers, gather)
     race(planner, gather)
-    compile_ranges.split(worker.vllm_config)
     follow_captures(distributed.get_tp_group())
     for block in blocks:
         block.attach()
+    compile_ranges.split(worker.vllm_config)
     replica = parallel.data_parallel_index
     planner.report.rank = replica * parallel.world_size + worker.rank % parallel.world_size
     planner.publish(log=worker.rank % parallel.tensor_parallel_size == 0)

@@ -70,6 +70,18 @@ def workspace(monkeypatch):
     return on_the_cpu
 
 
+@pytest.fixture
+def host_times(monkeypatch):
+    """Return the benchmark of layers' host times, cut to a few calls on the CPU."""
+    from benchmarks import overheads
+
+    for name, value in {"STEPS": 2, "WARM_STEPS": 0, "ROUNDS": 1, "TOKENS": 1}.items():
+        monkeypatch.setattr(overheads, name, value)
+    monkeypatch.setattr(overheads, "host_us", lambda sides: [0.0] * len(sides))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    return lambda entrants: overheads.served_host_times(entrants, 3, torch.device("cpu"))
+
+
 class _CudaOnTheCpu(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         on_cpu = {"device": "cpu"} if (kwargs or {}).get("device") == "cuda" else {}

@@ -1,12 +1,13 @@
 """The fused block in the MoE modules of vLLM's own models, against those modules unfused."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from rocm_moe_plugin.cli.bench.dummy_weights import randomize
-from rocm_moe_plugin.engines.planner import alone
+from rocm_moe_plugin.engines.planner import Planner, alone
 from testing import expert_formats
 from testing.checkpoints import COMPRESSED_TENSORS, TINY, model_config
 from testing.launches import triton_launches
@@ -220,6 +221,34 @@ def test_a_first_run_that_is_ours_reserves_the_workspace_for_those_that_are_not(
     forward(random_input(4, 256))
     current_workspace_manager().lock()
     assert forward(random_input(2, 256)).isfinite().all()
+
+
+@pytest.mark.parametrize("family", ["deepseek", "minimax"])
+def test_the_benchmark_runs_a_lost_batch_in_vllms_op_and_in_ours(
+    family, start, host_times, monkeypatch
+):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
+    entrants, race = [], Planner.race
+    monkeypatch.setattr(
+        Planner, "race", lambda *call: entrants.extend(call[0]._entrants.values()) or race(*call)
+    )
+    _, [block], _ = start(family)
+    block.stock = ours = mock.Mock(side_effect=block.stock)
+    block.runner._forward_impl = vllms = mock.Mock(side_effect=block.runner._forward_impl)
+    [us] = host_times(entrants).values()
+    assert "added" in us and (ours.call_count, vllms.call_count) == (2, 4)
+
+
+def test_a_lost_batch_costs_one_op_more_and_no_allocation(start, monkeypatch):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
+    forward, [block], _ = start("deepseek")
+    block.attach()
+    shared, routed = random_input(6, 256).split(3)
+    right, block.stock = shared.float() + block.scale * routed.float(), lambda *_: (shared, routed)
+    with triton_launches() as launched:
+        y = forward(shared)
+    assert launched == ["add"] and y.data_ptr() == routed.data_ptr()
+    assert block.scale != 1 and worst_row(y, right) < 0.01
 
 
 def test_a_block_that_never_wins_leaves_the_model_as_it_is(start, monkeypatch):

@@ -1,6 +1,8 @@
 """The fused block in each further family, as vLLM builds its model, against that model unfused."""
 
+import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,8 +12,10 @@ import torch
 from rocm_moe_plugin import fused_experts
 from rocm_moe_plugin.engines import skipped_code
 from rocm_moe_plugin.engines.planner import alone
+from rocm_moe_plugin.engines.plans import PLANS
 from rocm_moe_plugin.formats.spec import INT4_BY_GROUP
 from rocm_moe_plugin.formats.weight import view_weight
+from rocm_moe_plugin.planning.selection import ANY_SIZE, ENGINE, Step
 from testing import expert_formats
 from testing.families import randomize_blocks, small_blocks, small_k3
 from testing.launches import triton_launches, triton_runs
@@ -339,6 +343,49 @@ def test_the_norm_before_it_takes_the_gates_launch_for_a_few_tokens(name, start,
             for ours, right in zip(results, unfused, strict=True):
                 assert worst_row(ours, right[:tokens]) < ROUNDING
             assert "norm_gate" in launched and ("gate_logits" in launched) == (tokens == 3)
+
+
+BY_RANGE = {  # the config and the environment
+    "shared expert and scale": (CASES["GLM-4.7-Flash"][0], AITER),
+    "shared expert apart": (CASES["Qwen3-Next, bf16"][0], NO_AITER),
+    "gate bypassed": (CASES["Mixtral"][0], NO_AITER),
+    "forward replaced": (small_blocks("MiniMaxM2ForCausalLM"), NO_AITER),
+}
+
+
+@pytest.mark.parametrize("name", BY_RANGE)
+def test_a_range_with_no_batch_of_ours_compiles_to_vllms_own_graph(name, start):
+    config, env = BY_RANGE[name]
+    env = env | {"ROCM_MOE_NORM_QUANT": "auto"}
+    block, *_ = start(config, env, **COMPILED, max_num_batched_tokens=8)
+    from vllm.forward_context import set_forward_context
+    from vllm.ir import enable_torch_wrap
+
+    from rocm_moe_plugin.engines.vllm import cache_key, compile_ranges
+
+    steps = Step(2, "triton"), Step(ANY_SIZE, ENGINE)
+    PLANS[block.key] = replace(PLANS[block.key], steps=steps)
+    vllm, x = SimpleNamespace(config=block.vllm_config), random_input(5, 256)
+    layer, (stock_ops, long_ops, short_ops) = behind_its_norm(block), ([], [], [])
+    with set_forward_context(None, vllm.config), enable_torch_wrap(True):
+        stock = compile_layers(vllm, layer, (3, 8), stock_ops)[0](x)
+        block.attach()
+        compile_ranges.split(vllm.config)
+        long = compile_layers(vllm, layer, (3, 8), long_ops)[0](x)
+        compiled, _ = compile_layers(vllm, layer, (1, 2), short_ops)
+        with triton_runs() as launched:
+            short = compiled(x[:2])
+        between = compiled(x)  # as in a range that has batches of both sides
+
+    assert vllm.config.compilation_config.compile_ranges_endpoints == [2, 8]
+    assert "[1, 2]" in cache_key.traced[block.runner.layer_name]
+    assert long_ops == stock_ops and all(map(torch.equal, long, stock))
+    assert "norm_gate" in launched and "gate_logits" not in launched
+    vllms_own = [op for op in short_ops if re.search("mm|linear|gemm|clone|rsqrt|vllm_ir", op)]
+    assert not vllms_own
+    for results in short, between:
+        for ours, right in zip(results, stock, strict=True):
+            assert worst_row(ours, right[: len(ours)]) < ROUNDING
 
 
 @pytest.mark.parametrize("why", ["switched off", "eager", "other arithmetic", "all-reduce"])

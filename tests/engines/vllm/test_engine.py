@@ -196,6 +196,23 @@ def test_a_guest_gives_the_same_answers_from_a_compiled_graph(root, minimax, min
 
 
 @minimax_runs
+def test_a_blocks_lost_batches_get_a_compile_range_that_a_warm_cache_follows(
+    root, minimax, minimax_off, tmp_path
+):
+    switches = ON | {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), "ROCM_MOE_STRICT": "1"}
+    switches |= {f"ROCM_MOE_{name}": "torch" for name in ("ROUTER", "EXPERTS", "LINEAR")}
+    how = {
+        "switches": switches | {"ROCM_MOE_BLOCK": "triton"},
+        "scenario": {"gpu_graph": True, "blocks_up_to": 2},
+        "options": {"enforce_eager": False},
+    }
+    cold, warm = (run_engine(root / f"ranges_{name}", minimax, **how) for name in ("cold", "warm"))
+    assert "compile range (3, " in cold.log and "Compiling a graph" not in warm.log
+    for each in cold, warm:
+        assert gap(each.result["logprobs"], minimax_off.result["logprobs"]) < FP8_NOISE
+
+
+@minimax_runs
 def test_one_ranks_failed_check_sends_both_ranks_to_vllms_router(root, minimax, minimax_off):
     run = run_engine(
         root / "tp2",

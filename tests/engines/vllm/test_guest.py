@@ -171,6 +171,11 @@ def doing_one_thing_more(module, monkeypatch):
     monkeypatch.setattr(type(module), "forward", lambda self, x: stock(self, x).clamp(-99, 99))
 
 
+def with_more_in_its_op(module, monkeypatch):
+    name = "vllm.model_executor.layers.fused_moe.runner.moe_runner._moe_forward"
+    monkeypatch.setattr(name, lambda x, *_: x)
+
+
 @pytest.mark.parametrize(
     ("change", "layer", "outcome"),
     [
@@ -181,6 +186,7 @@ def doing_one_thing_more(module, monkeypatch):
         (with_a_counter, EXPERTS, "Experts.load, and ours would not"),
         (recording_its_picks, "mlp", "not code that we have read"),
         (doing_one_thing_more, "mlp", "not code that we have read"),
+        (with_more_in_its_op, "mlp", "not code that we have read"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

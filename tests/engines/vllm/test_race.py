@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rocm_moe_plugin.engines.planner import alone
+from rocm_moe_plugin.engines.plans import PLANS
 from testing import oracles
 from testing.checkpoints import TINY, model_config
 from testing.machines import MI300X, MI355X, write_table
@@ -189,6 +190,42 @@ def test_the_baseline_is_timed_with_no_wrapper(rocm, monkeypatch):
     monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 0)
     finish_start_up(vllm, vllm.linear())
     assert wrapped == {"triton": True, "engine": False}
+
+
+def test_the_benchmark_times_the_engines_kernels_with_and_without_our_wrappers(
+    rocm, workspace, aiter_experts, host_times, monkeypatch
+):
+    set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
+    vllm = rocm(MI300X, AITER, enforce_eager=False, **TOKENS)
+    monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 1)
+    workspace()
+    module = "vllm.model_executor.layers.fused_moe.router.fused_topk_router"
+    monkeypatch.setattr(f"{module}.fused_topk", route := mock.Mock(return_value=[None] * 3))
+    batches, moe = aiter_experts(), make_experts(vllm)
+    load_experts(moe)
+    linears = vllm.linear(), vllm.linear("mlp.shared_experts.down_proj", k=128)
+    survey(vllm, torch.nn.ModuleList([moe, *linears]))
+    entrants, served = list(vllm.planner._entrants.values()), dict(PLANS)
+
+    times = host_times(entrants)
+    assert all({"ours", "engine", "engine, wrapped", "added"} <= us.keys() for us in times.values())
+    compiled = [title for title, us in times.items() if "added, compiled" in us]
+    assert compiled == ["linear 256x384, 16-bit input", "linear 256x384, FP8 input"]
+    assert len(times) == 5  # with the router, the experts and the shared expert's linear
+    assert batches == [3] * 6 and route.call_count == 6 and served == PLANS
+
+
+def test_vllm_asks_its_own_class_for_a_mixed_layers_workspace(
+    rocm, workspace, aiter_experts, monkeypatch
+):
+    set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
+    vllm = rocm(MI300X, AITER | {"ROCM_MOE_ROUTER": "off"}, **TOKENS)
+    workspace()
+    aiter_experts()
+    load_experts(layer := make_experts(vllm))
+    finish_start_up(vllm, layer)
+    experts = layer.routed_experts.quant_method.moe_kernel.fused_experts
+    assert experts.workspace_shapes.__func__ is experts.stock.workspace_shapes
 
 
 @pytest.fixture

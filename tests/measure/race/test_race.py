@@ -115,9 +115,11 @@ def test_a_call_goes_by_whether_it_is_captured_or_warms_up_for_that(server, monk
     with group.graph_capture(stream=7) as context:
         assert (context, step_now(key, 1).backend) == (7, "triton")
     assert step_now(key, 1).backend == "engine"
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    asked = []
+    monkeypatch.setattr(torch.cuda, "_initialized", True)
+    monkeypatch.setattr(torch._C, "_cuda_isCurrentStreamCapturing", lambda: not asked.append(1))
     assert [step_now(key, m).backend for m in (1, 64)] == ["triton", "engine"]
+    assert len(asked) == 1  # at 64 tokens, both kinds of call take the same step
 
 
 def test_a_batch_too_large_for_both_sides_at_once_is_timed_in_turns(server, monkeypatch):
