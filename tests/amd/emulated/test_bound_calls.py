@@ -105,6 +105,15 @@ def test_an_input_that_triton_compiles_apart_for_takes_the_ordinary_path(gpu, op
 
 
 @on_gfx942
+def test_a_bound_linear_keeps_its_fp8_input_and_scales_apart_in_one_buffer(gpu):
+    weight = linear(k=384)
+    with watched(gpu) as run:
+        for tokens, is_bound in (40, False), (33, True):  # too many to quantise inside the GEMM
+            x = rows(tokens, 384)
+            assert run(lambda x=x: blockscale_linear(x, weight, backend="triton")) == is_bound
+
+
+@on_gfx942
 def test_sizes_and_strides_of_1_do_not_stick_to_a_build(gpu):
     weight, x = linear(), rows(3)
     q, scale = quantize(x)

@@ -1,6 +1,7 @@
 """The fused block in the MoE modules of vLLM's own models, against those modules unfused."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from testing.launches import triton_launches
 from testing.machines import MI300X
 from testing.oracles import random_input, random_weight, worst_row
 from testing.racing import set_speeds
+from testing.vllm_compiler import compile_layers
 from testing.vllm_layers import FUSED_SHARED, NO_AITER, load_experts, said, survey
 
 SIZE = replace(TINY, experts=8, top_k=2, width=128)
@@ -237,6 +239,31 @@ def test_the_benchmark_runs_a_lost_batch_in_vllms_op_and_in_ours(
     block.runner._forward_impl = vllms = mock.Mock(side_effect=block.runner._forward_impl)
     [us] = host_times(entrants).values()
     assert "added" in us and (ours.call_count, vllms.call_count) == (2, 4)
+
+
+@pytest.mark.parametrize("family", ["deepseek", "minimax"])
+def test_a_compile_range_that_it_loses_has_vllms_own_ops(family, start, monkeypatch):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
+    passes = {"fuse_norm_quant": False, "fuse_act_quant": False}  # they are traced on a GPU
+    compilation = {"cudagraph_mode": "NONE", "pass_config": passes}
+    _, [block], _ = start(family, enforce_eager=False, compilation_config=compilation)
+    from vllm.forward_context import get_forward_context, set_forward_context
+
+    monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 1)
+    vllm, x = SimpleNamespace(config=block.vllm_config), random_input(3, 256)
+
+    def compiled(batches, tokens):
+        with set_forward_context(None, vllm.config):
+            get_forward_context().all_moe_layers = None  # it is called more than once
+            layer, _ = compile_layers(vllm, lambda x: block.site.module(x * 2), batches, ops := [])
+            return ops, layer(x[:tokens])
+
+    stock_ops, stock = compiled((2, 4), 3)
+    block.attach()
+    (ops, long), (our_ops, short) = compiled((2, 4), 3), compiled((1, 4), 2)
+    assert ops == stock_ops and torch.equal(long, stock)
+    assert our_ops == ["aten.mul.Tensor", "rocm_moe.vllm_block.default"]
+    assert worst_row(short, stock[:2]) < 0.01
 
 
 def test_a_lost_batch_costs_one_op_more_and_no_allocation(start, monkeypatch):
