@@ -44,6 +44,7 @@ def runs(tmp_path_factory):
         "on": {"switches": TRITON, "options": noting},
         "shuffled": {"switches": TRITON, "options": noting, "scenario": {"shuffle": True}},
         "norms": {"switches": TRITON, "options": UNFUSED_NORMS},
+        "mixed": {"switches": TRITON, "scenario": {"blocks_up_to": 2}},
         "sabotaged": {"switches": TRITON, "scenario": {"shuffle": True, "shuffle_kv_b_proj": True}},
     }
     with ThreadPoolExecutor(20) as pool:
@@ -85,9 +86,14 @@ families = pytest.mark.parametrize("family", ["deepseek", "minimax"])
 
 
 @families
-@pytest.mark.parametrize("name", ["on", "shuffled", "norms"])
+@pytest.mark.parametrize("name", ["on", "shuffled", "norms", "mixed"])
 def test_log_probabilities_agree_with_the_plugin_off(runs, family, name):
     assert agrees(runs, family, name)
+
+
+@families
+def test_a_blocks_lost_batches_have_a_compile_range(runs, family):
+    assert "compile range (3, " in runs(family, "mixed").log
 
 
 def test_they_agree_after_a_race_on_vllms_own_layers(runs):
