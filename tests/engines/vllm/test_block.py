@@ -271,11 +271,12 @@ def test_a_lost_batch_costs_one_op_more_and_no_allocation(start, monkeypatch):
     forward, [block], _ = start("deepseek")
     block.attach()
     shared, routed = random_input(6, 256).split(3)
-    right, block.stock = shared.float() + block.scale * routed.float(), lambda *_: (shared, routed)
+    block.scale, block.stock = 2.5, lambda *_: (shared, routed)
+    right = shared.float() + 2.5 * routed.float()
     with triton_launches() as launched:
         y = forward(shared)
     assert launched == ["add"] and y.data_ptr() == routed.data_ptr()
-    assert block.scale != 1 and worst_row(y, right) < 0.01
+    assert worst_row(y, right) < 0.01
 
 
 def test_a_block_that_never_wins_leaves_the_model_as_it_is(start, monkeypatch):
