@@ -18,6 +18,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -278,6 +279,7 @@ def _measure_together(engines: list[Engine]) -> Iterator[dict[str, Any]]:
 
 def measure() -> Iterator[dict[str, Any]]:
     """Yield a result for each shard and mode. A shard's modes always run side by side."""
+    metadata.distribution("rocm-moe-plugin")  # raises: vLLM would not find it in the checkout
     together = max(1, torch.cuda.mem_get_info()[0] // BYTES_PER_SHARD)
     for start in range(0, len(SHARDS), together):
         shards = list(SHARDS)[start : start + together]

@@ -79,6 +79,10 @@ def launch_settings(
     ):
         return gemv_settings(device, tokens, hidden, width, top_k, *specs, layout)
     tiles = tile_settings(device, tokens, experts, all_experts, hidden, width, top_k, *specs)
+    if device.is_nvidia and spec.is_packed and layout != PLAIN and tiles.gate_up.block_m == 8:
+        # The pipeline would copy each 16-byte piece on its own, so load straight to registers.
+        direct = replace(tiles.gate_up, stages=1, block_k=512 if layout == FLYDSL else 256)
+        tiles = replace(tiles, gate_up=direct)
     return _with_paired_rows(device, layout, tiles)
 
 
@@ -95,13 +99,8 @@ def suits_gemv(
 
 def _with_paired_rows(device: Device, layout: str, launch: ExpertsLaunch) -> ExpertsLaunch:
     """Return the launch with 32 rows or more to a wave, if a lane loads two rows at once."""
-    if layout != FLYDSL:
+    if layout != FLYDSL or device.is_nvidia:  # whose lanes have two rows of every 16
         return launch
-    if device.is_nvidia:  # whose lanes have two rows of every 16, but gain from longer steps
-        is_direct = launch.gate_up.stages == 1 and not launch.gemv
-        return (
-            replace(launch, gate_up=replace(launch.gate_up, block_k=512)) if is_direct else launch
-        )
 
     def paired(tile: Launch) -> Launch:
         tile = replace(tile, warps=min(tile.warps, tile.block_n // 32))
@@ -129,7 +128,9 @@ def tile_settings(
     if spec.bits == w2_spec.bits != 8:
         search = search if tokens <= DECODE_TOKENS and picks <= 512 else 0
         sizes = picks, experts, busy, rows, hidden, width, search
-        return (_four_bit if spec.is_packed else _sixteen_bit)(device, *sizes)
+        return (
+            _four_bit(device, w2_spec, *sizes) if spec.is_packed else _sixteen_bit(device, *sizes)
+        )
 
     search = search if picks <= 320 and rows <= 4 else 0
     columns = blocks(width)
@@ -169,8 +170,9 @@ def tile_settings(
     most = min(most, MAX_SPLITS // 2)  # the last to arrive holds both halves' parts
     splits = 2 * device.compute_units // (busy * columns)
     waves = busy * columns * max(2 * splits, 1) / (3 * device.compute_units)
-    if device.is_nvidia and folds:
-        splits = splits if splits > 1 else 0
+    if device.is_nvidia and folds:  # all at once, or else with no last wave of a few long programs
+        per_unit = busy * columns / device.compute_units
+        splits = int(1.5 / per_unit) or int(4 < per_unit < 6)
     elif device.is_nvidia and gate_up.stages == 3 and 1.1 < waves < 1.5 and splits <= 1:
         splits = 2 * splits + 1  # or a few long programs would run after all the others
     splits = min(splits, most)
@@ -230,6 +232,7 @@ def _round_down(count: int) -> int:
 
 def _four_bit(
     device: Device,
+    spec: WeightFormat,
     picks: int,
     experts: int,
     busy: int,
@@ -242,12 +245,13 @@ def _four_bit(
     gate_up, down = (four_bit_launch(device, block_m, k) for k in (hidden, width))
     waves = 16 * device.compute_units  # that keep the GPU busy
     if device.is_nvidia and rows <= 6:  # 8 tokens select mma.sync, which overlaps with decoding
-        # As on CDNA, weights go straight to registers, and other workgroups hide the wait.
-        gate_up = down = Launch(8, 128, stages=1, weight_left=True, block_k=256)
-        if width > 512 and busy * hidden < waves * 32:  # there are too few of those
-            down = replace(down, block_n=64, warps=2, stages=3)
-        elif width < 512 and width % 256:
-            down = replace(down, warps=2, stages=3, block_k=128)
+        gate_up = down = Launch(8, 128, stages=3, weight_left=True, block_k=256)
+        if width > 512 and busy * hidden < waves * 32:
+            down = replace(down, block_n=64, warps=2)
+        elif "zero" not in spec.parts:  # as on CDNA: to registers, while other workgroups multiply
+            down = replace(down, stages=1, block_k=128 if width < 512 and width % 256 else 256)
+        elif width <= 512:
+            down = replace(down, warps=2, block_k=128)
         if width < 512 and width % 128:
             gate_up = replace(gate_up, block_n=64, warps=2)
     steps = math.ceil(width / down.block_k)
