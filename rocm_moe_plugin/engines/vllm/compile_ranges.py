@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import combinations
 
 from vllm.compilation.passes import inductor_pass
 from vllm.config import CompilationMode
@@ -19,6 +20,7 @@ from ..plans import PLANS
 from .layer_facts import is_compiled
 from .protocols import VllmConfig
 
+MAX_ENDS = 3  # that are added: each costs a compilation
 last_batches: dict[str, int] = {}  # by a traced layer's plan, the longest batch that is ours
 _layers: Counter[str] = Counter()  # by plan
 
@@ -66,22 +68,25 @@ def compiles_by_range(vllm_config: VllmConfig) -> bool:
 
 
 def split(vllm_config: VllmConfig) -> None:
-    """End a range where that frees the most layers for the most doublings of the batch.
-
-    Only one end is added, since each costs a compilation.
-    """
+    """End ranges where that frees the most layers for the most doublings of the batch."""
     compilation, limit = (
         vllm_config.compilation_config,
         vllm_config.scheduler_config.max_num_batched_tokens,
     )
+    known = compilation.compile_ranges_endpoints or [limit]
 
-    def gain(end: int) -> float:
-        freed = sum(count for key, count in _layers.items() if 0 < last_batches[key] <= end)
-        return freed * math.log(limit / end)
+    def gain(added: Sequence[int]) -> float:
+        ends = *added, *known, limit
+        return sum(
+            count * math.log(limit / min(end for end in ends if end >= last_batches[key]))
+            for key, count in _layers.items()
+            if last_batches[key]
+        )
 
-    if ends := [max(last, 2) for last in last_batches.values() if 0 < last < limit - 1]:
-        known = compilation.compile_ranges_endpoints or [limit]
-        compilation.compile_ranges_endpoints = sorted({*known, max(sorted(ends), key=gain)})
+    wanted = {max(last, 2) for last in last_batches.values() if 0 < last < limit - 1} - {*known}
+    if wanted:
+        choices = combinations(sorted(wanted), min(len(wanted), MAX_ENDS))
+        compilation.compile_ranges_endpoints = sorted({*known, *max(choices, key=gain)})
 
 
 def is_vllms(ours: Sequence[int]) -> bool:

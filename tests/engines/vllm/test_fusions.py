@@ -1,5 +1,7 @@
 """vLLM's real ROCm fusion passes, and Inductor, over real layers on aiter's double."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -152,6 +154,30 @@ def test_a_range_that_is_all_vllms_compiles_to_its_own_graph(rocm, monkeypatch):
         compiled, _ = compile_layers(vllm, layer, batches)
         calls.clear()
         assert torch.equal(compiled(x)[0], expected) and bool(calls) == goes_through_us
+
+
+@pytest.mark.parametrize(
+    ("layers_by_last", "ends"),
+    [
+        ({16: 1, 64: 1}, [16, 64]),
+        ({0: 9, 4096: 9}, []),
+        ({16: 30, 32: 1, 128: 30, 2048: 30}, [16, 128, 2048]),
+        ({16: 1, 32: 30, 128: 30, 2048: 30}, [32, 128, 2048]),
+    ],
+)
+def test_up_to_three_ranges_end_where_most_layers_stop_being_ours(
+    monkeypatch, layers_by_last, ends
+):
+    from rocm_moe_plugin.engines.vllm import compile_ranges
+
+    monkeypatch.setattr(compile_ranges, "last_batches", {last: last for last in layers_by_last})
+    monkeypatch.setattr(compile_ranges, "_layers", layers_by_last)
+    config = SimpleNamespace(
+        compilation_config=SimpleNamespace(compile_ranges_endpoints=[4096]),
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=4096),
+    )
+    compile_ranges.split(config)
+    assert config.compilation_config.compile_ranges_endpoints == [*ends, 4096]
 
 
 def test_a_producer_that_fails_its_check_is_replaced_by_the_original_and_a_copy(
