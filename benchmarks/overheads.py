@@ -140,7 +140,13 @@ def served_host_times(
             sides["compiled"][title] = (layer.stock_on_host or layer.stock)(*batch)
             compiled |= {title} if layer.stock_on_host else set()
     with patch.dict(PLANS, mixed):
-        samples = in_steps(sides)
+        samples: Any = {side: {} for side in sides}
+        for titles in compiled, times.keys() - compiled:  # or one kind warms the other's baseline
+            own = {
+                side: {t: calls[t] for t in times if t in titles} for side, calls in sides.items()
+            }
+            for side, found in in_steps(own).items():
+                samples[side] |= found
     for title, us in times.items():
         wrapped = samples["engine, wrapped"][title]
         us |= {

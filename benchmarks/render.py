@@ -355,6 +355,7 @@ def sections(results: Result) -> dict[str, str]:
         "summary": _summary(results),
         "format_speedups": section("expert_formats", format_tables.speedups),
         "format_bandwidth": section("expert_formats", format_bandwidth),
+        "layout_costs": section("expert_formats", format_tables.layout_costs),
         "headline": section("serving", _headline),
         "serving": section("serving", _serving),
         "served_host": section("serving", _served_host_times),
