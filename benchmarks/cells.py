@@ -42,6 +42,7 @@ class Cell:
                 yield name, calls
 
     def measure(self) -> dict[str, Any]:
+        torch.cuda.empty_cache()  # earlier cells' graph pools, which a capture cannot reclaim
         result: dict[str, Any] = {"us": {}, "absent": {}}
         if self.bytes_moved:
             result["bytes_moved"] = round(self.bytes_moved)
