@@ -10,7 +10,7 @@ import torch
 from ..experts.shared import Pair
 from ..formats.spec import SILU, Activation
 from ..formats.weight import Weight
-from ..planning.selection import backend_module
+from ..planning.selection import REFERENCE, backend_module
 from ..runtime.tensors import launching_on, place
 from ..topk.problem import Routing
 from .launch import MoeLaunch
@@ -89,7 +89,7 @@ def run_moe(
     out = x.new_empty(x.shape) if out is None else out
     if x.shape[0]:  # an idle data-parallel rank has none: HIP rejects an empty grid
         options: dict[str, object] = {"launch": launch} if launch else {}
-        if gated:
+        if gated and backend != REFERENCE:  # which runs the gate itself
             options["gated"] = gated
         if logits is not None:
             options["logits"] = logits
