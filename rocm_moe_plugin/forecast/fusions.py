@@ -39,13 +39,17 @@ def fusions_of(
                 planned[work.operator_name, name].append(Part(work.problem, plan))
     layers: dict[Work | Entry, dict[str, None]] = defaultdict(dict)
     blocks = _blocks(planned, shard, deployment, host)
-    norms = () if deployment.guest_note else _norms(works, planned, shard, deployment, host)
+    norms = _norms(works, planned, shard, deployment, host) if _fuses_norms(deployment) else ()
     for posed, name in chain(blocks, norms):
         layers[posed][name] = None
     return Fusions(
         [replace(w, layers=tuple(names)) for w, names in layers.items() if isinstance(w, Work)],
         {entry: list(names) for entry, names in layers.items() if isinstance(entry, Entry)},
     )
+
+
+def _fuses_norms(deployment: Deployment) -> bool:
+    return not deployment.guest_note or deployment.policy.releases.guest_fuses_norms
 
 
 def _blocks(planned: Planned, shard: Shard, deployment: Deployment, host: Host) -> Posed:
@@ -57,7 +61,7 @@ def _blocks(planned: Planned, shard: Shard, deployment: Deployment, host: Host) 
     if deployment.copies > 1:
         off = off or fusion_rules.EXCHANGED
 
-    norm_stays = deployment.guest_note or deployment.switched_off("norm_quant", host)
+    norm_stays = not _fuses_norms(deployment) or deployment.switched_off("norm_quant", host)
     takes_norm = not norm_stays and deployment.policy.runs_norm_apart(server)
 
     def parts_of(operator: str, layer: str) -> Sequence[Part | None]:
@@ -104,7 +108,8 @@ def _norms(
             max_tokens=linear.max_tokens,
         )
         norm = Norm(problem, readers, None if unusual else epsilon, unusual, shard.dtype)
-        plans = [part.plan for each in readers.linears for part in planned["linear", each]]
+        parts = (part for each in readers.linears for part in planned["linear", each])
+        plans = [part.plan for part in parts if part.may_be_ours or not deployment.guest_note]
         engine = off or deployment.policy.norm(norm, plans, server)
         if isinstance(engine, str):
             yield left_to_engine("norm_quant", str(problem), engine), name

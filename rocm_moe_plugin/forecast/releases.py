@@ -24,6 +24,7 @@ class Releases(NamedTuple):
     engine: str
     first: str
     last: str
+    guest_fuses_norms: bool = False
 
     def known(self, own: str, environ: Mapping[str, str]) -> Version | None:
         """Return the version that a build is taken for, or None if we are its guest."""
@@ -34,11 +35,12 @@ class Releases(NamedTuple):
         if self.known(own, environ):
             return None
         stated = environ.get(SWITCH, "").strip() or own
+        norms = "only norms that it has read and tried" if self.guest_fuses_norms else "no norm"
         return (
             f"the plugin knows {self.engine} {self.first} to {self.last}, not {stated}. So it "
-            "shuffles and repacks no weight, fuses no norm, repairs no fault of the engine's, and "
-            "serves only what agrees and wins a race. If this build has a known release's code, "
-            f"name that in {SWITCH}"
+            f"shuffles and repacks no weight, fuses {norms}, repairs no fault of the engine's, and "
+            "serves only layers that agree and win a race. If this build has a known release's "
+            f"code, name that in {SWITCH}"
         )
 
 

@@ -121,6 +121,8 @@ def test_in_an_unknown_release_it_forecasts_a_guest(explain, monkeypatch):
     monkeypatch.setenv("ROCM_MOE_ENGINE_VERSION", "0.99")
     result = explain("-tp 4", "--no-aiter", "--json").json
     assert "not 0.99" in result["guest"]
-    assert {e["operator"] for e in result["entries"]} == {"router", "linear", "experts", "block"}
-    assert all(e["backend"] == "engine" and e["contenders"] for e in result["entries"])
+    raced = [e for e in result["entries"] if e["operator"] != "norm_quant"]
+    assert {e["operator"] for e in raced} == {"router", "linear", "experts", "block"}
+    assert all(e["backend"] == "engine" and e["contenders"] for e in raced)
+    assert {e["backend"] for e in result["entries"] if e not in raced} == {"triton"}
     assert {e["layout"] for e in result["entries"]} <= {"plain", None}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe.runner import moe_runner
@@ -20,11 +21,11 @@ from ...models.families import served_family
 from ...runtime.tensors import dtype_name
 from .. import block_norm, skipped_code
 from ..block_site import BlockSite, block_sites
-from ..discovery import Found, Planned
+from ..discovery import Found, Planned, attempt
 from ..patches import Patch, require
 from ..planner import Gather, Planner
 from ..plans import PLANS
-from . import block_norm_op, compat, norm_pad_pass, options, policy
+from . import block_norm_op, compat, guest_norm, norm_pad_pass, options, policy
 from .flydsl import RacedMethod
 from .layer_facts import compute_device, is_compiled, is_resident, routing_of
 from .loaded_experts import served_experts
@@ -57,9 +58,13 @@ def find(planner: Planner, model: Any, vllm_config: VllmConfig, off: str | None)
 def _plan(
     planner: Planner, site: BlockSite, vllm_config: VllmConfig, off: str | None, gather: Gather
 ) -> Planned | str:
-    if isinstance(
-        posed := off or _refusal(site, vllm_config) or _pose(planner, site, vllm_config), str
-    ):
+    if reason := off or _refusal(site, vllm_config):
+        return reason
+    if planner.is_guest:
+        norm = _guest_takes_norm(planner, site, vllm_config, gather)
+    else:
+        norm = _takes_norm(planner, site, vllm_config)
+    if isinstance(posed := _pose(planner, site, vllm_config, takes_norm=norm is True), str):
         return posed
     code = skipped(site, takes_shared=bool(posed.problem.shared_layouts))
     if planner.is_guest and (reason := skipped_code.unread(code, READ_CODE)):
@@ -77,7 +82,8 @@ def _plan(
             margin=block.margins,
             stock=block.bind_stock,
         )
-    return decision.entry, block
+    notes = (f"vLLM keeps the norm before it: {norm}",) if isinstance(norm, str) else ()
+    return replace(decision.entry, notes=(*decision.entry.notes, *notes)), block
 
 
 def skipped(site: BlockSite, *, takes_shared: bool) -> Iterator[skipped_code.Skipped]:
@@ -120,14 +126,16 @@ def _runs_plain_op(runner: Any, subclass: str | None) -> bool:
     )
 
 
-def _pose(planner: Planner, site: BlockSite, vllm_config: VllmConfig) -> Block | str:
+def _pose(
+    planner: Planner, site: BlockSite, vllm_config: VllmConfig, *, takes_norm: bool
+) -> Block | str:
     runner, experts = site.module.experts, served_experts(site.module.experts.routed_experts)
     router = getattr(runner.router, "rocm_moe_plan", None)
     routed = Part(experts.problem, PLANS[experts.plan]) if experts and experts.is_fusable else None
     if isinstance(method := runner.routed_experts.quant_method, RacedMethod):
         routed = Part(method.problem, PLANS[method.key])
     parts = site.parts(router and router.part, routed)
-    parts = parts._replace(takes_norm=_takes_norm(planner, site, vllm_config))
+    parts = parts._replace(takes_norm=takes_norm)
     if (shared := shared_expert(runner)) and not skipped_code.hooked(shared.modules()):
         parts = parts._replace(shared=list(map(_linear_part, shared_linears(runner))))
     if type(runner.router).__name__ == _GATING_ROUTER and runner.router.renormalize:
@@ -150,13 +158,34 @@ def _pose(planner: Planner, site: BlockSite, vllm_config: VllmConfig) -> Block |
 
 
 def _takes_norm(planner: Planner, site: BlockSite, vllm_config: VllmConfig) -> bool:
+    return _runs_norm_apart(planner, site, vllm_config) and block_norm.is_as_recorded(site)
+
+
+def _guest_takes_norm(
+    planner: Planner, site: BlockSite, vllm_config: VllmConfig, gather: Gather
+) -> bool | str:
+    """Return whether every rank may take the norm, or what one could not prove of it."""
+
+    def prove(_: Gather) -> bool | str:
+        offset = site.record.norm_offset
+        if offset is None or not _runs_norm_apart(planner, site, vllm_config):
+            return False
+        return guest_norm.block_refusal(site, offset) or block_norm.is_as_recorded(site)
+
+    heard = gather(own := attempt(planner, "the norm before a block", prove))
+    if own is True and (reasons := [each for each in heard if isinstance(each, str)]):
+        return f"on another rank, {reasons[0]}"
+    return all(heard) if own is True else own
+
+
+def _runs_norm_apart(planner: Planner, site: BlockSite, vllm_config: VllmConfig) -> bool:
     """Return whether the norm before a block is a launch that vLLM fuses with no other."""
     passes = vllm_config.compilation_config.pass_config
-    if planner.is_guest or planner.settings.mode("norm_quant") == "off":
+    if planner.settings.mode("norm_quant") == "off":
         return False
     if passes.fuse_allreduce_rms or compat.shards_norms(passes) or not is_compiled(vllm_config):
         return False
-    return is_resident(site.gate.weight) and block_norm.is_as_recorded(site)
+    return is_resident(site.gate.weight)
 
 
 def _linear_part(layer: Any) -> Part | None:

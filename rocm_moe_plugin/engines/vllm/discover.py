@@ -49,7 +49,7 @@ class _Model:
                 yield Found("router", name, "router", plan, undo)
                 yield self._found_experts(f"{name}.routed_experts", layer.routed_experts)
         yield from self._linears()
-        if "norm_quant" not in missing and not planner.is_guest:
+        if "norm_quant" not in missing:
             from . import norm_quant
 
             yield from norm_quant.find(

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 applied: list[Patch] = []  # every change to vLLM that is in force
 planner: Planner | None = None
 # The modules that a guest has in place of those that take part in building a model.
-_AS_GUEST = {"linear": "guest_linear", "experts": "guest_experts", "norm_quant": None}
+_AS_GUEST = {"linear": "guest_linear", "experts": "guest_experts"}
 
 
 def install(settings: Settings) -> list[str]:
@@ -65,7 +65,7 @@ def _apply(hook: str, planner: Planner) -> bool:
     """Apply all of a module's patches, or none of them and say why."""
     module = _AS_GUEST.get(hook, hook) if planner.is_guest else hook
     try:
-        patches = import_module(f".{module}", __package__).patches(planner) if module else []
+        patches = import_module(f".{module}", __package__).patches(planner)
     except Exception as error:
         source = (error.name or "") if isinstance(error, ImportError) else ""
         if isinstance(error, MissingSeamError) or source.partition(".")[0] == "vllm":

@@ -2,7 +2,8 @@
 
 It runs after vLLM's fusions, and after `QuantizePass`, which has the linears behind an unfused norm
 read it directly. vLLM lowers its IR ops later. Of the fused norms it takes only vLLM's generic one,
-which makes three passes over a row, and never aiter's.
+which makes three passes over a row, and never aiter's. An op whose signature is not the known one
+is left alone.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ from ...norm_quant.dispatch import Outputs, operands_refusal
 from ...norm_quant.problem import NormQuantProblem
 from ...runtime.tensors import dtype_name
 from . import norm_quant_op
+from .release import NORM_OPS
+from .signatures import unknown_signature
 
 _NORM, _ADD_NORM = "vllm_ir.rms_norm.default", "vllm_ir.fused_add_rms_norm.default"
 _GENERIC = "_C.rms_norm_per_block_quant.default"
@@ -35,6 +38,7 @@ class Feed(NamedTuple):
     plan: str
     problem: NormQuantProblem
     column_major: bool
+    takes_generic: bool = True  # False if a guest has not tried vLLM's generic fused norm
 
 
 feeds: dict[str, Feed] = {}  # by the key of the linear's plan
@@ -44,9 +48,9 @@ class NormQuantPass(InductorPass):
     matched_count = 0  # in the last graph, as vLLM's own passes keep it
 
     def __call__(self, graph: fx.Graph) -> None:
-        norms = [node for node in graph.nodes if str(node.target) in (_NORM, _ADD_NORM)]
+        norms = [node for node in graph.nodes if _is_one_of(node.target, _NORM, _ADD_NORM)]
         in_place = graph.find_nodes(op="call_function", target=auto_functionalized)
-        generic = [node for node in in_place if str(node.args[0]) == _GENERIC]
+        generic = [node for node in in_place if _is_one_of(node.args[0], _GENERIC)]
         self.matched_count = sum(map(_fuse, norms)) + sum(map(_replace, generic))
 
     def uuid(self) -> str:
@@ -54,12 +58,18 @@ class NormQuantPass(InductorPass):
         return self.hash_source(*sources, repr(sorted(feeds.items())))
 
 
+def _is_one_of(op: object, *names: str) -> bool:
+    return str(op) in names and not unknown_signature(op, NORM_OPS)
+
+
 def _fuse(norm: fx.Node) -> bool:
     """Replace a norm by our op, if a linear that has a `Feed` reads it."""
+    if norm.kwargs:
+        return False
     adds = str(norm.target) == _ADD_NORM
     arguments: Any = norm.args if adds else (norm.args[0], None, *norm.args[1:])
     x, residual, weight, epsilon, *variance_size = arguments
-    if norm.kwargs or weight is None or any(variance_size) or not isinstance(epsilon, float):
+    if weight is None or any(variance_size) or not isinstance(epsilon, float):
         return False
     results, totals = (_items(norm, 0), _items(norm, 1)) if adds else ([norm], [])
     readers = [user for result in results for user in result.users]
@@ -85,7 +95,9 @@ def _replace(fused: fx.Node) -> bool:
     values, scales, totals = (_items(fused, index) for index in (1, 2, 3))
     readers = [user for node in (*values, *scales) for user in node.users]
     found = [_feed(node, values, scales) for node in readers]
-    if not (found and all(found)) or given["group_size"] != BLOCK or given["scale_ub"] is not None:
+    if not (found and all(feed and feed.takes_generic for feed in found)):
+        return False
+    if given["group_size"] != BLOCK or given["scale_ub"] is not None:
         return False
     if not all(node.meta["val"].is_contiguous() for node in totals):
         return False

@@ -15,6 +15,7 @@ from rocm_moe_plugin.engines.planner import alone
 from rocm_moe_plugin.engines.plans import PLANS
 from rocm_moe_plugin.formats.spec import INT4_BY_GROUP
 from rocm_moe_plugin.formats.weight import view_weight
+from rocm_moe_plugin.models.families import family_of
 from rocm_moe_plugin.planning.selection import ANY_SIZE, ENGINE, Step
 from testing import expert_formats
 from testing.families import randomize_blocks, small_blocks, small_k3
@@ -127,6 +128,12 @@ def test_it_gives_the_unfused_models_result_and_skips_only_code_that_we_have_rea
     from rocm_moe_plugin.engines.vllm.release import READ_CODE
 
     found = dict(skipped_code.digests(skipped(block.site, takes_shared=takes_shared)))
+    is_compiled = family_of(config["architectures"][0]).vllm_compiles
+    if is_compiled and block.site.record.norm_offset is not None:
+        from rocm_moe_plugin.engines.vllm import guest_norm
+
+        code = guest_norm.skipped(block.site.find(".post_attention_layernorm"))
+        found.update(skipped_code.digests([guest_norm.caller(block.site), *code]))
     x = random_input(2, 256)
     unfused = forward(x)
     block.attach()

@@ -191,7 +191,8 @@ def test_a_guest_gives_the_same_answers_from_a_compiled_graph(root, minimax, min
     run = run_engine(root / "guest", minimax, switches=switches, **how)
     assert "guest: the plugin knows vLLM" in run.log and run.result["fusions"]["QuantizePass"]
     served = {(entry["operator"], entry["backend"]) for entry in run.report()["entries"]}
-    assert served == {(name, "torch") for name in operators}
+    assert served == {(name, "torch") for name in operators} | {("norm_quant", "triton")}
+    assert run.result["fusions"]["NormQuantPass"]
     assert gap(run.result["logprobs"], minimax_off.result["logprobs"]) < FP8_NOISE
 
 
