@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rocm_moe_plugin.aiter_tables.installed import AiterTables
-from rocm_moe_plugin.block.dispatch import run_moe
+from rocm_moe_plugin.block.dispatch import Gated, run_moe
 from rocm_moe_plugin.block.launch import rule
 from rocm_moe_plugin.block.operator import MOE
 from rocm_moe_plugin.block.problem import MoeProblem
@@ -90,6 +90,14 @@ def test_the_self_check_covers_the_norm_before_the_block(field, said, monkeypatc
 
     monkeypatch.setattr(norm, "norm_gate", spoilt)
     assert said in check.fault("triton", 1)
+
+
+def test_the_reference_runs_its_own_gate_behind_the_fused_norm():
+    weights = MOE.checks.self_check(SMALL, "plain", torch.device(DEVICE)).weights
+    x = torch.randn(2, SMALL.experts.hidden, dtype=torch.bfloat16, device=DEVICE)
+    gated = Gated(x, torch.zeros(2, SMALL.routing.experts, device=DEVICE))
+    alone = run_moe("torch", x, weights, SMALL.routing)
+    assert torch.equal(run_moe("torch", x, weights, SMALL.routing, gated=gated), alone)
 
 
 def test_a_race_is_not_remembered_for_a_block_that_does_more():
