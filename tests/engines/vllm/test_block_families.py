@@ -374,7 +374,9 @@ def test_a_range_with_no_batch_of_ours_compiles_to_vllms_own_graph(name, start):
     PLANS[block.key] = replace(PLANS[block.key], steps=steps)
     vllm, x = SimpleNamespace(config=block.vllm_config), random_input(5, 256)
     layer, (stock_ops, long_ops, short_ops) = behind_its_norm(block), ([], [], [])
-    with set_forward_context(None, vllm.config), enable_torch_wrap(True):
+    # Inductor may otherwise skip the norm's rounding before an fp32 gate, in either graph.
+    every_rounding = torch._inductor.config.patch(emulate_precision_casts=True)
+    with set_forward_context(None, vllm.config), enable_torch_wrap(True), every_rounding:
         stock = compile_layers(vllm, layer, (3, 8), stock_ops)[0](x)
         block.attach()
         compile_ranges.split(vllm.config)
