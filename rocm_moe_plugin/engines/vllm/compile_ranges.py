@@ -15,6 +15,7 @@ from itertools import combinations
 from vllm.compilation.passes import inductor_pass
 from vllm.config import CompilationMode
 
+from ...planning.report import joined
 from ...planning.selection import ENGINE
 from ..plans import PLANS
 from .layer_facts import is_compiled
@@ -40,13 +41,8 @@ def our_batches(key: str, vllm_config: VllmConfig) -> list[int]:
         for quantized in (False, True)
         for span in PLANS[key].in_mode(eager=eager).spans(longest, quantized)
     )
-    ends: list[int] = []
-    for first, last in sorted((m[0], m[-1]) for m, step in spans if step.backend != ENGINE):
-        if ends and first <= ends[-1] + 1:
-            ends[-1] = max(ends[-1], last)
-        else:
-            ends += first, last
-    return ends
+    ours = sorted((m for m, step in spans if step.backend != ENGINE), key=lambda m: m.start)
+    return [end for run in joined(ours) for end in run]
 
 
 def offer(key: str, vllm_config: VllmConfig) -> bool:
