@@ -51,7 +51,7 @@ SHARDS = {
     "gpt-oss-120b TP1": Shard("mxfp4", 128, 2880, 2880, 4, GPT_OSS),
     "GLM-4.6 TP8": Shard("fp8_channel", 160, 5120, 192, 8),
 }
-HELD_OUT = {  # no launch rule was fitted to these
+HELD_OUT = {  # reported apart; results/README.md names the three that influenced a rule
     "Kimi-K2.5 EP8": Shard("int4_g32", 48, 7168, 2048, 8, all_experts=384),
     "DeepSeek-V4-Flash TP4": Shard("mxfp4", 256, 4096, 512, 6, CLAMPED),
     "gpt-oss-120b TP8": Shard("mxfp4", 128, 2880, 384, 4, GPT_OSS),
