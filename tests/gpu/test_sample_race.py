@@ -14,13 +14,15 @@ OPTIONS = {"moe_backend": "triton", "worker_cls": "testing.gpu_worker.MemoryNoti
 ROUNDING = 0.1  # no activation is quantised, but a last bit can tip a router's near-tie
 
 
-def test_gpt_oss_agrees_with_the_plugin_off_whoever_wins(tmp_path):
+@pytest.mark.parametrize("longest", [16, 512])  # on an H200, we win only the first
+def test_gpt_oss_agrees_with_the_plugin_off_whoever_wins(tmp_path, longest):
     """In strict mode, an error or a disagreement on the sample would have stopped the engine."""
     pytest.importorskip("vllm")
     model = write_checkpoint(tmp_path / "model", "gpt-oss", SMALL, GPT_OSS_MXFP4)
+    options = OPTIONS | {"max_num_batched_tokens": longest}
     switches = ON | {"ROCM_MOE_STRICT": "1", "ROCM_MOE_CACHE": str(tmp_path / "races")}
     switches["ROCM_MOE_WARMING"] = "1"  # no time limit, however slowly this host compiles
-    on = run_engine(tmp_path / "on", model, steps=40, switches=switches, options=OPTIONS)
+    on = run_engine(tmp_path / "on", model, steps=40, switches=switches, options=options)
     print("\n", on.report()["race"])
     for entry in on.report()["entries"]:
         print(entry["operator"], entry["backend"], entry["passed_over"], entry["notes"])
@@ -28,7 +30,7 @@ def test_gpt_oss_agrees_with_the_plugin_off_whoever_wins(tmp_path):
         samples = (e for e in json.loads(path.read_text())["entries"] if "sample" in e["problem"])
         print(*(step for entry in samples for step in entry["steps"]), sep="\n")
 
-    off = run_engine(tmp_path / "off", model, steps=40, options=OPTIONS)
+    off = run_engine(tmp_path / "off", model, steps=40, options=options)
     apart = gap(on.result["logprobs"], off.result["logprobs"])
     held = [json.loads((run.folder / "memory.json").read_text())["allocated"] for run in (on, off)]
     print(f"gap {apart:.4f}; {(extra := (held[0] - held[1]) / 2**20):.1f} MiB more allocated")

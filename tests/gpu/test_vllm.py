@@ -45,6 +45,7 @@ def runs(tmp_path_factory):
         "shuffled": {"switches": TRITON, "options": noting, "scenario": {"shuffle": True}},
         "norms": {"switches": TRITON, "options": UNFUSED_NORMS},
         "mixed": {"switches": TRITON, "scenario": {"blocks_up_to": 2}},
+        "guest": {"switches": TRITON | {"ROCM_MOE_ENGINE_VERSION": "0.99"}},
         "sabotaged": {"switches": TRITON, "scenario": {"shuffle": True, "shuffle_kv_b_proj": True}},
     }
     with ThreadPoolExecutor(20) as pool:
@@ -86,7 +87,7 @@ families = pytest.mark.parametrize("family", ["deepseek", "minimax"])
 
 
 @families
-@pytest.mark.parametrize("name", ["on", "shuffled", "norms", "mixed"])
+@pytest.mark.parametrize("name", ["on", "shuffled", "norms", "mixed", "guest"])
 def test_log_probabilities_agree_with_the_plugin_off(runs, family, name):
     assert agrees(runs, family, name)
 
@@ -158,8 +159,9 @@ def test_fusions_match_as_often_as_with_the_plugin_off(runs, family):
 
 
 @families
-def test_the_norms_that_vllm_leaves_unfused_are_ours(runs, family):
-    run = runs(family, "norms")
+@pytest.mark.parametrize("name", ["norms", "guest"])
+def test_the_norms_are_ours_if_vllm_leaves_them_unfused_and_in_a_guest(runs, family, name):
+    run = runs(family, name)
     assert {entry["backend"] for entry in run.entries("norm_quant").values()} == {"triton"}
     assert run.result["fusions"]["NormQuantPass"] > 0
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, ClassVar
@@ -59,6 +60,16 @@ def experts_class(stock: type, problem: ExpertsProblem, plan: str) -> type:
     return type(
         "RocmMoeExperts", (ServedExperts, stock), {"problem": problem, "plan": plan, "stock": stock}
     )
+
+
+@functools.cache
+def _mixed_class(served: Any) -> type:
+    """Return a subclass that answers vLLM's questions before each call with no code of ours."""
+    questions = "workspace_shapes", "expects_unquantized_inputs"
+    answers = {name: inspect.getattr_static(served.stock, name) for name in questions}
+    if not served.problem.quantized_input:
+        answers["expects_unquantized_inputs"] = True
+    return type(served.__name__, (served,), answers)
 
 
 class ServedExperts:
@@ -119,9 +130,9 @@ class ServedExperts:
             return self._stock.workspace_shapes(M, N, K, *args, **kwargs)
         return (0,), (0,), (M, K)
 
-    def keep_vllms_workspace(self) -> None:
-        """Have vLLM ask its own class for the workspace, which it does twice in every call."""
-        vars(self)["workspace_shapes"] = self._stock.workspace_shapes
+    def settle_as_mixed(self) -> None:
+        """Stop looking for a late refusal before each call: vLLM's kernel can run as it is."""
+        self.__class__ = _mixed_class(type(self))  # type: ignore[arg-type]
 
     def apply(
         self,

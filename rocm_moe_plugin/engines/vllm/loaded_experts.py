@@ -69,7 +69,7 @@ def enter(planner: Planner, name: str, routed: Any) -> None:
         if plan.engine_layout and plan.backends == {ENGINE}:
             unwrap(routed)
         elif ENGINE in plan.backends:
-            experts.keep_vllms_workspace()
+            experts.settle_as_mixed()
 
     if is_resident(getattr(routed, values_name(routed, "w13"))):
         ours, stock = (functools.partial(bind, routed, e) for e in (experts, experts.unwrapped()))

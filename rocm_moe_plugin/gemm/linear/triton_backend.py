@@ -35,7 +35,8 @@ def blockscale_linear(
     x, w, bias = dense_rows(x), weight.data, None if bias is None else bias.contiguous()
     m, (n, k) = x.shape[0], w.shape
     key = (
-        x.get_device(), bucket(m), n, k, x.stride(), w.stride(), weight.layout, out_dtype, launch,
+        x.get_device(), w.get_device(), bucket(m), n, k, x.stride(), w.stride(), weight.layout,
+        out_dtype, launch,
         traits(x), traits(x_scale), traits(w), traits(weight.scale), traits(bias),
     )  # fmt: skip
     bind = functools.partial(_Linear, x, x_scale is not None, weight, launch)
@@ -77,6 +78,11 @@ class _Linear(Bound):
     ) -> torch.Tensor:
         launch, quantize = self._launch, self._quantize
         y = self._empty((m, self._n), (self._n, 1), out_dtype)
+        out: Any
+        if self._is_sealed:  # the launcher asks the driver about each tensor, but not an address
+            x, w, out = x.data_ptr(), w.data_ptr(), y.data_ptr()
+        else:
+            x, w, out = as_operand(x, self._native), as_operand(w, self._native), y
         if quantize and self._is_sealed:  # what `scratch` does, in a third of its time
             scales_at = (m * self._k + 255) & -256
             owner = self._empty((scales_at + 4 * m * quantize.blocks,), (1,), torch.uint8)
@@ -90,8 +96,7 @@ class _Linear(Bound):
             x, strides = q.view(w.dtype) if self._native else q, (1, m)
         else:
             strides = (0, 0) if x_scale is None else x_scale.stride()
-            x = as_operand(x, self._native)
-        operands = x, x_scale, as_operand(w, self._native), w_scale, bias, y
+        operands = x, x_scale, w, w_scale, bias, out
         if launch.gemv:
             self._gemm(-(-self._n // (launch.block_n // launch.splits)), m, *operands, *strides)
             return y

@@ -215,7 +215,7 @@ def test_the_benchmark_times_the_engines_kernels_with_and_without_our_wrappers(
     assert batches == [3] * 6 and route.call_count == 6 and served == PLANS
 
 
-def test_vllm_asks_its_own_class_for_a_mixed_layers_workspace(
+def test_vllms_questions_to_a_mixed_layer_run_no_code_of_ours(
     rocm, workspace, aiter_experts, monkeypatch
 ):
     set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
@@ -226,6 +226,7 @@ def test_vllm_asks_its_own_class_for_a_mixed_layers_workspace(
     finish_start_up(vllm, layer)
     experts = layer.routed_experts.quant_method.moe_kernel.fused_experts
     assert experts.workspace_shapes.__func__ is experts.stock.workspace_shapes
+    assert type(experts).expects_unquantized_inputs is True  # and no property
 
 
 @pytest.fixture
