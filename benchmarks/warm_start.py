@@ -1,6 +1,6 @@
 """What the plugin adds to real vLLM's start, on caches that are filled as `rocm-moe warm` does it.
 
-python -m benchmarks.warm_start OPTIONS    one engine, up to its KV cache; `measure` starts three
+python -m benchmarks.warm_start OPTIONS    one engine, up to its KV cache; `measure` starts each
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from testing.engine import ON, Run, child, engine_options, environment
 from .markdown import ROOT
 from .serving import SHARDS
 
-MAX_TOKENS = 8192
+MAX_TOKENS, STARTS = 4096, 3
 # The three dense layers and one MoE layer have every shape of the model.
 CONFIG = SHARDS["DeepSeek-V3 TP8"] | {"num_hidden_layers": 4}
 
@@ -66,7 +66,7 @@ def _written(folder: Path) -> dict[Path, int]:
 
 
 def measure(config: dict[str, Any] = CONFIG, max_tokens: int = MAX_TOKENS) -> dict[str, Any]:
-    """Return the load's seconds with the plugin off and on, and what the warm start still did."""
+    """Return the load's median seconds with the plugin off and on, and what it still did."""
     with tempfile.TemporaryDirectory() as name:
         root, caches = Path(name), Path(name, "caches")
         model = write_config(root / "model", config)
@@ -75,9 +75,16 @@ def measure(config: dict[str, Any] = CONFIG, max_tokens: int = MAX_TOKENS) -> di
         on = ON | {"ROCM_MOE_CACHE": f"{caches}/races", "TRITON_CACHE_DIR": f"{caches}/triton"}
         _start(root / "cold", options, on | {"ROCM_MOE_WARMING": "1"})
         filled = _written(caches)
-        warm = _start(root / "warm", options, on)
-        changed = _written(caches).items() - filled.items()
-        report, off = warm.report(), _start(root / "off", options, on | {"ROCM_MOE_PLUGIN": "0"})
+        sides = {"on": on, "off": on | {"ROCM_MOE_PLUGIN": "0"}}
+        turns = [
+            [_start(root / f"{side}{turn}", options, switches) for side, switches in sides.items()]
+            for turn in range(STARTS)
+        ]
+        warm, off = (
+            sorted(runs, key=lambda run: run.result)[STARTS // 2]
+            for runs in zip(*turns, strict=True)
+        )
+        report, changed = warm.report(), _written(caches).items() - filled.items()
         return {
             "max_tokens": max_tokens,
             **report["self_check"],
