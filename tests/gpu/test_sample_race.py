@@ -14,7 +14,7 @@ OPTIONS = {"moe_backend": "triton", "worker_cls": "testing.gpu_worker.MemoryNoti
 ROUNDING = 0.1  # no activation is quantised, but a last bit can tip a router's near-tie
 
 
-@pytest.mark.parametrize("longest", [16, 512])  # on an H200, we win only the first
+@pytest.mark.parametrize("longest", [16, 512])  # decode alone, and with a prefill
 def test_gpt_oss_agrees_with_the_plugin_off_whoever_wins(tmp_path, longest):
     """In strict mode, an error or a disagreement on the sample would have stopped the engine."""
     pytest.importorskip("vllm")
