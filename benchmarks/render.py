@@ -288,8 +288,9 @@ def _warm_start(entries: Sequence[Result]) -> str:
         f"In vLLM, with Triton's cache warm, the self-check of a DeepSeek-V3 TP8 shard for up to "
         f"{start['max_tokens']} tokens runs {start['kernels']} kernels in {start['seconds']:.1f} s."
     )
-    if load := start.get("load_seconds"):
-        text += f" In all, the plugin adds {load['on'] - load['off']:.1f} s to the start."
+    for key, stage in ("load_seconds", "loading the model"), ("ready_seconds", "the whole start"):
+        if seconds := start.get(key):
+            text += f" The plugin adds {seconds['on'] - seconds['off']:.1f} s to {stage}."
     return text
 
 

@@ -1,6 +1,6 @@
 """What the plugin adds to real vLLM's start, on caches that are filled as `rocm-moe warm` does it.
 
-python -m benchmarks.warm_start OPTIONS    one engine, up to its KV cache; `measure` starts each
+python -m benchmarks.warm_start OPTIONS    one engine, until it is ready; `measure` starts each
 """
 
 from __future__ import annotations
@@ -10,7 +10,9 @@ import os
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -27,7 +29,7 @@ CONFIG = SHARDS["DeepSeek-V3 TP8"] | {"num_hidden_layers": 4}
 
 
 def _load(options: dict[str, Any]) -> None:
-    """Write the seconds that vLLM takes to load its plugins and its model, and exit."""
+    """Write the seconds that vLLM takes to load its plugins and its model, and to be ready."""
     from vllm import LLM
     from vllm.plugins import load_general_plugins
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
@@ -37,16 +39,18 @@ def _load(options: dict[str, Any]) -> None:
     dummy_weights.register_vllm()
     start = time.perf_counter()
     load_general_plugins()
-    plugins, load = time.perf_counter() - start, UniProcExecutor._init_executor
+    seconds, load = {"load": time.perf_counter() - start}, UniProcExecutor._init_executor
 
-    def load_and_exit(executor: Any) -> None:
-        start = time.perf_counter()
+    def timed_load(executor: Any) -> None:
+        before = time.perf_counter()
         load(executor)
-        Path("result.json").write_text(json.dumps(plugins + time.perf_counter() - start))
-        os._exit(0)
+        seconds["load"] += time.perf_counter() - before
 
-    UniProcExecutor._init_executor = load_and_exit
-    LLM(**options)
+    UniProcExecutor._init_executor = timed_load
+    _engine = LLM(**options)  # held, so that its shutdown is not timed
+    seconds["ready"] = time.perf_counter() - start
+    Path("result.json").write_text(json.dumps(seconds))
+    os._exit(0)
 
 
 def _start(folder: Path, options: dict[str, Any], switches: dict[str, str]) -> Run:
@@ -66,29 +70,34 @@ def _written(folder: Path) -> dict[Path, int]:
 
 
 def measure(config: dict[str, Any] = CONFIG, max_tokens: int = MAX_TOKENS) -> dict[str, Any]:
-    """Return the load's median seconds with the plugin off and on, and what it still did."""
+    """Return a start's median seconds with the plugin off and on, and what the plugin still did.
+
+    The load alone overstates the plugin's share: its checks make the first calls of cuBLAS, Triton
+    and vLLM's compiled router, which an engine without it pays for in its first forward pass.
+    """
     with tempfile.TemporaryDirectory() as name:
         root, caches = Path(name), Path(name, "caches")
         model = write_config(root / "model", config)
         options = {"model": str(model), "load_format": "dummy"}
         options["max_num_batched_tokens"] = max_tokens
         on = ON | {"ROCM_MOE_CACHE": f"{caches}/races", "TRITON_CACHE_DIR": f"{caches}/triton"}
-        _start(root / "cold", options, on | {"ROCM_MOE_WARMING": "1"})
-        filled = _written(caches)
-        sides = {"on": on, "off": on | {"ROCM_MOE_PLUGIN": "0"}}
-        turns = [
-            [_start(root / f"{side}{turn}", options, switches) for side, switches in sides.items()]
-            for turn in range(STARTS)
-        ]
-        warm, off = (
-            sorted(runs, key=lambda run: run.result)[STARTS // 2]
-            for runs in zip(*turns, strict=True)
-        )
-        report, changed = warm.report(), _written(caches).items() - filled.items()
+        on["VLLM_CACHE_ROOT"] = str(root / "compiled")
+        sides = {"off": on | {"ROCM_MOE_PLUGIN": "0"}, "on": on}
+        for side, switches in sides.items():
+            _start(root / f"cold-{side}", options, switches | {"ROCM_MOE_WARMING": "1"})
+        filled, runs = _written(caches), {side: [] for side in sides}
+        for turn, side in product(range(STARTS), sides):
+            runs[side].append(_start(root / f"{side}{turn}", options, sides[side]))
+        report, changed = runs["on"][-1].report(), _written(caches).items() - filled.items()
+
+        def seconds(stage: str) -> dict[str, float]:
+            return {side: median(run.result[stage] for run in runs[side]) for side in sides}
+
         return {
             "max_tokens": max_tokens,
             **report["self_check"],
-            "load_seconds": {"off": off.result, "on": warm.result},
+            "load_seconds": seconds("load"),
+            "ready_seconds": seconds("ready"),
             "timing_seconds": report["race"]["timing_seconds"] if report["race"] else 0,
             "files_written": sorted(path.name for path, _ in changed),
         }
