@@ -25,6 +25,7 @@ from rocm_moe_plugin import (
     select_experts,
 )
 from rocm_moe_plugin.block.dispatch import LayerWeights, MoeWeights, run_moe
+from rocm_moe_plugin.block.operator import MOE
 from rocm_moe_plugin.engines.plans import PLANS
 from rocm_moe_plugin.experts.dispatch import run_experts
 from rocm_moe_plugin.gemm.linear.dispatch import run_linear
@@ -117,12 +118,12 @@ def served_host_times(
 ) -> dict[str, dict[str, float]]:
     """Return the host times of an engine's loaded layers: ours, the engine's, and that wrapped.
 
-    "added" is what a mixed layer's wrapper adds to the engine's call. For a linear that vLLM
-    compiles, "added, compiled" is what it adds to that call's bare ops, which a graph would launch.
+    "added" is what a mixed layer's wrapper adds to the engine's eager call. A linear that vLLM
+    compiles has none, since such a batch runs vLLM's own graph. A block's is as if uncompiled.
     """
     times: dict[str, dict[str, float]] = {}
-    sides: dict[str, dict[str, Call]] = {"engine": {}, "engine, wrapped": {}, "compiled": {}}
-    mixed, compiled, mm = {}, set(), _mm(where)
+    sides: dict[str, dict[str, Call]] = {"engine": {}, "engine, wrapped": {}}
+    mixed, mm = {}, _mm(where)
     for entrant in entrants:
         race, layer = entrant.race, next(iter(entrant.layers.values()), None)
         if not (layer and layer.stock and race.plan.engine_layout):
@@ -135,27 +136,22 @@ def served_host_times(
             title = f"{race.title}, {race.operator.input_forms[form]} input"
             with patch.dict(PLANS, {entrant.key: race.plan_on("triton")}):
                 times[title] = _side_by_side({"ours": layer.timed(*batch), "torch.mm": mm})
-            sides["engine"][title] = layer.stock(*batch)
-            sides["engine, wrapped"][title] = layer.timed(*batch)
-            sides["compiled"][title] = (layer.stock_on_host or layer.stock)(*batch)
-            compiled |= {title} if layer.stock_on_host else set()
+            if layer.stock_on_host:
+                continue
+            for side, bind in zip(sides, (layer.stock, layer.timed), strict=True):
+                call = bind(*batch)
+                sides[side][title] = partial(_summed, call) if race.operator is MOE else call
     with patch.dict(PLANS, mixed):
-        samples: Any = {side: {} for side in sides}
-        for titles in compiled, times.keys() - compiled:  # or one kind warms the other's baseline
-            own = {
-                side: {t: calls[t] for t in times if t in titles} for side, calls in sides.items()
-            }
-            for side, found in in_steps(own).items():
-                samples[side] |= found
-    for title, us in times.items():
-        wrapped = samples["engine, wrapped"][title]
-        us |= {
-            side: round(median(samples[side][title]), 1) for side in ("engine", "engine, wrapped")
-        }
-        us["added"] = added_us(wrapped, samples["engine"][title])
-        if title in compiled:
-            us["added, compiled"] = added_us(wrapped, samples["compiled"][title])
+        samples = in_steps(sides)
+    for title, stock in samples["engine"].items():
+        times[title] |= {side: round(median(samples[side][title]), 1) for side in sides}
+        times[title]["added"] = added_us(samples["engine, wrapped"][title], stock)
     return times
+
+
+def _summed(block: Call) -> object:
+    """Return a block's result. Ours has added its shared expert, and vLLM's op has not."""
+    return torch.add(*result) if isinstance(result := block(), tuple) else result
 
 
 def in_steps(sides: dict[str, dict[str, Call]]) -> dict[str, dict[str, list[float]]]:

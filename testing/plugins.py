@@ -50,19 +50,23 @@ def apply_scenario():
 
 def _give_up_blocks_above(tokens):
     """Leave a block's longer batches to vLLM, as a race on a GPU may."""
-    from rocm_moe_plugin.engines.planner import Planner
-    from rocm_moe_plugin.engines.plans import PLANS
+    from rocm_moe_plugin.engines.plans import PLANS, in_capture_phase
+    from rocm_moe_plugin.engines.vllm.served_block import ServedBlock
     from rocm_moe_plugin.planning.selection import ANY_SIZE, ENGINE, Step
 
-    race = Planner.race
+    offer, run = ServedBlock.offer, ServedBlock.run
 
-    def race_and_give_up(*args):
-        race(*args)
-        for key in [key for key in PLANS if key.startswith("block")]:
-            steps = Step(tokens, PLANS[key].backend), Step(ANY_SIZE, ENGINE)
-            PLANS[key] = replace(PLANS[key], steps=steps)
+    def give_up_and_offer(block):
+        steps = Step(tokens, PLANS[block.key].backend), Step(ANY_SIZE, ENGINE)
+        PLANS[block.key] = replace(PLANS[block.key], steps=steps)
+        offer(block)
+        print("harness: the race is over", flush=True)
 
-    Planner.race = race_and_give_up
+    def show_and_run(block, x, *rest):
+        print(f"harness: {len(x)} tokens in our op, capturing: {in_capture_phase()}", flush=True)
+        return run(block, x, *rest)
+
+    ServedBlock.offer, ServedBlock.run = give_up_and_offer, show_and_run
 
 
 def _break_triton(operator, ranks):

@@ -77,13 +77,13 @@ def test_a_wrappers_cost_is_found_despite_drift_and_a_bonus_for_going_second(mon
     assert overheads.added_us(samples["wrapped"]["block"], samples["engine"]["block"]) == 2
 
 
-def test_the_table_of_host_times_leaves_a_cell_empty_where_a_layer_is_not_compiled():
+def test_the_table_of_host_times_leaves_a_cell_empty_where_a_layer_is_compiled():
     results = json.loads(render.RECORDED.read_text())
     us = {"ours": 1, "torch.mm": 2, "engine": 3, "engine, wrapped": 4, "added": 5}
     for engine in results["serving"]:
-        engine["host_us"] = {"router": us, "linear": us | {"added, compiled": 6}}
+        engine["host_us"] = {"router": us, "linear": {"ours": 6, "torch.mm": 7}}
     rows = render.sections(results)["served_host"].splitlines()[2:]
-    assert rows == ["| router | 1 | 2 | 3 | 4 | 5 |  |", "| linear | 1 | 2 | 3 | 4 | 5 | 6 |"]
+    assert rows == ["| router | 1 | 2 | 3 | 4 | 5 |", "| linear | 6 | 7 |  |  |  |"]
 
 
 def test_measuring_one_part_again_keeps_the_others_and_their_provenance(tmp_path):

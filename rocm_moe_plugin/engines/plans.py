@@ -33,6 +33,10 @@ def step_now(key: str, tokens: int, quantized: bool = False) -> Step:
     return captured if is_captured else eager
 
 
+def in_capture_phase() -> bool:
+    return bool(_capture_phases)
+
+
 @contextmanager
 def capture_phase() -> Iterator[None]:
     """Give eager calls the captured steps too, so that a warm-up loads what its graph will run."""

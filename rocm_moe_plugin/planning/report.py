@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import __version__
 from ..runtime.device import Device
 from ..runtime.files import write_atomically
-from .selection import ENGINE
+from .selection import ENGINE, Plan
 
 FORMAT_VERSION = 1
 PROGRESS = "rocm-moe-plugin has run %d of %d races"  # in the log, for `rocm-moe warm`
@@ -91,6 +92,15 @@ def joined(spans: Iterable[range]) -> list[tuple[int, int]]:
         first, last = runs.pop() if runs and span[0] <= runs[-1][1] + 1 else (span[0], span[-1])
         runs.append((first, max(last, span[-1])))
     return runs
+
+
+def batches_of(plan: Plan, forms: Sequence[str], limit: int) -> tuple[Batches, ...]:
+    """Return each backend's runs of batch sizes, for 16-bit input and then for FP8 input."""
+    return tuple(
+        Batches(*joined(sizes for sizes, _ in own)[0], form, backend)
+        for form in forms
+        for backend, own in groupby(plan.spans(limit, form != forms[0]), lambda s: s[1].backend)
+    )
 
 
 def batch_sizes(spans: Iterable[range]) -> str:

@@ -178,6 +178,20 @@ class Plan:
         is_same = (eager.steps, eager.fp8_steps) == (self.steps, self.fp8_steps)
         return self if is_same else replace(self, eager=eager)
 
+    def giving_up(self, sizes: range) -> Plan:
+        """Return this plan with the engine for some batch sizes. Its eager steps stay."""
+        if not sizes:
+            return self
+
+        def cut(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+            last = bisect_left(steps, (below := sizes.start - 1,))
+            before = (*steps[:last], steps[last]._replace(tokens=below)) if below else ()
+            return *before, Step(sizes[-1], ENGINE), *steps[bisect_left(steps, (sizes.stop,)) :]
+
+        return replace(
+            self, steps=cut(self.steps), fp8_steps=self.fp8_steps and cut(self.fp8_steps)
+        )
+
     def spans(self, limit: int, quantized: bool = False) -> list[tuple[range, Step]]:
         """Return each step that serves a batch of up to `limit` tokens, with its batch sizes."""
         steps = (quantized and self.fp8_steps) or self.steps

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,6 +22,7 @@ FOUR_BIT = {  # on the Triton kernels that ROCm has. NVIDIA's default for INT4 i
     "mxfp4": ("gpt-oss", GPT_OSS_MXFP4, {}),
 }
 UNFUSED_NORMS = {"compilation_config": {"pass_config": {"fuse_norm_quant": False}}}
+DECODE_GRAPHS = {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
 ROUNDING = 0.1  # no activation is quantised, but a last bit can tip a router's near-tie
 REQUEST = {"prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
 
@@ -45,6 +47,11 @@ def runs(tmp_path_factory):
         "shuffled": {"switches": TRITON, "options": noting, "scenario": {"shuffle": True}},
         "norms": {"switches": TRITON, "options": UNFUSED_NORMS},
         "mixed": {"switches": TRITON, "scenario": {"blocks_up_to": 2}},
+        "decode graphs": {
+            "switches": TRITON,
+            "scenario": {"blocks_up_to": 2},
+            "options": DECODE_GRAPHS,
+        },
         "guest": {"switches": TRITON | {"ROCM_MOE_ENGINE_VERSION": "0.99"}},
         "sabotaged": {"switches": TRITON, "scenario": {"shuffle": True, "shuffle_kv_b_proj": True}},
     }
@@ -87,14 +94,17 @@ families = pytest.mark.parametrize("family", ["deepseek", "minimax"])
 
 
 @families
-@pytest.mark.parametrize("name", ["on", "shuffled", "norms", "mixed", "guest"])
+@pytest.mark.parametrize("name", ["on", "shuffled", "norms", "mixed", "decode graphs", "guest"])
 def test_log_probabilities_agree_with_the_plugin_off(runs, family, name):
     assert agrees(runs, family, name)
 
 
 @families
-def test_a_blocks_lost_batches_have_a_compile_range(runs, family):
-    assert "compile range (3, " in runs(family, "mixed").log
+@pytest.mark.parametrize("name", ["mixed", "decode graphs"])
+def test_a_blocks_lost_batches_never_enter_our_op(runs, family, name):
+    serving = runs(family, name).log.rpartition("harness: the race is over")[2]
+    calls = set(re.findall(r"harness: (\d+) tokens in our op, capturing: (\w+)", serving))
+    assert ("2", "True") in calls and {tokens for tokens, _ in calls} <= {"1", "2"}
 
 
 def test_they_agree_after_a_race_on_vllms_own_layers(runs):

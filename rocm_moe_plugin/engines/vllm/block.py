@@ -81,7 +81,10 @@ def _plan(
             compared=block.bind_module,
             margin=block.margins,
             stock=block.bind_stock,
+            settled=block.offer,
         )
+    else:
+        block.offer()
     notes = (f"vLLM keeps the norm before it: {norm}",) if isinstance(norm, str) else ()
     return replace(decision.entry, notes=(*decision.entry.notes, *notes)), block
 

@@ -33,14 +33,14 @@ def block_norm(
     return gated.normed, total
 
 
-def forward(norm: BlockNorm, last: int | None = None) -> Any:
+def forward(norm: BlockNorm, ours: list[int] | None = None) -> Any:
     """Return the method that takes the place of the norm's `forward`, and note its weight.
 
-    Compile ranges above the batch size `last` get vLLM's norm.
+    With `ours`, other batches' compile ranges get vLLM's norm.
     """
     norms[norm.module.weight.data_ptr()] = norm
-    norm.module.rocm_moe_offset, norm.module.rocm_moe_last = norm.offset, last
-    return types.MethodType(_forward if last is None else _forward_by_range, norm.module)
+    norm.module.rocm_moe_offset, norm.module.rocm_moe_ours = norm.offset, ours
+    return types.MethodType(_forward if ours is None else _forward_by_range, norm.module)
 
 
 def _forward(module: Any, x: torch.Tensor, residual: torch.Tensor) -> Normed:
@@ -53,7 +53,7 @@ def _forward_by_range(module: Any, x: torch.Tensor, residual: torch.Tensor) -> N
     if not torch.compiler.is_dynamo_compiling():
         return ours
     vllms = type(module).forward(module, x, residual)  # last, since it may write over its inputs
-    return torch.ops.rocm_moe.vllm_norm_by_range(*ours, *vllms, module.rocm_moe_last)
+    return torch.ops.rocm_moe.vllm_norm_by_range(*ours, *vllms, module.rocm_moe_ours)
 
 
 def _by_range(
@@ -61,10 +61,10 @@ def _by_range(
     total: torch.Tensor,
     vllms_normed: torch.Tensor,
     vllms_total: torch.Tensor,
-    last: int,
+    ours: list[int],
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return one norm's results. Inductor drops the other norm, and these copies."""
-    if compile_ranges.is_vllms([1, last]):
+    if compile_ranges.is_vllms(ours):
         normed, total = vllms_normed, vllms_total
     return normed.clone(), total.clone()
 

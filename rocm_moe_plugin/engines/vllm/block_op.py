@@ -1,6 +1,6 @@
 """The op that stands in for vLLM's MoE op where a fused block also scales and adds the results.
 
-In a compile range with no batch of ours, the graph has vLLM's op instead, with the scale and the
+In a compile range that is vLLM's, the graph has vLLM's op instead, with the scale and the
 add after it. Like vLLM's, ours finds its layer by name, so one graph serves all layers alike.
 """
 

@@ -19,7 +19,7 @@ from ...aiter_tables.installed import GEMM_FAMILIES, installed_tables
 from ...settings import SWITCHES
 from ..patches import Patch, set_item
 from ..planner import Planner
-from .compile_ranges import last_batches
+from . import compile_ranges
 
 # By layer, what its traced code does. Which of our backends serves is not here, nor in any graph.
 traced: dict[str, str] = {}
@@ -37,7 +37,7 @@ def patches(planner: Planner) -> list[Patch]:
 
 def fingerprint(tuning: str) -> str:
     """Return a hash of all that a compiled graph depends on: our code, plans and tables."""
-    layers = sorted(traced.items()), sorted(last_batches.items())
+    layers = sorted(traced.items()), sorted(compile_ranges.ours.items())
     digest = hashlib.sha256(repr((__version__, tuning, layers)).encode())
     tables = [path for layout in GEMM_FAMILIES for path in installed_tables().files(layout)]
     for path in (*sorted(Path(__file__).parent.glob("*.py")), *tables):

@@ -105,6 +105,12 @@ def aiter_triton_routes(server: ServerFacts) -> bool:
     return not (is_older and server.architecture.startswith("MiniMax"))
 
 
+def longest_captured_prefill(compilation: Any) -> int:
+    """Return the size of the largest graph for a prefill, once that of decode. Retired by 0.36."""
+    own = getattr(compilation, "max_prefill_cudagraph_capture_tokens", None)
+    return (compilation.max_cudagraph_capture_size or 0) if own is None else own
+
+
 def other_names(kernel: str) -> tuple[str, ...]:
     """Return the names that other releases give to a class of kernel."""
     later = (name for name, former in _FORMER_NAMES.items() if former == kernel)

@@ -1,59 +1,61 @@
-"""Leaving vLLM's own linears and blocks in the graphs of those batches that we never serve.
+"""Leaving vLLM's own linears and blocks in the graphs of those batches that are vLLM's.
 
-vLLM traces a model once, and compiles it once for each range of batch sizes. Where a range is all
-vLLM's, our op is replaced by vLLM's kernel before any pass sees it. Such a prefill runs the very
-code that it would without the plugin.
+vLLM traces a model once, and compiles it once for each range of batch sizes. In a range that is not
+ours, our op is replaced by vLLM's kernel before any pass sees it. Such a batch runs the very code
+that it would without the plugin.
 """
 
 from __future__ import annotations
 
-import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import combinations
+from dataclasses import replace
+from typing import Any
 
 from vllm.compilation.passes import inductor_pass
-from vllm.config import CompilationMode
+from vllm.config import CompilationConfig, CompilationMode
+from vllm.config.utils import Range
 
-from ...planning.report import joined
-from ...planning.selection import ENGINE
-from ..plans import PLANS
+from ...planning.report import Entry, Report, batch_sizes, batches_of, joined
+from ...planning.selection import ENGINE, Plan
+from ..patches import Patch, wrap
+from ..plans import PLANS, in_capture_phase
+from . import compat
 from .layer_facts import is_compiled
 from .protocols import VllmConfig
+from .range_ends import CompileRange, Graphs, Layers, best_ends
 
-MAX_ENDS = 3  # that are added: each costs a compilation
-last_batches: dict[str, int] = {}  # by a traced layer's plan, the longest batch that is ours
-_layers: Counter[str] = Counter()  # by plan
-
-
-def reset() -> None:
-    last_batches.clear()
-    _layers.clear()
+# By plan, the first and the last batch size of each run of ranges that has our op, in turn.
+ours: dict[str, list[int]] = {}
+_offered: dict[tuple[str, bool], list[str]] = defaultdict(list)  # names, by plan and `is_block`
+_captured_only: set[int] = set()  # the ends of the ranges that eager calls pass over
 
 
-def our_batches(key: str, vllm_config: VllmConfig) -> list[int]:
-    """Return the first and the last batch size of each run of them that may be ours, in turn."""
-    limit = vllm_config.scheduler_config.max_num_batched_tokens
-    captured = min(vllm_config.compilation_config.max_cudagraph_capture_size or 0, limit)
-    spans = (
-        span
-        for eager, longest in ((False, captured), (True, limit))
-        for quantized in (False, True)
-        for span in PLANS[key].in_mode(eager=eager).spans(longest, quantized)
-    )
-    ours = sorted((m for m, step in spans if step.backend != ENGINE), key=lambda m: m.start)
-    return [end for run in joined(ours) for end in run]
+class _CapturedRange(Range):
+    def __contains__(self, size: int) -> bool:
+        return self.start <= size <= self.end and in_capture_phase()
 
 
-def offer(key: str, vllm_config: VllmConfig) -> bool:
-    """Note a traced layer that shares its weight with vLLM. Return whether it gives up a range."""
-    last = max(our_batches(key, vllm_config), default=0)
-    has_the_longest = last == vllm_config.scheduler_config.max_num_batched_tokens
-    if has_the_longest or vllm_config.compilation_config.mode != CompilationMode.VLLM_COMPILE:
-        return False
-    last_batches[key] = last
-    _layers[key] += 1
-    return True
+class _NextRange(Range):
+    def __contains__(self, size: int) -> bool:
+        return size <= self.end  # vLLM takes the first range that has the size
+
+
+def patch() -> Patch:
+    """Forget the last model, and return the patch that keeps eager calls out of captured ranges."""
+
+    def get_compile_ranges(stock: Any, config: Any) -> list[Any]:
+        ranges = stock(config)
+        for index, each in enumerate(ranges):
+            if each.end in _captured_only:
+                ranges[index] = _CapturedRange(each.start, each.end)
+            elif each.start - 1 in _captured_only:
+                ranges[index] = _NextRange(each.start, each.end)
+        return ranges
+
+    for state in ours, _offered, _captured_only:
+        state.clear()
+    return wrap(CompilationConfig, "get_compile_ranges", get_compile_ranges)
 
 
 def compiles_by_range(vllm_config: VllmConfig) -> bool:
@@ -63,32 +65,79 @@ def compiles_by_range(vllm_config: VllmConfig) -> bool:
     return by_range and compilation.backend == "inductor" and is_compiled(vllm_config)
 
 
-def split(vllm_config: VllmConfig) -> None:
-    """End ranges where that frees the most layers for the most doublings of the batch."""
-    compilation, limit = (
-        vllm_config.compilation_config,
-        vllm_config.scheduler_config.max_num_batched_tokens,
-    )
-    known = compilation.compile_ranges_endpoints or [limit]
-
-    def gain(added: Sequence[int]) -> float:
-        ends = *added, *known, limit
-        return sum(
-            count * math.log(limit / min(end for end in ends if end >= last_batches[key]))
-            for key, count in _layers.items()
-            if last_batches[key]
-        )
-
-    wanted = {max(last, 2) for last in last_batches.values() if 0 < last < limit - 1} - {*known}
-    if wanted:
-        choices = combinations(sorted(wanted), min(len(wanted), MAX_ENDS))
-        compilation.compile_ranges_endpoints = sorted({*known, *max(choices, key=gain)})
+def offer(key: str, name: str, vllm_config: VllmConfig, *, is_block: bool = False) -> bool:
+    """Note a traced layer that shares its weight with vLLM. Return whether it may lose a range."""
+    backends = PLANS[key].backends
+    if ENGINE not in backends or len(backends) == 1 or not compiles_by_range(vllm_config):
+        return False
+    ours[key] = [1, vllm_config.scheduler_config.max_num_batched_tokens]
+    _offered[key, is_block].append(name)
+    return True
 
 
-def is_vllms(ours: Sequence[int]) -> bool:
-    """Return whether vLLM is now compiling a range with none of `our_batches`."""
+def split(vllm_config: VllmConfig, report: Report) -> None:
+    """Add ends, give each range of each layer to one side, and report the wins that this costs."""
+    if not _offered:
+        return
+    graphs = _graphs(vllm_config)
+    offered = [Layers(PLANS[key], len(names), kind) for (key, kind), names in _offered.items()]
+    added = best_ends(graphs, offered)
+    vllm_config.compilation_config.compile_ranges_endpoints = sorted({*graphs.ends, *added})
+    _captured_only.update(e for e in added if graphs.shortest_eager <= e <= graphs.longest_captured)
+    ranges = list(graphs.ranges(added))
+    for ((key, _), names), layers in zip(_offered.items(), offered, strict=True):
+        kept = [each for each in ranges if layers.gain(each)]
+        ours[key] = [end for run in joined(each.sizes for each in kept) for end in run]
+        lost = [each for each in ranges if each not in kept]
+        PLANS[key] = plan = _without(layers.plan, lost)
+        wins = [run for each in lost for run in layers.runs(each) if run[2]]
+        for name in names & report.layers.keys() if wins else ():
+            report.layers[name] = _amended(report.layers[name], plan, wins, graphs.ends[-1])
+
+
+def up_to(runs: Sequence[int], longest: int) -> list[int]:
+    """Return the part of some runs of `ours` that is no longer than a batch size."""
+    pairs = zip(runs[::2], runs[1::2], strict=True)
+    return [end for first, last in pairs if first <= longest for end in (first, min(last, longest))]
+
+
+def is_vllms(runs: Sequence[int]) -> bool:
+    """Return whether vLLM is now compiling a range that is outside these runs of `ours`."""
     if (context := inductor_pass._pass_context) is None:
         return False
     start, end = context.compile_range.start, context.compile_range.end
-    runs = zip(ours[::2], ours[1::2], strict=True)
-    return not any(first <= end and start <= last for first, last in runs)
+    pairs = zip(runs[::2], runs[1::2], strict=True)
+    return not any(first <= end and start <= last for first, last in pairs)
+
+
+def _graphs(vllm_config: VllmConfig) -> Graphs:
+    compilation = vllm_config.compilation_config
+    limit = vllm_config.scheduler_config.max_num_batched_tokens
+    ends = tuple(sorted({limit, *(compilation.compile_ranges_endpoints or ())}))
+    mode = compilation.cudagraph_mode
+    captured = min(compilation.max_cudagraph_capture_size or 0, limit) if mode else 0
+    if mode.mixed_mode() and compat.longest_captured_prefill(compilation) >= captured:
+        return Graphs(ends, captured, captured + 1)
+    # vLLM's own ends switch its passes, so no call may cross one.
+    return Graphs(ends, captured, max((end for end in ends if end <= captured), default=0) + 1)
+
+
+def _without(plan: Plan, lost: Sequence[CompileRange]) -> Plan:
+    captured, eager = plan.in_mode(eager=False), plan.in_mode(eager=True)
+    for each in lost:
+        captured, eager = captured.giving_up(each.captured), eager.giving_up(each.eager)
+    return captured.with_eager(eager)
+
+
+def _amended(
+    entry: Entry, plan: Plan, wins: Sequence[tuple[range, bool, bool]], limit: int
+) -> Entry:
+    notes = list(entry.notes)
+    for eager, calls in (False, ""), (True, "in eager calls, "):
+        runs = sorted((run for run, kind, _ in wins if kind == eager), key=lambda run: run.start)
+        if runs:
+            why = "a compile range is all ours or all vLLM's"
+            notes.append(f"{calls}vLLM also keeps M={batch_sizes(runs)}: {why}")
+    forms = list(dict.fromkeys(each.input for each in entry.batches))
+    batches = (batches_of(plan.in_mode(eager=eager), forms, limit) for eager in (False, True))
+    return replace(entry, notes=tuple(notes), batches=next(batches), eager_batches=next(batches))

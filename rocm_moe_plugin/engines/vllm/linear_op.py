@@ -63,7 +63,7 @@ def _by_range(
     plan: str,
 ) -> torch.Tensor:
     """Trace vLLM's kernel or our op, as suits the range of batch sizes that is being compiled."""
-    if compile_ranges.is_vllms([1, compile_ranges.last_batches[plan]]):
+    if compile_ranges.is_vllms(compile_ranges.ours[plan]):
         y = last_resorts[plan].apply_block_scaled_mm(x, weight, x_scale, weight_scale)
         return y.to(out_dtype).contiguous()
     return torch.ops.rocm_moe.vllm_linear(x, x_scale, weight, weight_scale, out_dtype, plan, False)

@@ -24,8 +24,7 @@ from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 
 from ..patches import Patch, require, wrap
-from . import transposed_producers
-from .compile_ranges import last_batches
+from . import compile_ranges, transposed_producers
 
 _FUNCTIONAL_QUANTIZERS = (
     "vllm.rocm_aiter_group_fp8_quant.default",
@@ -69,7 +68,7 @@ class QuantizePass(InductorPass):
     def uuid(self) -> str:
         sources = map(inspect.getsource, (sys.modules[__name__], transposed_producers))
         # Inductor's cache has no other sign of how `vllm_linear_by_range` is traced.
-        return self.hash_source(*sources, repr(sorted(last_batches.items())))
+        return self.hash_source(*sources, repr(sorted(compile_ranges.ours.items())))
 
 
 def _producer(linear: fx.Node) -> fx.Node | None:

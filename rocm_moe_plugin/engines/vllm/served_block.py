@@ -23,7 +23,8 @@ from ...block.dispatch import LayerWeights, MoeWeights, run_moe
 from ...forecast.fusion_rules import Block
 from ...formats.spec import BLOCK_FP8, FLYDSL
 from ...formats.weight import Weight
-from ...planning.selection import ENGINE, Step
+from ...planning.selection import ANY_SIZE, ENGINE, Step
+from .. import block_norm
 from ..addresses import Addresses
 from ..block_norm import BlockNorm
 from ..block_site import BlockSite
@@ -74,29 +75,45 @@ class ServedBlock:
         self._leaves_shared = self._has_shared and not self.problem.shared_layouts
         self._has_gate = self.runner.gate is not None
 
+    @property
+    def _keeps_op(self) -> bool:
+        """Whether every compile range has the same MoE op, whichever side takes its batches."""
+        return self._leaves_shared or self.problem.has_gate_input
+
+    @property
+    def _range_key(self) -> str:
+        return f"the norm of {self.key}" if self._keeps_op else self.key
+
+    def offer(self) -> None:
+        """Ask for compile ranges, once the race is over: for the block, or else for its norm."""
+        name = self.site.name
+        if self._keeps_op:
+            if not self._norm:
+                return
+            longer = range(self._norm.tokens + 1, ANY_SIZE)
+            captured, eager = (PLANS[self.key].in_mode(eager=each) for each in (False, True))
+            PLANS[self._range_key] = captured.giving_up(longer).with_eager(eager.giving_up(longer))
+            name += block_norm.PATH
+        compile_ranges.offer(self._range_key, name, self.vllm_config, is_block=True)
+
     def attach(self) -> None:
         """Move the gate into the MoE op, and the scale and the final add if they are ours."""
         if PLANS[self.key].backends == {ENGINE}:
             return
         self._unreserved = self._longest_unreserved()
-        ours = last_norm = None
-        if compile_ranges.compiles_by_range(self.vllm_config):
-            ours = compile_ranges.our_batches(self.key, self.vllm_config)
-        keeps_op = self._leaves_shared or self.problem.has_gate_input  # in every range
-        is_all_ours = ours == [1, self.problem.max_tokens]
-        patches = list(self._patches(None if keeps_op or is_all_ours else ours))
+        ours, normed = compile_ranges.ours.get(self._range_key), None
+        patches = list(self._patches(None if self._keeps_op else ours))
         if self._norm and (joins := self._last_joined(self._norm)):
-            last_norm = None if ours is None else min(joins, max(ours, default=0))
-            forward = block_norm_op.forward(self._norm, last_norm)
+            if compile_ranges.compiles_by_range(self.vllm_config):
+                normed = [1, joins] if ours is None else compile_ranges.up_to(ours, joins)
+            forward = block_norm_op.forward(self._norm, normed)
             patches.append(set_on(self._norm.module, "forward", forward))
-        if ours is not None and (last_norm or not keeps_op):
-            compile_ranges.offer(self.key, self.vllm_config)
         for patch in patches:
             patch.apply()
         if self._padding:
             norm_pad_pass.sizes.add((self._columns, self._columns + self._padding))
         targets = [patch.target for patch in patches]
-        cache_key.traced[self.runner.layer_name] = f"{targets} {ours} {last_norm}"
+        cache_key.traced[self.runner.layer_name] = f"{targets} {ours} {normed}"
 
     def _longest_unreserved(self) -> int:
         """Return the longest unfused batch, or 0 if vLLM's first run, the longest, is unfused."""
@@ -218,13 +235,17 @@ class ServedBlock:
         return self._in_context(lambda x, gate, shared: op(x, gate, shared, None, name), x)
 
     def bind_stock(self, x: torch.Tensor) -> Callable[[], Any]:
-        """Return vLLM's call without the final add, which its compiler may fuse away."""
+        """Return vLLM's call. Its final add counts only if an all-reduce keeps it from the norm."""
+        parallel = self.runner.moe_config
+        adds = self._has_shared and not self._leaves_shared
+        adds &= parallel.tp_size > 1 or parallel.ep_size > 1
         op = self.stock if self._leaves_shared else block_op.vllms_op(has_shared=self._has_shared)
         rest = () if self._leaves_shared else (None, self._name(), 0)
 
         def run(x: Any, gate_input: Any, shared_input: Any) -> Any:
             logits = gate_input if self._has_gate else self._logits(gate_input)
-            return op(x, logits, shared_input, *rest)
+            result = op(x, logits, shared_input, *rest)
+            return torch.add(*result) if adds else result
 
         return self._in_context(run, x)
 

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ...gemm.linear.problem import LinearProblem
 from ...measure.timer import as_compiled
 from ...planning.selection import ENGINE
 from ..planner import Decision, Planner
-from ..plans import PLANS
+from ..plans import PLANS, step_now
 from . import cache_key, compile_ranges, weights
 from .layer_facts import is_compiled, is_resident, linear_kernel
 from .protocols import LinearConfig, VllmConfig
@@ -30,12 +31,14 @@ class ServedLinear:
     problem: LinearProblem | None = None
     plan: str | None = None  # its key, unless every batch is vLLM's
     takes_fp8 = True  # vLLM quantises the input before the innermost call
+    _is_shared = True  # vLLM has laid out the weight, so `stock` can take any call
     wants_transposed_scale = gives_up_a_range = False
 
     def enter(self, layer: Any) -> None:
         """Offer the loaded layer to the start-up race."""
         # Only a traced linear can be fed FP8, by a norm or SiLU that vLLM has fused.
-        traced = is_compiled(self.vllm_config) and ".shared_experts." not in layer.prefix
+        name = layer.prefix
+        traced = is_compiled(self.vllm_config) and ".shared_experts." not in name
 
         def bind(kernel: Any, x: torch.Tensor, x_scale: torch.Tensor | None) -> Callable[[], Any]:
             weight, scale = layer.weight, getattr(layer, weights.scale_name(layer))
@@ -52,14 +55,14 @@ class ServedLinear:
         def settled() -> None:
             self._unwrap_if_lost()
             if self.plan and traced and self.takes_fp8 and self.decision.plan.engine_layout:
-                self.gives_up_a_range = compile_ranges.offer(self.plan, self.vllm_config)
+                self.gives_up_a_range = compile_ranges.offer(self.plan, name, self.vllm_config)
             if self.plan is None:
-                cache_key.traced[layer.prefix] = ENGINE
+                cache_key.traced[name] = ENGINE
 
         if self.plan and is_resident(layer.weight):
             self.planner.enter(
                 self.decision,
-                layer.prefix,
+                name,
                 functools.partial(bind, self),
                 forms=2 if traced and self.takes_fp8 else 1,
                 stock=functools.partial(bind, self.stock),
@@ -78,8 +81,14 @@ class ServedLinear:
     ) -> torch.Tensor:
         if self.plan is None:
             return self.stock.apply_block_scaled_mm(A, B, As, Bs)
+        is_traced = is_dynamo_compiling()
+        is_vllms = (
+            not is_traced and step_now(self.plan, A.shape[0], self.takes_fp8).backend == ENGINE
+        )
+        if is_vllms and self._is_shared:
+            return self.stock.apply_block_scaled_mm(A, B, As, Bs)
         operands = A, As if self.takes_fp8 else None, B, Bs, self.config.out_dtype, self.plan
-        if self.gives_up_a_range:
+        if self.gives_up_a_range and is_traced:
             return torch.ops.rocm_moe.vllm_linear_by_range(*operands)
         return torch.ops.rocm_moe.vllm_linear(*operands, self.wants_transposed_scale)
 

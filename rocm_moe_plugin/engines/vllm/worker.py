@@ -31,11 +31,11 @@ def patches(planner: Planner) -> list[Patch]:
 
     require(workspace, "_manager")
     require(distributed.GroupCoordinator, "graph_capture")
-    compile_ranges.reset()
     for name in _PARALLEL_OPTIONS:  # without them, ranks could wait for each other for ever
         if name not in {field.name for field in dataclasses.fields(ParallelConfig)}:
             raise MissingSeamError(f"ParallelConfig has no {name}")
-    return [wrap(WorkerBase, "__init__", init), *([] if planner.is_guest else weights.patches())]
+    own = [wrap(WorkerBase, "__init__", init), compile_ranges.patch()]
+    return own if planner.is_guest else [*own, *weights.patches()]
 
 
 def _hook(worker: Any, planner: Planner) -> None:
@@ -62,9 +62,9 @@ def _start_up(worker: Any, planner: Planner) -> None:
     blocks = plan_layers(planner, layers, gather)
     race(planner, gather)
     follow_captures(distributed.get_tp_group())
+    compile_ranges.split(worker.vllm_config, planner.report)
     for block in blocks:
         block.attach()
-    compile_ranges.split(worker.vllm_config)
     replica = parallel.data_parallel_index
     planner.report.rank = replica * parallel.world_size + worker.rank % parallel.world_size
     planner.publish(log=worker.rank % parallel.tensor_parallel_size == 0)

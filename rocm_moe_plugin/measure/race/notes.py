@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 
-from ...planning.report import PLUGIN, Batches, Entry, Swap, batch_sizes, joined
+from ...planning.report import PLUGIN, Batches, Entry, Swap, batch_sizes, batches_of
 from ...planning.selection import ENGINE, Plan
 from ..verdict import DECISIVE, MARGIN
 from .race import Race, Results, in_mode
@@ -79,15 +79,9 @@ class _Mode:
             for sizes, step in result.spans()
             if step.backend not in (race.baseline, *barred)
         )  # fmt: skip
-        self.batches = tuple(self._batches(plan.in_mode(eager=eager)))
-
-    def _batches(self, plan: Plan) -> Iterator[Batches]:
-        for form in self._results:
-            quantized = form != self._race.operator.input_forms[0]
-            spans = plan.spans(self._race.problem.max_tokens, quantized)
-            for backend, own in groupby(spans, lambda span: span[1].backend):
-                [(first, last)] = joined(sizes for sizes, _ in own)
-                yield Batches(first, last, form, backend)
+        forms, limit = race.operator.input_forms, race.problem.max_tokens
+        each_form = batches_of(plan.in_mode(eager=eager), forms, limit)
+        self.batches = tuple(each for each in each_form if each.input in self._results)
 
     def notes(self) -> Iterator[str]:
         for (form, backend), won in groupby(self.swaps, lambda swap: (swap.input, swap.backend)):

@@ -9,6 +9,7 @@ import torch
 
 from rocm_moe_plugin.cli.bench.dummy_weights import randomize
 from rocm_moe_plugin.engines.planner import Planner, alone
+from rocm_moe_plugin.planning.report import Report
 from testing import expert_formats
 from testing.checkpoints import COMPRESSED_TENSORS, TINY, model_config
 from testing.launches import triton_launches
@@ -238,7 +239,7 @@ def test_the_benchmark_runs_a_lost_batch_in_vllms_op_and_in_ours(
     block.stock = ours = mock.Mock(side_effect=block.stock)
     block.runner._forward_impl = vllms = mock.Mock(side_effect=block.runner._forward_impl)
     [us] = host_times(entrants).values()
-    assert "added" in us and (ours.call_count, vllms.call_count) == (2, 4)
+    assert "added" in us and (ours.call_count, vllms.call_count) == (2, 2)
 
 
 @pytest.mark.parametrize("family", ["deepseek", "minimax"])
@@ -249,8 +250,11 @@ def test_a_compile_range_that_it_loses_has_vllms_own_ops(family, start, monkeypa
     _, [block], _ = start(family, enforce_eager=False, compilation_config=compilation)
     from vllm.forward_context import get_forward_context, set_forward_context
 
+    from rocm_moe_plugin.engines.vllm import compile_ranges
+
     monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 1)
     vllm, x = SimpleNamespace(config=block.vllm_config), random_input(3, 256)
+    block.offer()
 
     def compiled(batches, tokens):
         with set_forward_context(None, vllm.config):
@@ -258,9 +262,10 @@ def test_a_compile_range_that_it_loses_has_vllms_own_ops(family, start, monkeypa
             layer, _ = compile_layers(vllm, lambda x: block.site.module(x * 2), batches, ops := [])
             return ops, layer(x[:tokens])
 
-    stock_ops, stock = compiled((2, 4), 3)
+    stock_ops, stock = compiled((3, 4), 3)
+    compile_ranges.split(vllm.config, Report("vLLM"))
     block.attach()
-    (ops, long), (our_ops, short) = compiled((2, 4), 3), compiled((1, 4), 2)
+    (ops, long), (our_ops, short) = compiled((3, 4), 3), compiled((1, 2), 2)
     assert ops == stock_ops and torch.equal(long, stock)
     assert our_ops == ["aten.mul.Tensor", "rocm_moe.vllm_block.default"]
     assert worst_row(short, stock[:2]) < 0.01

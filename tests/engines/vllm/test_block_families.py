@@ -16,6 +16,7 @@ from rocm_moe_plugin.engines.plans import PLANS
 from rocm_moe_plugin.formats.spec import INT4_BY_GROUP
 from rocm_moe_plugin.formats.weight import view_weight
 from rocm_moe_plugin.models.families import family_of
+from rocm_moe_plugin.planning.report import Report
 from rocm_moe_plugin.planning.selection import ANY_SIZE, ENGINE, Step
 from testing import expert_formats
 from testing.families import randomize_blocks, small_blocks, small_k3
@@ -378,13 +379,14 @@ def test_a_range_with_no_batch_of_ours_compiles_to_vllms_own_graph(name, start):
     every_rounding = torch._inductor.config.patch(emulate_precision_casts=True)
     with set_forward_context(None, vllm.config), enable_torch_wrap(True), every_rounding:
         stock = compile_layers(vllm, layer, (3, 8), stock_ops)[0](x)
+        block.offer()
+        compile_ranges.split(vllm.config, Report("vLLM"))
         block.attach()
-        compile_ranges.split(vllm.config)
         long = compile_layers(vllm, layer, (3, 8), long_ops)[0](x)
         compiled, _ = compile_layers(vllm, layer, (1, 2), short_ops)
         with triton_runs() as launched:
             short = compiled(x[:2])
-        between = compiled(x)  # as in a range that has batches of both sides
+        between = compiled(x)  # the op still takes a batch of vLLM's
 
     assert vllm.config.compilation_config.compile_ranges_endpoints == [2, 8]
     assert "[1, 2]" in cache_key.traced[block.runner.layer_name]

@@ -1,17 +1,12 @@
 """vLLM's real ROCm fusion passes, and Inductor, over real layers on aiter's double."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
-from rocm_moe_plugin.engines.planner import alone
 from testing import oracles
 from testing.launches import launches
 from testing.machines import MI355X, write_table
-from testing.racing import set_speeds
 from testing.vllm_compiler import compile_layers
-from testing.vllm_layers import survey
 
 SHAPES = {
     "self_attn.fused_qkv_a_proj": (704, 256),
@@ -130,54 +125,6 @@ def test_fusions_match_as_often_and_no_launch_is_added(vllm, monkeypatch):
     with launches() as seen:
         torch.ops.rocm_moe.rocm_aiter_rmsnorm_fp8_group_quant_transposed(x, x[0], 1e-6, 128)
     assert seen == ["fused_rms_fp8_group_quant"]
-
-
-def test_a_range_that_is_all_vllms_compiles_to_its_own_graph(rocm, monkeypatch):
-    speeds = {"engine": lambda m: 10, "triton": lambda m: 5 if m == 1 else 20}
-    set_speeds(monkeypatch, speeds)
-    vllm = rocm(**COMPILED, max_num_batched_tokens=8, max_model_len=8)
-    from rocm_moe_plugin.engines.vllm import compile_ranges, linear_op, worker
-
-    monkeypatch.setattr("vllm.compilation.counter.compilation_counter.num_models_seen", 1)
-    vllm.config.compilation_config.pass_config = type(vllm.config.compilation_config.pass_config)()
-    layer = vllm.linear(k=256)
-    survey(vllm, layer)
-    worker.race(vllm.planner, alone)
-    compile_ranges.split(vllm.config)
-    ranges = [(r.start, r.end) for r in vllm.config.compilation_config.get_compile_ranges()]
-    assert ranges == [(1, 2), (3, 8)]
-
-    calls, step_now, x = [], linear_op.step_now, oracles.random_input(5, 256)
-    expected = layer(x)[0]
-    monkeypatch.setattr(linear_op, "step_now", lambda *call: calls.append(call) or step_now(*call))
-    for batches, goes_through_us in zip(ranges, (True, False), strict=True):
-        compiled, _ = compile_layers(vllm, layer, batches)
-        calls.clear()
-        assert torch.equal(compiled(x)[0], expected) and bool(calls) == goes_through_us
-
-
-@pytest.mark.parametrize(
-    ("layers_by_last", "ends"),
-    [
-        ({16: 1, 64: 1}, [16, 64]),
-        ({0: 9, 4096: 9}, []),
-        ({16: 30, 32: 1, 128: 30, 2048: 30}, [16, 128, 2048]),
-        ({16: 1, 32: 30, 128: 30, 2048: 30}, [32, 128, 2048]),
-    ],
-)
-def test_up_to_three_ranges_end_where_most_layers_stop_being_ours(
-    monkeypatch, layers_by_last, ends
-):
-    from rocm_moe_plugin.engines.vllm import compile_ranges
-
-    monkeypatch.setattr(compile_ranges, "last_batches", {last: last for last in layers_by_last})
-    monkeypatch.setattr(compile_ranges, "_layers", layers_by_last)
-    config = SimpleNamespace(
-        compilation_config=SimpleNamespace(compile_ranges_endpoints=[4096]),
-        scheduler_config=SimpleNamespace(max_num_batched_tokens=4096),
-    )
-    compile_ranges.split(config)
-    assert config.compilation_config.compile_ranges_endpoints == [*ends, 4096]
 
 
 def test_a_producer_that_fails_its_check_is_replaced_by_the_original_and_a_copy(

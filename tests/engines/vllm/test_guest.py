@@ -105,7 +105,8 @@ def test_it_patches_nothing_that_builds_or_loads_a_model(guest):
     from rocm_moe_plugin.engines.vllm.install import applied
 
     targets = {patch.target for patch in applied if "environment_variables" not in patch.target}
-    assert targets == {"WorkerBase.__init__", "PostGradPassManager.configure"}
+    for_the_compiler = {"PostGradPassManager.configure", "CompilationConfig.get_compile_ranges"}
+    assert targets == {"WorkerBase.__init__", *for_the_compiler}
 
 
 def test_it_leaves_nothing_behind_where_it_loses(guest):

@@ -208,11 +208,11 @@ def test_the_benchmark_times_the_engines_kernels_with_and_without_our_wrappers(
     entrants, served = list(vllm.planner._entrants.values()), dict(PLANS)
 
     times = host_times(entrants)
-    assert all({"ours", "engine", "engine, wrapped", "added"} <= us.keys() for us in times.values())
-    compiled = [title for title, us in times.items() if "added, compiled" in us]
+    assert all("ours" in us for us in times.values())
+    compiled = [t for t, us in times.items() if not {"engine", "engine, wrapped", "added"} <= {*us}]
     assert compiled == ["linear 256x384, 16-bit input", "linear 256x384, FP8 input"]
     assert len(times) == 5  # with the router, the experts and the shared expert's linear
-    assert batches == [3] * 6 and route.call_count == 6 and served == PLANS
+    assert batches == [3] * 4 and route.call_count == 4 and served == PLANS
 
 
 def test_vllms_questions_to_a_mixed_layer_run_no_code_of_ours(
