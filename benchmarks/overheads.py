@@ -32,7 +32,6 @@ from rocm_moe_plugin.gemm.linear.dispatch import run_linear
 from rocm_moe_plugin.gemm.operands import quantize
 from rocm_moe_plugin.measure.race.entrant import Entrant
 from rocm_moe_plugin.measure.timer import host_us
-from rocm_moe_plugin.planning.selection import ENGINE
 from rocm_moe_plugin.runtime import device
 from rocm_moe_plugin.topk.dispatch import run_router
 from rocm_moe_plugin.topk.problem import Routing
@@ -42,7 +41,7 @@ from .timing import extra_bytes
 
 TOKENS, HIDDEN, EXPERTS, WIDTH, TOP_K = 768, 3072, 256, 384, 8  # a MiniMax-M2.5 TP4 prefill
 ROUNDS = 9
-STEPS, WARM_STEPS = 600, 6
+STEPS, WARM_STEPS = 400, 6
 GPU = torch.device("cuda")
 Call = Callable[[], object]
 
@@ -116,36 +115,39 @@ def host_times(where: torch.device) -> dict[str, dict[str, float]]:
 def served_host_times(
     entrants: Iterable[Entrant], tokens: int, where: torch.device = GPU
 ) -> dict[str, dict[str, float]]:
-    """Return the host times of an engine's loaded layers: ours, the engine's, and that wrapped.
+    """Return the host times of an engine's loaded layers: ours, the engine's, and the hand-off.
 
-    "added" is what a mixed layer's wrapper adds to the engine's eager call. A linear that vLLM
-    compiles has none, since such a batch runs vLLM's own graph. A block's is as if uncompiled.
+    "added" is what a mixed layer's wrapper adds to the engine's eager call, and "added, asking" is
+    the same where a captured call would be ours, so that each call asks its stream. A linear that
+    vLLM compiles has neither, since such a batch runs vLLM's own graph. A block's are uncompiled.
     """
     times: dict[str, dict[str, float]] = {}
-    sides: dict[str, dict[str, Call]] = {"engine": {}, "engine, wrapped": {}}
-    mixed, mm = {}, _mm(where)
+    sides: dict[str, dict[str, Call]] = {"engine": {}, "wrapped": {}}
+    lost, asking, mm = {}, {}, _mm(where)
     for entrant in entrants:
         race, layer = entrant.race, next(iter(entrant.layers.values()), None)
         if not (layer and layer.stock and race.plan.engine_layout):
             continue
-        # The dearest hand-off: captured calls are ours, so each call has to ask its stream.
-        mixed[entrant.key] = race.plan_on("triton").with_eager(race.plan_on(ENGINE))
+        ours = race.plan_on("triton")
+        lost[entrant.key] = ours.giving_up(range(tokens, tokens + 1))
+        asking[entrant.key] = ours.with_eager(lost[entrant.key])
         case = race.operator.checks.timed_case()
         for form in range(entrant.forms):
             batch = next(case.inputs(race.problem, tokens, form, torch.Generator(where)))
             title = f"{race.title}, {race.operator.input_forms[form]} input"
-            with patch.dict(PLANS, {entrant.key: race.plan_on("triton")}):
+            with patch.dict(PLANS, {entrant.key: ours}):
                 times[title] = _side_by_side({"ours": layer.timed(*batch), "torch.mm": mm})
             if layer.stock_on_host:
                 continue
             for side, bind in zip(sides, (layer.stock, layer.timed), strict=True):
                 call = bind(*batch)
                 sides[side][title] = partial(_summed, call) if race.operator is MOE else call
-    with patch.dict(PLANS, mixed):
-        samples = in_steps(sides)
-    for title, stock in samples["engine"].items():
-        times[title] |= {side: round(median(samples[side][title]), 1) for side in sides}
-        times[title]["added"] = added_us(samples["engine, wrapped"][title], stock)
+    for name, plans in ("added", lost), ("added, asking", asking):
+        with patch.dict(PLANS, plans):
+            samples = in_steps(sides)
+        for title, stock in samples["engine"].items():
+            times[title].setdefault("engine", round(median(stock), 1))
+            times[title][name] = added_us(samples["wrapped"][title], stock)
     return times
 
 

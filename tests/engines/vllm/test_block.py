@@ -239,7 +239,7 @@ def test_the_benchmark_runs_a_lost_batch_in_vllms_op_and_in_ours(
     block.stock = ours = mock.Mock(side_effect=block.stock)
     block.runner._forward_impl = vllms = mock.Mock(side_effect=block.runner._forward_impl)
     [us] = host_times(entrants).values()
-    assert "added" in us and (ours.call_count, vllms.call_count) == (2, 2)
+    assert "added" in us and (ours.call_count, vllms.call_count) == (4, 4)
 
 
 @pytest.mark.parametrize("family", ["deepseek", "minimax"])
