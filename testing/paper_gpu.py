@@ -47,6 +47,7 @@ def install_paper_gpu(monkeypatch, eager_us=lambda us: us):
     cuda = SimpleNamespace(
         CUDAGraph=Graph,
         Event=Event,
+        graph_pool_handle=lambda: 0,
         Stream=lambda: SimpleNamespace(synchronize=lambda: None),
         stream=nullcontext,
         synchronize=lambda: None,

@@ -39,7 +39,7 @@ from ..runtime import device
 from ..runtime.libraries import installed_versions
 from ..settings import Settings
 from .mxfp4_scales import SCALES
-from .plans import PLANS
+from .plans import PLANS, capture_phase
 
 logger = logging.getLogger(__name__)
 
@@ -266,7 +266,7 @@ class Planner:
         check: Callable[..., str | None] = self._check_contender
         if self.settings.warming:
             check = functools.partial(_with_progress, check, entrants)
-        referee = Referee(where, host.device, PLANS, check, crashes, release)
+        referee = Referee(where, host.device, PLANS, check, crashes, release, capture_phase)
         remembered = cache.read() if any(e.race.plan.contenders for e in entrants) else Tuning()
         if self._round(first, remembered, gather, referee, cache, FIRST_ROUND if last else budget):
             remembered = Tuning()  # the second round's baselines may have changed

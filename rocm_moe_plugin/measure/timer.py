@@ -7,7 +7,7 @@ import math
 import socket
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import cycle, islice
 from statistics import median
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..planning.timed_case import Calls, cache_bytes
+from . import compat
 
 Timer = Callable[[Sequence[Calls]], list[list[float]]]  # gives each contender's samples
 SAMPLES = 5
@@ -157,15 +158,33 @@ class GraphTimer:
         if frugal:  # a graph cannot use the memory of that call
             torch.cuda.empty_cache()
         graph, last, self._last = torch.cuda.CUDAGraph(), self._last, None
-        # An engine's other threads, such as NCCL's watchdog, may use the GPU meanwhile.
-        graph.capture_begin(last.pool() if last else None, capture_error_mode="thread_local")
-        try:
+        with _capturing(graph, last.pool() if last else torch.cuda.graph_pool_handle()):
             for call in calls:
                 call()
-        finally:
-            graph.capture_end()
         self._last = graph
         return graph
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    """Capture the block. If that fails, raise the first error, and leave torch usable."""
+
+    def end() -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            compat.forget_failed_capture(pool)
+            raise
+
+    # An engine's other threads, such as NCCL's watchdog, may use the GPU meanwhile.
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        yield
+    except BaseException:
+        with suppress(RuntimeError):
+            end()
+        raise
+    end()
 
 
 def _replay(

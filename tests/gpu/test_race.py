@@ -17,7 +17,7 @@ from rocm_moe_plugin.experts.problem import ExpertsProblem
 from rocm_moe_plugin.gemm.linear.dispatch import run_linear
 from rocm_moe_plugin.gemm.linear.operator import LINEAR
 from rocm_moe_plugin.gemm.linear.problem import LinearProblem
-from rocm_moe_plugin.measure.timer import cold_timer
+from rocm_moe_plugin.measure.timer import GraphTimer, cold_timer
 from rocm_moe_plugin.measure.tuning_file import read_tuning
 from rocm_moe_plugin.measure.verdict import BUSY_SLOWDOWN
 from rocm_moe_plugin.planning.selection import ENGINE, EngineKernel, Ownership
@@ -111,3 +111,16 @@ def test_a_neighbour_makes_the_gpu_busy_only_while_it_works():
             neighbour.kill()
     print(f"idle: {min(idle):.2f} to {max(idle):.2f}; busy: {min(busy):.2f} to {max(busy):.2f}")
     assert max(idle) <= BUSY_SLOWDOWN < min(busy)
+
+
+def test_a_call_that_cannot_be_captured_leaves_torch_usable():
+    """An engine that is started eagerly may have such a kernel, and goes on to sample tokens."""
+    x, timer = torch.ones(1, device="cuda"), GraphTimer()
+    with pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
+        timer([[lambda: (x + 1).item()]])
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    assert torch.rand(1 << 26, device="cuda").mean().item() == pytest.approx(0.5, abs=0.01)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before < 1 << 26
+    assert min(timer([[lambda: x + 1]])[0]) > 0

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from rocm_moe_plugin.measure import compat, timer
 from rocm_moe_plugin.measure.timer import ColdTimer, GraphTimer, host_us
 from rocm_moe_plugin.measure.verdict import BUSY_SLOWDOWN
 from testing.paper_gpu import install_paper_gpu
@@ -68,3 +69,19 @@ def test_a_look_for_other_processes_is_sized_by_time(gpu, eviction_us):
     before = gpu.us
     assert cold.slowdown() <= 1
     assert 30_000 < (gpu.us - before) % 1e6 < 70_000  # each call outside a graph adds 1e6
+
+
+@pytest.mark.parametrize("call_raises", [True, False])
+def test_a_broken_capture_raises_its_first_error_and_is_cleared_up(gpu, monkeypatch, call_raises):
+    def capture_end(graph):
+        raise RuntimeError("a previous error during capture")
+
+    def call():
+        if call_raises and gpu.capturing is not None:
+            raise RuntimeError("not permitted when stream is capturing")
+
+    monkeypatch.setattr(timer.torch.cuda.CUDAGraph, "capture_end", capture_end)
+    monkeypatch.setattr(compat, "forget_failed_capture", (forgotten := []).append)
+    with pytest.raises(RuntimeError, match="not permitted" if call_raises else "previous error"):
+        GraphTimer()([[call]])
+    assert len(forgotten) == 1

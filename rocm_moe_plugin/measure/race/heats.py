@@ -184,31 +184,41 @@ class Heats:
     def _time(self, entrant: Entrant, backend: str, form: int, tokens: int) -> list[Timing]:
         """Return the times of the contender and of the baseline, once their outputs agree."""
         race, referee = entrant.race, self._referee
-        side_by_side = race.fits_side_by_side(tokens)
         # The baseline may build or abort, as it would without us: that counts against no contender.
         self._require_time()
         referee.prepare(entrant, form)
         referee.make_room(race, tokens)
-        self._calls(entrant, backend, form, tokens, 1)[1][0]()
+        [baseline] = self._calls(entrant, backend, form, tokens, 1)[1]
+        baseline()
+        if race.operator.races_last:  # the layers inside it may have two winners
+            with referee.capture_phase():
+                baseline()
+        del baseline
         with self._spending(timing=False):
             referee.require_agreement(entrant, race.plan_on(backend), tokens, form)
         with self._spending(timing=True), referee.running(entrant, backend):
-            calls = functools.partial(self._calls, entrant, backend, form, tokens)
-            round_us = self._timer.round_us(calls(1)) if side_by_side else math.inf
-            pair = calls(_replay_length(tokens, round_us))
-            for call in (*pair[0][1:], *pair[1][1:]):
-                call()  # no layer may set itself up inside a graph; the timer calls the first
-            for _ in range(2):
-                samples = (
-                    self._timer(pair, round_us > timer.ROUND_US)
-                    if side_by_side
-                    else self._timer.in_turns(pair, referee.release)
-                )
-                if not any(is_disturbed(each, len(pair[0])) for each in samples):
-                    self._disturbed = 0
-                    del pair
-                    host = self._host_us(entrant, backend, form, tokens, sum(map(median, samples)))
-                    return list(map(Timing, samples, host))
+            with referee.capture_phase():  # or a warm-up might run other kernels than its graph
+                samples = self._gpu_us(entrant, backend, form, tokens)
+            host = self._host_us(entrant, backend, form, tokens, sum(map(median, samples)))
+        return list(map(Timing, samples, host))
+
+    def _gpu_us(self, entrant: Entrant, backend: str, form: int, tokens: int) -> list[list[float]]:
+        """Return both sides' samples from graph replays, taken again if they are too noisy."""
+        side_by_side = entrant.race.fits_side_by_side(tokens)
+        calls = functools.partial(self._calls, entrant, backend, form, tokens)
+        round_us = self._timer.round_us(calls(1)) if side_by_side else math.inf
+        pair = calls(_replay_length(tokens, round_us))
+        for call in (*pair[0][1:], *pair[1][1:]):
+            call()  # no layer may set itself up inside a graph; the timer calls the first
+        for _ in range(2):
+            samples = (
+                self._timer(pair, round_us > timer.ROUND_US)
+                if side_by_side
+                else self._timer.in_turns(pair, self._referee.release)
+            )
+            if not any(is_disturbed(each, len(pair[0])) for each in samples):
+                self._disturbed = 0
+                return samples
         raise _DisturbedError
 
     def _host_us(

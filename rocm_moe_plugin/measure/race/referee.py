@@ -37,8 +37,10 @@ class Referee:
         self_check: SelfCheck,
         crashes: Crashes,
         release: Callable[[], None],  # frees the engine's workspace
+        capture_phase: Callable[[], AbstractContextManager[None]],  # see `plans.capture_phase`
     ) -> None:
         self.where, self.plans, self.release = where, plans, release
+        self.capture_phase = capture_phase
         self._gpu, self._self_check, self._crashes = gpu, self_check, crashes
         self._agreements: dict[tuple[str, int], Agreement] = {}
 
