@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from . import expert_formats, format_tables
@@ -289,8 +289,10 @@ def _warm_start(entries: Sequence[Result]) -> str:
         f"{start['max_tokens']} tokens runs {start['kernels']} kernels in {start['seconds']:.1f} s."
     )
     for key, stage in ("load_seconds", "loading the model"), ("ready_seconds", "the whole start"):
-        if seconds := start.get(key):
-            text += f" The plugin adds {seconds['on'] - seconds['off']:.1f} s to {stage}."
+        added = median(
+            on - off for on, off in zip(start[key]["on"], start[key]["off"], strict=True)
+        )
+        text += f" The plugin adds {added:.1f} s to {stage}."
     return text
 
 

@@ -12,7 +12,6 @@ import tempfile
 import time
 from itertools import product
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -70,7 +69,7 @@ def _written(folder: Path) -> dict[Path, int]:
 
 
 def measure(config: dict[str, Any] = CONFIG, max_tokens: int = MAX_TOKENS) -> dict[str, Any]:
-    """Return a start's median seconds with the plugin off and on, and what the plugin still did.
+    """Return each start's seconds with the plugin off and on, and what the plugin still did.
 
     The load alone overstates the plugin's share: its checks make the first calls of cuBLAS, Triton
     and vLLM's compiled router, which an engine without it pays for in its first forward pass.
@@ -82,7 +81,8 @@ def measure(config: dict[str, Any] = CONFIG, max_tokens: int = MAX_TOKENS) -> di
         options["max_num_batched_tokens"] = max_tokens
         on = ON | {"ROCM_MOE_CACHE": f"{caches}/races", "TRITON_CACHE_DIR": f"{caches}/triton"}
         on["VLLM_CACHE_ROOT"] = str(root / "compiled")
-        sides = {"off": on | {"ROCM_MOE_PLUGIN": "0"}, "on": on}
+        off = on | {"ROCM_MOE_PLUGIN": "0", "TRITON_CACHE_DIR": str(root / "triton")}
+        sides = {"off": off, "on": on}
         for side, switches in sides.items():
             _start(root / f"cold-{side}", options, switches | {"ROCM_MOE_WARMING": "1"})
         filled, runs = _written(caches), {side: [] for side in sides}
@@ -90,8 +90,8 @@ def measure(config: dict[str, Any] = CONFIG, max_tokens: int = MAX_TOKENS) -> di
             runs[side].append(_start(root / f"{side}{turn}", options, sides[side]))
         report, changed = runs["on"][-1].report(), _written(caches).items() - filled.items()
 
-        def seconds(stage: str) -> dict[str, float]:
-            return {side: median(run.result[stage] for run in runs[side]) for side in sides}
+        def seconds(stage: str) -> dict[str, list[float]]:
+            return {side: [round(run.result[stage], 2) for run in runs[side]] for side in sides}
 
         return {
             "max_tokens": max_tokens,
