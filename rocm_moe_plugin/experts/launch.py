@@ -329,7 +329,8 @@ def _nvidia(device: Device, rows: float, search: bool, programs: int) -> tuple[L
         return replace(tile, quantizes=True), tile
     block_m = 16 if rows <= 8 else 32 if rows <= 16 else 64
     tile = Launch(block_m, BLOCK, stages=3, weight_left=block_m < 64)
-    if not device.facts.has_large_shared_memory:
+    fills_one_wave = block_m == 16 and 2 < programs / device.compute_units <= 3
+    if fills_one_wave or not device.facts.has_large_shared_memory:
         return tile, tile
     # Two deep pipelines to an SM: a last wave of few programs then still fills the memory bus.
     deep = replace(tile, stages=6 if block_m == 16 else 4)
