@@ -284,16 +284,17 @@ def _trained_layer(cells: Sequence[Result]) -> str:
 
 def _warm_start(entries: Sequence[Result]) -> str:
     (start,) = entries
-    text = (
+
+    def added(stage: str) -> str:
+        pairs = zip(start[stage]["on"], start[stage]["off"], strict=True)
+        return f"{median(on - off for on, off in pairs):.1f} s"
+
+    return (
         f"In vLLM, with Triton's cache warm, the self-check of a DeepSeek-V3 TP8 shard for up to "
         f"{start['max_tokens']} tokens runs {start['kernels']} kernels in {start['seconds']:.1f} s."
+        f" The plugin adds {added('load_seconds')} to loading the model, and "
+        f"{added('ready_seconds')} to the whole start."
     )
-    for key, stage in ("load_seconds", "loading the model"), ("ready_seconds", "the whole start"):
-        added = median(
-            on - off for on, off in zip(start[key]["on"], start[key]["off"], strict=True)
-        )
-        text += f" The plugin adds {added:.1f} s to {stage}."
-    return text
 
 
 def _overheads(entries: Sequence[Result]) -> str:
