@@ -147,7 +147,7 @@ def served_host_times(
             samples = in_steps(sides)
         for title, stock in samples["engine"].items():
             times[title].setdefault("engine", round(median(stock), 1))
-            times[title][name] = added_us(samples["wrapped"][title], stock)
+            times[title][name] = paired_difference(samples["wrapped"][title], stock)
     return times
 
 
@@ -176,7 +176,7 @@ def in_steps(sides: dict[str, dict[str, Call]]) -> dict[str, dict[str, list[floa
     }
 
 
-def added_us(times: Sequence[float], baseline: Sequence[float]) -> float:
+def paired_difference(times: Sequence[float], baseline: Sequence[float]) -> float:
     """Return the median difference of times that were taken in pairs. The host's drift cancels."""
     return round(median(a - b for a, b in zip(times, baseline, strict=True)), 1)
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 from . import expert_formats, format_tables
@@ -18,6 +18,7 @@ from .blockscale_linear import HELD_OUT
 from .fused_experts import SHARDS
 from .grouped_gemm import TRAINING
 from .markdown import RESULTS, ROOT, fill, table
+from .overheads import paired_difference
 
 RECORDED = RESULTS / "benchmark.json"
 PAGES = (RESULTS / "README.md", ROOT / "docs/performance.md", ROOT / "README.md")
@@ -284,16 +285,12 @@ def _trained_layer(cells: Sequence[Result]) -> str:
 
 def _warm_start(entries: Sequence[Result]) -> str:
     (start,) = entries
-
-    def added(stage: str) -> str:
-        pairs = zip(start[stage]["on"], start[stage]["off"], strict=True)
-        return f"{median(on - off for on, off in pairs):.1f} s"
-
+    stages = start["load_seconds"], start["ready_seconds"]
+    load, ready = (paired_difference(stage["on"], stage["off"]) for stage in stages)
     return (
         f"In vLLM, with Triton's cache warm, the self-check of a DeepSeek-V3 TP8 shard for up to "
         f"{start['max_tokens']} tokens runs {start['kernels']} kernels in {start['seconds']:.1f} s."
-        f" The plugin adds {added('load_seconds')} to loading the model, and "
-        f"{added('ready_seconds')} to the whole start."
+        f" The plugin adds {load} s to loading the model, and {ready} s to the whole start."
     )
 
 

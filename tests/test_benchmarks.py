@@ -74,7 +74,7 @@ def test_a_wrappers_cost_is_found_despite_drift_and_a_bonus_for_going_second(mon
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     costs = {"engine": 700, "wrapped": 702, "compiled": 600}
     samples = overheads.in_steps({s: {"block": partial(call, s, us)} for s, us in costs.items()})
-    assert overheads.added_us(samples["wrapped"]["block"], samples["engine"]["block"]) == 2
+    assert overheads.paired_difference(samples["wrapped"]["block"], samples["engine"]["block"]) == 2
 
 
 def test_the_table_of_host_times_leaves_a_cell_empty_where_a_layer_is_compiled():
