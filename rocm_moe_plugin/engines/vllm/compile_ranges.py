@@ -28,32 +28,30 @@ from .range_ends import CompileRange, Graphs, Layers, best_ends
 # By plan, the first and the last batch size of each run of ranges that has our op, in turn.
 ours: dict[str, list[int]] = {}
 _offered: dict[tuple[str, bool], list[str]] = defaultdict(list)  # names, by plan and `is_block`
-_captured_only: set[int] = set()  # the ends of the ranges that eager calls pass over
+_added_ranges: dict[tuple[int, int], Range] = {}  # by first and last size, where `Range` won't do
 
 
-class _CapturedRange(Range):
+class _AddedRange(Range):
+    """A range whose eager calls may have other sizes than its captured ones."""
+
+    def __init__(self, sizes: range, eager: range) -> None:
+        super().__init__(sizes[0], sizes[-1])
+        self.eager = eager
+
     def __contains__(self, size: int) -> bool:
-        return self.start <= size <= self.end and in_capture_phase()
+        return self.start <= size <= self.end if in_capture_phase() else size in self.eager
 
-
-class _NextRange(Range):
-    def __contains__(self, size: int) -> bool:
-        return size <= self.end  # vLLM takes the first range that has the size
+    def is_single_size(self) -> bool:
+        return False  # or vLLM would fix its shapes and autotune it, which takes minutes
 
 
 def patch() -> Patch:
-    """Forget the last model, and return the patch that keeps eager calls out of captured ranges."""
+    """Forget the last model, and return the patch that hands vLLM the ranges as we split them."""
 
     def get_compile_ranges(stock: Any, config: Any) -> list[Any]:
-        ranges = stock(config)
-        for index, each in enumerate(ranges):
-            if each.end in _captured_only:
-                ranges[index] = _CapturedRange(each.start, each.end)
-            elif each.start - 1 in _captured_only:
-                ranges[index] = _NextRange(each.start, each.end)
-        return ranges
+        return [_added_ranges.get((each.start, each.end), each) for each in stock(config)]
 
-    for state in ours, _offered, _captured_only:
+    for state in ours, _offered, _added_ranges:
         state.clear()
     return wrap(CompilationConfig, "get_compile_ranges", get_compile_ranges)
 
@@ -82,9 +80,15 @@ def split(vllm_config: VllmConfig, report: Report) -> None:
     graphs = _graphs(vllm_config)
     offered = [Layers(PLANS[key], len(names), kind) for (key, kind), names in _offered.items()]
     added = best_ends(graphs, offered)
-    vllm_config.compilation_config.compile_ranges_endpoints = sorted({*graphs.ends, *added})
-    _captured_only.update(e for e in added if graphs.shortest_eager <= e <= graphs.longest_captured)
+    compilation = vllm_config.compilation_config
+    compilation.compile_ranges_endpoints = sorted({*graphs.ends, *added})
     ranges = list(graphs.ranges(added))
+    fixed = compilation.compile_sizes or ()  # whose graphs the user wants autotuned
+    for sizes, _, eager in ranges:
+        eager = sizes if graphs.captures_prefills else eager
+        is_new = sizes[0] - 1 in added or sizes[-1] in added
+        if is_new and (eager != sizes or (len(sizes) == 1 and sizes[0] not in fixed)):
+            _added_ranges[sizes[0], sizes[-1]] = _AddedRange(sizes, eager)
     for ((key, _), names), layers in zip(_offered.items(), offered, strict=True):
         kept = [each for each in ranges if layers.gain(each)]
         ours[key] = [end for run in joined(each.sizes for each in kept) for end in run]
@@ -116,10 +120,10 @@ def _graphs(vllm_config: VllmConfig) -> Graphs:
     ends = tuple(sorted({limit, *(compilation.compile_ranges_endpoints or ())}))
     mode = compilation.cudagraph_mode
     captured = min(compilation.max_cudagraph_capture_size or 0, limit) if mode else 0
-    if mode.mixed_mode() and compat.longest_captured_prefill(compilation) >= captured:
-        return Graphs(ends, captured, captured + 1)
-    # vLLM's own ends switch its passes, so no call may cross one.
-    return Graphs(ends, captured, max((end for end in ends if end <= captured), default=0) + 1)
+    # If attention is inside the graphs, its backend may yet make vLLM drop those for prefills.
+    keeps_mode = compilation.splitting_ops_contain_attention()
+    is_as_long = compat.longest_captured_prefill(compilation) >= captured
+    return Graphs(ends, captured, bool(mode.mixed_mode()) and keeps_mode and is_as_long)
 
 
 def _without(plan: Plan, lost: Sequence[CompileRange]) -> Plan:

@@ -32,14 +32,19 @@ class Graphs:
 
     ends: tuple[int, ...]  # ascending. The last is the token limit
     longest_captured: int
-    # Eager calls up to `longest_captured` run the graph of the next longer batch.
-    shortest_eager: int
+    captures_prefills: bool  # so that no batch up to `longest_captured` is eager
 
     def ranges(self, added: Sequence[int]) -> Iterator[CompileRange]:
+        """Yield each range. Eager calls pass over an added end that is short enough to capture.
+
+        They never pass one of vLLM's own ends, since those switch its passes.
+        """
+        next_eager = self.longest_captured + 1 if self.captures_prefills else 1
         for below, last in pairwise(sorted({0, *self.ends, *added})):
             captured = range(below + 1, min(last, self.longest_captured) + 1)
-            first = self.shortest_eager if below <= self.longest_captured else below + 1
-            eager = range(first, last + 1) if last > self.longest_captured else range(0)
+            is_passed = last <= self.longest_captured and last not in self.ends
+            eager = range(0) if is_passed else range(next_eager, last + 1)
+            next_eager += len(eager)
             yield CompileRange(range(below + 1, last + 1), captured, eager)
 
 
@@ -63,8 +68,7 @@ class Layers:
     def gain(self, within: CompileRange) -> float:
         """Return what the range gains with our op in it, or 0 if vLLM's batches would pay."""
         runs = list(self.runs(within))
-        pays = any(not is_ours and (eager or self.is_block) for _, eager, is_ours in runs)
-        if pays and within.sizes != range(1, 3):  # no shorter range can hold a win at one token
+        if any(not is_ours and (eager or self.is_block) for _, eager, is_ours in runs):
             return 0
         doublings = sum(math.log2(run[-1] / max(run[0] - 1, 0.5)) for run, _, ours in runs if ours)
         return doublings * self.count * (BLOCK_WEIGHT if self.is_block else 1)
@@ -78,11 +82,7 @@ def best_ends(graphs: Graphs, offered: Sequence[Layers]) -> tuple[int, ...]:
         return sum(layers.gain(within) for layers in offered)
 
     def total(added: Sequence[int]) -> float:
-        ranges = list(graphs.ranges(added))
-        # vLLM would autotune a range of one size, which takes minutes.
-        if any(len(r.sizes) == 1 and {r.sizes[0] - 1, r.sizes[0]} & {*added} for r in ranges):
-            return -1
-        return round(sum(map(gain, ranges)), 6)
+        return round(sum(map(gain, graphs.ranges(added))), 6)
 
     steps = (
         step
@@ -90,7 +90,9 @@ def best_ends(graphs: Graphs, offered: Sequence[Layers]) -> tuple[int, ...]:
         for plan in layers.plan.modes()
         for step in (*plan.steps, *plan.fp8_steps)
     )
-    changes = {graphs.longest_captured, *(max(step.tokens, 2) for step in steps)}
+    # An end just below one of vLLM's keeps the captured batches apart from the eager ones.
+    shared = (end - 1 for end in graphs.ends if end <= graphs.longest_captured)
+    changes = {graphs.longest_captured, *shared, *(step.tokens for step in steps)}
     wanted = sorted(end for end in changes - {*graphs.ends} if 0 < end < graphs.ends[-1])
     choices = (added for count in range(MAX_ENDS + 1) for added in combinations(wanted, count))
     return max(choices, key=total)

@@ -76,18 +76,18 @@ class ServedBlock:
         self._has_gate = self.runner.gate is not None
 
     @property
-    def _keeps_op(self) -> bool:
-        """Whether every compile range has the same MoE op, whichever side takes its batches."""
-        return self._leaves_shared or self.problem.has_gate_input
+    def _keeps_graph(self) -> bool:
+        """Whether all of the block is inside vLLM's MoE op, so that it needs no compile range."""
+        return self._leaves_shared and self._has_gate
 
     @property
     def _range_key(self) -> str:
-        return f"the norm of {self.key}" if self._keeps_op else self.key
+        return f"the norm of {self.key}" if self._keeps_graph else self.key
 
     def offer(self) -> None:
         """Ask for compile ranges, once the race is over: for the block, or else for its norm."""
         name = self.site.name
-        if self._keeps_op:
+        if self._keeps_graph:
             if not self._norm:
                 return
             longer = range(self._norm.tokens + 1, ANY_SIZE)
@@ -102,7 +102,7 @@ class ServedBlock:
             return
         self._unreserved = self._longest_unreserved()
         ours, normed = compile_ranges.ours.get(self._range_key), None
-        patches = list(self._patches(None if self._keeps_op else ours))
+        patches = list(self._patches(None if self._keeps_graph else ours))
         if self._norm and (joins := self._last_joined(self._norm)):
             if compile_ranges.compiles_by_range(self.vllm_config):
                 normed = [1, joins] if ours is None else compile_ranges.up_to(ours, joins)
@@ -131,11 +131,15 @@ class ServedBlock:
     def _patches(self, ours: list[int] | None = None) -> Iterator[Patch]:
         """Yield the changes to the model. With `ours`, a traced graph keeps vLLM's gate."""
         runner, module, gate = self.runner, self.site.module, self.site.gate
-        if self._leaves_shared:
+        has_input = self.problem.has_gate_input  # which our op needs, so the entry traces the gate
+        if self._leaves_shared and ours is not None:
+            yield set_on(runner, "_forward_entry", block_op.entry_to_vllms_op(ours))
+            yield set_on(runner, "_forward_impl", self._run_by_range)
+        elif self._leaves_shared:
             yield set_on(runner, "_forward_impl", self.run)
         else:
             runner.rocm_moe_block = self.run
-            entry = block_op.entry(runner, self.scale, ours, self.problem.has_gate_input)
+            entry = block_op.entry(runner, self.scale, ours, gate if has_input else None)
             yield set_on(runner, "routed_scaling_factor", 1.0)
             yield set_on(runner, "_forward_entry", entry)
         if self._has_gate:
@@ -145,7 +149,7 @@ class ServedBlock:
         if self.site.record.replaces_forward:
             owner = module
             forward = _padded_forward_without_gate if self._padding else _forward_without_gate
-        owner.rocm_moe_traces_gate = ours is not None
+        owner.rocm_moe_traces_gate = ours is not None and not has_input
         yield set_on(owner, "forward", types.MethodType(forward, owner))
 
     def _stand_ins(self) -> Iterator[Patch]:
@@ -169,6 +173,11 @@ class ServedBlock:
             return self._fused(step, x, gate_input if self.problem.has_gate_input else None)
         with applied(self._stand_ins()):
             return self.stock(x, gate_input, shared_input, input_ids)
+
+    def _run_by_range(self, x: Any, logits: Any, shared_input: Any, input_ids: Any = None) -> Any:
+        if logits.dim() == 2:  # the range is vLLM's, and its graph has run the gate
+            return self.stock(x, logits, shared_input, input_ids)
+        return self.run(x, x, shared_input, input_ids)
 
     def _in_place_of_the_experts(self, x: torch.Tensor, **_: Any) -> torch.Tensor:
         return self._fused(step_now(self.key, x.shape[0]), x, None)

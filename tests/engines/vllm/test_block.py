@@ -1,5 +1,6 @@
 """The fused block in the MoE modules of vLLM's own models, against those modules unfused."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -12,7 +13,7 @@ from rocm_moe_plugin.engines.planner import Planner, alone
 from rocm_moe_plugin.planning.report import Report
 from testing import expert_formats
 from testing.checkpoints import COMPRESSED_TENSORS, TINY, model_config
-from testing.launches import triton_launches
+from testing.launches import triton_launches, triton_runs
 from testing.machines import MI300X
 from testing.oracles import random_input, random_weight, worst_row
 from testing.racing import set_speeds
@@ -242,12 +243,16 @@ def test_the_benchmark_runs_a_lost_batch_in_vllms_op_and_in_ours(
     assert "added" in us and (ours.call_count, vllms.call_count) == (4, 4)
 
 
-@pytest.mark.parametrize("family", ["deepseek", "minimax"])
-def test_a_compile_range_that_it_loses_has_vllms_own_ops(family, start, monkeypatch):
-    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("deepseek", {}), ("minimax", {}), ("glm", {"n_shared_experts": 2})],
+    ids=["deepseek", "minimax", "shared expert apart, gate in the model"],
+)
+def test_a_compile_range_that_it_loses_has_vllms_own_ops(family, changes, start, monkeypatch):
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 4 * tokens})
     passes = {"fuse_norm_quant": False, "fuse_act_quant": False}  # they are traced on a GPU
     compilation = {"cudagraph_mode": "NONE", "pass_config": passes}
-    _, [block], _ = start(family, enforce_eager=False, compilation_config=compilation)
+    _, [block], _ = start(family, {}, changes, enforce_eager=False, compilation_config=compilation)
     from vllm.forward_context import get_forward_context, set_forward_context
 
     from rocm_moe_plugin.engines.vllm import compile_ranges
@@ -260,15 +265,21 @@ def test_a_compile_range_that_it_loses_has_vllms_own_ops(family, start, monkeypa
         with set_forward_context(None, vllm.config):
             get_forward_context().all_moe_layers = None  # it is called more than once
             layer, _ = compile_layers(vllm, lambda x: block.site.module(x * 2), batches, ops := [])
-            return ops, layer(x[:tokens])
+            with triton_runs() as launched:
+                return ops, layer(x[:tokens]), "gate_logits" in launched
 
-    stock_ops, stock = compiled((3, 4), 3)
+    stock_ops, stock, _ = compiled((3, 4), 3)
     compile_ranges.split(vllm.config, Report("vLLM"))
     block.attach()
-    (ops, long), (our_ops, short) = compiled((3, 4), 3), compiled((1, 2), 2)
-    assert ops == stock_ops and torch.equal(long, stock)
-    assert our_ops == ["aten.mul.Tensor", "rocm_moe.vllm_block.default"]
-    assert worst_row(short, stock[:2]) < 0.01
+    assert vllm.config.compilation_config.compile_ranges_endpoints == [2, 4]
+    ops, long, is_fused = compiled((3, 4), 3)
+    assert ops == stock_ops and torch.equal(long, stock) and not is_fused
+    ops, short, is_fused = compiled((1, 2), 2)
+    assert is_fused and worst_row(short, stock[:2]) < 0.01
+    if changes:
+        assert not [op for op in ops if re.search("mm|linear", op)]
+    else:
+        assert ops == ["aten.mul.Tensor", "rocm_moe.vllm_block.default"]
 
 
 def test_a_lost_batch_costs_one_op_more_and_no_allocation(start, monkeypatch):

@@ -399,6 +399,31 @@ def test_a_range_with_no_batch_of_ours_compiles_to_vllms_own_graph(name, start):
             assert worst_row(ours, right[: len(ours)]) < ROUNDING
 
 
+def test_a_range_that_gemma_4s_block_loses_compiles_to_vllms_own_graph(start):
+    block, *_ = start(*CASES["Gemma 4"][:2], **COMPILED, max_num_batched_tokens=8)
+    from vllm.forward_context import set_forward_context
+
+    from rocm_moe_plugin.engines.vllm import compile_ranges
+
+    def compiled(batches):
+        def layer(x):
+            return block.runner(x.roll(1, 1), block.site.module.router(x))
+
+        return compile_layers(vllm, layer, batches, ops := [])[0](x[: batches[0]]), ops
+
+    PLANS[block.key] = replace(PLANS[block.key], steps=(Step(2, "triton"), Step(ANY_SIZE, ENGINE)))
+    vllm, x = SimpleNamespace(config=block.vllm_config), random_input(3, 256)
+    with set_forward_context(None, vllm.config):
+        stock, stock_ops = compiled((3, 8))
+        block.offer()
+        compile_ranges.split(vllm.config, Report("vLLM"))
+        block.attach()
+        (long, long_ops), (short, short_ops) = compiled((3, 8)), compiled((2, 2))
+    assert long_ops == stock_ops and torch.equal(long, stock)
+    assert "rocm_moe.vllm_block.default" in short_ops and worst_row(short, stock[:2]) < ROUNDING
+    assert not [op for op in short_ops if re.search("mm|linear", op)]
+
+
 @pytest.mark.parametrize("why", ["switched off", "eager", "other arithmetic", "all-reduce"])
 def test_the_norm_stays_vllms(why, start, monkeypatch):
     from vllm.model_executor.layers.layernorm import RMSNorm

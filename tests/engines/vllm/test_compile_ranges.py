@@ -15,7 +15,7 @@ from testing.racing import set_speeds
 from testing.vllm_compiler import compile_layers
 from testing.vllm_layers import said, survey
 
-PIECEWISE, DECODE_ONLY = Graphs((4096,), 512, 513), Graphs((4096,), 512, 1)
+PIECEWISE, DECODE_ONLY = Graphs((4096,), 512, True), Graphs((4096,), 512, False)
 
 
 def winning(*changes):
@@ -36,11 +36,12 @@ def layers(captured, eager=(0,), count=30, is_block=False):
         (PIECEWISE, [layers([0, 1024])], ()),
         (PIECEWISE, [layers([], [])], ()),
         (PIECEWISE, [layers([4, 8, 16], is_block=True)], (4, 8, 16)),
-        (PIECEWISE, [layers([1], is_block=True)], (2,)),
+        (PIECEWISE, [layers([1], is_block=True)], (1,)),
         (PIECEWISE, [layers([4], [2048], is_block=True), layers([128])], (4, 512, 2048)),
         (DECODE_ONLY, [layers([16])], (16,)),
-        (Graphs((4096,), 0, 1), [layers([], [64, 256, 1024])], (64, 256, 1024)),
-        (Graphs((17, 4096), 0, 1), [layers([], [16])], ()),  # or 17 would be a range
+        (Graphs((4096,), 0, False), [layers([], [64, 256, 1024])], (64, 256, 1024)),
+        (Graphs((17, 4096), 0, False), [layers([], [16])], (16,)),
+        (Graphs((256, 4096), 512, False), [layers([512])], (255, 512)),
     ],
 )
 def test_the_fewest_ends_are_added_that_keep_our_wins(graphs, offered, ends):
@@ -49,7 +50,7 @@ def test_the_fewest_ends_are_added_that_keep_our_wins(graphs, offered, ends):
 
 def test_when_ends_run_out_the_fewest_layers_lose_a_win():
     offered = [layers([], [4**power], count=1 if power == 3 else 30) for power in range(1, 6)]
-    assert best_ends(Graphs((4096,), 0, 1), offered) == (4, 16, 256, 1024)
+    assert best_ends(Graphs((4096,), 0, False), offered) == (4, 16, 256, 1024)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -57,15 +58,17 @@ def test_no_batch_that_vllm_won_pays_for_our_op(seed):
     rng = random.Random(seed)
 
     def changes():
-        return sorted(rng.sample([0, *(2**power for power in range(1, 7))], rng.randint(0, 4)))
+        return sorted(rng.sample([0, *(2**power for power in range(7))], rng.randint(0, 4)))
 
-    longest = rng.choice([0, 12, 32])
-    graphs = Graphs((48, 128), longest, rng.choice([1, longest + 1]))
+    longest = rng.choice([0, 12, 32, 64])
+    graphs = Graphs((48, 128), longest, rng.choice([False, True]))
     offered = [layers(changes(), changes(), is_block=is_block) for is_block in (True, False, False)]
     ranges = list(graphs.ranges(added := best_ends(graphs, offered)))
     assert len(added) <= MAX_ENDS
     assert [m for r in ranges for m in r.captured] == [*range(1, longest + 1)]
-    assert [m for r in ranges for m in r.eager] == [*range(graphs.shortest_eager, 129)]
+    shortest_eager = longest + 1 if graphs.captures_prefills else 1
+    assert [m for r in ranges for m in r.eager] == [*range(shortest_eager, 129)]
+    assert all((m <= 48) == (r.sizes[-1] <= 48) for r in ranges for m in r.eager)
     for each in offered:
         for kept in filter(each.gain, ranges):
             steps = [each.plan.in_mode(eager=True).at(m) for m in kept.eager]
@@ -87,7 +90,7 @@ def test_a_plan_gives_up_those_sizes_and_no_other(sizes):
 def raced(rocm, monkeypatch):
     """Return a function that races one traced linear, and gives vLLM, it and its report entry."""
 
-    def run(speeds, limit, mode="NONE", captured=0):
+    def run(speeds, limit, mode="NONE", captured=0, **settings):
         set_speeds(monkeypatch, {"engine": lambda m: 10} | speeds)
         options = {"custom_ops": ["+quant_fp8"], "cudagraph_mode": "NONE"}
         lengths = {"max_num_batched_tokens": limit, "max_model_len": limit}
@@ -102,6 +105,8 @@ def raced(rocm, monkeypatch):
         compilation.cudagraph_mode = CUDAGraphMode[mode]
         compilation.max_cudagraph_capture_size = captured
         compilation.max_prefill_cudagraph_capture_tokens = captured
+        for name, value in settings.items():
+            setattr(compilation, name, value)
         survey(vllm, layer := vllm.linear(k=256))
         worker.race(vllm.planner, alone)
         compile_ranges.split(vllm.config, vllm.planner.report)
@@ -115,7 +120,7 @@ def test_a_range_that_is_all_vllms_compiles_to_its_own_graph(raced, monkeypatch)
     from rocm_moe_plugin.engines.vllm import linear_op
 
     ranges = [(r.start, r.end) for r in vllm.config.compilation_config.get_compile_ranges()]
-    assert ranges == [(1, 2), (3, 8)]
+    assert ranges == [(1, 1), (2, 8)]
 
     calls, step_now, x = [], linear_op.step_now, oracles.random_input(5, 256)
     expected = layer(x)[0]
@@ -124,6 +129,13 @@ def test_a_range_that_is_all_vllms_compiles_to_its_own_graph(raced, monkeypatch)
         compiled, _ = compile_layers(vllm, layer, batches)
         calls.clear()
         assert torch.equal(compiled(x)[0], expected) and bool(calls) == goes_through_us
+
+
+@pytest.mark.parametrize("compile_sizes", [[], [1]])
+def test_a_range_of_one_size_is_autotuned_only_if_the_user_asks(compile_sizes, raced):
+    vllm, *_ = raced({"triton": lambda m: 5 if m == 1 else 20}, 8, compile_sizes=compile_sizes)
+    first, _ = vllm.config.compilation_config.get_compile_ranges()
+    assert 1 in first and 2 not in first and first.is_single_size() == bool(compile_sizes)
 
 
 def test_a_win_that_gets_no_range_goes_to_vllm_and_the_report_says_so(raced, monkeypatch):
@@ -140,18 +152,29 @@ def test_a_win_that_gets_no_range_goes_to_vllm_and_the_report_says_so(raced, mon
     assert ops and not [op for op in ops if "rocm_moe" in op]
 
 
-@pytest.mark.parametrize(("mode", "eager_end"), [("FULL_DECODE_ONLY", 32), ("PIECEWISE", 8)])
+@pytest.mark.parametrize(
+    ("mode", "settings", "captured_ends", "eager_ends"),
+    [
+        ("PIECEWISE", {}, [8, 32], [8, 32]),
+        ("FULL_DECODE_ONLY", {}, [8, 32], [32, 32]),
+        ("FULL", {"splitting_ops": []}, [8, 32], [32, 32]),
+        ("FULL_DECODE_ONLY", {"compile_ranges_endpoints": [10, 32]}, [8, 32], [10, 32]),
+    ],
+    ids=["captured", "not captured", "vLLM may change its mode", "vLLM's own end"],
+)
 def test_a_short_prefill_that_no_graph_replays_passes_over_the_captured_range(
-    mode, eager_end, raced
+    mode, settings, captured_ends, eager_ends, raced
 ):
     speeds = {
         "triton": lambda m: 5 if m <= 8 else 20,
         ("triton", "host"): 90,
         ("engine", "host"): 30,
     }
-    vllm, *_ = raced(speeds, 32, mode, captured=16)
+    vllm, *_ = raced(speeds, 32, mode, captured=16, **settings)
+    from rocm_moe_plugin.engines.vllm import compile_ranges
+
     ranges = vllm.config.compilation_config.get_compile_ranges()
-    assert [str(each) for each in ranges] == ["(1, 8)", "(9, 32)"]
-    for phase, ends in (capture_phase, [8, 32]), (nullcontext, [eager_end, 32]):
+    assert list(compile_ranges.ours.values()) == [[1, 8]]
+    for phase, ends in (capture_phase, captured_ends), (nullcontext, eager_ends):
         with phase():
             assert [next(r.end for r in ranges if m in r) for m in (4, 12)] == ends

@@ -204,11 +204,11 @@ def test_a_blocks_lost_batches_get_a_compile_range_that_a_warm_cache_follows(
     switches |= {f"ROCM_MOE_{name}": "torch" for name in ("ROUTER", "EXPERTS", "LINEAR")}
     how = {
         "switches": switches | {"ROCM_MOE_BLOCK": "triton"},
-        "scenario": {"gpu_graph": True, "blocks_up_to": 2},
+        "scenario": {"gpu_graph": True, "blocks_up_to": 1},
         "options": {"enforce_eager": False},
     }
     cold, warm = (run_engine(root / f"ranges_{name}", minimax, **how) for name in ("cold", "warm"))
-    assert "compile range (3, " in cold.log and "Compiling a graph" not in warm.log
+    assert "compile range (1, 1)" in cold.log and "Compiling a graph" not in warm.log
     for each in cold, warm:
         assert gap(each.result["logprobs"], minimax_off.result["logprobs"]) < FP8_NOISE
 
