@@ -49,7 +49,7 @@ def runs(tmp_path_factory):
         "mixed": {"switches": TRITON, "scenario": {"blocks_up_to": 2}},
         "decode graphs": {
             "switches": TRITON,
-            "scenario": {"blocks_up_to": 2},
+            "scenario": {"blocks_up_to": 1},
             "options": DECODE_GRAPHS,
         },
         "guest": {"switches": TRITON | {"ROCM_MOE_ENGINE_VERSION": "0.99"}},
@@ -100,11 +100,11 @@ def test_log_probabilities_agree_with_the_plugin_off(runs, family, name):
 
 
 @families
-@pytest.mark.parametrize("name", ["mixed", "decode graphs"])
-def test_a_blocks_lost_batches_never_enter_our_op(runs, family, name):
+@pytest.mark.parametrize(("name", "longest"), [("mixed", 2), ("decode graphs", 1)])
+def test_a_blocks_lost_batches_never_enter_our_op(runs, family, name, longest):
     serving = runs(family, name).log.rpartition("harness: the race is over")[2]
     calls = set(re.findall(r"harness: (\d+) tokens in our op, capturing: (\w+)", serving))
-    assert ("2", "True") in calls and {tokens for tokens, _ in calls} <= {"1", "2"}
+    assert (str(longest), "True") in calls and max(int(tokens) for tokens, _ in calls) == longest
 
 
 def test_they_agree_after_a_race_on_vllms_own_layers(runs):

@@ -49,7 +49,10 @@ def patch() -> Patch:
     """Forget the last model, and return the patch that hands vLLM the ranges as we split them."""
 
     def get_compile_ranges(stock: Any, config: Any) -> list[Any]:
-        return [_added_ranges.get((each.start, each.end), each) for each in stock(config)]
+        ranges = [_added_ranges.get((each.start, each.end), each) for each in stock(config)]
+        # A compiled encoder replaces the last range, and still needs one for its short calls.
+        is_replaced = _added_ranges and config.compile_mm_encoder
+        return [*ranges[-1:], *ranges] if is_replaced else ranges
 
     for state in ours, _offered, _added_ranges:
         state.clear()
@@ -86,8 +89,8 @@ def split(vllm_config: VllmConfig, report: Report) -> None:
     fixed = compilation.compile_sizes or ()  # whose graphs the user wants autotuned
     for sizes, _, eager in ranges:
         eager = sizes if graphs.captures_prefills else eager
-        is_new = sizes[0] - 1 in added or sizes[-1] in added
-        if is_new and (eager != sizes or (len(sizes) == 1 and sizes[0] not in fixed)):
+        is_plain = eager == sizes if len(sizes) > 1 else sizes[0] in fixed and len(eager) <= 1
+        if not is_plain and (sizes[0] - 1 in added or sizes[-1] in added):
             _added_ranges[sizes[0], sizes[-1]] = _AddedRange(sizes, eager)
     for ((key, _), names), layers in zip(_offered.items(), offered, strict=True):
         kept = [each for each in ranges if layers.gain(each)]

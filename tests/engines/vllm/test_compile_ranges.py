@@ -2,6 +2,7 @@
 
 import random
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,11 @@ from testing.racing import set_speeds
 from testing.vllm_compiler import compile_layers
 from testing.vllm_layers import said, survey
 
+CAPTURED_WIN = {
+    "triton": lambda m: 5 if m <= 8 else 20,
+    ("triton", "host"): 90,
+    ("engine", "host"): 30,
+}
 PIECEWISE, DECODE_ONLY = Graphs((4096,), 512, True), Graphs((4096,), 512, False)
 
 
@@ -165,12 +171,7 @@ def test_a_win_that_gets_no_range_goes_to_vllm_and_the_report_says_so(raced, mon
 def test_a_short_prefill_that_no_graph_replays_passes_over_the_captured_range(
     mode, settings, captured_ends, eager_ends, raced
 ):
-    speeds = {
-        "triton": lambda m: 5 if m <= 8 else 20,
-        ("triton", "host"): 90,
-        ("engine", "host"): 30,
-    }
-    vllm, *_ = raced(speeds, 32, mode, captured=16, **settings)
+    vllm, *_ = raced(CAPTURED_WIN, 32, mode, captured=16, **settings)
     from rocm_moe_plugin.engines.vllm import compile_ranges
 
     ranges = vllm.config.compilation_config.get_compile_ranges()
@@ -178,3 +179,16 @@ def test_a_short_prefill_that_no_graph_replays_passes_over_the_captured_range(
     for phase, ends in (capture_phase, captured_ends), (nullcontext, eager_ends):
         with phase():
             assert [next(r.end for r in ranges if m in r) for m in (4, 12)] == ends
+
+
+@pytest.mark.parametrize("is_encoder", [False, True])
+def test_every_size_has_a_graph_beside_a_compiled_encoder(is_encoder, raced, monkeypatch):
+    vllm, *_ = raced(CAPTURED_WIN, 32, "FULL_DECODE_ONLY", captured=16, compile_mm_encoder=True)
+    from vllm.compilation.piecewise_backend import PiecewiseBackend
+
+    monkeypatch.setattr(PiecewiseBackend, "load_all_ranges", lambda _: None)
+    owner = SimpleNamespace(is_encoder=is_encoder)
+    piece = PiecewiseBackend(None, vllm.config, 0, 1, [0], owner, False, {"cached": None})
+    for phase, starts in (capture_phase, [1, 9]), (nullcontext, [9, 9]):
+        with phase():
+            assert [piece._find_range_for_shape(m).compile_range.start for m in (4, 32)] == starts
