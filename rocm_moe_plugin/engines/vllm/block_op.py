@@ -27,7 +27,8 @@ _layer_named = require(moe_runner, "get_layer_from_name")
 def entry(runner: Any, scale: float, ours: list[int] | None, gate: Any = None) -> Any:
     """Return a runner's `_forward_entry`. With `ours`, other batches' ranges may be vLLM's.
 
-    Give the `gate` if it reads another tensor than the experts, which then comes as the logits.
+    `gate` returns the logits, if it reads another tensor than the experts. That tensor then comes
+    in their place.
     """
     has_shared = runner._shared_experts is not None
     return functools.partial(_entry, scale, ours, gate, has_shared)
@@ -47,7 +48,7 @@ def _entry(
 ) -> torch.Tensor:
     rest = x if gate is None else logits, shared_input if has_shared else None, input_ids, name
     if ours is not None and is_dynamo_compiling():
-        logits = logits if gate is None else type(gate).forward(gate, logits)[0]
+        logits = logits if gate is None else gate(logits)
         return torch.ops.rocm_moe.vllm_block_by_range(x, logits, *rest, scale, ours)
     run = torch.ops.rocm_moe.vllm_block if is_dynamo_compiling() else block
     return run(x, *rest)

@@ -51,7 +51,8 @@ def patch() -> Patch:
     def get_compile_ranges(stock: Any, config: Any) -> list[Any]:
         ranges = [_added_ranges.get((each.start, each.end), each) for each in stock(config)]
         # A compiled encoder replaces the last range, and still needs one for its short calls.
-        is_replaced = _added_ranges and config.compile_mm_encoder
+        # Nothing catches an error here, so assume one if a release has renamed the option.
+        is_replaced = _added_ranges and getattr(config, "compile_mm_encoder", True)
         return [*ranges[-1:], *ranges] if is_replaced else ranges
 
     for state in ours, _offered, _added_ranges:

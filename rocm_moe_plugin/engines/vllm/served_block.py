@@ -139,7 +139,7 @@ class ServedBlock:
             yield set_on(runner, "_forward_impl", self.run)
         else:
             runner.rocm_moe_block = self.run
-            entry = block_op.entry(runner, self.scale, ours, gate if has_input else None)
+            entry = block_op.entry(runner, self.scale, ours, self._gate if has_input else None)
             yield set_on(runner, "routed_scaling_factor", 1.0)
             yield set_on(runner, "_forward_entry", entry)
         if self._has_gate:

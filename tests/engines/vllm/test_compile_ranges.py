@@ -175,6 +175,8 @@ def test_a_short_prefill_that_no_graph_replays_passes_over_the_captured_range(
     from rocm_moe_plugin.engines.vllm import compile_ranges
 
     ranges = vllm.config.compilation_config.get_compile_ranges()
+    longer = ["(9, 10)", "(11, 32)"] if "compile_ranges_endpoints" in settings else ["(9, 32)"]
+    assert [str(each) for each in ranges] == ["(1, 8)", *longer]  # the keys of vLLM's cache
     assert list(compile_ranges.ours.values()) == [[1, 8]]
     for phase, ends in (capture_phase, captured_ends), (nullcontext, eager_ends):
         with phase():
@@ -192,3 +194,11 @@ def test_every_size_has_a_graph_beside_a_compiled_encoder(is_encoder, raced, mon
     for phase, starts in (capture_phase, [1, 9]), (nullcontext, [9, 9]):
         with phase():
             assert [piece._find_range_for_shape(m).compile_range.start for m in (4, 32)] == starts
+
+
+def test_a_release_that_renames_the_encoders_option_still_gets_its_ranges(raced):
+    vllm, *_ = raced(CAPTURED_WIN, 32, "FULL_DECODE_ONLY", captured=16)
+    config = vllm.config.compilation_config
+    renamed = SimpleNamespace(compile_ranges_endpoints=config.compile_ranges_endpoints)
+    *kept, _ = type(config).get_compile_ranges(renamed)
+    assert any(4 in each for each in kept)

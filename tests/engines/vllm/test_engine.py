@@ -208,7 +208,8 @@ def test_a_blocks_lost_batches_get_a_compile_range_that_a_warm_cache_follows(
         "options": {"enforce_eager": False},
     }
     cold, warm = (run_engine(root / f"ranges_{name}", minimax, **how) for name in ("cold", "warm"))
-    assert "compile range (1, 1)" in cold.log and "Compiling a graph" not in warm.log
+    assert "compile range (1, 1)" in cold.log and "compile range (2, " in cold.log
+    assert "Compiling a graph" not in warm.log
     for each in cold, warm:
         assert gap(each.result["logprobs"], minimax_off.result["logprobs"]) < FP8_NOISE
 
