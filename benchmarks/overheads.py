@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import cycle, islice, permutations
-from statistics import median
+from statistics import fmean, median
 from time import perf_counter
 from typing import Any
 from unittest.mock import patch
@@ -41,7 +41,8 @@ from .timing import extra_bytes
 
 TOKENS, HIDDEN, EXPERTS, WIDTH, TOP_K = 768, 3072, 256, 384, 8  # a MiniMax-M2.5 TP4 prefill
 ROUNDS = 9
-STEPS, WARM_STEPS = 400, 6
+STEPS, WARM_STEPS = 60, 2
+CALLS_IN_QUEUE = 16
 GPU = torch.device("cuda")
 Call = Callable[[], object]
 
@@ -117,37 +118,39 @@ def served_host_times(
 ) -> dict[str, dict[str, float]]:
     """Return the host times of an engine's loaded layers: ours, the engine's, and the hand-off.
 
-    "added" is what a mixed layer's wrapper adds to the engine's eager call, and "added, asking" is
-    the same where a captured call would be ours, so that each call asks its stream. A linear that
-    vLLM compiles has neither, since such a batch runs vLLM's own graph. A block's are uncompiled.
+    "added" is what we add to an eager batch that is the engine's, as a mean over a model's layers,
+    where a captured batch would be ours. A linear that vLLM compiles has none, since such a batch
+    runs vLLM's own graph. A block's is uncompiled.
     """
     times: dict[str, dict[str, float]] = {}
-    sides: dict[str, dict[str, Call]] = {"engine": {}, "wrapped": {}}
-    lost, asking, mm = {}, {}, _mm(where)
+    turns, plans, mm = [], {}, _mm(where)
     for entrant in entrants:
-        race, layer = entrant.race, next(iter(entrant.layers.values()), None)
-        if not (layer and layer.stock and race.plan.engine_layout):
+        race, layers = entrant.race, list(entrant.layers.values())
+        if not (layers and layers[0].stock and race.plan.engine_layout):
             continue
         ours = race.plan_on("triton")
-        lost[entrant.key] = ours.giving_up(range(tokens, tokens + 1))
-        asking[entrant.key] = ours.with_eager(lost[entrant.key])
+        plans[entrant.key] = ours.with_eager(ours.giving_up(range(tokens, tokens + 1)))
         case = race.operator.checks.timed_case()
         for form in range(entrant.forms):
             batch = next(case.inputs(race.problem, tokens, form, torch.Generator(where)))
             title = f"{race.title}, {race.operator.input_forms[form]} input"
             with patch.dict(PLANS, {entrant.key: ours}):
-                times[title] = _side_by_side({"ours": layer.timed(*batch), "torch.mm": mm})
-            if layer.stock_on_host:
-                continue
+                times[title] = _side_by_side({"ours": layers[-1].timed(*batch), "torch.mm": mm})
+            if not layers[0].stock_on_host:
+                turns += [(i, title, race.operator, each, batch) for i, each in enumerate(layers)]
+
+    sides: dict[str, dict[Any, Call]] = {"engine": {}, "wrapped": {}}
+    with patch.dict(PLANS, plans):
+        for index, title, operator, layer, batch in sorted(turns, key=lambda turn: turn[0]):
             for side, bind in zip(sides, (layer.stock, layer.timed), strict=True):
                 call = bind(*batch)
-                sides[side][title] = partial(_summed, call) if race.operator is MOE else call
-    for name, plans in ("added", lost), ("added, asking", asking):
-        with patch.dict(PLANS, plans):
-            samples = in_steps(sides)
-        for title, stock in samples["engine"].items():
-            times[title].setdefault("engine", round(median(stock), 1))
-            times[title][name] = paired_difference(samples["wrapped"][title], stock)
+                sides[side][title, index] = partial(_summed, call) if operator is MOE else call
+            call()  # the next layer is then bound as a forward pass finds it, bypassed or not
+        stock, wrapped = in_steps(sides).values()
+    for title, found in times.items():
+        if own := [layer for layer in stock if layer[0] == title]:
+            found["engine"] = round(fmean(median(stock[layer]) for layer in own), 1)
+            found["added"] = round(fmean(paired_difference(wrapped[i], stock[i]) for i in own), 1)
     return times
 
 
@@ -156,7 +159,7 @@ def _summed(block: Call) -> object:
     return torch.add(*result) if isinstance(result := block(), tuple) else result
 
 
-def in_steps(sides: dict[str, dict[str, Call]]) -> dict[str, dict[str, list[float]]]:
+def in_steps(sides: dict[str, dict[Any, Call]]) -> dict[str, dict[Any, list[float]]]:
     """Return each call's host times, by side and layer.
 
     A step calls each of one side's layers once, so that their code is as cold as in a model. The
@@ -165,8 +168,9 @@ def in_steps(sides: dict[str, dict[str, Call]]) -> dict[str, dict[str, list[floa
     samples: Any = {side: {layer: [] for layer in calls} for side, calls in sides.items()}
     for order in islice(cycle(permutations(sides)), WARM_STEPS + STEPS):
         for side in order:
-            torch.cuda.synchronize()  # a full queue would make the host wait
-            for layer, call in sides[side].items():
+            for turn, (layer, call) in enumerate(sides[side].items()):
+                if turn % CALLS_IN_QUEUE == 0:
+                    torch.cuda.synchronize()  # a full queue would make the host wait
                 start = perf_counter()
                 call()
                 samples[side][layer].append((perf_counter() - start) * 1e6)

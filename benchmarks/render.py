@@ -273,7 +273,7 @@ def _serving(engines: Sequence[Result]) -> str:
 
 def _served_host_times(engines: Sequence[Result]) -> str:
     times = _serving_runs(engines)["DeepSeek-V3 TP8", "plugin"]["host_us"]
-    names = "ours", "torch.mm", "engine", "added", "added, asking"
+    names = "ours", "torch.mm", "engine", "added"
     columns = [name for name in names if any(name in us for us in times.values())]
     rows = [[layer, *(us.get(name, "") for name in columns)] for layer, us in times.items()]
     return table(["layer", *columns], rows, 1)

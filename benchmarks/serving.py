@@ -159,18 +159,19 @@ def _race_alone(folder: Path, memory: dict[str, int], host: dict[str, Any] | Non
     from rocm_moe_plugin.engines.vllm import worker as hooks
 
     race, size_cache = hooks.race, Worker.determine_available_memory
+    entrants: list[Entrant] = []
 
     def weighed_race(planner: Planner, *args: Any) -> None:
-        entrants = list(planner._entrants.values())
+        entrants.extend(planner._entrants.values())
         _compile_contenders(planner, entrants)
         _pause(folder, "loaded")
         before = torch.cuda.memory_allocated()
         memory["peak_bytes"] = extra_bytes(partial(race, planner, *args))
         memory["kept_bytes"] = torch.cuda.memory_allocated() - before
-        if host is not None:
-            host.update(served_host_times(entrants, HOST_TOKENS))
 
     def after_the_races(worker: Any) -> int:
+        if host is not None:
+            host.update(served_host_times(entrants, HOST_TOKENS))
         _pause(folder, "raced")
         return size_cache(worker)
 

@@ -1,5 +1,6 @@
 """Counting what would be kernel launches on a GPU."""
 
+import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -34,6 +35,22 @@ def launches():
     with _Recorder(aiter.calls):
         yield seen
     seen += aiter.calls[start:]
+
+
+@contextmanager
+def our_functions():
+    """A list of the package's Python functions that run, in order."""
+    seen = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("rocm_moe_plugin"):
+            seen.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        yield seen
+    finally:
+        sys.setprofile(None)
 
 
 @contextmanager

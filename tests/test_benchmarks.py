@@ -79,11 +79,11 @@ def test_a_wrappers_cost_is_found_despite_drift_and_a_bonus_for_going_second(mon
 
 def test_the_table_of_host_times_leaves_a_cell_empty_where_a_layer_is_compiled():
     results = json.loads(render.RECORDED.read_text())
-    us = {"ours": 1, "torch.mm": 2, "engine": 3, "added": 4, "added, asking": 5}
+    us = {"ours": 1, "torch.mm": 2, "engine": 3, "added": 4}
     for engine in results["serving"]:
         engine["host_us"] = {"router": us, "linear": {"ours": 6, "torch.mm": 7}}
     rows = render.sections(results)["served_host"].splitlines()[2:]
-    assert rows == ["| router | 1 | 2 | 3 | 4 | 5 |", "| linear | 6 | 7 |  |  |  |"]
+    assert rows == ["| router | 1 | 2 | 3 | 4 |", "| linear | 6 | 7 |  |  |"]
 
 
 def test_measuring_one_part_again_keeps_the_others_and_their_provenance(tmp_path):

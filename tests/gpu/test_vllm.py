@@ -65,9 +65,10 @@ def runs(tmp_path_factory):
             if (family, name) != ("minimax", "sabotaged")
         }
         racing = ON | {"ROCM_MOE_STRICT": "1", "ROCM_MOE_CACHE": str(root / "races")}
-        futures["deepseek", "race"] = pool.submit(
-            run_engine, root / "race", models["deepseek"], steps=STEPS, switches=racing
-        )
+        for family, model in models.items():
+            futures[family, "race"] = pool.submit(
+                run_engine, root / f"{family}-race", model, steps=STEPS, switches=racing
+            )
         for name, (family, quantization, options) in FOUR_BIT.items():
             model = write_checkpoint(root / name, family, SMALL, quantization)
             for mode, switches in ("off", {}), ("on", TRITON):
@@ -107,11 +108,12 @@ def test_a_blocks_lost_batches_never_enter_our_op(runs, family, name, longest):
     assert (str(longest), "True") in calls and max(int(tokens) for tokens, _ in calls) == longest
 
 
-def test_they_agree_after_a_race_on_vllms_own_layers(runs):
+@families
+def test_they_agree_after_a_race_on_vllms_own_layers(runs, family):
     """In strict mode, an error or a disagreement in a race would have stopped the engine."""
-    report = runs("deepseek", "race").report()
+    report = runs(family, "race").report()
     print("\n", report["race"], *(entry["notes"] for entry in report["entries"]), sep="\n")
-    assert report["race"] and agrees(runs, "deepseek", "race")
+    assert report["race"] and agrees(runs, family, "race")
 
 
 @pytest.mark.parametrize("name", FOUR_BIT)

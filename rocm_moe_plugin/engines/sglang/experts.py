@@ -240,7 +240,9 @@ def _plan(load: ModelLoad, layer: Any, process: Process | None = None) -> Entry:
     in_block = decision.plan.engine_layout and planner.settings.preferred("block")
     if decision.plan.backends != {ENGINE} or decision.race or in_block:
         layer.rocm_moe_decision = decision
-        layer.quant_method.apply = ServedExperts(layer, decision.key, problem, runner, where)
+        served = ServedExperts(layer, decision.key, problem, runner, where)
+        layer.quant_method.apply = served
+        served.offer_bypass(layer.quant_method)
         if problem.format.is_packed and not sharing:
             expert_formats.lay_out_scales(layer, problem.format)
         if ROWS[problem.format].repacks and not sharing:  # EPLB brings other ranks' scales

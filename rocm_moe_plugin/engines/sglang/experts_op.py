@@ -22,6 +22,7 @@ from ...experts.dispatch import run_experts
 from ...experts.problem import ExpertsProblem
 from ...formats.weight import Weight
 from ...planning.selection import ENGINE, Step
+from ..bypass import Mixed, Seam, offer
 from ..plans import PLANS, step_now
 from . import compat, expert_formats, four_bit_methods, policy
 from .expert_formats import GEMMS
@@ -32,7 +33,7 @@ _numbers = itertools.count()
 _served: weakref.WeakValueDictionary[int, ServedExperts] = weakref.WeakValueDictionary()
 
 
-class ServedExperts:
+class ServedExperts(Mixed):
     """Sends each call to the kernel that the plan has for its batch size."""
 
     def __init__(
@@ -44,6 +45,10 @@ class ServedExperts:
         self.expert_map = expert_map(layer, problem, where, global_ids=runner == "aiter")
         self.number = next(_numbers)  # how a compiled graph names this layer
         _served[self.number] = self
+
+    def offer_bypass(self, caller: Any) -> None:
+        """Let SGLang's batches pass by, where `caller.apply` is this object."""
+        offer(self.layer, self.key, self, Seam(caller, "apply", self.stock))
 
     @property
     def scale(self) -> float:
@@ -61,11 +66,13 @@ class ServedExperts:
             return self._on_quantized_input(dispatch_output)
         if is_dynamo_compiling():
             y = _experts_op(x, picks.topk_weights, picks.topk_ids, self.number)
-        elif (tokens := x.shape[0]) and step_now(self.key, tokens).backend == ENGINE:
+            return StandardCombineInput(hidden_states=y)
+        is_sglangs = (tokens := x.shape[0]) > 0 and step_now(self.key, tokens).backend == ENGINE
+        if self.notify:
+            self.notify(is_sglangs)
+        if is_sglangs:
             return self.stock(layer=layer, dispatch_output=dispatch_output)
-        else:
-            y = self._ours(x, picks.topk_weights, picks.topk_ids)
-        return StandardCombineInput(hidden_states=y)
+        return StandardCombineInput(hidden_states=self._ours(x, picks.topk_weights, picks.topk_ids))
 
     def run(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         """Return the experts' sum, and leave x as it is. The ids are the dispatcher's."""

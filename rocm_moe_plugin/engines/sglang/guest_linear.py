@@ -21,6 +21,7 @@ from ...gemm.linear.problem import LinearProblem
 from ...planning.report import Entry
 from ...planning.selection import ENGINE, EngineKernel
 from ...runtime.tensors import dtype_name
+from ..bypass import Mixed, Seam, offer
 from ..planner import Planner
 from ..plans import PLANS, step_now
 from ..trial import by_trial, linear_readings, unknown_argument
@@ -64,6 +65,7 @@ def plan_linear(load: ModelLoad, layer: Any, name: str) -> Entry | str:
     decision = load.planner.plan(LINEAR, problem, engine, weight.device)
     if decision.race:
         method.apply = served = GuestLinear(layer, decision.key, stock)
+        offer(layer, decision.key, served, Seam(method, "apply", stock))
         ours, theirs = (functools.partial(bind, each) for each in (served, stock))
         load.planner.enter(decision, name, ours, stock=theirs)
     return decision.entry
@@ -83,7 +85,7 @@ def give_back_losers(layers: Iterable[Any]) -> None:
             give_back(layer)
 
 
-class GuestLinear:
+class GuestLinear(Mixed):
     """Takes the calls that the trial has covered: 16-bit input, outside a compiled graph."""
 
     def __init__(self, layer: Any, key: str, stock: Callable[..., Any]) -> None:
@@ -94,7 +96,10 @@ class GuestLinear:
         if is_dynamo_compiling() or not is_plain or x.__dict__:  # a mark may mean anything
             return self.stock(layer, x, bias)
         rows = x if x.ndim == 2 else x.flatten(0, -2)
-        if (step := step_now(self.key, rows.shape[0])).backend == ENGINE:
+        step = step_now(self.key, rows.shape[0])
+        if self.notify:
+            self.notify(step.backend == ENGINE)
+        if step.backend == ENGINE:
             return self.stock(layer, x, bias)
         weight = BlockScaleWeight(layer.weight.data, _scale(layer).data, PLANS[self.key].layout)
         y = run_linear(step.backend, rows, None, weight, bias, x.dtype, step.launch)

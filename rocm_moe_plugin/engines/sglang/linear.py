@@ -21,6 +21,7 @@ from ...planning.report import Entry, left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.device import E4M3FN, E4M3FNUZ
 from ...runtime.tensors import dtype_name
+from ..bypass import Seam, offer
 from ..discovery import attempt
 from ..planner import Planner
 from . import compat, linear_op, model_load, policy, stock, weights
@@ -152,6 +153,9 @@ def serve(planner: Planner, layer: Any, name: str) -> None:
 
     # SGLang itself fuses quantisers only on gfx950.
     takes_fp8 = after_our_norm or (by_column and type(method) is fp8.Fp8LinearMethod)
+    own = weights.block_fp8_method(layer)
+    if (served := _served(own)) and served.stock:
+        offer(layer, decision.key, served, Seam(own, "w8a8_block_fp8_linear", served.stock))
     planner.enter(decision, name, bind, forms=2 if takes_fp8 else 1, stock=bind_stock)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from ...formats.block_fp8 import BlockScaleWeight
 from ...formats.spec import BLOCK, BPRESHUFFLE, blocks
 from ...gemm.linear.dispatch import run_linear
 from ...planning.selection import ENGINE, Plan
+from ..bypass import Mixed
 from ..plans import PLANS, step_now
 from . import policy, stock
 from .weights import kernel_name
@@ -23,12 +23,12 @@ _ON_SGLANGS_TRITON = Plan(ENGINE)
 _shared_kernels: dict[str, tuple[stock.Linear, bool]] = {}
 
 
-@dataclass(frozen=True)
-class ServedLinear:
+class ServedLinear(Mixed):
     """Its `run` is a layer's kernel, which sends each call to its plan's backend for that M."""
 
-    key: str | None  # of its plan in PLANS; None runs SGLang's Triton GEMM
-    stock: stock.Linear | None = None  # the layer's own kernel, if the weight is prepared for it
+    def __init__(self, key: str | None, kernel: stock.Linear | None = None) -> None:
+        self.key = key  # of its plan in PLANS; None runs SGLang's Triton GEMM
+        self.stock = kernel  # the layer's own, if the weight is prepared for it
 
     @property
     def plan(self) -> Plan:
@@ -46,15 +46,19 @@ class ServedLinear:
         **known_from_the_plan: Any,  # as block_size is
     ) -> torch.Tensor:
         linear = _linear_op if is_dynamo_compiling() else _linear
-        if linear is _linear and input_scale is None:
-            input, input_scale = getattr(input, _FP8_FORM, (input, None))
+        marked = linear is _linear and input_scale is None and getattr(input, _FP8_FORM, None)
+        if marked:
+            input, input_scale = marked
         x = input if input.ndim == 2 else input.reshape(-1, input.shape[-1])
         key, kernel, m = self.key, self.stock, x.shape[0]
-        is_plain = linear is _linear and input_scale is None
-        if is_plain and key and kernel and m and step_now(key, m).backend == ENGINE:
-            if bpreshuffled:
-                return kernel(input, weight, _SIZE, weight_scale, None, bias, bpreshuffled=True)
-            return kernel(input, weight, _SIZE, weight_scale, None, bias)
+        if linear is _linear and key and kernel and m:
+            is_sglangs = not marked and step_now(key, m, input_scale is not None).backend == ENGINE
+            if self.notify:
+                self.notify(is_sglangs)
+            if is_sglangs and input_scale is None:
+                if bpreshuffled:
+                    return kernel(input, weight, _SIZE, weight_scale, None, bias, bpreshuffled=True)
+                return kernel(input, weight, _SIZE, weight_scale, None, bias)
         # The parameters themselves: SGLang picks its kernels by marks that `.data` would drop.
         y = linear(x, input_scale, weight, weight_scale, bias, key, bpreshuffled)
         return y if x is input else y.view(*input.shape[:-1], weight.shape[0])

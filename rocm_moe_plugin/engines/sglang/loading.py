@@ -13,6 +13,7 @@ from sglang.srt.layers.moe.topk import TopK
 from torch import distributed
 
 from ...planning.report import Entry, left_to_engine
+from .. import bypass
 from ..discovery import Found, attempt, finish, plan_layers
 from ..patches import Patch
 from ..planner import Gather, Planner, warn_or_raise
@@ -57,6 +58,7 @@ def _start_up(this: model_load.ModelLoad, importable: Collection[str]) -> None:
         model.warn_of_faults()
         planner.race(this.gather)
     model.give_back_losers(needed=[served.attach() for served in fused])
+    bypass.link(runner.model)
     attempt(planner, "graph capture", lambda _: follow_captures(compat.tp_group()))
     weights.settle_exports(runner, this.gather, built_otherwise=this.built_otherwise)
 

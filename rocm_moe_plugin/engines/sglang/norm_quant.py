@@ -22,6 +22,7 @@ from ...norm_quant.problem import NormQuantProblem
 from ...planning.report import left_to_engine
 from ...planning.selection import ENGINE
 from ...runtime.tensors import dtype_name
+from ..bypass import Mixed, Seam, offer
 from ..discovery import Found, Planned
 from ..planner import Gather, Planner
 from ..plans import PLANS, step_now
@@ -87,7 +88,7 @@ def _describe(module: Any, problem: NormQuantProblem, readers: Readers) -> Norm:
     return Norm(problem, readers, module.variance_epsilon, None, dtype_name(module.weight.dtype))
 
 
-class ServedNorm:
+class ServedNorm(Mixed):
     """Sends each call to our kernel or to SGLang's norm, by its batch size."""
 
     def __init__(self, norm: Any, linear: Any, problem: NormQuantProblem, key: str) -> None:
@@ -100,13 +101,19 @@ class ServedNorm:
         if PLANS[self.key].backends == {ENGINE}:
             return None
         self.norm.forward = self.forward
+        offer(self.norm, self.key, self, Seam(self.norm, "forward", self.stock))
         return self.linear
 
     def forward(
         self, x: torch.Tensor, residual: torch.Tensor | None = None, *rest: Any, **options: Any
     ) -> Any:
         """Return what `RMSNorm.forward` does: the result, and the new residual if there is one."""
-        if is_dynamo_compiling() or (backend := step_now(self.key, x.shape[0]).backend) == ENGINE:
+        if is_dynamo_compiling():
+            return self.stock(x, residual, *rest, **options)
+        backend = step_now(self.key, x.shape[0]).backend
+        if self.notify:
+            self.notify(backend == ENGINE)
+        if backend == ENGINE:
             return self.stock(x, residual, *rest, **options)
         asks_for_more = any(value is not None for value in (*rest, *options.values()))
         if asks_for_more or operands_refusal(x, residual, weight := self.norm.weight):

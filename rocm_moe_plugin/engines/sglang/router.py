@@ -29,7 +29,7 @@ from ...topk.problem import RouterProblem, Routing
 from ..discovery import attempt
 from ..planner import Decision, Gather, Planner
 from ..plans import PLANS, step_now
-from . import compat, policy
+from . import compat, gate_bypass, policy
 from .hooks import Hook, Wrappers, by_name, hand_back
 from .protocols import Runner, TopKConfig
 from .server_facts import architecture, compute_device, max_tokens
@@ -113,6 +113,7 @@ def plan_router(
         return chosen
     (problem, decision), config = chosen, layer.topk_config
     config.rocm_moe_part = Part(problem, decision.plan)
+    gate_bypass.rehook()  # an earlier model's routers may have been SGLang's
     if decision.plan.backends != {ENGINE} or decision.race:
         if plans.setdefault(_shape(problem.routing), decision.key) == decision.key:
             bias, routing = config.correction_bias, problem.routing
@@ -165,17 +166,24 @@ def _choose(
 
 
 def give_back_losers(layers: Sequence[Any]) -> None:
-    """Keep from our gates the routers that are SGLang's, and idle the gates if all of them are."""
+    """Keep from our gates the routers that are SGLang's, and unhook the gates if all are."""
     ours = {shape for shape, key in plans.items() if PLANS[key].backends != {ENGINE}}
     if not ours:
         plans.clear()
+        gate_bypass.unhook(_GATES)
+    served: dict[str, list[Any]] = {}
     for layer in layers:
         config = getattr(layer, "topk_config", None)
         if part := getattr(config, "rocm_moe_part", None):
-            if _shape(part.problem.routing) not in ours:
+            if (shape := _shape(part.problem.routing)) in ours:
+                served.setdefault(plans[shape], []).append(layer)
+            else:
                 compat.keep_bias_in_fp32(config, False)
         elif ours:  # a gate would take it for a planned router of its shape
             layer.forward = functools.partial(_unplanned, layer.forward)
+    for key, routers in served.items():
+        if len(served) == 1 and len(routers) > 2:
+            gate_bypass.between(routers[0], routers[-1], key, _GATES)
 
 
 def _unplanned(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -30,6 +30,7 @@ from ...planning.selection import ENGINE
 from ..addresses import Addresses
 from ..block_norm import BlockNorm
 from ..block_site import BlockSite
+from ..bypass import Mixed, Seam, offer
 from ..patches import Patch, applied, set_on, wrap
 from ..plans import PLANS, step_now
 from . import compat, expert_formats
@@ -38,7 +39,7 @@ from .experts_op import ServedExperts, dispatched, expert_map, keeping_input
 _in_piecewise_graph = compat.in_piecewise_graph()
 
 
-class ServedBlock(ABC):
+class ServedBlock(Mixed, ABC):
     """Sends each call to the fused kernels or to the block's own layers, by its batch size."""
 
     def __init__(self, site: BlockSite, block: Block, key: str) -> None:
@@ -67,10 +68,15 @@ class ServedBlock(ABC):
         """Take the model's calls, unless no batch is ours. Returns the experts, if it did."""
         if PLANS[self.key].backends == {ENGINE}:
             return None
-        for patch in self._patches():
-            patch.apply()
+        patches = self._patches()
         if self._norm:
-            self._norm.module.forward = self._norm_forward
+            patches.append(set_on(self._norm.module, "forward", self._norm_forward))
+        # The experts have a bypass of their own, and two must not share a seam.
+        own = (patch for patch in patches if patch.key != "apply")
+        seams = [Seam(patch.owner, patch.key, getattr(patch.owner, patch.key)) for patch in own]
+        for patch in patches:
+            patch.apply()
+        offer(self.module, self.key, self, *seams)
         return self.module.experts
 
     def _norm_forward(
@@ -87,9 +93,13 @@ class ServedBlock(ABC):
         return norm.with_gate(x, residual)
 
     def _is_sglangs(self, tokens: int) -> bool:
-        if is_dynamo_compiling() or tokens >= self._own_kernels_from:
+        if is_dynamo_compiling():
             return True
-        return step_now(self.key, tokens).backend == ENGINE or _in_piecewise_graph()
+        is_lost = tokens >= self._own_kernels_from or step_now(self.key, tokens).backend == ENGINE
+        is_sglangs = is_lost or _in_piecewise_graph()
+        if self.notify:
+            self.notify(is_sglangs)
+        return is_sglangs
 
     def _fused(self, x: torch.Tensor, gate_input: torch.Tensor | None = None) -> torch.Tensor:
         step, routing = step_now(self.key, x.shape[0]), self.problem.routing
@@ -174,6 +184,12 @@ class ServedLayers(ServedBlock):
         self.gate, self.topk = site.gate.forward, self.module.topk.forward
         self.dispatch = self.module.experts.dispatcher.dispatch
         self.gate_is_a_linear = isinstance(site.gate, LinearBase)  # which returns a pair
+        self.apply: Callable[..., Any] = self.experts  # for the batches that are not fused
+
+    def attach(self) -> Any:
+        if layer := super().attach():
+            self.experts.offer_bypass(self)
+        return layer
 
     def _patches(self) -> list[Patch]:
         return [set_on(self.site.gate, "forward", self._gate), *self._patches_after_gate()]
@@ -207,7 +223,7 @@ class ServedLayers(ServedBlock):
 
     def _experts(self, layer: Any, dispatch_output: Any) -> Any:
         if not isinstance(deferred := dispatch_output.topk_output.router_logits, Deferred):
-            return self.experts(layer, dispatch_output)
+            return self.apply(layer=layer, dispatch_output=dispatch_output)
         x = deferred.hidden_states
         if self.problem.experts.hidden_padding:  # gpt-oss's router gets a view without it
             x = self.experts.fitted(dispatch_output.hidden_states)
@@ -253,7 +269,7 @@ class ServedAfterGate(ServedLayers):
 
     def _experts(self, layer: Any, dispatch_output: Any) -> Any:
         if not isinstance(deferred := dispatch_output.topk_output.router_logits, Deferred):
-            return self.experts(layer, dispatch_output)
+            return self.apply(layer=layer, dispatch_output=dispatch_output)
         x = self.experts.fitted(dispatch_output.hidden_states)
         return StandardCombineInput(hidden_states=self._fused_on(x, deferred.gate_input))
 

@@ -91,6 +91,7 @@ def plan_experts(
     decision = planner.plan(EXPERTS, found.problem, engine, where)
     if decision.race or planner.settings.preferred("block"):
         method.apply = served = ServedExperts(layer, decision.key, found.problem, runner, where)
+        served.offer_bypass(method)
         planner.enter(decision, name, served.bind, stock=served.bind_stock)
     return decision.entry
 

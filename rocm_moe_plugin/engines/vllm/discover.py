@@ -69,13 +69,15 @@ class _Model:
             return reason
         if layer.routed_experts.quant_method.is_monolithic:
             return MONOLITHIC
-        from .router import plan_router
+        from .router import offer_bypass, plan_router
 
         experts = layer.moe_config.num_logical_experts  # without EPLB's redundant ones
         race = name, layer.moe_config.router_logits_dtype
-        return plan_router(
+        entry = plan_router(
             self.planner, layer.router, experts, self.where, self.config, gather, race
         )
+        offer_bypass(layer)
+        return entry
 
     def _leave_router(self, layer: Any, reason: str) -> Entry:
         router, experts = layer.router, getattr(layer.moe_config, "num_logical_experts", 0)

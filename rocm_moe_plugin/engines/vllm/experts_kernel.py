@@ -15,6 +15,7 @@ from ...experts.problem import ExpertsProblem
 from ...formats.spec import Part, WeightFormat, gemm_layouts
 from ...formats.weight import Weight, view_weight
 from ...planning.selection import ENGINE
+from ..bypass import Mixed
 from ..mxfp4_scales import SCALES
 from ..plans import PLANS, step_now
 from . import compat
@@ -72,7 +73,7 @@ def _mixed_class(served: Any) -> type:
     return type(served.__name__, (served,), answers)
 
 
-class ServedExperts:
+class ServedExperts(Mixed):
     """Our kernels in place of those of the class that follows this one among the bases."""
 
     problem: ClassVar[ExpertsProblem]
@@ -153,6 +154,8 @@ class ServedExperts:
         apply_router_weight_on_input: bool,
     ) -> Any:
         step = step_now(self.plan, hidden_states.shape[0])
+        if self.notify:
+            self.notify(step.backend == ENGINE)
         if step.backend == ENGINE or self.refusal():
             # Spelt out, since packing so many keywords into a dict would double this call's cost.
             return self.stock.apply(

@@ -18,6 +18,7 @@ from ...experts.problem import ExpertsProblem
 from ...formats.spec import FLYDSL, WeightFormat
 from ...formats.weight import Weight, view_weight
 from ...planning.selection import ENGINE
+from ..bypass import Mixed, Seam, offer
 from ..planner import Planner
 from ..plans import PLANS, step_now
 from . import compat, policy
@@ -65,7 +66,7 @@ def _raced_class(stock: type, problem: ExpertsProblem, key: str) -> type:
     return type(stock.__name__, (RacedMethod, stock), fields)  # vLLM's loaders go by the name
 
 
-class RacedMethod(FusedMoEMethodBase):
+class RacedMethod(Mixed, FusedMoEMethodBase):
     """Sends each call to the kernel that the plan has for its batch size."""
 
     stock: Any
@@ -82,6 +83,8 @@ class RacedMethod(FusedMoEMethodBase):
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
         step = step_now(self.key, x.shape[0])
+        if self.notify:
+            self.notify(step.backend == ENGINE)
         if step.backend == ENGINE:
             return self.stock.apply(
                 self, layer, x, topk_weights, topk_ids, shared_experts, shared_experts_input
@@ -101,6 +104,7 @@ class RacedMethod(FusedMoEMethodBase):
                 self.__class__ = self.stock
 
         if is_resident(layer.w13_weight_packed):
+            offer(layer, self.key, self, Seam(self, "apply", self.stock.apply.__get__(self)))
             layer._ensure_moe_quant_config_init()  # as vLLM does before the layer's first call
             ours, stock = (functools.partial(bind, cls) for cls in (type(self), self.stock))
             planner.enter(

@@ -13,6 +13,7 @@ from ...gemm.linear.operator import LINEAR
 from ...planning.report import Entry
 from ...planning.selection import EngineKernel
 from ...runtime.tensors import dtype_name
+from ..bypass import Seam
 from ..patches import Patch, require
 from ..planner import Planner
 from ..trial import Reading, by_trial, linear_readings, unknown_argument
@@ -75,6 +76,10 @@ class GuestLinear(ServedLinear):
         self.decision = planner.plan(LINEAR, found.problem, engine, layer.weight.device)
         self.plan = self.decision.key
         linear_op.last_resorts[self.plan] = self.stock
+
+    def _seam(self) -> Seam:
+        kernel = linear_kernel(self._layer)
+        return Seam(kernel, "apply_block_scaled_mm", self.stock.apply_block_scaled_mm)
 
     def _unwrap_if_lost(self) -> None:
         super()._unwrap_if_lost()

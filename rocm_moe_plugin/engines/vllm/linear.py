@@ -132,7 +132,10 @@ class RocmMoeLinearKernel(ServedLinear, Fp8BlockLinearKernel):
             return super().apply_weights(layer, x, bias)
         rows = x if x.ndim == 2 else x.flatten(0, -2)
         tokens = rows.shape[0]
-        if step_now(self.plan, tokens).backend == ENGINE and tokens and self._is_shared:
+        is_vllms = tokens > 0 and step_now(self.plan, tokens).backend == ENGINE
+        if self.notify:
+            self.notify(is_vllms)
+        if is_vllms and self._is_shared:
             return self.stock.apply_weights(layer, x, bias)
         weight, scale = layer.weight, getattr(layer, weights.scale_name(layer))
         y = linear_op.linear(rows, None, weight, scale, self.config.out_dtype, self.plan, False)

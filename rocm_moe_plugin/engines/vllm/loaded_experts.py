@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
 
 from ...planning.selection import ENGINE
+from ..bypass import Seam, offer
 from ..patches import set_on
 from ..planner import Planner
 from ..plans import PLANS
@@ -68,8 +69,12 @@ def enter(planner: Planner, name: str, routed: Any) -> None:
         plan = PLANS[experts.plan]
         if plan.engine_layout and plan.backends == {ENGINE}:
             unwrap(routed)
-        elif ENGINE in plan.backends:
+            return
+        if ENGINE in plan.backends:
             experts.settle_as_mixed()
+        if plan.engine_layout:
+            stock = experts.stock.apply.__get__(experts)
+            offer(routed, experts.plan, experts, Seam(experts, "apply", stock))
 
     if is_resident(getattr(routed, values_name(routed, "w13"))):
         ours, stock = (functools.partial(bind, routed, e) for e in (experts, experts.unwrapped()))

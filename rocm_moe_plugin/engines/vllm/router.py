@@ -26,6 +26,7 @@ from ...topk.case import pick_margins
 from ...topk.dispatch import empty_outputs, run_router
 from ...topk.operator import ROUTER
 from ...topk.problem import RouterProblem, Routing
+from ..bypass import Mixed, Seam, offer
 from ..patches import MissingSeamError, Patch
 from ..planner import Gather, Planner
 from ..plans import PLANS, step_now
@@ -52,7 +53,7 @@ def patches(planner: Planner) -> list[Patch]:
     return []
 
 
-class ServedRouter:
+class ServedRouter(Mixed):
     """Sends each call to the backend that the plan has for its batch size."""
 
     def __init__(self, router: Any, routing: Routing, key: str, stock: Callable[..., Any]) -> None:
@@ -68,6 +69,8 @@ class ServedRouter:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         tokens, experts = router_logits.shape
         backend = step_now(self.key, tokens).backend
+        if self.notify:
+            self.notify(backend == ENGINE)
         if backend == ENGINE or experts != self.routing.experts:
             return self.stock(hidden_states, router_logits, indices_type, input_ids=input_ids)
         router, routing, logits = self.router, self.routing, router_logits
@@ -136,7 +139,7 @@ def plan_router(
     if race:
         # In fp32, vLLM rounds neither the scores nor the bias.
         timed, compared = (
-            functools.partial(_bind, router._compute_routing, t) for t in (race[1], torch.float32)
+            functools.partial(_bind_served, router, t) for t in (race[1], torch.float32)
         )
         margin = functools.partial(pick_margins, bias=bias, routing=routing)
         planner.enter(
@@ -164,8 +167,19 @@ def engine_kernel(router: Any, routing: Routing, arch: str) -> EngineKernel:
     return policy.router_kernel(routing, arch, grouped=grouped, aiter=aiter, dsv4=dsv4)
 
 
+def offer_bypass(layer: Any) -> None:
+    """Let vLLM's batches pass by what serves a MoE layer's router."""
+    if served := _served(layer.router):
+        offer(layer, served.key, served, Seam(layer.router, "_compute_routing", served.stock))
+
+
+def _served(router: Any) -> ServedRouter | None:
+    served = getattr(vars(router).get("_compute_routing"), "__self__", None)
+    return served if isinstance(served, ServedRouter) else None
+
+
 def _unwrap(router: Any) -> None:
-    if isinstance(getattr(vars(router).get("_compute_routing"), "__self__", None), ServedRouter):
+    if _served(router):
         del router._compute_routing
 
 
@@ -177,6 +191,10 @@ def _unwrap_if_lost(router: Any, key: str) -> None:
 def _bind(route: Callable[..., Any], dtype: torch.dtype, logits: torch.Tensor) -> Callable[[], Any]:
     logits = logits.to(dtype)
     return functools.partial(route, logits, logits, None)
+
+
+def _bind_served(router: Any, dtype: torch.dtype, logits: torch.Tensor) -> Callable[[], Any]:
+    return _bind(router._compute_routing, dtype, logits)
 
 
 def _refusal(router: Any, experts: int, vllm_config: Any) -> str | None:

@@ -24,10 +24,11 @@ from ...forecast.fusion_rules import Block
 from ...formats.spec import BLOCK_FP8, FLYDSL
 from ...formats.weight import Weight
 from ...planning.selection import ANY_SIZE, ENGINE, Step
-from .. import block_norm
+from .. import block_norm, bypass
 from ..addresses import Addresses
 from ..block_norm import BlockNorm
 from ..block_site import BlockSite
+from ..bypass import Mixed, Seam
 from ..patches import Patch, applied, set_on
 from ..plans import PLANS, step_now
 from . import (
@@ -56,7 +57,7 @@ def shared_linears(runner: Any) -> list[Any]:
     return [mlp.gate_up_proj, mlp.down_proj]
 
 
-class ServedBlock:
+class ServedBlock(Mixed):
     """Sends each call to the fused kernels or to vLLM's runner, by its batch size."""
 
     def __init__(self, site: BlockSite, block: Block, key: str, vllm_config: VllmConfig) -> None:
@@ -103,13 +104,17 @@ class ServedBlock:
         self._unreserved = self._longest_unreserved()
         ours, normed = compile_ranges.ours.get(self._range_key), None
         patches = list(self._patches(None if self._keeps_graph else ours))
+        # Elsewhere a graph may have left the gate to us, and vLLM's call would get no logits.
+        seams = [Seam(self.runner, "_forward_impl", self.stock)] * self._keeps_graph
         if self._norm and (joins := self._last_joined(self._norm)):
             if compile_ranges.compiles_by_range(self.vllm_config):
                 normed = [1, joins] if ours is None else compile_ranges.up_to(ours, joins)
             forward = block_norm_op.forward(self._norm, normed)
             patches.append(set_on(self._norm.module, "forward", forward))
+            seams.append(Seam(self._norm.module, "forward", self._norm.stock))
         for patch in patches:
             patch.apply()
+        bypass.offer(self.runner, self.key, self, *seams)
         if self._padding:
             norm_pad_pass.sizes.add((self._columns, self._columns + self._padding))
         targets = [patch.target for patch in patches]
@@ -163,6 +168,8 @@ class ServedBlock:
     def run(self, x: Any, gate_input: Any, shared_input: Any, input_ids: Any = None) -> Any:
         """Return the result of the MoE op."""
         step = step_now(self.key, x.shape[0])
+        if self.notify:
+            self.notify(step.backend == ENGINE)
         if step.backend == ENGINE or self.runner.router.capture_fn is not None:  # it is bound late
             return self._unfused(x, gate_input, shared_input, input_ids)
         if tokens := self._unreserved:
@@ -326,6 +333,8 @@ class ServedAfterGate(ServedBlock):
         tokens, columns = x.shape
         is_projected = columns != self.problem.experts.hidden  # by vLLM's experts
         if is_projected or step_now(self.key, tokens).backend == ENGINE:
+            if self.notify:
+                self.notify(True)
             return self.stock(x, gate_input, shared_input, input_ids)
         return super().run(x, gate_input, shared_input, input_ids)
 

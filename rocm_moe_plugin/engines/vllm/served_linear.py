@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from ...gemm.linear.problem import LinearProblem
 from ...measure.timer import as_compiled
 from ...planning.selection import ENGINE
+from ..bypass import Mixed, Seam, offer
 from ..planner import Decision, Planner
 from ..plans import PLANS, step_now
 from . import cache_key, compile_ranges, weights
@@ -19,7 +20,7 @@ from .layer_facts import is_compiled, is_resident, linear_kernel
 from .protocols import LinearConfig, VllmConfig
 
 
-class ServedLinear:
+class ServedLinear(Mixed):
     """Our op in place of a kernel's `apply_block_scaled_mm`. A subclass has `apply_weights`."""
 
     planner: Planner
@@ -58,6 +59,8 @@ class ServedLinear:
                 self.gives_up_a_range = compile_ranges.offer(self.plan, name, self.vllm_config)
             if self.plan is None:
                 cache_key.traced[name] = ENGINE
+            elif self._is_shared:
+                offer(layer, self.plan, self, self._seam())
 
         if self.plan and is_resident(layer.weight):
             self.planner.enter(
@@ -69,6 +72,10 @@ class ServedLinear:
                 stock_on_host=(lambda *x: as_compiled(bind(self.stock, *x))) if traced else None,
                 settled=settled,
             )
+
+    def _seam(self) -> Seam:
+        """Return where an eager call comes to us."""
+        return Seam(self, "apply_weights", self.stock.apply_weights)
 
     def _unwrap_if_lost(self) -> None:
         """Leave no code of ours in the path of a layer whose batches are all vLLM's."""
@@ -85,6 +92,8 @@ class ServedLinear:
         is_vllms = (
             not is_traced and step_now(self.plan, A.shape[0], self.takes_fp8).backend == ENGINE
         )
+        if not is_traced and self.notify:
+            self.notify(is_vllms)
         if is_vllms and self._is_shared:
             return self.stock.apply_block_scaled_mm(A, B, As, Bs)
         operands = A, As if self.takes_fp8 else None, B, Bs, self.config.out_dtype, self.plan

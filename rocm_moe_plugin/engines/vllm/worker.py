@@ -12,6 +12,7 @@ from vllm.config import ParallelConfig
 from vllm.v1.worker import workspace
 from vllm.v1.worker.worker_base import WorkerBase
 
+from .. import bypass
 from ..discovery import finish, plan_layers
 from ..patches import MissingSeamError, Patch, require, wrap
 from ..planner import Gather, Planner
@@ -65,6 +66,7 @@ def _start_up(worker: Any, planner: Planner) -> None:
     compile_ranges.split(worker.vllm_config, planner.report)
     for block in blocks:
         block.attach()
+    bypass.link(worker.get_model())
     replica = parallel.data_parallel_index
     planner.report.rank = replica * parallel.world_size + worker.rank % parallel.world_size
     planner.publish(log=worker.rank % parallel.tensor_parallel_size == 0)

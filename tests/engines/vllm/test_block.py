@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from rocm_moe_plugin.cli.bench.dummy_weights import randomize
+from rocm_moe_plugin.engines import bypass
 from rocm_moe_plugin.engines.planner import Planner, alone
 from rocm_moe_plugin.planning.report import Report
 from testing import expert_formats
 from testing.checkpoints import COMPRESSED_TENSORS, TINY, model_config
-from testing.launches import triton_launches, triton_runs
+from testing.launches import our_functions, triton_launches, triton_runs
 from testing.machines import MI300X
 from testing.oracles import random_input, random_weight, worst_row
 from testing.racing import set_speeds
@@ -215,6 +216,26 @@ def test_batches_that_it_loses_go_back_to_the_runner(family, start, monkeypatch)
         assert ("gate_logits" in launched) == (tokens == 1)
 
 
+@pytest.mark.parametrize("keeps_shared", [False, True])
+def test_only_a_block_inside_vllms_op_is_bypassed(keeps_shared, start, monkeypatch):
+    """Any other one's graph may have dropped the gate, and vLLM's call needs its logits."""
+    set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda tokens: 6 * tokens})
+    forward, [block], _ = start("deepseek", changes={"n_shared_experts": 1 + keeps_shared})
+    x = random_input(3, 256)
+    unfused = forward(x)
+    block.attach()
+    ends = [(torch.nn.Module(), bypass.Mixed()) for _ in range(2)]
+    for layer, served in ends:
+        bypass.offer(layer, block.key, served)
+    layers = torch.nn.ModuleList([ends[0][0], block.runner, ends[1][0]])
+    bypass.link(torch.nn.ModuleDict({"layers": layers}))
+    if notify := ends[0][1].notify:
+        notify(True)
+    with our_functions() as functions:
+        assert worst_row(forward(x), unfused) < 0.01
+    assert ("_unfused" in functions) != keeps_shared
+
+
 def test_a_first_run_that_is_ours_reserves_the_workspace_for_those_that_are_not(start, monkeypatch):
     """vLLM sizes its workspace on the longest batch, and then locks it."""
     set_speeds(monkeypatch, {"engine": lambda tokens: 10, "triton": lambda m: 20 if m == 2 else 5})
@@ -240,7 +261,7 @@ def test_the_benchmark_runs_a_lost_batch_in_vllms_op_and_in_ours(
     block.stock = ours = mock.Mock(side_effect=block.stock)
     block.runner._forward_impl = vllms = mock.Mock(side_effect=block.runner._forward_impl)
     [us] = host_times(entrants).values()
-    assert "added" in us and (ours.call_count, vllms.call_count) == (4, 4)
+    assert "added" in us and (ours.call_count, vllms.call_count) == (3, 2)
 
 
 @pytest.mark.parametrize(

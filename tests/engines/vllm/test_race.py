@@ -209,10 +209,11 @@ def test_the_benchmark_times_the_engines_kernels_with_and_without_our_wrappers(
 
     times = host_times(entrants)
     assert all("ours" in us for us in times.values())
-    compiled = [t for t, us in times.items() if not {"engine", "added", "added, asking"} <= {*us}]
+    compiled = [t for t, us in times.items() if not {"engine", "added"} <= {*us}]
     assert compiled == ["linear 256x384, 16-bit input", "linear 256x384, FP8 input"]
     assert len(times) == 5  # with the router, the experts and the shared expert's linear
-    assert batches == [3] * 8 and route.call_count == 8 and served == PLANS
+    # Two steps of each side, and the call that follows binding.
+    assert batches == [3] * 5 and route.call_count == 5 and served == PLANS
 
 
 def test_vllms_questions_to_a_mixed_layer_run_no_code_of_ours(
