@@ -66,7 +66,7 @@ def _raced_class(stock: type, problem: ExpertsProblem, key: str) -> type:
     return type(stock.__name__, (RacedMethod, stock), fields)  # vLLM's loaders go by the name
 
 
-class RacedMethod(Mixed, FusedMoEMethodBase):
+class RacedMethod(FusedMoEMethodBase, Mixed):
     """Sends each call to the kernel that the plan has for its batch size."""
 
     stock: Any
