@@ -55,7 +55,7 @@ class Bypass:
         held, self._ours = self._ours, []
         for (attributes, name, _), ours in zip(self._seams, held, strict=False):
             if ours is None:
-                del attributes[name]
+                attributes.pop(name, None)  # layers may share an owner
             else:
                 attributes[name] = ours
 

@@ -67,6 +67,14 @@ def test_roles_and_plans_are_bypassed_apart():
     assert {kv for _, (kv, _) in ran} == {"ours"}
 
 
+def test_layers_may_share_what_serves_them():
+    shared, between = Layer(), [torch.nn.Module() for _ in range(2)]
+    for layer in between:
+        offer(layer, "plan", shared, Seam(shared, "forward", lambda tokens: ("engine", False)))
+    first, *_, last = linked([Layer(), *between, Layer()])
+    assert wrapped([first, shared, last, shared], 9) == [True, False, True, True]
+
+
 def test_a_draft_models_layer_is_not_among_the_targets():
     layers, draft = linked([Layer() for _ in range(3)]), Layer()
     layers[0](9)
