@@ -152,14 +152,13 @@ def _compile_contenders(planner: Planner, entrants: list[Entrant]) -> None:
             planner._check_contender(race, "triton", span)
 
 
-def _race_alone(folder: Path, memory: dict[str, int], host: dict[str, Any] | None) -> None:
+def _race_alone(folder: Path, memory: dict[str, int], entrants: list[Entrant]) -> None:
     """Pause round the plugin's race, which gives no verdict on a busy GPU, and weigh it."""
     from vllm.v1.worker.gpu_worker import Worker
 
     from rocm_moe_plugin.engines.vllm import worker as hooks
 
     race, size_cache = hooks.race, Worker.determine_available_memory
-    entrants: list[Entrant] = []
 
     def weighed_race(planner: Planner, *args: Any) -> None:
         entrants.extend(planner._entrants.values())
@@ -170,8 +169,6 @@ def _race_alone(folder: Path, memory: dict[str, int], host: dict[str, Any] | Non
         memory["kept_bytes"] = torch.cuda.memory_allocated() - before
 
     def after_the_races(worker: Any) -> int:
-        if host is not None:
-            host.update(served_host_times(entrants, HOST_TOKENS))
         _pause(folder, "raced")
         return size_cache(worker)
 
@@ -188,7 +185,7 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
     fused_moe.should_moe_wna16_use_cuda = lambda *_, **__: False  # as on ROCm
     _share_experts()
     dummy_weights.register_vllm()
-    _race_alone(folder, memory := {}, host := {} if (shard, mode) == HOST_RUN else None)
+    _race_alone(folder, memory := {}, entrants := [])
     llm = LLM(
         str(write_config(folder, SHARDS[shard])),
         load_format="dummy",
@@ -213,7 +210,8 @@ def _engine(shard: str, mode: str, folder: Path) -> None:
         report = json.loads(Path(os.environ["ROCM_MOE_REPORT"]).read_text())
         result["self_check"] = report["self_check"]
         result["race"] = {k: v for k, v in (report["race"] or {}).items() if k != "cache"} | memory
-        result["host_us"] = host
+        if (shard, mode) == HOST_RUN:  # last, since binding a block's norm resets its ranges
+            result["host_us"] = served_host_times(entrants, HOST_TOKENS)
         result["kernels"] = [
             {key: entry[key] for key in ("operator", "shape", "backend", "notes")}
             for entry in report["entries"]
