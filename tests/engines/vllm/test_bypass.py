@@ -28,6 +28,8 @@ def start(rocm, workspace, aiter_experts, monkeypatch):
     def run(switches, build):
         set_speeds(monkeypatch, OURS_FOR_ONE_TOKEN)
         vllm = rocm(MI300X, AITER | switches, model=MODEL, **TOKENS)
+        if "ROCM_MOE_ENGINE_VERSION" in switches and vllm.release < (0, 36):
+            pytest.skip("a guest lacks the workarounds for this vLLM")
         workspace()
         aiter_experts()
         layers = [build(vllm, number) for number in range(4)]
